@@ -1,0 +1,1 @@
+//! The node: its lifecycle, supervised tasks and RPC services.

@@ -1,0 +1,1 @@
+//! Attested and mutual TLS on the agent's port, and the certificates behind them.

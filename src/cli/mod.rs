@@ -1,0 +1,69 @@
+//! The owner's command line.
+
+mod config;
+mod output;
+
+use std::path::PathBuf;
+use std::process::ExitCode;
+
+use anyhow::Result;
+use clap::{Parser, Subcommand};
+
+use crate::model::Invalid;
+pub use output::Output;
+
+/// Confidential Kubernetes whose owner can prove what every node runs.
+#[derive(Parser)]
+#[command(name = "cairn", version)]
+struct Cli {
+    /// The folder with cluster.toml and the secrets
+    #[arg(long, global = true, env = "CAIRN_WORKSPACE", value_name = "DIR")]
+    workspace: Option<PathBuf>,
+    /// Print the result as JSON
+    #[arg(long, global = true)]
+    json: bool,
+    #[command(subcommand)]
+    command: Command,
+}
+
+#[derive(Subcommand)]
+enum Command {
+    /// Check configuration files, and write a node's
+    #[command(subcommand)]
+    Config(config::Command),
+}
+
+/// What every command is given.
+pub struct Context {
+    /// As the user named it. Each command has its own default.
+    pub workspace: Option<PathBuf>,
+    pub output: Output,
+}
+
+pub fn main() -> ExitCode {
+    let cli = Cli::parse();
+    let context = Context { workspace: cli.workspace, output: Output::new(cli.json) };
+    match run(cli.command, &context) {
+        Ok(()) => ExitCode::SUCCESS,
+        Err(error) => {
+            context.output.note(format_args!("error: {error:#}"));
+            ExitCode::from(exit_status(&error))
+        }
+    }
+}
+
+/// No runtime exists yet, since a command may have to change namespaces while it has one thread.
+fn run(command: Command, context: &Context) -> Result<()> {
+    match command {
+        Command::Config(command) => config::run(command, context),
+    }
+}
+
+/// Runs the asynchronous part of a command.
+pub fn block_on<T>(work: impl Future<Output = Result<T>>) -> Result<T> {
+    tokio::runtime::Builder::new_multi_thread().enable_all().build()?.block_on(work)
+}
+
+fn exit_status(error: &anyhow::Error) -> u8 {
+    if error.downcast_ref::<Invalid>().is_some() { 2 } else { 1 }
+}

@@ -1,0 +1,59 @@
+//! Results go to standard output and progress to standard error, with nothing in them that a terminal would act on.
+
+use std::fmt::Display;
+use std::io::{self, ErrorKind, Write};
+use std::time::{Duration, Instant};
+
+use anyhow::Result;
+use indicatif::{ProgressBar, ProgressStyle};
+use serde::Serialize;
+
+use crate::model::text::printable;
+
+#[derive(Clone)]
+pub struct Output {
+    json: bool,
+    started: Instant,
+    /// Draws nothing unless standard error is a terminal.
+    spinner: ProgressBar,
+}
+
+impl Output {
+    pub fn new(json: bool) -> Self {
+        let spinner = ProgressBar::new_spinner();
+        if let Ok(style) = ProgressStyle::with_template("{spinner} {elapsed}") {
+            spinner.set_style(style);
+        }
+        Self { json, started: Instant::now(), spinner }
+    }
+
+    /// Says that a step of a long command begins.
+    pub fn step(&self, message: impl Display) {
+        let seconds = self.started.elapsed().as_secs();
+        let line = format!("[{:2}:{:02}] {message}", seconds / 60, seconds % 60);
+        self.spinner.suspend(|| say(&line));
+        self.spinner.reset_elapsed();
+        self.spinner.enable_steady_tick(Duration::from_millis(120));
+    }
+
+    /// Says something that is neither a step nor the result.
+    pub fn note(&self, message: impl Display) {
+        self.spinner.finish_and_clear();
+        say(&message.to_string());
+    }
+
+    /// Prints the command's result: `value` with `--json`, and otherwise `text`.
+    pub fn result(&self, value: &impl Serialize, text: impl Display) -> Result<()> {
+        self.spinner.finish_and_clear();
+        let shown = if self.json { serde_json::to_string_pretty(value)? } else { printable(&text.to_string()) };
+        match writeln!(io::stdout(), "{}", shown.trim_end()) {
+            Err(error) if error.kind() != ErrorKind::BrokenPipe => Err(error.into()),
+            _ => Ok(()),
+        }
+    }
+}
+
+fn say(line: &str) {
+    // With standard error gone there is nobody to tell.
+    let _ = writeln!(io::stderr(), "{}", printable(line));
+}

@@ -1,0 +1,1 @@
+//! Verifiers and policy. No I/O, and the caller supplies the clock.

@@ -1,0 +1,3 @@
+//! The machine underneath: TPM, network, disks and processes. The only place for `unsafe`.
+
+pub mod files;

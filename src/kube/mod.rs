@@ -1,0 +1,1 @@
+//! Kubernetes on a node: its PKI, kubeadm, add-ons and controllers.

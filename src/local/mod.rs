@@ -1,0 +1,1 @@
+//! Clusters under QEMU on this machine.

@@ -1,0 +1,114 @@
+//! Where something can be reached.
+
+use std::fmt;
+use std::net::{IpAddr, SocketAddr};
+use std::str::FromStr;
+
+use super::names::is_label;
+use super::{Invalid, serde_as_text};
+
+/// A DNS name or an IP address.
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub enum Host {
+    Name(String),
+    Ip(IpAddr),
+}
+
+impl FromStr for Host {
+    type Err = Invalid;
+
+    fn from_str(text: &str) -> Result<Self, Invalid> {
+        let text = text.trim();
+        let bare = text.strip_prefix('[').and_then(|rest| rest.strip_suffix(']')).unwrap_or(text);
+        if let Ok(address) = bare.parse() {
+            return Ok(Self::Ip(address));
+        }
+        let name = text.strip_suffix('.').unwrap_or(text).to_ascii_lowercase();
+        let mistyped_address = name.bytes().all(|b| b.is_ascii_digit() || b == b'.');
+        if name.len() > 253 || mistyped_address || !name.split('.').all(is_label) {
+            return Err(Invalid(format!("{text:.80?} is neither a DNS name nor an IP address")));
+        }
+        Ok(Self::Name(name))
+    }
+}
+
+impl fmt::Display for Host {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Name(name) => name.fmt(f),
+            Self::Ip(address) => address.fmt(f),
+        }
+    }
+}
+
+serde_as_text!(Host);
+
+/// A host, and a port where it is not the service's usual one.
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct Endpoint {
+    pub host: Host,
+    pub port: Option<u16>,
+}
+
+impl Endpoint {
+    /// This endpoint, with `port` unless it names its own.
+    pub fn or_port(&self, port: u16) -> Self {
+        Self { host: self.host.clone(), port: self.port.or(Some(port)) }
+    }
+}
+
+impl From<SocketAddr> for Endpoint {
+    fn from(address: SocketAddr) -> Self {
+        Self { host: Host::Ip(address.ip()), port: Some(address.port()) }
+    }
+}
+
+impl FromStr for Endpoint {
+    type Err = Invalid;
+
+    fn from_str(text: &str) -> Result<Self, Invalid> {
+        let text = text.trim();
+        if let Ok(host) = text.parse() {
+            return Ok(Self { host, port: None });
+        }
+        let with_port = text.rsplit_once(':').and_then(|(host, port)| {
+            let port = port.parse().ok().filter(|port| *port != 0)?;
+            Some(Self { host: host.parse().ok()?, port: Some(port) })
+        });
+        with_port
+            .ok_or_else(|| Invalid(format!("{text:.80?} is not an endpoint: write HOST, HOST:PORT or [IPv6]:PORT")))
+    }
+}
+
+impl fmt::Display for Endpoint {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match (&self.host, self.port) {
+            (host, None) => host.fmt(f),
+            (Host::Ip(address), Some(port)) => SocketAddr::new(*address, port).fmt(f),
+            (Host::Name(name), Some(port)) => write!(f, "{name}:{port}"),
+        }
+    }
+}
+
+serde_as_text!(Endpoint);
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn endpoints_are_read_with_and_without_a_port() {
+        for (text, expected) in [
+            ("Node.Example.", "node.example:9000"),
+            (" 192.0.2.1:1 ", "192.0.2.1:1"),
+            ("2001:db8::1", "[2001:db8::1]:9000"),
+            ("[2001:db8::1]", "[2001:db8::1]:9000"),
+            ("[::1]:2", "[::1]:2"),
+        ] {
+            assert_eq!(text.parse::<Endpoint>().unwrap().or_port(9000).to_string(), expected);
+        }
+        for text in ["", "a:0", "a:70000", "https://a", "192.0.2.256", "a b"] {
+            assert!(text.parse::<Endpoint>().is_err(), "{text}");
+        }
+    }
+}

@@ -1,0 +1,123 @@
+//! Who a node is, and the events in which it measures that.
+
+use std::fmt;
+use std::str::FromStr;
+
+use serde::{Deserialize, Serialize};
+
+use super::{ClusterId, Digest, Invalid, NodeId, OwnerId, PublicKey, WireguardKey, serde_as_text};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub enum Role {
+    ControlPlane,
+    Worker,
+}
+
+impl Role {
+    pub fn as_str(self) -> &'static str {
+        match self {
+            Self::ControlPlane => "control-plane",
+            Self::Worker => "worker",
+        }
+    }
+}
+
+impl FromStr for Role {
+    type Err = Invalid;
+
+    fn from_str(text: &str) -> Result<Self, Invalid> {
+        let named = |role: &Self| role.as_str().eq_ignore_ascii_case(text.trim());
+        let role = [Self::ControlPlane, Self::Worker].into_iter().find(named);
+        role.ok_or_else(|| Invalid(format!("{text:.80?} is not a role: write control-plane or worker")))
+    }
+}
+
+impl fmt::Display for Role {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(self.as_str())
+    }
+}
+
+serde_as_text!(Role);
+
+/// The root of trust that a verdict rests on, weakest first.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum Assurance {
+    /// Whoever runs the TPM or the hypervisor can still forge or read.
+    Tpm,
+}
+
+impl fmt::Display for Assurance {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(match self {
+            Self::Tpm => "tpm",
+        })
+    }
+}
+
+/// The public keys that a node's evidence vouches for.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct NodeKeys {
+    /// The key in the node's TLS certificates. The node ID derives from it.
+    pub identity: PublicKey,
+    pub wireguard: WireguardKey,
+}
+
+/// What a node becomes at Init or Join.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Identity {
+    pub owner: OwnerId,
+    pub cluster: ClusterId,
+    pub node: NodeId,
+    pub role: Role,
+}
+
+/// An entry in the agent's log: first the configuration, then at most one identity.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum AgentEvent {
+    /// The bytes as the platform gave them, since they are measured before they are parsed.
+    Configuration(Vec<u8>),
+    Identity(Identity),
+}
+
+impl AgentEvent {
+    /// The register that takes the agent's events.
+    pub const PCR: u8 = 15;
+
+    const CONFIGURATION: &[u8] = b"cairn configuration\n";
+    const IDENTITY: &[u8] = b"cairn identity\n";
+
+    /// The bytes whose hash extends each bank.
+    pub fn encode(&self) -> Vec<u8> {
+        match self {
+            Self::Configuration(bytes) => [Self::CONFIGURATION, bytes].concat(),
+            Self::Identity(Identity { owner, cluster, node, role }) => {
+                [Self::IDENTITY, format!("{owner} {cluster} {node} {role}").as_bytes()].concat()
+            }
+        }
+    }
+
+    pub fn decode(bytes: &[u8]) -> Result<Self, Invalid> {
+        if let Some(configuration) = bytes.strip_prefix(Self::CONFIGURATION) {
+            return Ok(Self::Configuration(configuration.to_vec()));
+        }
+        let unknown = || Invalid("the agent's log holds an event of an unknown kind".into());
+        let text = bytes.strip_prefix(Self::IDENTITY).and_then(|rest| str::from_utf8(rest).ok());
+        let fields: Vec<&str> = text.ok_or_else(unknown)?.splitn(5, ' ').collect();
+        let [owner, cluster, node, role] = fields[..] else { return Err(unknown()) };
+        let event = Self::Identity(Identity {
+            owner: owner.parse()?,
+            cluster: cluster.parse()?,
+            node: node.parse()?,
+            role: role.parse()?,
+        });
+        // The parsers above are lenient, and one event must have one encoding.
+        if event.encode() == bytes { Ok(event) } else { Err(unknown()) }
+    }
+
+    /// The SHA-256 value of the register after these events.
+    pub fn replay<'a>(events: impl IntoIterator<Item = &'a Self>) -> Digest {
+        events.into_iter().fold(Digest::ZERO, |pcr, event| pcr.extended(Digest::of(event.encode())))
+    }
+}

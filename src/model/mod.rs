@@ -1,0 +1,47 @@
+//! Checked names, IDs, configuration, records and key derivation. No I/O.
+
+mod components;
+mod endpoint;
+mod identity;
+mod ids;
+mod keys;
+mod measurements;
+mod names;
+mod node_config;
+pub mod ports;
+mod ranges;
+pub mod text;
+
+pub use components::Components;
+pub use endpoint::{Endpoint, Host};
+pub use identity::{AgentEvent, Assurance, Identity, NodeKeys, Role};
+pub use ids::{ClusterId, Digest, MachineId, NodeId, OwnerId, PublicKey, Salt, WireguardKey};
+pub use keys::{ClusterSecrets, Secret, SigningKey};
+pub use measurements::ImageMeasurements;
+pub use names::{ClusterName, NodeName};
+pub use node_config::{JoinConfig, NodeConfig, StaticNetwork};
+pub use ranges::{Addresses, Ranges};
+
+/// Input that is wrong as given. The text names the cause and, where there is one, the next step.
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+#[error("{0}")]
+pub struct Invalid(pub String);
+
+/// Stores a type as the text that its `Display` writes and its `FromStr` checks.
+macro_rules! serde_as_text {
+    ($name:ty) => {
+        impl serde::Serialize for $name {
+            fn serialize<S: serde::Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+                serializer.collect_str(self)
+            }
+        }
+
+        impl<'de> serde::Deserialize<'de> for $name {
+            fn deserialize<D: serde::Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+                let text = zeroize::Zeroizing::new(String::deserialize(deserializer)?);
+                text.parse().map_err(serde::de::Error::custom)
+            }
+        }
+    };
+}
+pub(crate) use serde_as_text;

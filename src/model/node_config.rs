@@ -1,0 +1,95 @@
+//! A node's configuration. It is public: it has no place for a secret, command, flag or manifest.
+
+use std::net::{IpAddr, Ipv4Addr};
+
+use ipnet::Ipv4Net;
+use serde::{Deserialize, Serialize};
+
+use super::{ClusterId, Endpoint, Invalid, NodeName, PublicKey, text};
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct NodeConfig {
+    /// Only the holder of this key can make the node part of a cluster.
+    pub owner_key: PublicKey,
+    /// Without it, the node takes DHCP's host name, or makes a name from its ID.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub name: Option<NodeName>,
+    /// With it, the node asks to join as a worker by itself.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub join: Option<JoinConfig>,
+    /// Without it, the node uses DHCP.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub network: Option<StaticNetwork>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct JoinConfig {
+    pub cluster_id: ClusterId,
+    /// The agents of one or more control planes.
+    pub endpoints: Vec<Endpoint>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct StaticNetwork {
+    /// The address with its prefix length, such as `192.0.2.10/24`.
+    pub address: Ipv4Net,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub gateway: Option<Ipv4Addr>,
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub dns: Vec<IpAddr>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub mtu: Option<u16>,
+}
+
+impl NodeConfig {
+    /// The smallest limit that a cloud puts on user data.
+    pub const MAX_BYTES: usize = 16 * 1024;
+
+    pub fn parse(bytes: &[u8]) -> Result<Self, Invalid> {
+        if bytes.len() > Self::MAX_BYTES {
+            return Err(Invalid(format!("a node configuration has at most {} bytes", Self::MAX_BYTES)));
+        }
+        let config: Self = text::parse_toml(bytes)?;
+        if let Some(join) = &config.join {
+            join.check()?;
+        }
+        if config.network.as_ref().and_then(|network| network.mtu).is_some_and(|mtu| mtu < StaticNetwork::MIN_MTU) {
+            return Err(Invalid(format!("network.mtu must be at least {}", StaticNetwork::MIN_MTU)));
+        }
+        Ok(config)
+    }
+}
+
+impl JoinConfig {
+    pub const MAX_ENDPOINTS: usize = 32;
+
+    pub fn check(&self) -> Result<(), Invalid> {
+        if !(1..=Self::MAX_ENDPOINTS).contains(&self.endpoints.len()) {
+            return Err(Invalid(format!("list 1 to {} endpoints of control planes", Self::MAX_ENDPOINTS)));
+        }
+        Ok(())
+    }
+}
+
+impl StaticNetwork {
+    /// Leaves the mesh the 576 bytes that IPv4 expects.
+    pub const MIN_MTU: u16 = 656;
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn there_is_no_place_for_anything_but_data() {
+        let minimal = format!("owner_key = '{}'\n", PublicKey([7; 32]));
+        assert_eq!(NodeConfig::parse(minimal.as_bytes()).unwrap().owner_key, PublicKey([7; 32]));
+        for extra in ["command = 'sh'", "role = 'control-plane'", "[network]\naddress = '192.0.2.1/24'\nup = 'x'"] {
+            let error = NodeConfig::parse(format!("{minimal}{extra}").as_bytes()).unwrap_err();
+            assert!(error.0.contains("unknown field"), "{error}");
+        }
+    }
+}

@@ -1,0 +1,12 @@
+//! The ports that every node agrees on.
+
+/// The agent's gRPC API, attested or with mutual TLS.
+pub const AGENT: u16 = 9000;
+pub const WIREGUARD: u16 = 51820;
+pub const KUBERNETES_API: u16 = 6443;
+/// On loopback: the agent's balancer over the API servers.
+pub const API_BALANCER: u16 = 7445;
+pub const ETCD_CLIENT: u16 = 2379;
+pub const ETCD_PEER: u16 = 2380;
+pub const ETCD_METRICS: u16 = 2381;
+pub const NODE_PORTS: std::ops::RangeInclusive<u16> = 30000..=32767;

@@ -1,0 +1,1 @@
+//! Who is in the cluster: records in etcd, admission and watches.

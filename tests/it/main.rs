@@ -1,0 +1,3 @@
+//! Every test that needs more than the library: one binary, so that it is linked once.
+
+#![allow(clippy::unwrap_used, clippy::expect_used, clippy::panic)]
