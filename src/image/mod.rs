@@ -1,1 +1,3 @@
 //! Building and measuring node images.
+
+pub mod measure;

@@ -1,0 +1,129 @@
+//! Finds the programs that a disk boots, in its EFI system partition.
+
+use std::fs::File;
+use std::io::{self, ErrorKind, Read, Seek, SeekFrom, Write};
+use std::ops::Range;
+use std::os::unix::fs::FileExt;
+
+use fatfs::{Dir, FileSystem, FsOptions};
+use gpt::disk::LogicalBlockSize;
+
+use super::MAX_PROGRAM_BYTES;
+use crate::model::Invalid;
+
+/// What firmware starts on a disk for which it has no boot entry.
+const DEFAULT_PROGRAM: &str = "EFI/BOOT/BOOTX64.EFI";
+const UKI_FOLDER: &str = "EFI/Linux";
+/// Partitioning tools write 128 entries of 128 bytes. The gpt crate panics on any other size.
+const GPT_ENTRY_BYTES: u32 = 128;
+const MAX_GPT_ENTRIES: u32 = 1024;
+/// Enough for the largest program in the smallest clusters. It ends a chain of clusters that loops.
+const MAX_READS: u32 = 3 << 20;
+
+pub struct BootFiles {
+    /// Absent if firmware starts the UKI itself.
+    pub loader: Option<Vec<u8>>,
+    pub uki: Vec<u8>,
+}
+
+pub fn boot_files(mut disk: File) -> Result<BootFiles, Invalid> {
+    let range = locate(&mut disk)?;
+    let unreadable = |error| Invalid(format!("cannot read the EFI system partition: {error}"));
+    let partition = Partition { disk, range, position: 0, reads_left: MAX_READS };
+    let file_system = FileSystem::new(partition, FsOptions::new()).map_err(unreadable)?;
+    let root = file_system.root_dir();
+    let first = read(&root, DEFAULT_PROGRAM)?;
+    match &uki_names(&root).map_err(unreadable)?[..] {
+        [] => Ok(BootFiles { loader: None, uki: first }),
+        [name] => Ok(BootFiles { loader: Some(first), uki: read(&root, &format!("{UKI_FOLDER}/{name}"))? }),
+        _ => Err(Invalid(format!("{UKI_FOLDER} holds more than one UKI; measure the image as it was built"))),
+    }
+}
+
+fn locate(disk: &mut File) -> Result<Range<u64>, Invalid> {
+    let with_header = |size| Some((size, gpt::header::read_header_from_arbitrary_device(disk, size).ok()?));
+    let found = [LogicalBlockSize::Lb512, LogicalBlockSize::Lb4096].into_iter().find_map(with_header);
+    let (block, header) =
+        found.ok_or_else(|| Invalid("this is neither a raw disk image with a GPT nor a UKI".into()))?;
+    let damaged = |cause: String| Invalid(format!("the partition table is damaged: {cause}"));
+    if header.part_size != GPT_ENTRY_BYTES || header.num_parts > MAX_GPT_ENTRIES {
+        return Err(damaged(format!("it claims {} entries of {} bytes", header.num_parts, header.part_size)));
+    }
+    let partitions = gpt::partition::file_read_partitions(disk, &header, block).map_err(|e| damaged(e.to_string()))?;
+    let mut system = partitions.values().filter(|partition| partition.part_type_guid == gpt::partition_types::EFI);
+    let (Some(esp), None) = (system.next(), system.next()) else {
+        return Err(Invalid("the disk must have exactly one EFI system partition".into()));
+    };
+    let offset = |blocks: u64| blocks.checked_mul(block.into());
+    let range = offset(esp.first_lba).zip(esp.last_lba.checked_add(1).and_then(offset));
+    range.map(|(start, end)| start..end).ok_or_else(|| damaged("a partition lies outside the disk".into()))
+}
+
+/// The first two, which is enough to tell none, one and many apart.
+fn uki_names(root: &Dir<Partition>) -> io::Result<Vec<String>> {
+    let folder = match root.open_dir(UKI_FOLDER) {
+        Err(error) if error.kind() == ErrorKind::NotFound => return Ok(Vec::new()),
+        folder => folder?,
+    };
+    let is_uki = |name: &String| name.to_ascii_lowercase().ends_with(".efi");
+    let names = folder.iter().map(|entry| entry.map(|entry| entry.file_name()));
+    names.filter(|name| name.as_ref().map_or(true, is_uki)).take(2).collect()
+}
+
+fn read(root: &Dir<Partition>, path: &str) -> Result<Vec<u8>, Invalid> {
+    let mut bytes = Vec::new();
+    root.open_file(path)
+        .and_then(|file| file.take(MAX_PROGRAM_BYTES as u64 + 1).read_to_end(&mut bytes))
+        .map_err(|error| Invalid(format!("cannot read {path:?} in the EFI system partition: {error}")))?;
+    if bytes.len() > MAX_PROGRAM_BYTES {
+        return Err(Invalid(format!("{path:?} is over the limit of {MAX_PROGRAM_BYTES} bytes")));
+    }
+    Ok(bytes)
+}
+
+/// A read-only window on a disk.
+struct Partition {
+    disk: File,
+    range: Range<u64>,
+    position: u64,
+    reads_left: u32,
+}
+
+impl Read for Partition {
+    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
+        self.reads_left = self.reads_left.checked_sub(1).ok_or_else(|| io::Error::other("its clusters form a loop"))?;
+        let start = self.range.start.saturating_add(self.position);
+        if start.saturating_add(buffer.len() as u64) > self.range.end {
+            return Err(io::Error::other("it points outside itself"));
+        }
+        self.disk.read_exact_at(buffer, start).map_err(|error| match error.kind() {
+            ErrorKind::UnexpectedEof => io::Error::other("the image is cut short"),
+            _ => error,
+        })?;
+        self.position += buffer.len() as u64;
+        Ok(buffer.len())
+    }
+}
+
+impl Seek for Partition {
+    fn seek(&mut self, to: SeekFrom) -> io::Result<u64> {
+        let position = match to {
+            SeekFrom::Start(position) => Some(position),
+            SeekFrom::Current(step) => self.position.checked_add_signed(step),
+            SeekFrom::End(step) => self.range.end.saturating_sub(self.range.start).checked_add_signed(step),
+        };
+        self.position = position.ok_or(ErrorKind::InvalidInput)?;
+        Ok(self.position)
+    }
+}
+
+/// fatfs wants a writer even to read.
+impl Write for Partition {
+    fn write(&mut self, _: &[u8]) -> io::Result<usize> {
+        Err(ErrorKind::ReadOnlyFilesystem.into())
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        Ok(())
+    }
+}

@@ -1,0 +1,51 @@
+//! EFI programs: their sections, and the hash that firmware measures.
+
+use object::LittleEndian;
+use object::read::pe::PeFile64;
+use sha2::{Digest as _, Sha256};
+
+use crate::model::{Digest, Invalid};
+
+/// The PE format's own limit. Sections may overlap, so without it a small file could take hours to hash.
+const MAX_SECTIONS: usize = 96;
+
+pub struct Program<'a> {
+    /// What errors call it.
+    what: &'static str,
+    file: PeFile64<'a>,
+}
+
+impl<'a> Program<'a> {
+    pub fn parse(what: &'static str, bytes: &'a [u8]) -> Result<Self, Invalid> {
+        let file =
+            PeFile64::parse(bytes).map_err(|error| Invalid(format!("{what} is no 64-bit EFI program: {error}")))?;
+        if file.section_table().len() > MAX_SECTIONS {
+            return Err(Invalid(format!("{what} has more than {MAX_SECTIONS} sections")));
+        }
+        Ok(Self { what, file })
+    }
+
+    pub fn authenticode(&self) -> Result<Digest, Invalid> {
+        let mut hash = Sha256::new();
+        authenticode::authenticode_digest(&self.file, &mut hash).map_err(|_| self.damaged())?;
+        Ok(Digest(hash.finalize().into()))
+    }
+
+    /// A section as it lies in memory, without the file's padding. An empty one counts as absent.
+    pub fn section(&self, name: &str) -> Result<Option<&'a [u8]>, Invalid> {
+        let mut named = self.file.section_table().iter().filter(|section| section.raw_name() == name.as_bytes());
+        let Some(section) = named.next() else { return Ok(None) };
+        if named.next().is_some() {
+            return Err(Invalid(format!("{} has more than one {name} section", self.what)));
+        }
+        let data = section.pe_data(self.file.data()).map_err(|_| self.damaged())?;
+        if data.len() != section.virtual_size.get(LittleEndian) as usize {
+            return Err(Invalid(format!("the {name} section of {} is longer in memory than in the file", self.what)));
+        }
+        Ok(Some(data).filter(|data| !data.is_empty()))
+    }
+
+    fn damaged(&self) -> Invalid {
+        Invalid(format!("{} is cut short or damaged; build or copy the image again", self.what))
+    }
+}
