@@ -1,4 +1,7 @@
 //! The machine underneath: TPM, network, disks and processes. The only place for `unsafe`.
 
+pub mod cache;
 pub mod files;
 pub mod net;
+pub mod program;
+pub mod tools;

@@ -1,3 +1,6 @@
 //! Building and measuring node images.
 
 pub mod measure;
+
+pub mod kubernetes;
+pub mod oci;

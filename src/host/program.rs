@@ -1,0 +1,26 @@
+//! Runs a build tool to its end.
+
+use std::io::ErrorKind;
+use std::process::{Command, Stdio};
+
+use anyhow::{Context, Result, bail};
+
+/// Enough of a failed tool's output to hold its cause.
+const LINES_SHOWN: usize = 25;
+
+/// Returns the standard output. A failure carries the end of what the program said.
+pub fn output(command: &mut Command) -> Result<String> {
+    let name = command.get_program().display().to_string();
+    let output = match command.stdin(Stdio::null()).output() {
+        Err(error) if error.kind() == ErrorKind::NotFound => {
+            bail!("{name} is not installed; `make setup` in Cairn's source folder installs what is needed")
+        }
+        other => other.with_context(|| format!("cannot run {name}"))?,
+    };
+    if !output.status.success() {
+        let said = String::from_utf8_lossy(if output.stderr.is_empty() { &output.stdout } else { &output.stderr });
+        let skipped = said.lines().count().saturating_sub(LINES_SHOWN);
+        bail!("{name} failed ({}):\n{}", output.status, said.lines().skip(skipped).collect::<Vec<_>>().join("\n"));
+    }
+    Ok(String::from_utf8_lossy(&output.stdout).into_owned())
+}

@@ -1,0 +1,123 @@
+//! A Debian 13 root with the programs that build and boot images, so that the host's own versions do not matter.
+
+use std::ffi::OsStr;
+use std::path::{Path, PathBuf};
+use std::process::Command;
+
+use anyhow::{Context, Result};
+
+use super::cache;
+pub use super::cache::dir as cache_dir;
+use super::program;
+
+const PACKAGES: &[&str] = &[
+    // Building images.
+    "ca-certificates",
+    "cpio",
+    "debian-archive-keyring",
+    "dosfstools",
+    "erofs-utils",
+    "kmod",
+    "libcryptsetup12",
+    "mkosi",
+    "mtools",
+    "systemd",
+    "systemd-repart",
+    "systemd-ukify",
+    "xz-utils",
+    "zstd",
+    // Booting them.
+    "dnsmasq-base",
+    "iproute2",
+    "ovmf",
+    "qemu-system-x86",
+    "qemu-utils",
+    "slirp4netns",
+    "swtpm",
+    "swtpm-tools",
+    // Testing.
+    "busybox-static",
+    "etcd-client",
+    "etcd-server",
+];
+
+const DEBIAN_SOURCES: &str = include_str!("../../scripts/debian-sources");
+
+/// The folders of the root that a command sees. The rest of its `/` is empty and writable, to take mount points.
+const ROOT_FOLDERS: [&str; 2] = ["usr", "etc"];
+const USR_LINKS: [&str; 4] = ["bin", "sbin", "lib", "lib64"];
+/// Downloads need the host's name service.
+const HOST_FILES: [&str; 2] = ["/etc/resolv.conf", "/etc/hosts"];
+const HOST_DEVICES: [&str; 2] = ["/dev/kvm", "/dev/net/tun"];
+const HOST_VARIABLES: [&str; 3] = ["http_proxy", "https_proxy", "no_proxy"];
+
+#[derive(Clone, Debug)]
+pub struct Tools {
+    root: PathBuf,
+}
+
+impl Tools {
+    /// Finds the root in the cache, or makes it.
+    pub fn ensure(progress: &dyn Fn(&str)) -> Result<Self> {
+        let root = cache::folder("tools", PACKAGES.join(" "), |root| {
+            let (cache, packages) = (cache_dir(), PACKAGES.join(", "));
+            progress(&format!("Fetching Debian 13 tools into {} (about 250 MB): {packages}", cache.display()));
+            bootstrap(root).context("cannot make the Debian 13 tools root")
+        })?;
+        Ok(Self { root })
+    }
+
+    /// Where a file of the root, such as `usr/share/OVMF/OVMF_CODE_4M.fd`, is on the host.
+    pub fn path(&self, inside: impl AsRef<Path>) -> PathBuf {
+        let inside = inside.as_ref();
+        self.root.join(inside.strip_prefix("/").unwrap_or(inside))
+    }
+
+    /// A command that runs `program` in the root, with `shared_folders` writable at their own absolute paths.
+    ///
+    /// It keeps the caller's network and process namespaces, and is killed when the thread that spawned it ends.
+    /// The child is bubblewrap: the program is killed with it, and gets no signal sent to it.
+    pub fn command(&self, program: impl AsRef<OsStr>, shared_folders: &[&Path]) -> Command {
+        let mut command = Command::new("bwrap");
+        command.env_clear().env("PATH", "/usr/sbin:/usr/bin:/sbin:/bin").env("LANG", "C.UTF-8").env("HOME", "/tmp");
+        command.envs(HOST_VARIABLES.iter().filter_map(|name| Some((name, std::env::var_os(name)?))));
+        command.args(["--die-with-parent", "--dev", "/dev", "--bind", "/proc", "/proc", "--ro-bind", "/sys", "/sys"]);
+        for folder in ROOT_FOLDERS {
+            command.arg("--ro-bind").arg(self.path(folder)).arg(format!("/{folder}"));
+        }
+        for link in USR_LINKS {
+            command.args(["--symlink", &format!("usr/{link}"), &format!("/{link}")]);
+        }
+        command.args(["--dir", "/tmp", "--dir", "/run", "--dir", "/var/tmp", "--symlink", "../run", "/var/run"]);
+        for file in HOST_FILES {
+            command.args(["--ro-bind-try", file, file]);
+        }
+        for device in HOST_DEVICES {
+            command.args(["--dev-bind-try", device, device]);
+        }
+        for folder in shared_folders {
+            let folder = std::path::absolute(folder).unwrap_or_else(|_| folder.into());
+            command.arg("--bind").arg(&folder).arg(&folder);
+        }
+        command.arg("--").arg(program);
+        command
+    }
+}
+
+fn bootstrap(root: &Path) -> Result<()> {
+    let sources = program::output(Command::new("sh").args(["-c", DEBIAN_SOURCES]))?;
+    // By way of an archive, so that the files belong to the user and not to a range of subordinate IDs.
+    let archive = root.join("root.tar");
+    program::output(
+        Command::new("mmdebstrap")
+            .args(["--variant=apt", "--architectures=amd64", &format!("--include={}", PACKAGES.join(","))])
+            .args(["--dpkgopt=force-unsafe-io", "--dpkgopt=path-exclude=/usr/share/doc/*"])
+            .args(["--dpkgopt=path-exclude=/usr/share/man/*", "--dpkgopt=path-exclude=/usr/share/locale/*"])
+            .args(["--customize-hook=touch \"$1/etc/hosts\" \"$1/etc/resolv.conf\"", "trixie"])
+            .arg(&archive)
+            .args(sources.lines()),
+    )?;
+    let options = ["--extract", "--no-same-owner", "--no-same-permissions", "--exclude=./dev", "--file"];
+    program::output(Command::new("tar").args(options).arg(&archive).arg("--directory").arg(root))?;
+    Ok(std::fs::remove_file(archive)?)
+}
