@@ -1,5 +1,7 @@
 //! The machine underneath: TPM, network, disks and processes. The only place for `unsafe`.
 
+#[cfg(feature = "agent")]
+pub mod button;
 pub mod cache;
 pub mod files;
 pub mod net;

@@ -1,1 +1,12 @@
 //! What differs between the places where a node can run.
+
+#[cfg(feature = "agent")]
+mod sources;
+
+#[cfg(feature = "agent")]
+pub use sources::{Source, configuration};
+
+/// The QEMU fw_cfg item that holds a node's configuration.
+pub const FW_CFG_NAME: &str = "opt/io.cairn/config";
+/// Starts the SMBIOS type 11 string whose rest is a node's configuration in base64.
+pub const SMBIOS_PREFIX: &str = "io.cairn.config=";

@@ -1,3 +1,5 @@
 //! Every test that needs more than the library: one binary, so that it is linked once.
 
 #![allow(clippy::unwrap_used, clippy::expect_used, clippy::panic)]
+
+mod support;

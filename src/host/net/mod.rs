@@ -1,5 +1,23 @@
 //! The node's network: names, the underlay, the mesh, the firewall and the pods' links.
 
+#[cfg(feature = "agent")]
+pub mod cni;
+#[cfg(feature = "agent")]
+mod dhcp;
+#[cfg(feature = "agent")]
+pub mod firewall;
+#[cfg(feature = "agent")]
+mod forwarding;
+#[cfg(feature = "agent")]
+pub mod mesh;
+#[cfg(feature = "agent")]
+mod netlink;
 mod resolver;
+#[cfg(feature = "agent")]
+mod settings;
+#[cfg(feature = "agent")]
+pub mod underlay;
 
+#[cfg(feature = "agent")]
+pub use forwarding::enable_forwarding;
 pub use resolver::{resolve, resolve_under};

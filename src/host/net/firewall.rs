@@ -1,0 +1,89 @@
+//! Keeps pod and mesh traffic off the underlay, and the underlay out of the node.
+
+use std::process::Stdio;
+use std::time::Duration;
+
+use anyhow::{Context, Result, ensure};
+use tokio::io::AsyncWriteExt;
+use tokio::process::Command;
+use tokio::time::timeout;
+
+use super::cni::POD_LINK_PREFIX;
+use super::netlink::check_link_name;
+use crate::model::{Ranges, ports, text};
+
+const NFT: &str = "/usr/sbin/nft";
+/// The first run may load kernel modules, on an emulated CPU.
+const TIME_LIMIT: Duration = Duration::from_secs(120);
+const TABLE: &str = "inet cairn";
+const RULES: &str = include_str!("firewall.nft");
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Firewall {
+    pub mesh_link: String,
+    /// `None` keeps the ranges last applied in this boot, so that a restarting agent opens no gap.
+    /// Until there are ranges, nothing is accepted from pods or the mesh.
+    pub ranges: Option<Ranges>,
+    /// Whether the underlay may reach the Kubernetes API.
+    pub kubernetes_api: bool,
+    /// Whether the underlay may reach NodePort Services.
+    pub node_ports: bool,
+}
+
+impl Firewall {
+    /// Replaces Cairn's table in one transaction. Other tables are left alone.
+    pub async fn apply(&self) -> Result<()> {
+        check_link_name(&self.mesh_link)?;
+        let applied = timeout(TIME_LIMIT, run_nft(&self.ruleset())).await.context("nft did not finish in time");
+        applied.flatten().context("cannot apply the firewall")
+    }
+
+    /// The script for `nft -f`.
+    pub fn ruleset(&self) -> String {
+        let Self { mesh_link, .. } = self;
+        let open_tcp = match self.kubernetes_api {
+            true => format!("{}, {}", ports::AGENT, ports::KUBERNETES_API),
+            false => ports::AGENT.to_string(),
+        };
+        let definitions = [
+            ("mesh_link", format!("{mesh_link:?}")),
+            ("pod_links", format!("\"{POD_LINK_PREFIX}*\"")),
+            ("open_tcp", format!("{{ {open_tcp} }}")),
+            ("wireguard", ports::WIREGUARD.to_string()),
+            ("etcd", format!("{{ {}, {}, {} }}", ports::ETCD_CLIENT, ports::ETCD_PEER, ports::ETCD_METRICS)),
+        ];
+        let mut lines = Vec::from(definitions.map(|(name, value)| format!("define {name} = {value}")));
+
+        // Flushing a table empties its chains and keeps its sets.
+        let clear = if self.ranges.is_some() { "delete" } else { "flush" };
+        lines.push(format!("add table {TABLE}\n{clear} table {TABLE}\n{RULES}"));
+        if let Some(Ranges { mesh, pods, services }) = self.ranges {
+            lines.push(format!("add element {TABLE} mesh {{ {mesh} }}"));
+            lines.push(format!("add element {TABLE} pods {{ {pods} }}"));
+            lines.push(format!("add element {TABLE} cluster {{ {mesh}, {pods}, {services} }}"));
+        }
+        if self.node_ports {
+            // TCP, UDP and SCTP go by number, since their names would need /etc/protocols.
+            let (first, last) = ports::NODE_PORTS.into_inner();
+            lines.extend([6, 17, 132].map(|protocol| {
+                format!(
+                    "insert rule {TABLE} translated meta l4proto {protocol} ct original proto-dst {first}-{last} accept"
+                )
+            }));
+        }
+        lines.join("\n") + "\n"
+    }
+}
+
+async fn run_nft(script: &str) -> Result<()> {
+    let mut nft = Command::new(NFT);
+    nft.args(["-f", "-"]).stdin(Stdio::piped()).stdout(Stdio::null()).stderr(Stdio::piped()).kill_on_drop(true);
+    let mut nft = nft.spawn().with_context(|| format!("cannot run {NFT}"))?;
+    let mut input = nft.stdin.take().context("nft has no input")?;
+    let (written, output) =
+        tokio::join!(async move { input.write_all(script.as_bytes()).await }, nft.wait_with_output());
+    let output = output.context("cannot wait for nft")?;
+    let complaint = text::printable(String::from_utf8_lossy(&output.stderr).trim());
+    ensure!(output.status.success(), "nft failed ({}): {complaint:.2000}", output.status);
+    written.context("cannot write to nft")
+}

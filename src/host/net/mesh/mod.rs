@@ -1,0 +1,169 @@
+//! The WireGuard link that joins every node to every other.
+
+mod device;
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::net::{IpAddr, Ipv4Addr, SocketAddr};
+
+use anyhow::{Result, bail};
+use ipnet::{IpNet, Ipv4Net};
+use serde::{Deserialize, Serialize};
+use tracing::warn;
+use wireguard_control::Backend;
+
+use self::device::{Change, Device, Entry};
+use super::netlink::{Netlink, check_link_name};
+use super::settings::Route;
+use crate::model::{Addresses, Invalid, NodeId, Ranges, Secret, WireguardKey};
+
+pub const LINK: &str = "cairn0";
+/// WireGuard's headers, with room for an outer IPv6 header.
+const OVERHEAD: u16 = 80;
+
+/// The MTU of the mesh and of pods.
+pub fn mtu(underlay_mtu: u16) -> u16 {
+    underlay_mtu.saturating_sub(OVERHEAD)
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Peer {
+    pub key: WireguardKey,
+    /// Without it, the peer must speak first.
+    pub endpoint: Option<SocketAddr>,
+    pub addresses: Addresses,
+}
+
+/// The link and its peers outlive this value, so that pods keep talking while the agent restarts.
+pub struct Mesh {
+    device: Device,
+    own_key: WireguardKey,
+    own: Addresses,
+    ranges: Ranges,
+    peers: BTreeMap<NodeId, Peer>,
+    holders: BTreeMap<WireguardKey, NodeId>,
+}
+
+impl Mesh {
+    /// Makes the link or takes it over. Peers that it has already stay until [`Self::replace_peers`].
+    pub async fn up(
+        backend: Backend,
+        link: &str,
+        secret: &Secret,
+        own: Addresses,
+        ranges: &Ranges,
+        underlay_mtu: u16,
+    ) -> Result<Self> {
+        check_link_name(link)?;
+        let device = Device::ensure(backend, link, secret).await?;
+        let netlink = Netlink::open()?;
+        let link = netlink.link(link).await?;
+        netlink.set_mtu(&link, mtu(underlay_mtu)).await?;
+        netlink.set_address(&link, own.mesh.into(), None).await?;
+        netlink.set_up(&link).await?;
+        // Each pod has its own route. The rest of the node's range belongs to nobody.
+        netlink.add_unreachable(own.pods).await?;
+        // A socket needs a route to a Service before kube-proxy's rules get to see its packets.
+        for range in [ranges.mesh, ranges.pods, ranges.services] {
+            netlink.add_route(&link, Route::on_link(range), own.mesh).await?;
+        }
+        let (peers, holders) = Default::default();
+        Ok(Self { device, own_key: secret.wireguard_key(), own, ranges: *ranges, peers, holders })
+    }
+
+    /// Adds or changes one peer. This node's own record is ignored.
+    ///
+    /// Fails with [`Invalid`], changing nothing, if the key is another node's or the addresses cannot be a peer's.
+    pub async fn set_peer(&mut self, node: NodeId, peer: Peer) -> Result<()> {
+        if peer.key == self.own_key {
+            return Ok(());
+        }
+        self.check(node, &peer, &self.holders)?;
+        let (same, rekeyed) = match self.peers.get(&node) {
+            Some(old) if old.key != peer.key => (None, Some(old.key)),
+            old => (old, None),
+        };
+        let installed = same.map(|old| self.entry(old)).unwrap_or_default();
+        let changes = rekeyed.map(Change::Remove).into_iter().chain(self.difference(&installed, &peer));
+        self.device.apply(changes.collect()).await?;
+        self.forget(node);
+        self.holders.insert(peer.key, node);
+        self.peers.insert(node, peer);
+        Ok(())
+    }
+
+    pub async fn remove_peer(&mut self, node: NodeId) -> Result<()> {
+        if let Some(peer) = self.peers.get(&node) {
+            self.device.apply(vec![Change::Remove(peer.key)]).await?;
+            self.forget(node);
+        }
+        Ok(())
+    }
+
+    /// Makes these the only peers. One that [`Self::set_peer`] would refuse is left out, so that it cannot stop the rest.
+    pub async fn replace_peers(&mut self, peers: BTreeMap<NodeId, Peer>) -> Result<()> {
+        // Where two nodes claim a key, the one that has it keeps it.
+        let mut claims: Vec<_> = peers.into_iter().filter(|(_, peer)| peer.key != self.own_key).collect();
+        claims.sort_by_key(|(node, peer)| self.holders.get(&peer.key) != Some(node));
+
+        let mut installed = self.device.peers().await?;
+        let (mut peers, mut holders, mut updates) = (BTreeMap::new(), BTreeMap::new(), Vec::new());
+        for (node, peer) in claims {
+            if let Err(cause) = self.check(node, &peer, &holders) {
+                warn!("leaving a node out of the mesh: {cause}");
+                continue;
+            }
+            let mut entry = installed.remove(&peer.key).unwrap_or_default();
+            // WireGuard follows a peer that moves. Only news of an endpoint overrides that.
+            if entry.endpoint.is_some() && self.peers.get(&node) == Some(&peer) {
+                entry.endpoint = self.entry(&peer).endpoint;
+            }
+            updates.extend(self.difference(&entry, &peer));
+            holders.insert(peer.key, node);
+            peers.insert(node, peer);
+        }
+        self.device.apply(installed.into_keys().map(Change::Remove).chain(updates).collect()).await?;
+        (self.peers, self.holders) = (peers, holders);
+        Ok(())
+    }
+
+    fn check(&self, node: NodeId, peer: &Peer, holders: &BTreeMap<WireguardKey, NodeId>) -> Result<()> {
+        let Addresses { mesh, pods } = peer.addresses;
+        let problem = if let Some(holder) = holders.get(&peer.key).filter(|holder| **holder != node) {
+            format!("the WireGuard key of node {holder}")
+        } else if !self.ranges.mesh.contains(&mesh) || !self.ranges.pods.contains(&pods) {
+            format!("addresses outside the cluster's ranges ({mesh}, {pods})")
+        } else if mesh == self.own.mesh || pods.contains(&self.own.pods) || self.own.pods.contains(&pods) {
+            format!("this node's addresses ({mesh}, {pods})")
+        } else {
+            return Ok(());
+        };
+        bail!(Invalid(format!("node {node} claims {problem}; remove it from the cluster")))
+    }
+
+    fn difference(&self, installed: &Entry, peer: &Peer) -> Option<Change> {
+        let wanted = self.entry(peer);
+        let endpoint = wanted.endpoint.filter(|endpoint| Some(*endpoint) != installed.endpoint);
+        let allowed = Some(wanted.allowed).filter(|allowed| *allowed != installed.allowed);
+        (endpoint.is_some() || allowed.is_some()).then_some(Change::Set { key: peer.key, endpoint, allowed })
+    }
+
+    fn entry(&self, peer: &Peer) -> Entry {
+        let allowed = [Ipv4Net::from(peer.addresses.mesh), peer.addresses.pods.trunc()].map(IpNet::from);
+        // An endpoint inside the cluster would send the tunnel through itself.
+        let endpoint = peer.endpoint.filter(|endpoint| match endpoint.ip().to_canonical() {
+            IpAddr::V4(address) => !self.is_inside(address),
+            IpAddr::V6(_) => true,
+        });
+        Entry { endpoint, allowed: BTreeSet::from(allowed) }
+    }
+
+    fn is_inside(&self, address: Ipv4Addr) -> bool {
+        [self.ranges.mesh, self.ranges.pods, self.ranges.services].iter().any(|range| range.contains(&address))
+    }
+
+    fn forget(&mut self, node: NodeId) {
+        if let Some(peer) = self.peers.remove(&node) {
+            self.holders.remove(&peer.key);
+        }
+    }
+}

@@ -1,0 +1,201 @@
+//! Links, IPv4 addresses and routes, as the kernel has them.
+
+use std::net::{IpAddr, Ipv4Addr};
+use std::time::Duration;
+
+use anyhow::{Context, Result, ensure};
+use futures::TryStreamExt;
+use ipnet::Ipv4Net;
+use rtnetlink::packet_route::address::{AddressAttribute, AddressMessage, CacheInfo};
+use rtnetlink::packet_route::link::{InfoKind, LinkAttribute, LinkFlags, LinkInfo, LinkLayerType, LinkMessage};
+use rtnetlink::packet_route::route::{RouteAddress, RouteAttribute, RouteMessage, RouteScope, RouteType};
+use rtnetlink::{Handle, LinkUnspec, RouteMessageBuilder};
+use tokio_util::task::AbortOnDropHandle;
+
+use super::settings::Route;
+use crate::model::Invalid;
+
+/// Metrics mark the routes that Cairn made. They differ so that a DHCP route cannot replace one of the mesh.
+const MESH_METRIC: u32 = 1024;
+const UNDERLAY_METRIC: u32 = 2048;
+
+pub struct Netlink {
+    handle: Handle,
+    _connection: AbortOnDropHandle<()>,
+}
+
+#[derive(Clone, Debug, Default)]
+pub struct Link {
+    pub index: u32,
+    pub name: String,
+    pub mtu: u16,
+    pub has_carrier: bool,
+    /// The address of a network card or veth that is not part of another link.
+    pub ethernet: Option<[u8; 6]>,
+}
+
+impl Netlink {
+    pub fn open() -> Result<Self> {
+        let (connection, handle, _) = rtnetlink::new_connection().context("cannot open a netlink socket")?;
+        Ok(Self { handle, _connection: AbortOnDropHandle::new(tokio::spawn(connection)) })
+    }
+
+    pub async fn links(&self) -> Result<Vec<Link>> {
+        let links = self.handle.link().get().execute().map_ok(Link::from);
+        links.try_collect().await.context("cannot list the network links")
+    }
+
+    pub async fn link(&self, name: &str) -> Result<Link> {
+        let found = self.links().await?.into_iter().find(|link| link.name == name);
+        found.with_context(|| format!("there is no network link {name}"))
+    }
+
+    pub async fn set_up(&self, link: &Link) -> Result<()> {
+        let request = self.handle.link().set(LinkUnspec::new_with_index(link.index).up().build());
+        request.execute().await.with_context(|| format!("cannot bring up {}", link.name))
+    }
+
+    pub async fn set_mtu(&self, link: &Link, mtu: u16) -> Result<()> {
+        let request = self.handle.link().set(LinkUnspec::new_with_index(link.index).mtu(mtu.into()).build());
+        request.execute().await.with_context(|| format!("cannot set the MTU of {} to {mtu}", link.name))
+    }
+
+    pub async fn address(&self, link: &Link) -> Result<Option<Ipv4Net>> {
+        Ok(self.addresses(link).await?.first().map(|(address, _)| *address))
+    }
+
+    /// Makes `address` the link's only one. The kernel removes it after `lifetime`, even if the agent has died.
+    pub async fn set_address(&self, link: &Link, address: Ipv4Net, lifetime: Option<Duration>) -> Result<()> {
+        // The old one goes first, since it would take a new one in the same subnet with it.
+        self.remove_addresses(link, Some(address)).await?;
+        let mut request = self.handle.address().add(link.index, address.addr().into(), address.prefix_len()).replace();
+        if let Some(seconds) = lifetime.and_then(|lifetime| u32::try_from(lifetime.as_secs()).ok()) {
+            let mut lifetimes = CacheInfo::default();
+            (lifetimes.ifa_preferred, lifetimes.ifa_valid) = (seconds, seconds);
+            request.message_mut().attributes.push(AddressAttribute::CacheInfo(lifetimes));
+        }
+        request.execute().await.with_context(|| format!("cannot give {} the address {address}", link.name))
+    }
+
+    /// The routes that have a removed address as their source go with it.
+    pub async fn remove_addresses(&self, link: &Link, except: Option<Ipv4Net>) -> Result<()> {
+        // Backwards, so that secondary addresses go before their primary.
+        for (address, message) in self.addresses(link).await?.into_iter().rev() {
+            if Some(address) != except {
+                let removed = unless_gone(self.handle.address().del(message).execute().await);
+                removed.with_context(|| format!("cannot remove {address} from {}", link.name))?;
+            }
+        }
+        Ok(())
+    }
+
+    pub async fn add_route(&self, link: &Link, route: Route, source: Ipv4Addr) -> Result<()> {
+        let message = towards(route.destination).output_interface(link.index).pref_source(source);
+        let message = match route.gateway {
+            Some(gateway) => message.gateway(gateway),
+            None => message.scope(RouteScope::Link),
+        };
+        let message = message.priority(metric(link)).build();
+        let added = self.handle.route().add(message).replace().execute().await;
+        added.with_context(|| format!("cannot route {} through {}", route.destination, link.name))
+    }
+
+    /// Refuses whatever in `destination` has no narrower route.
+    pub async fn add_unreachable(&self, destination: Ipv4Net) -> Result<()> {
+        let message = towards(destination).kind(RouteType::Unreachable).build();
+        let added = self.handle.route().add(message).replace().execute().await;
+        added.with_context(|| format!("cannot mark {destination} as unreachable"))
+    }
+
+    /// Removes the routes that [`Self::add_route`] gave the link.
+    pub async fn remove_routes(&self, link: &Link, except: &[Route]) -> Result<()> {
+        let all = self.handle.route().get(RouteMessageBuilder::<Ipv4Addr>::new().build()).execute();
+        for mut message in all.try_collect::<Vec<_>>().await.context("cannot list the routes")? {
+            let marks = [RouteAttribute::Oif(link.index), RouteAttribute::Priority(metric(link))];
+            if marks.iter().all(|mark| message.attributes.contains(mark))
+                && route_of(&message).is_some_and(|route| !except.contains(&route))
+            {
+                // Flags that report a state, such as a lost carrier, are refused in a request.
+                message.header.flags = Default::default();
+                let removed = unless_gone(self.handle.route().del(message).execute().await);
+                removed.with_context(|| format!("cannot remove an old route from {}", link.name))?;
+            }
+        }
+        Ok(())
+    }
+
+    async fn addresses(&self, link: &Link) -> Result<Vec<(Ipv4Net, AddressMessage)>> {
+        let all = self.handle.address().get().set_link_index_filter(link.index).execute();
+        let all: Vec<_> =
+            all.try_collect().await.with_context(|| format!("cannot list the addresses of {}", link.name))?;
+        Ok(all.into_iter().filter_map(|message| Some((address_of(&message)?, message))).collect())
+    }
+}
+
+impl From<LinkMessage> for Link {
+    fn from(message: LinkMessage) -> Self {
+        let has_carrier = message.header.flags.contains(LinkFlags::Running);
+        let mut link = Self { index: message.header.index, has_carrier, ..Self::default() };
+        let mut is_card = message.header.link_layer_type == LinkLayerType::Ether;
+        for attribute in message.attributes {
+            match attribute {
+                LinkAttribute::IfName(name) => link.name = name,
+                LinkAttribute::Mtu(mtu) => link.mtu = mtu.try_into().unwrap_or(u16::MAX),
+                LinkAttribute::Address(address) => link.ethernet = address.try_into().ok(),
+                LinkAttribute::Controller(_) => is_card = false,
+                LinkAttribute::LinkInfo(details) => {
+                    is_card &=
+                        !details.iter().any(|info| matches!(info, LinkInfo::Kind(kind) if *kind != InfoKind::Veth));
+                }
+                _ => {}
+            }
+        }
+        Self { ethernet: link.ethernet.filter(|_| is_card), ..link }
+    }
+}
+
+/// Link names end up in nftables scripts and in paths.
+pub fn check_link_name(name: &str) -> Result<()> {
+    let plain = name.bytes().all(|b| b.is_ascii_alphanumeric() || b == b'-' || b == b'_');
+    ensure!(
+        plain && (1..=15).contains(&name.len()),
+        Invalid(format!("{name:.40?} is not a link name: use 1 to 15 letters, digits, '-' or '_'"))
+    );
+    Ok(())
+}
+
+fn metric(link: &Link) -> u32 {
+    if link.ethernet.is_some() { UNDERLAY_METRIC } else { MESH_METRIC }
+}
+
+fn towards(destination: Ipv4Net) -> RouteMessageBuilder<Ipv4Addr> {
+    RouteMessageBuilder::<Ipv4Addr>::new().destination_prefix(destination.network(), destination.prefix_len())
+}
+
+fn address_of(message: &AddressMessage) -> Option<Ipv4Net> {
+    message.attributes.iter().find_map(|attribute| match attribute {
+        AddressAttribute::Local(IpAddr::V4(address)) => Ipv4Net::new(*address, message.header.prefix_len).ok(),
+        _ => None,
+    })
+}
+
+fn route_of(message: &RouteMessage) -> Option<Route> {
+    let (mut network, mut gateway) = (Ipv4Addr::UNSPECIFIED, None);
+    for attribute in &message.attributes {
+        match attribute {
+            RouteAttribute::Destination(RouteAddress::Inet(address)) => network = *address,
+            RouteAttribute::Gateway(RouteAddress::Inet(address)) => gateway = Some(*address),
+            _ => {}
+        }
+    }
+    Some(Route { destination: Ipv4Net::new(network, message.header.destination_prefix_length).ok()?, gateway })
+}
+
+/// The kernel may have expired an address, and its routes, since they were listed.
+fn unless_gone(removal: Result<(), rtnetlink::Error>) -> Result<(), rtnetlink::Error> {
+    let gone = [nix::libc::EADDRNOTAVAIL, nix::libc::ESRCH].map(Some);
+    match removal {
+        Err(rtnetlink::Error::NetlinkError(error)) if gone.contains(&error.to_io().raw_os_error()) => Ok(()),
+        other => other,
+    }
+}

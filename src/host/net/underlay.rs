@@ -1,0 +1,161 @@
+//! The network that the node is plugged into.
+
+use std::convert::Infallible;
+use std::future::pending;
+use std::path::Path;
+use std::time::Duration;
+
+use anyhow::{Context, Result};
+use ipnet::Ipv4Net;
+use tokio::sync::watch;
+use tokio::time::sleep;
+use tracing::{info, warn};
+
+use super::cni::POD_LINK_PREFIX;
+use super::dhcp::{Client, Lease};
+use super::netlink::{Link, Netlink};
+use super::settings::Settings;
+use crate::host::files;
+use crate::model::StaticNetwork;
+
+/// Boot waits for the link, so this is short.
+const LINK_POLL: Duration = Duration::from_millis(100);
+/// How long a restarted agent waits for DHCP before it goes on with the address that the link still has.
+const RESTART_PATIENCE: Duration = Duration::from_secs(8);
+const EXPIRY_POLL: Duration = Duration::from_secs(1);
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Underlay {
+    pub interface: String,
+    pub address: Ipv4Net,
+    pub mtu: u16,
+    /// From DHCP: printable ASCII, but not yet a valid name.
+    pub hostname: Option<String>,
+}
+
+/// Configures the first Ethernet link and keeps it so. `state` is `None` while the node has no address.
+///
+/// `resolv_conf` is replaced by renaming, so its folder must be writable.
+pub async fn run(
+    config: Option<StaticNetwork>,
+    resolv_conf: &Path,
+    state: &watch::Sender<Option<Underlay>>,
+) -> Result<Infallible> {
+    let netlink = Netlink::open()?;
+    netlink.set_up(&netlink.link("lo").await?).await?;
+    let fixed = config.map(Settings::try_from).transpose()?;
+    let link = first_ethernet(&netlink).await?;
+    let interface = Interface { netlink, link, resolv_conf, state };
+    match fixed {
+        Some(settings) => interface.keep_static(&settings).await,
+        None => interface.keep_leased().await,
+    }
+}
+
+/// Waits until there is one, and until it has a carrier: a DHCP request sent before that is lost.
+async fn first_ethernet(netlink: &Netlink) -> Result<Link> {
+    info!("waiting for an Ethernet link");
+    loop {
+        let links = netlink.links().await?.into_iter();
+        let cards = links.filter(|link| link.ethernet.is_some() && !link.name.starts_with(POD_LINK_PREFIX));
+        match cards.min_by_key(|link| link.index) {
+            Some(link) if link.has_carrier => return Ok(link),
+            Some(link) => netlink.set_up(&link).await?,
+            None => {}
+        }
+        sleep(LINK_POLL).await;
+    }
+}
+
+struct Interface<'a> {
+    netlink: Netlink,
+    link: Link,
+    resolv_conf: &'a Path,
+    state: &'a watch::Sender<Option<Underlay>>,
+}
+
+impl Interface<'_> {
+    async fn keep_static(&self, settings: &Settings) -> Result<Infallible> {
+        if let Some(refused) = self.configure(settings, None).await?.into_iter().next() {
+            return Err(refused.context("the kernel refuses the [network] section of the node's configuration"));
+        }
+        self.publish(settings.address, None).await?;
+        pending().await
+    }
+
+    async fn keep_leased(&self) -> Result<Infallible> {
+        let client = Client::new(&self.link)?;
+        let inherited = self.netlink.address(&self.link).await?;
+        let mut lease = tokio::select! {
+            lease = client.acquire(inherited.map(|address| address.addr())) => lease?,
+            Err(error) = self.make_do_with(inherited) => return Err(error),
+        };
+        loop {
+            self.bind(&lease).await?;
+            lease = match client.extend(&lease).await? {
+                Some(extended) => extended,
+                None => {
+                    self.netlink.remove_addresses(&self.link, None).await?;
+                    self.withdraw();
+                    client.acquire(Some(lease.settings.address.addr())).await?
+                }
+            };
+        }
+    }
+
+    /// Bridges a DHCP outage with an earlier agent's lease, until the kernel expires it.
+    async fn make_do_with(&self, inherited: Option<Ipv4Net>) -> Result<()> {
+        if let Some(address) = inherited {
+            sleep(RESTART_PATIENCE).await;
+            while self.netlink.address(&self.link).await? == inherited {
+                self.publish(address, None).await?;
+                sleep(EXPIRY_POLL).await;
+            }
+        }
+        self.withdraw();
+        Ok(())
+    }
+
+    async fn bind(&self, lease: &Lease) -> Result<()> {
+        let refused = self.configure(&lease.settings, Some(lease.remaining())).await?;
+        if let Some(first) = refused.first() {
+            warn!("ignoring {} of the DHCP server's settings: {first:#}", refused.len());
+        }
+        self.publish(lease.settings.address, lease.settings.hostname.clone()).await
+    }
+
+    /// Changes only what differs. Returns the kernel's objections to the MTU and the routes.
+    async fn configure(&self, settings: &Settings, lifetime: Option<Duration>) -> Result<Vec<anyhow::Error>> {
+        let Self { netlink, link, .. } = self;
+        let mut refused = Vec::new();
+        if let Some(mtu) = settings.mtu {
+            refused.extend(netlink.set_mtu(link, mtu).await.err());
+        }
+        netlink.set_address(link, settings.address, lifetime).await?;
+        for route in &settings.routes {
+            refused.extend(netlink.add_route(link, *route, settings.address.addr()).await.err());
+        }
+        netlink.remove_routes(link, &settings.routes).await?;
+        files::write(self.resolv_conf, settings.resolv_conf(), files::PUBLIC).context("cannot set the name servers")?;
+        Ok(refused)
+    }
+
+    async fn publish(&self, address: Ipv4Net, hostname: Option<String>) -> Result<()> {
+        let Link { name, mtu, .. } = self.netlink.link(&self.link.name).await?;
+        if self.replace_state(Some(Underlay { interface: name, address, mtu, hostname })) {
+            info!("{} has the address {address} and an MTU of {mtu}", self.link.name);
+        }
+        Ok(())
+    }
+
+    fn withdraw(&self) {
+        if self.replace_state(None) {
+            warn!("{} has lost its DHCP lease", self.link.name);
+        }
+    }
+
+    /// Wakes the watchers only for a change, and says whether there was one.
+    fn replace_state(&self, new: Option<Underlay>) -> bool {
+        self.state.send_if_modified(|state| std::mem::replace(state, new) != *state)
+    }
+}

@@ -1,0 +1,5 @@
+//! Helpers and doubles that several tests share.
+
+#![allow(dead_code)]
+
+pub mod netns;
