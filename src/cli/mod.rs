@@ -1,6 +1,7 @@
 //! The owner's command line.
 
 mod config;
+mod local;
 mod output;
 
 use std::path::PathBuf;
@@ -31,6 +32,9 @@ enum Command {
     /// Check configuration files, and write a node's
     #[command(subcommand)]
     Config(config::Command),
+    /// Run a cluster under QEMU on this machine
+    #[command(subcommand)]
+    Local(local::Command),
 }
 
 /// What every command is given.
@@ -56,6 +60,7 @@ pub fn main() -> ExitCode {
 fn run(command: Command, context: &Context) -> Result<()> {
     match command {
         Command::Config(command) => config::run(command, context),
+        Command::Local(command) => local::run(command, context),
     }
 }
 
@@ -65,5 +70,8 @@ pub fn block_on<T>(work: impl Future<Output = Result<T>>) -> Result<T> {
 }
 
 fn exit_status(error: &anyhow::Error) -> u8 {
+    if let Some(failed) = error.downcast_ref::<crate::local::CommandFailed>() {
+        return failed.status;
+    }
     if error.downcast_ref::<Invalid>().is_some() { 2 } else { 1 }
 }

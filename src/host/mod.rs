@@ -4,6 +4,7 @@
 pub mod button;
 pub mod cache;
 pub mod files;
+pub mod namespace;
 pub mod net;
 pub mod program;
 pub mod tools;

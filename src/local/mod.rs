@@ -1,1 +1,25 @@
 //! Clusters under QEMU on this machine.
+//!
+//! A [`Cluster`] is a folder in a workspace. While it runs, one [`supervisor`] process owns its network and machines.
+//! Nodes become members only through the commands that a production user runs.
+
+mod accelerator;
+mod cluster;
+mod commands;
+mod console;
+mod control;
+mod machine;
+mod node;
+mod power;
+pub mod supervisor;
+mod up;
+
+pub use cluster::{Cluster, Plan};
+pub use commands::{Cairn, CommandFailed};
+pub use machine::Size;
+pub use node::Node;
+pub use power::{down, load, shutdown, start, stop};
+pub use up::{Options, prepare, up};
+
+/// Is told when a step begins.
+pub type Progress<'a> = &'a dyn Fn(&str);

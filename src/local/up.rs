@@ -1,0 +1,229 @@
+//! From an empty folder to a cluster whose nodes are Ready. Each step is skipped once it is done.
+
+use std::fs::File;
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+
+use anyhow::{Context, Result, bail};
+use serde::Deserialize;
+use tokio::time::{Instant, sleep};
+
+use super::accelerator::Accelerator;
+use super::control::Tether;
+use super::{Cairn, Cluster, Node, Progress, Size, machine, power};
+use crate::host::cache;
+use crate::host::tools::Tools;
+use crate::image::measure;
+use crate::model::{Digest, Invalid, Role};
+
+/// Emulated nodes that share a few cores take minutes to start their first pods.
+const READY_TIME: Duration = Duration::from_secs(900);
+const READY_POLL: Duration = Duration::from_secs(3);
+
+#[derive(Clone, Debug, Default)]
+pub struct Options {
+    /// Without a count, a new cluster gets one node of the role and an existing one keeps what it has.
+    pub control_planes: Option<u8>,
+    pub workers: Option<u8>,
+    /// Without it, a new cluster builds one.
+    pub image: Option<PathBuf>,
+    pub online: bool,
+    /// For nodes that do not exist yet.
+    pub size: Size,
+}
+
+/// Makes or resumes the cluster. If that fails, or is interrupted, a cluster that was not running is powered off.
+pub async fn up(cairn: &Cairn, workspace: &Path, options: &Options, progress: Progress<'_>) -> Result<Cluster> {
+    let (mut cluster, _lock) = prepare(cairn, workspace, options, progress).await?;
+    let accelerator = Accelerator::choose(&Tools::ensure(progress)?, progress)?;
+    let tether = Tether::start(cairn, &cluster).await?;
+    let outcome = power::unless_interrupted(async {
+        let mut watch = power::boot(&cluster, &cluster.plan.nodes, accelerator, progress).await?;
+        tokio::select! {
+            Err(failure) = watch.until_failure() => Err(failure),
+            outcome = form(cairn, &mut cluster, progress) => outcome,
+        }
+    });
+    let outcome = outcome.await;
+    tether.settle(&cluster, outcome).await?;
+    Ok(cluster)
+}
+
+/// Makes the workspace and the machines, and powers nothing on. The file is the cluster's lock.
+pub async fn prepare(
+    cairn: &Cairn,
+    workspace: &Path,
+    options: &Options,
+    progress: Progress<'_>,
+) -> Result<(Cluster, File)> {
+    let existing = Cluster::find(workspace)?;
+    if existing.is_none() {
+        Cluster::check_vacant(workspace)?;
+    }
+    let image = match &options.image {
+        Some(path) => Some(disk_image(path)?),
+        None if existing.as_ref().is_some_and(|cluster| cluster.plan.image.is_some()) => None,
+        None => Some(disk_image(&build_image(cairn, workspace, progress).await?)?),
+    };
+    let tools = Tools::ensure(progress)?;
+    let accelerator = Accelerator::choose(&tools, progress)?;
+
+    let mut cluster = existing.map_or_else(|| Cluster::create(workspace, options.online), Ok)?;
+    let lock = cluster.lock()?;
+    check_unchanged(&cluster, options, image.as_ref().map(|(_, uki)| *uki))?;
+    let new_nodes = missing_nodes(&cluster.plan.nodes, options)?;
+    if let Some((file, uki)) = image.filter(|_| cluster.plan.image.is_none()) {
+        progress(&format!("Copying the image into {}", cluster.folder().display()));
+        machine::copy_image(&tools, &cluster, &file)?;
+        cluster.plan.image = Some(uki);
+        cluster.save()?;
+    }
+    for node in new_nodes {
+        let node = Node { port: cluster.unused_port()?, ..node };
+        progress(&format!("Making the disks and the TPM of {}", node.name()));
+        let made = machine::create(&tools, &cluster, &node, options.size, accelerator);
+        made.with_context(|| format!("cannot make {}", node.name()))?;
+        // A node enters the plan only when it is whole, and the first one brings the CA that the policy needs.
+        if cluster.plan.nodes.is_empty() {
+            new_workspace(cairn, &mut cluster, progress).await?;
+        }
+        let config = cluster.node_folder(&node).join(machine::CONFIG);
+        cairn
+            .run(cluster.workspace(), &[&"config", &"node", &"--name", &node.name(), &"--output", &config], progress)
+            .await?;
+        cairn.run(cluster.workspace(), &[&"config", &"check", &config], progress).await?;
+        cluster.plan.nodes.push(node);
+        cluster.save()?;
+    }
+    Ok((cluster, lock))
+}
+
+/// The image's file, and the hash of its UKI.
+fn disk_image(path: &Path) -> Result<(PathBuf, Digest)> {
+    let file = measure::image_file(path)?;
+    let measurements = measure::measure(&file)?.measurements;
+    if measurements.loader.is_none() {
+        let file = file.display();
+        return Err(Invalid(format!("{file} has no boot loader; give the disk image, cairn.raw, or its folder")).into());
+    }
+    Ok((file, measurements.uki))
+}
+
+async fn build_image(cairn: &Cairn, workspace: &Path, progress: Progress<'_>) -> Result<PathBuf> {
+    let folder = cache::dir().join("image");
+    cairn.run(workspace, &[&"image", &"build", &"--output", &folder], progress).await?;
+    Ok(folder)
+}
+
+fn check_unchanged(cluster: &Cluster, options: &Options, image: Option<Digest>) -> Result<(), Invalid> {
+    let difference = if cluster.plan.image.zip(image).is_some_and(|(ours, given)| ours != given) {
+        "from another image"
+    } else if options.online && !cluster.plan.online {
+        "without --online"
+    } else {
+        return Ok(());
+    };
+    let workspace = cluster.workspace().display();
+    Err(Invalid(format!("the cluster in {workspace} was made {difference}; remove it first with `cairn local down`")))
+}
+
+/// Control planes come first.
+fn missing_nodes(nodes: &[Node], options: &Options) -> Result<Vec<Node>, Invalid> {
+    let mut missing = Vec::new();
+    for (role, wanted) in [(Role::ControlPlane, options.control_planes), (Role::Worker, options.workers)] {
+        let present = nodes.iter().filter(|node| node.role == role).count();
+        let formed = nodes.iter().any(|node| node.member);
+        let wanted = wanted.map_or(if formed { present } else { present.max(1) }, usize::from);
+        if wanted < present {
+            return Err(Invalid(format!(
+                "the cluster has {present} {role} nodes, and `up` only adds; remove it first with `cairn local down`"
+            )));
+        }
+        missing.extend(Node::all_possible().filter(|node| node.role == role).take(wanted).skip(present));
+    }
+    Ok(missing)
+}
+
+async fn new_workspace(cairn: &Cairn, cluster: &mut Cluster, progress: Progress<'_>) -> Result<()> {
+    progress("Making the cluster's secrets and policy");
+    cluster.claim_workspace_files()?;
+    let (workspace, image, ca) = (cluster.workspace(), cluster.image(), machine::endorsement_ca(cluster));
+    let api = format!("127.0.0.1:{}", cluster.plan.api_port);
+    cairn
+        .run(
+            workspace,
+            &[&"new", &"local", &"--image", &image, &"--endpoint", &api, &"--endorsement-ca", &ca],
+            progress,
+        )
+        .await?;
+    cairn.run(workspace, &[&"config", &"check", &workspace.join("cluster.toml")], progress).await.map(drop)
+}
+
+/// Admits the nodes one at a time, as etcd needs of control planes.
+async fn form(cairn: &Cairn, cluster: &mut Cluster, progress: Progress<'_>) -> Result<()> {
+    while let Some((index, node)) = cluster.plan.nodes.iter().copied().enumerate().find(|(_, node)| !node.member) {
+        let (workspace, name, endpoint) = (cluster.workspace(), node.name(), node.endpoint().to_string());
+        let admitted = if index == 0 {
+            progress(&format!("Starting the cluster on {name}"));
+            cairn.run(workspace, &[&"init", &endpoint], progress).await
+        } else {
+            progress(&format!("Adding {name}"));
+            cairn.run(workspace, &[&"node", &"add", &endpoint, &"--role", &node.role.as_str()], progress).await
+        };
+        admitted.context(name)?;
+        cluster.plan.nodes.iter_mut().for_each(|planned| planned.member |= *planned == node);
+        cluster.save()?;
+    }
+    until_ready(cairn, cluster, progress).await
+}
+
+async fn until_ready(cairn: &Cairn, cluster: &Cluster, progress: Progress<'_>) -> Result<()> {
+    progress("Waiting until every node is Ready");
+    let deadline = Instant::now() + READY_TIME;
+    loop {
+        let Err(cause) = check_ready(cairn, cluster).await else { return Ok(()) };
+        if Instant::now() > deadline {
+            return Err(cause.context(format!("the cluster is not ready after {READY_TIME:?}")));
+        }
+        sleep(READY_POLL).await;
+    }
+}
+
+async fn check_ready(cairn: &Cairn, cluster: &Cluster) -> Result<()> {
+    #[derive(Deserialize)]
+    struct List {
+        nodes: Vec<Listed>,
+    }
+    #[derive(Deserialize)]
+    struct Listed {
+        name: String,
+        ready: bool,
+    }
+
+    let list: List = serde_json::from_value(cairn.run(cluster.workspace(), &[&"node", &"list"], &|_| ()).await?)?;
+    let is_ready = |name: &String| list.nodes.iter().any(|listed| listed.ready && listed.name == *name);
+    let waiting: Vec<String> = cluster.plan.nodes.iter().map(Node::name).filter(|name| !is_ready(name)).collect();
+    if !waiting.is_empty() {
+        bail!("still waiting for {}", waiting.join(", "));
+    }
+    Ok(())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn missing(nodes: &[Node], control_planes: Option<u8>, workers: Option<u8>) -> Result<Vec<String>, Invalid> {
+        let options = Options { control_planes, workers, ..Options::default() };
+        Ok(missing_nodes(nodes, &options)?.iter().map(Node::name).collect())
+    }
+
+    #[test]
+    fn up_adds_nodes_and_never_takes_one_away() {
+        assert_eq!(missing(&[], None, None).unwrap(), ["control-plane-1", "worker-1"]);
+        let nodes = [Node { member: true, ..Node::new(Role::ControlPlane, 1) }, Node::new(Role::Worker, 1)];
+        assert!(missing(&nodes[..1], None, None).unwrap().is_empty());
+        assert_eq!(missing(&nodes, Some(3), Some(2)).unwrap(), ["control-plane-2", "control-plane-3", "worker-2"]);
+        assert!(missing(&nodes, None, Some(0)).is_err());
+    }
+}
