@@ -1,6 +1,7 @@
 //! The owner's command line.
 
 mod config;
+mod image;
 mod local;
 mod output;
 
@@ -32,6 +33,9 @@ enum Command {
     /// Check configuration files, and write a node's
     #[command(subcommand)]
     Config(config::Command),
+    /// Build node images, and predict their measurements
+    #[command(subcommand)]
+    Image(image::Command),
     /// Run a cluster under QEMU on this machine
     #[command(subcommand)]
     Local(local::Command),
@@ -60,6 +64,7 @@ pub fn main() -> ExitCode {
 fn run(command: Command, context: &Context) -> Result<()> {
     match command {
         Command::Config(command) => config::run(command, context),
+        Command::Image(command) => image::run(command, context),
         Command::Local(command) => local::run(command, context),
     }
 }

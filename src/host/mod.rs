@@ -3,8 +3,13 @@
 #[cfg(feature = "agent")]
 pub mod button;
 pub mod cache;
+#[cfg(feature = "agent")]
+pub mod device_mapper;
 pub mod files;
 pub mod namespace;
 pub mod net;
+#[cfg(feature = "agent")]
+pub mod partitions;
+pub mod power;
 pub mod program;
 pub mod tools;

@@ -1,6 +1,9 @@
 //! Building and measuring node images.
 
-pub mod measure;
-
+mod base;
+pub mod build;
+mod checks;
 pub mod kubernetes;
+pub mod measure;
 pub mod oci;
+mod recipe;

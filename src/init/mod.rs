@@ -1,1 +1,62 @@
-//! PID 1.
+//! PID 1: opens the verified root, keeps the agent running, and stops the machine. It holds no policy.
+
+mod modules;
+mod mounts;
+mod shutdown;
+mod supervisor;
+mod verity;
+
+use std::fmt::Display;
+use std::io::{self, Write};
+
+use anyhow::{Context, Result};
+use nix::sys::reboot::{self, RebootMode};
+use nix::sys::resource::{Resource, setrlimit};
+use nix::sys::termios::{self, InputFlags, LocalFlags, SetArg};
+
+use verity::Root;
+
+/// The kernel's default ceiling. containerd and the API server need far more than the default of 1,024.
+const OPEN_FILES: u64 = 1 << 20;
+
+pub fn main() -> ! {
+    ignore_console_input();
+    let mode = run().unwrap_or_else(|error| {
+        say(format_args!("error: {error:#}"));
+        // Halting keeps the cause on the console, and the same disk would only fail again.
+        RebootMode::RB_HALT_SYSTEM
+    });
+    shutdown::stop_machine(mode)
+}
+
+fn run() -> Result<RebootMode> {
+    mounts::mount_early()?;
+    modules::load_from_initramfs()?;
+    let root = Root::open()?;
+    let outcome = enter(&root).and_then(|()| supervisor::run(&root));
+    // A bad block shows up as any kind of failure, so it is named first.
+    outcome.or_else(|error| root.check().and(Err(error)))
+}
+
+fn enter(root: &Root) -> Result<()> {
+    mounts::switch_root(&root.device())?;
+    mounts::mount_late()?;
+    modules::load_from_root()?;
+    setrlimit(Resource::RLIMIT_NOFILE, OPEN_FILES, OPEN_FILES).context("cannot raise the limit on open files")
+}
+
+/// Nothing reads the console, but the terminal itself would echo, and stop output on Ctrl-S.
+/// Failures are ignored, since a machine need not have a console.
+fn ignore_console_input() {
+    let _ = reboot::set_cad_enabled(false);
+    if let Ok(mut settings) = termios::tcgetattr(io::stderr()) {
+        settings.local_flags = LocalFlags::empty();
+        settings.input_flags = InputFlags::empty();
+        let _ = termios::tcsetattr(io::stderr(), SetArg::TCSANOW, &settings);
+    }
+}
+
+/// One write, so that the agent's lines do not cut into it.
+fn say(message: impl Display) {
+    let _ = io::stderr().write_all(format!("cairn: {message}\n").as_bytes());
+}

@@ -1,0 +1,45 @@
+# Everything slow is kept outside the checkout. src/host/cache.rs has the same rule.
+export CAIRN_CACHE := $(or $(CAIRN_CACHE),$(or $(XDG_CACHE_HOME),$(HOME)/.cache)/cairn)
+export CARGO_TARGET_DIR := $(or $(CARGO_TARGET_DIR),$(CAIRN_CACHE)/target)
+
+CAIRN := build/dist/cairn
+CARGO := scripts/cargo
+TEST := CAIRN_IMAGE="$$PWD/build/image" CAIRN_DIST="$$PWD/build/dist" PATH="$$PWD/build/bin:$$PATH:/usr/sbin" \
+	$(CARGO) test --locked
+VM_TEST := $(TEST) --test it -- --ignored --test-threads 1
+
+.PHONY: help up down test test-vm lint image dist setup
+
+help: ## list these targets
+	@sed -n 's/^\([a-z-]*\):.*## /\1\t/p' Makefile | expand -t 10
+
+up: image ## boot a local cluster, with its workspace in build/local
+	$(CAIRN) local up --workspace build/local --image build/image
+
+down: ## remove that cluster
+	@test -x $(CAIRN) || $(MAKE) dist
+	$(CAIRN) local down --workspace build/local
+
+test: image ## run the tests, with one cluster in VMs
+	$(TEST)
+	$(VM_TEST) vm::boot vm::cluster
+
+test-vm: image ## run every VM scenario, or only SCENARIO=name
+	@$(VM_TEST) --list "vm::$$SCENARIO" | grep -q ': test$$' || \
+		{ echo "error: no VM test matches vm::$$SCENARIO; the scenarios are in tests/it/vm" >&2; exit 2; }
+	$(VM_TEST) "vm::$$SCENARIO"
+
+lint: setup ## run rustfmt, clippy and shellcheck
+	cargo fmt --check
+	$(CARGO) clippy --locked --all-targets -- -D warnings
+	$(CARGO) clippy --locked --no-default-features -- -D warnings
+	shellcheck .ci/run scripts/* mkosi/assemble mkosi/mkosi.finalize
+
+image: dist ## build the node image in build/image
+	$(CAIRN) image build --output build/image
+
+dist: setup ## build static cairn and cairnd in build/dist
+	@scripts/dist
+
+setup: ## install and fetch what is missing
+	@scripts/setup

@@ -1,0 +1,106 @@
+//! Runs the agent, and reaps every process that has no other parent.
+
+use std::process::{Command, Stdio};
+use std::thread::sleep;
+use std::time::{Duration, Instant};
+
+use anyhow::Result;
+use nix::errno::Errno;
+use nix::sys::reboot::RebootMode;
+use nix::sys::wait::{WaitPidFlag, WaitStatus, waitpid};
+use nix::unistd::Pid;
+
+use super::say;
+use super::verity::Root;
+use crate::host::power::{EXIT_POWER_OFF, EXIT_REBOOT};
+
+const AGENT: &str = "/usr/bin/cairnd";
+const PATH: &str = "/usr/sbin:/usr/bin";
+
+/// How often children and the root's state are looked at. dm-verity's state can only be polled.
+pub const TICK: Duration = Duration::from_millis(200);
+const FIRST_DELAY: Duration = Duration::from_secs(1);
+/// Keeps a crash loop from flooding the console. An agent that ran for longer than this was not in one.
+const LONGEST_DELAY: Duration = Duration::from_secs(30);
+
+/// Returns when the agent asks to stop the machine, or the root turns out to be damaged.
+pub fn run(root: &Root) -> Result<RebootMode> {
+    let mut delay = Duration::ZERO;
+    loop {
+        let started = Instant::now();
+        let cause = match start_agent() {
+            Err(error) => format!("could not start ({error})"),
+            Ok(agent) => match wait_for(agent, root)? {
+                WaitStatus::Exited(_, code) if code == i32::from(EXIT_POWER_OFF) => {
+                    return Ok(RebootMode::RB_POWER_OFF);
+                }
+                WaitStatus::Exited(_, code) if code == i32::from(EXIT_REBOOT) => return Ok(RebootMode::RB_AUTOBOOT),
+                WaitStatus::Exited(_, code) => format!("exited with status {code}"),
+                WaitStatus::Signaled(_, signal, _) => format!("was killed by {signal}"),
+                other => format!("ended as {other:?}"),
+            },
+        };
+        root.check()?;
+        delay = next_delay(delay, started.elapsed());
+        say(format_args!("the agent {cause}; starting it again in {delay:?}"));
+        let ended = Instant::now();
+        while ended.elapsed() < delay {
+            reap(|_| ());
+            sleep(TICK);
+        }
+    }
+}
+
+/// Collects the children that have ended, and says whether any are left.
+pub fn reap(mut ended: impl FnMut(WaitStatus)) -> bool {
+    loop {
+        match waitpid(None, Some(WaitPidFlag::WNOHANG)) {
+            Ok(WaitStatus::StillAlive) => return true,
+            Ok(status) => ended(status),
+            // nix reports a child that a real-time signal killed as an error, after collecting it.
+            Err(errno) => return errno != Errno::ECHILD,
+        }
+    }
+}
+
+fn start_agent() -> std::io::Result<Pid> {
+    // The kernel hands PID 1 the unknown words of its command line as variables. They go no further.
+    let child = Command::new(AGENT).arg("run").env_clear().env("PATH", PATH).stdin(Stdio::null()).spawn()?;
+    Ok(Pid::from_raw(child.id().cast_signed()))
+}
+
+fn wait_for(agent: Pid, root: &Root) -> Result<WaitStatus> {
+    loop {
+        let mut ending = None;
+        reap(|status| ending = ending.or((status.pid() == Some(agent)).then_some(status)));
+        // The second test is for an ending that nix could not express.
+        if let Some(status) = ending.or_else(|| gone(agent)) {
+            return Ok(status);
+        }
+        root.check()?;
+        sleep(TICK);
+    }
+}
+
+fn gone(agent: Pid) -> Option<WaitStatus> {
+    nix::sys::signal::kill(agent, None).is_err().then_some(WaitStatus::Exited(agent, -1))
+}
+
+fn next_delay(last: Duration, ran_for: Duration) -> Duration {
+    if ran_for > LONGEST_DELAY { FIRST_DELAY } else { (last * 2).clamp(FIRST_DELAY, LONGEST_DELAY) }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn restarts_slow_down_until_the_agent_stays_up() {
+        let mut delay = Duration::ZERO;
+        let delays = [0, 0, 0, 0, 0, 0, 0, 31].map(|seconds| {
+            delay = next_delay(delay, Duration::from_secs(seconds));
+            delay.as_secs()
+        });
+        assert_eq!(delays, [1, 2, 4, 8, 16, 30, 30, 1]);
+    }
+}
