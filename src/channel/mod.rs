@@ -1,1 +1,31 @@
 //! Attested and mutual TLS on the agent's port, and the certificates behind them.
+
+mod caller;
+mod certificates;
+mod client;
+mod credentials;
+mod exchange;
+#[cfg(feature = "agent")]
+mod server;
+mod tls;
+mod trust;
+
+#[cfg(feature = "agent")]
+mod attester;
+
+#[cfg(feature = "agent")]
+pub use attester::Attester;
+pub use caller::{Caller, ConnectionId, Via, Who};
+pub use certificates::{Chain, ClusterCa, Principal, certify_cluster_ca, owner_root_pem};
+#[cfg(feature = "agent")]
+pub use client::dial_join;
+pub use client::{Expect, dial_attested, dial_member};
+pub use credentials::Credentials;
+#[cfg(feature = "agent")]
+pub use server::{OnRefusal, Paused, Server, listen};
+pub use tls::{CONTROL_PLANE_NAME, EXPORTER_LABEL};
+
+/// The other end did not answer, or went away before the connection was ready. It is worth a retry.
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+#[error("{0}")]
+pub struct Unreachable(pub String);

@@ -11,6 +11,8 @@ use std::process::ExitCode;
 use anyhow::Result;
 use clap::{Parser, Subcommand};
 
+use crate::channel::Unreachable;
+use crate::evidence::Refusal;
 use crate::model::Invalid;
 pub use output::Output;
 
@@ -78,5 +80,13 @@ fn exit_status(error: &anyhow::Error) -> u8 {
     if let Some(failed) = error.downcast_ref::<crate::local::CommandFailed>() {
         return failed.status;
     }
-    if error.downcast_ref::<Invalid>().is_some() { 2 } else { 1 }
+    if error.downcast_ref::<Invalid>().is_some() {
+        2
+    } else if error.downcast_ref::<Refusal>().is_some() {
+        3
+    } else if error.downcast_ref::<Unreachable>().is_some() {
+        4
+    } else {
+        1
+    }
 }

@@ -1,1 +1,29 @@
 //! Verifiers and policy. No I/O, and the caller supplies the clock.
+
+mod boot;
+mod eventlog;
+mod exchange;
+mod policy;
+mod reader;
+pub mod tpm;
+mod verdict;
+mod verifier;
+
+pub use eventlog::{Bank, Event, EventLog};
+pub use exchange::{Binding, Challenge, Evidence, Hello, Purpose};
+pub use policy::{AcceptedImage, Admission, Endorsement, EndorsementCa, Firmware, Policy};
+pub use verdict::{Pristine, Verdict};
+pub use verifier::Verifier;
+
+/// Evidence or a certificate that is not accepted. The text names the cause; a retry will not help.
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+#[error("{0}")]
+pub struct Refusal(pub String);
+
+/// Returns a [`Refusal`] with a formatted cause.
+macro_rules! refuse {
+    ($($cause:tt)*) => {
+        return Err($crate::evidence::Refusal(format!($($cause)*)).into())
+    };
+}
+pub(crate) use refuse;

@@ -13,3 +13,5 @@ pub mod partitions;
 pub mod power;
 pub mod program;
 pub mod tools;
+#[cfg(feature = "agent")]
+pub mod tpm;

@@ -3,3 +3,5 @@
 #![allow(dead_code)]
 
 pub mod netns;
+#[cfg(feature = "agent")]
+pub mod tpm;

@@ -1,0 +1,54 @@
+//! What the server knows about the sender of a request.
+
+use std::net::SocketAddr;
+use std::sync::Arc;
+
+use super::Principal;
+use crate::evidence::Pristine;
+use crate::model::ClusterId;
+
+/// An extension of every request. Each RPC is authorised from it.
+#[derive(Clone, Debug)]
+pub struct Caller {
+    pub connection: ConnectionId,
+    pub remote: SocketAddr,
+    pub via: Via,
+    pub who: Who,
+}
+
+/// Unique within one server. Later connections have greater IDs.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct ConnectionId(pub(super) u64);
+
+/// The protocol that the client chose by ALPN.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Via {
+    /// The server gave evidence.
+    Attested,
+    /// The client gave evidence.
+    Join,
+    /// Both showed certificates.
+    Mutual,
+}
+
+#[derive(Clone, Debug)]
+pub enum Who {
+    /// Showed no certificate that this node accepts.
+    Stranger,
+    Certified {
+        cluster: ClusterId,
+        principal: Principal,
+    },
+    /// A node whose evidence passed the policy, and that has no identity yet.
+    Candidate(Arc<Pristine>),
+}
+
+impl Via {
+    pub fn alpn(self) -> &'static [u8] {
+        match self {
+            Self::Attested => b"cairn-attest/1",
+            Self::Join => b"cairn-join/1",
+            Self::Mutual => b"h2",
+        }
+    }
+}

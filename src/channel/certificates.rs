@@ -1,0 +1,216 @@
+//! Issuing certificates: owner key, then cluster CA, then nodes. This CA is not Kubernetes'.
+
+use std::fmt;
+
+use anyhow::{Context, Result};
+use rcgen::{
+    BasicConstraints, CertificateParams, DistinguishedName, DnType, ExtendedKeyUsagePurpose, IsCa, Issuer, KeyPair,
+    KeyUsagePurpose, PublicKeyData, SanType,
+};
+use rustls_pki_types::CertificateDer;
+use serde::{Deserialize, Serialize};
+use time::{Duration, OffsetDateTime};
+
+use super::tls::CONTROL_PLANE_NAME;
+use super::trust::{Dates, Trust};
+use crate::model::{ClusterId, ClusterSecrets, Invalid, NodeId, PublicKey, Role, Secret, SigningKey};
+
+pub(super) const ROOT_NAME: &str = "Cairn owner key";
+const CA_NAME: &str = "Cairn cluster CA";
+const URI_PREFIX: &str = "cairn://cluster/";
+const NODE_LIFETIME: Duration = Duration::days(365);
+
+/// Whom a certificate names.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Principal {
+    Owner,
+    Operator,
+    Node { id: NodeId, role: Role },
+}
+
+/// DER certificates, the holder's first. The root is never among them.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(try_from = "String", into = "String")]
+pub struct Chain(Vec<Vec<u8>>);
+
+/// The cluster's CA, as every control plane holds it.
+#[derive(Clone, Debug)]
+pub struct ClusterCa {
+    key: SigningKey,
+    cluster: ClusterId,
+    certificate: Vec<u8>,
+}
+
+/// What a certificate's URI says. A CA has no principal.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) struct Subject {
+    pub cluster: ClusterId,
+    pub principal: Option<Principal>,
+}
+
+/// Lets `ca` certify the nodes and operators of one cluster, and no further CA.
+pub fn certify_cluster_ca(owner: &SigningKey, cluster: ClusterId, ca: &PublicKey) -> Result<Vec<u8>> {
+    let mut params = authority(CA_NAME, 0);
+    params.subject_alt_names = vec![Subject { cluster, principal: None }.uri()?];
+    sign(&params, ca, ROOT_NAME, owner)
+}
+
+/// The owner key as a root certificate, for tools that cannot take a bare key.
+pub fn owner_root_pem(owner: &SigningKey) -> Result<String> {
+    Ok(Chain(vec![sign(&authority(ROOT_NAME, 1), &owner.public(), ROOT_NAME, owner)?]).to_pem())
+}
+
+/// It certifies the owner key itself, so it is of no use to anyone else and need not expire.
+pub(super) fn certify_owner(owner: &SigningKey, cluster: ClusterId) -> Result<Chain> {
+    Ok(Chain(vec![sign(&leaf(cluster, Principal::Owner)?, &owner.public(), ROOT_NAME, owner)?]))
+}
+
+/// Carries a key through TLS. Evidence vouches for that key; the certificate says nothing.
+#[cfg(feature = "agent")]
+pub(super) fn self_signed(key: &SigningKey) -> Result<Chain> {
+    let name = "Cairn attester";
+    Ok(Chain(vec![sign(&named(name), &key.public(), name, key)?]))
+}
+
+impl ClusterCa {
+    /// Fails unless the owner certified exactly the key and cluster that `secrets` give.
+    pub fn new(owner: PublicKey, secrets: &ClusterSecrets, certificate: Vec<u8>) -> Result<Self> {
+        let ca = Self { key: secrets.ca_key(), cluster: secrets.cluster_id(), certificate };
+        // The surest test of a CA is whether peers would accept what it issues.
+        let trial = ca.issue_node(&SigningKey::random().public(), Role::Worker)?;
+        Trust { owner, cluster: Some(ca.cluster), dates: Dates::Ignored }.verify(&trial.to_rustls()).map_err(
+            |cause| Invalid(format!("the CA certificate is not the owner's for this cluster's key and ID: {cause}")),
+        )?;
+        Ok(ca)
+    }
+
+    pub fn certificate(&self) -> &[u8] {
+        &self.certificate
+    }
+
+    pub fn issue_node(&self, key: &PublicKey, role: Role) -> Result<Chain> {
+        let mut params = leaf(self.cluster, Principal::Node { id: key.node_id(), role })?;
+        params.not_after = OffsetDateTime::now_utc().saturating_add(NODE_LIFETIME);
+        if role == Role::ControlPlane {
+            params.subject_alt_names.push(SanType::DnsName(CONTROL_PLANE_NAME.try_into()?));
+        }
+        Ok(Chain(vec![sign(&params, key, CA_NAME, &self.key)?, self.certificate.clone()]))
+    }
+}
+
+fn authority(name: &str, path_length: u8) -> CertificateParams {
+    let mut params = named(name);
+    params.is_ca = IsCa::Ca(BasicConstraints::Constrained(path_length));
+    params.key_usages = vec![KeyUsagePurpose::KeyCertSign];
+    params
+}
+
+fn leaf(cluster: ClusterId, principal: Principal) -> Result<CertificateParams> {
+    let mut params = named(&principal.to_string());
+    params.subject_alt_names = vec![Subject { cluster, principal: Some(principal) }.uri()?];
+    params.key_usages = vec![KeyUsagePurpose::DigitalSignature];
+    params.extended_key_usages = vec![ExtendedKeyUsagePurpose::ClientAuth];
+    if matches!(principal, Principal::Node { .. }) {
+        params.extended_key_usages.push(ExtendedKeyUsagePurpose::ServerAuth);
+    }
+    Ok(params)
+}
+
+fn named(name: &str) -> CertificateParams {
+    let mut params = CertificateParams::default();
+    params.distinguished_name = DistinguishedName::new();
+    params.distinguished_name.push(DnType::CommonName, name);
+    params.serial_number = Some(Secret::random().expose()[..16].to_vec().into());
+    // The host sets a node's clock, so a start date would protect nothing and only lock out slow clocks.
+    params.not_before = OffsetDateTime::UNIX_EPOCH;
+    params.not_after = rcgen::date_time_ymd(9999, 12, 31);
+    params
+}
+
+fn sign(params: &CertificateParams, key: &PublicKey, issuer: &str, issuer_key: &SigningKey) -> Result<Vec<u8>> {
+    let issuer = Issuer::new(named(issuer), KeyPair::try_from(issuer_key.to_pkcs8().as_slice())?);
+    Ok(params.signed_by(&Ed25519(key), &issuer).context("cannot sign a certificate")?.der().to_vec())
+}
+
+struct Ed25519<'a>(&'a PublicKey);
+
+impl PublicKeyData for Ed25519<'_> {
+    fn der_bytes(&self) -> &[u8] {
+        &self.0.0
+    }
+
+    fn algorithm(&self) -> &'static rcgen::SignatureAlgorithm {
+        &rcgen::PKCS_ED25519
+    }
+}
+
+impl Subject {
+    fn uri(&self) -> Result<SanType> {
+        let kind = match self.principal {
+            None => "ca".into(),
+            Some(Principal::Owner) => "owner".into(),
+            Some(Principal::Operator) => "operator".into(),
+            Some(Principal::Node { id, role }) => format!("{role}/{id}"),
+        };
+        Ok(SanType::URI(format!("{URI_PREFIX}{}/{kind}", self.cluster).try_into()?))
+    }
+
+    pub fn from_uri(uri: &str) -> Option<Self> {
+        let (cluster, kind) = uri.strip_prefix(URI_PREFIX)?.split_once('/')?;
+        let principal = match kind {
+            "ca" => None,
+            "owner" => Some(Principal::Owner),
+            "operator" => Some(Principal::Operator),
+            node => {
+                let (role, id) = node.split_once('/')?;
+                Some(Principal::Node { id: id.parse().ok()?, role: role.parse().ok()? })
+            }
+        };
+        Some(Self { cluster: cluster.parse().ok()?, principal })
+    }
+}
+
+impl fmt::Display for Principal {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Owner => f.write_str("the owner"),
+            Self::Operator => f.write_str("an operator"),
+            Self::Node { id, role } => write!(f, "{role} {id}"),
+        }
+    }
+}
+
+impl Chain {
+    /// Nothing is checked until the chain is used.
+    pub fn from_der(certificates: Vec<Vec<u8>>) -> Self {
+        Self(certificates)
+    }
+
+    pub fn to_der(&self) -> Vec<Vec<u8>> {
+        self.0.clone()
+    }
+
+    pub fn to_pem(&self) -> String {
+        let unix = pem::EncodeConfig::new().set_line_ending(pem::LineEnding::LF);
+        self.0.iter().map(|der| pem::encode_config(&pem::Pem::new("CERTIFICATE", der.clone()), unix)).collect()
+    }
+
+    pub(super) fn to_rustls(&self) -> Vec<CertificateDer<'static>> {
+        self.0.iter().cloned().map(CertificateDer::from).collect()
+    }
+}
+
+impl From<Chain> for String {
+    fn from(chain: Chain) -> Self {
+        chain.to_pem()
+    }
+}
+
+impl TryFrom<String> for Chain {
+    type Error = Invalid;
+
+    fn try_from(text: String) -> Result<Self, Invalid> {
+        let blocks = pem::parse_many(text).map_err(|_| Invalid("a certificate chain must be PEM text".into()))?;
+        Ok(Self(blocks.into_iter().map(pem::Pem::into_contents).collect()))
+    }
+}

@@ -1,0 +1,182 @@
+//! Dialling a node. Each channel runs over one verified connection and never makes another.
+
+use std::io::{self, ErrorKind};
+use std::net::SocketAddr;
+use std::time::Duration;
+
+use anyhow::{Context, Result};
+use hyper_util::rt::TokioIo;
+use rustls::AlertDescription;
+use tokio::io::AsyncBufReadExt;
+use tokio::net::TcpStream;
+use tokio::time::timeout;
+use tokio_rustls::TlsConnector;
+use tonic::transport::Channel;
+
+use super::exchange::{self, EXCHANGE_TIME, HANDSHAKE_TIME};
+use super::trust::Trust;
+use super::{Chain, Credentials, Principal, Unreachable, Via, tls};
+use crate::evidence::{Policy, Purpose, Refusal, Verdict, refuse};
+use crate::host::net;
+use crate::model::{Endpoint, NodeId, Role, SigningKey, ports};
+
+/// For each address: long enough for three lost SYNs.
+const CONNECT_TIME: Duration = Duration::from_secs(10);
+/// Below the idle limits of load balancers.
+const PING_INTERVAL: Duration = Duration::from_secs(20);
+/// A busy emulated node may be silent for a long time.
+const PING_TIME: Duration = Duration::from_secs(60);
+
+type TlsStream = tokio_rustls::client::TlsStream<TcpStream>;
+
+/// Whose certificate the server must show.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Expect {
+    ControlPlane,
+    Node(NodeId),
+    AnyNode,
+}
+
+/// Verifies the node's evidence. Without credentials, the node takes the caller for a stranger.
+pub async fn dial_attested(
+    endpoint: &Endpoint,
+    policy: &Policy,
+    credentials: Option<&Credentials>,
+) -> Result<(Channel, Verdict)> {
+    explained(endpoint, async {
+        let own = credentials.map(|credentials| (credentials.key(), credentials.chain()));
+        let mut stream = connect(endpoint, Via::Attested, own).await?;
+        let connection = stream.get_ref().1;
+        let (binding, tls_key) = (tls::binding(connection, Purpose::Attest)?, tls::peer_key(connection)?);
+        let verdict = within(EXCHANGE_TIME, "the exchange of evidence", async {
+            let outcome = exchange::verify(&mut stream, policy, binding, tls_key).await;
+            exchange::conclude(&mut stream, outcome).await
+        })
+        .await?;
+        Ok((http2(stream).await?, verdict))
+    })
+    .await
+}
+
+/// Gives this node's evidence to a control plane of `cluster`, and to nobody else.
+#[cfg(feature = "agent")]
+pub async fn dial_join(
+    endpoint: &Endpoint,
+    attester: &super::Attester,
+    owner: crate::model::PublicKey,
+    cluster: crate::model::ClusterId,
+) -> Result<Channel> {
+    explained(endpoint, async {
+        let chain = super::certificates::self_signed(attester.key())?;
+        let mut stream = connect(endpoint, Via::Join, Some((attester.key(), &chain))).await?;
+        let trust = Trust { owner, cluster: Some(cluster), dates: super::trust::Dates::Ignored };
+        check_server(&stream, trust, Expect::ControlPlane)?;
+        let binding = tls::binding(stream.get_ref().1, Purpose::Join)?;
+        within(EXCHANGE_TIME, "the exchange of evidence", attester.attest(&mut stream, binding, async {})).await?;
+        http2(stream).await
+    })
+    .await
+}
+
+/// Connects with mutual TLS.
+pub async fn dial_member(endpoint: &Endpoint, credentials: &Credentials, expect: Expect) -> Result<Channel> {
+    explained(endpoint, async {
+        let mut stream = connect(endpoint, Via::Mutual, Some((credentials.key(), credentials.chain()))).await?;
+        check_server(&stream, credentials.trust(), expect)?;
+        // In TLS 1.3 the server judges our certificate last. Its first HTTP/2 frame shows that it agreed.
+        within(HANDSHAKE_TIME, "the TLS handshake", async {
+            match stream.fill_buf().await? {
+                [] => Err(io::Error::from(ErrorKind::UnexpectedEof).into()),
+                _ => Ok(()),
+            }
+        })
+        .await?;
+        http2(stream).await
+    })
+    .await
+}
+
+async fn connect(endpoint: &Endpoint, via: Via, own: Option<(&SigningKey, &Chain)>) -> Result<TlsStream> {
+    let addresses = net::resolve(endpoint, ports::AGENT).await.map_err(|error| Unreachable(format!("{error:#}")))?;
+    let tcp = connect_any(&addresses).await?;
+    tcp.set_nodelay(true)?;
+    let handshake = TlsConnector::from(tls::client_config(via, own)?).connect(tcp.peer_addr()?.ip().into(), tcp);
+    let stream = within(HANDSHAKE_TIME, "the TLS handshake", async { Ok(handshake.await?) }).await?;
+    if stream.get_ref().1.alpn_protocol() != Some(via.alpn()) {
+        refuse!("the server is not a Cairn node: it agreed to none of our protocols");
+    }
+    Ok(stream)
+}
+
+async fn connect_any(addresses: &[SocketAddr]) -> Result<TcpStream, Unreachable> {
+    let mut causes = Vec::new();
+    for address in addresses {
+        match timeout(CONNECT_TIME, TcpStream::connect(address)).await {
+            Ok(Ok(tcp)) => return Ok(tcp),
+            Ok(Err(error)) => causes.push(error.to_string()),
+            Err(_) => causes.push(format!("no answer in {} seconds", CONNECT_TIME.as_secs())),
+        }
+    }
+    causes.dedup();
+    Err(Unreachable(causes.join("; ")))
+}
+
+fn check_server(stream: &TlsStream, trust: Trust, expect: Expect) -> Result<(), Refusal> {
+    let principal = trust.verify(stream.get_ref().1.peer_certificates().unwrap_or_default())?.principal;
+    match (expect, principal) {
+        (Expect::ControlPlane, Principal::Node { role: Role::ControlPlane, .. }) => Ok(()),
+        (Expect::ControlPlane, _) => refuse!("the server is not a control plane: its certificate names {principal}"),
+        (Expect::Node(wanted), Principal::Node { id, .. }) if id == wanted => Ok(()),
+        (Expect::Node(wanted), _) => refuse!("the server is not node {wanted}: its certificate names {principal}"),
+        (Expect::AnyNode, Principal::Node { .. }) => Ok(()),
+        (Expect::AnyNode, _) => refuse!("the server is not a node: its certificate names {principal}"),
+    }
+}
+
+async fn http2(stream: TlsStream) -> Result<Channel> {
+    let mut stream = Some(TokioIo::new(stream));
+    let only_once = tower::service_fn(move |_: http::Uri| {
+        let ended = || io::Error::new(ErrorKind::NotConnected, "the verified connection has ended");
+        std::future::ready(stream.take().ok_or_else(ended))
+    });
+    // The scheme keeps tonic from adding TLS of its own, and the name is never resolved.
+    let connected = tonic::transport::Endpoint::from_static("http://node.cairn.internal")
+        .http2_keep_alive_interval(PING_INTERVAL)
+        .keep_alive_timeout(PING_TIME)
+        .keep_alive_while_idle(true)
+        .connect_with_connector(only_once)
+        .await;
+    Ok(connected.map_err(|error| Unreachable(format!("cannot start HTTP/2: {:#}", anyhow::Error::from(error))))?)
+}
+
+async fn within<T>(limit: Duration, step: &str, work: impl Future<Output = Result<T>>) -> Result<T> {
+    let late = |_| Unreachable(format!("{step} took more than {} seconds", limit.as_secs()));
+    timeout(limit, work).await.map_err(late)?
+}
+
+/// Sorts the connection's failures into those worth a retry and refusals, and names the endpoint.
+async fn explained<T>(endpoint: &Endpoint, dialling: impl Future<Output = Result<T>>) -> Result<T> {
+    let sorted = dialling.await.map_err(|error| match error.downcast_ref::<io::Error>() {
+        Some(cause) => sort(cause),
+        None => error,
+    });
+    sorted.with_context(|| format!("cannot connect to {}", endpoint.or_port(ports::AGENT)))
+}
+
+fn sort(error: &io::Error) -> anyhow::Error {
+    use rustls::Error::{AlertReceived, InvalidCertificate};
+    match error.get_ref().and_then(|cause| cause.downcast_ref::<rustls::Error>()) {
+        Some(AlertReceived(AlertDescription::NoApplicationProtocol)) => {
+            Unreachable("the node is not a member of a cluster yet".into()).into()
+        }
+        Some(AlertReceived(AlertDescription::AccessDenied)) => {
+            Refusal("the node does not accept our certificate; it may have expired by the node's clock".into()).into()
+        }
+        Some(InvalidCertificate(cause)) => Refusal(format!("the server did not prove its TLS key: {cause}")).into(),
+        Some(cause) => Unreachable(format!("TLS failed: {cause}")).into(),
+        None if error.kind() == ErrorKind::UnexpectedEof => {
+            Unreachable("the connection was closed before it was ready".into()).into()
+        }
+        None => Unreachable(error.to_string()).into(),
+    }
+}

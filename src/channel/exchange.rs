@@ -1,0 +1,89 @@
+//! The frames between the TLS handshake and HTTP/2, and the verifier's side of them.
+//!
+//! Hello, challenge, evidence, acceptance. The verifier may send a refusal in place of either of its frames.
+
+use std::io::{self, ErrorKind};
+use std::time::{Duration, SystemTime};
+
+use anyhow::Result;
+use prost::Message;
+use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt};
+
+use crate::evidence::{Binding, Challenge, Policy, Refusal, Verdict, Verifier, refuse};
+use crate::model::PublicKey;
+
+/// For the TLS handshake. An emulated node that is starting Kubernetes answers slowly.
+pub const HANDSHAKE_TIME: Duration = Duration::from_secs(30);
+/// For all four frames. A physical TPM takes seconds, and others may be ahead in its queue.
+pub const EXCHANGE_TIME: Duration = Duration::from_secs(60);
+/// Keys, certificates, a challenge or a refusal.
+pub const SMALL_FRAME: u32 = 16 * 1024;
+/// Both logs at their limits. Read only from a peer that names an accepted endorsement key.
+const EVIDENCE_FRAME: u32 = 640 * 1024;
+
+pub trait Stream: AsyncRead + AsyncWrite + Unpin {}
+impl<T: AsyncRead + AsyncWrite + Unpin> Stream for T {}
+
+/// A frame of the verifier's.
+#[derive(Clone, PartialEq, Message)]
+pub struct Reply {
+    #[prost(oneof = "Decision", tags = "1, 2, 3")]
+    pub decision: Option<Decision>,
+}
+
+#[derive(Clone, PartialEq, prost::Oneof)]
+pub enum Decision {
+    #[prost(message, tag = "1")]
+    Challenge(Challenge),
+    #[prost(message, tag = "2")]
+    Accepted(()),
+    #[prost(string, tag = "3")]
+    Refused(String),
+}
+
+/// Judges the peer's evidence. Follow it with [`conclude`].
+pub async fn verify(
+    stream: &mut impl Stream,
+    policy: &Policy,
+    binding: Binding,
+    tls_key: PublicKey,
+) -> Result<Verdict> {
+    let hello = receive(stream, SMALL_FRAME).await?;
+    let (verifier, challenge) = Verifier::challenge(policy, binding, tls_key, &hello, SystemTime::now())?;
+    send(stream, &Reply { decision: Some(Decision::Challenge(challenge)) }).await?;
+    Ok(verifier.verify(&receive(stream, EVIDENCE_FRAME).await?)?)
+}
+
+/// Tells the attester the outcome, and passes it on.
+pub async fn conclude<T>(stream: &mut impl Stream, outcome: Result<T>) -> Result<T> {
+    match outcome.as_ref().map_err(|error| error.downcast_ref::<Refusal>()) {
+        Ok(_) => send(stream, &Reply { decision: Some(Decision::Accepted(())) }).await?,
+        Err(Some(refusal)) => {
+            // The refusal matters more than a failure to deliver it.
+            let _ = send(stream, &Reply { decision: Some(Decision::Refused(format!("{:.2000}", refusal.0))) }).await;
+        }
+        Err(None) => {}
+    }
+    outcome
+}
+
+/// A frame is a protobuf message after its big-endian 32-bit length.
+pub async fn send(stream: &mut impl Stream, message: &impl Message) -> Result<()> {
+    let mut frame = u32::try_from(message.encoded_len())?.to_be_bytes().to_vec();
+    message.encode(&mut frame)?;
+    stream.write_all(&frame).await?;
+    Ok(stream.flush().await?)
+}
+
+pub async fn receive<M: Message + Default>(stream: &mut impl Stream, limit: u32) -> Result<M> {
+    let length = stream.read_u32().await?;
+    if length > limit {
+        refuse!("the peer announced a frame of {length} bytes, over the limit of {limit}");
+    }
+    // Grows as bytes arrive, so that announcing a frame reserves nothing.
+    let mut frame = Vec::new();
+    if stream.take(length.into()).read_to_end(&mut frame).await? < length as usize {
+        return Err(io::Error::from(ErrorKind::UnexpectedEof).into());
+    }
+    Ok(M::decode(frame.as_slice()).map_err(|error| Refusal(format!("the peer sent a malformed frame: {error}")))?)
+}

@@ -1,0 +1,115 @@
+//! From an accepted socket to a known caller.
+
+use std::net::SocketAddr;
+use std::sync::Arc;
+
+use anyhow::{Context, Result, ensure};
+use rustls::ServerConfig;
+use rustls::server::ClientHello;
+use tokio::net::TcpStream;
+use tokio::time::timeout;
+use tokio_rustls::LazyConfigAcceptor;
+
+use super::connections::Slot;
+use super::{Shared, lock};
+use crate::channel::exchange::{self, EXCHANGE_TIME, HANDSHAKE_TIME};
+use crate::channel::trust::{Certified, Dates, Trust};
+use crate::channel::{Caller, Principal, Via, Who, tls};
+use crate::evidence::{Purpose, Refusal};
+
+pub type TlsStream = tokio_rustls::server::TlsStream<TcpStream>;
+
+impl Shared {
+    pub async fn admit(&self, tcp: TcpStream, remote: SocketAddr, slot: &Slot) -> Result<(TlsStream, Caller)> {
+        let (mut stream, via) = timeout(HANDSHAKE_TIME, self.handshake(tcp, slot)).await??;
+        let identified = async {
+            match via {
+                Via::Attested => self.give_evidence(&mut stream, slot).await,
+                Via::Join => self.take_evidence(&mut stream, remote, slot).await,
+                Via::Mutual => welcome(self.certified(&stream)?, slot),
+            }
+        };
+        let who = timeout(EXCHANGE_TIME, identified).await??;
+        Ok((stream, Caller { connection: slot.id(), remote, via, who }))
+    }
+
+    async fn handshake(&self, tcp: TcpStream, slot: &Slot) -> Result<(TlsStream, Via)> {
+        tcp.set_nodelay(true)?;
+        let start = LazyConfigAcceptor::new(Default::default(), tcp).await?;
+        let (via, config) = self.choose(&start.client_hello());
+        if via == Via::Attested {
+            slot.mark_attested()?;
+        }
+        if slot.begin_handshake() {
+            self.lanes.suspect_handshakes.turn().await;
+        }
+        let stream = start.into_stream(config).await?;
+        ensure!(stream.get_ref().1.alpn_protocol() == Some(via.alpn()), "the client named no protocol");
+        Ok((stream, via))
+    }
+
+    /// A client that wants something this node does not serve gets TLS's own alert from the fallback.
+    fn choose(&self, hello: &ClientHello) -> (Via, Arc<ServerConfig>) {
+        let offered = |via: Via| hello.alpn().is_some_and(|mut protocols| protocols.any(|name| name == via.alpn()));
+        match &*lock(&self.member) {
+            Some(member) if offered(Via::Mutual) => (Via::Mutual, member.mutual.clone()),
+            Some(member) if offered(Via::Join) => (Via::Join, member.join.clone()),
+            _ => (Via::Attested, self.attested_config.clone()),
+        }
+    }
+
+    async fn give_evidence(&self, stream: &mut TlsStream, slot: &Slot) -> Result<Who> {
+        let who = self.certified(stream).map_or(Ok(Who::Stranger), |certified| welcome(certified, slot))?;
+        let turn = async {
+            match who {
+                Who::Certified { principal: Principal::Owner, .. } => None,
+                Who::Certified { .. } => Some(self.lanes.member_quotes.turn().await),
+                _ => Some(self.lanes.stranger_quotes.turn().await),
+            }
+        };
+        let binding = tls::binding(stream.get_ref().1, Purpose::Attest)?;
+        let attested = self.attester.attest(stream, binding, turn).await;
+        if let (Err(error), Who::Certified { principal: Principal::Owner, .. }) = (&attested, &who) {
+            tracing::warn!("cannot attest to the owner: {error:#}");
+        }
+        attested.map(|()| who)
+    }
+
+    async fn take_evidence(&self, stream: &mut TlsStream, remote: SocketAddr, slot: &Slot) -> Result<Who> {
+        let (policy, on_refusal) = lock(&self.admission).clone().context("this node admits no others")?;
+        let connection = stream.get_ref().1;
+        let (binding, tls_key) = (tls::binding(connection, Purpose::Join)?, tls::peer_key(connection)?);
+        let outcome = exchange::verify(stream, &policy, binding, tls_key).await.and_then(|verdict| {
+            let pristine = verdict.pristine(&self.owner)?;
+            slot.prove(Some(tls_key.node_id()))?;
+            Ok(Who::Candidate(pristine.into()))
+        });
+        if let Some(refusal) = outcome.as_ref().err().and_then(|error| error.downcast_ref()) {
+            on_refusal(remote, refusal);
+        }
+        exchange::conclude(stream, outcome).await
+    }
+
+    fn certified(&self, stream: &TlsStream) -> Result<Certified, Refusal> {
+        let chain = stream.get_ref().1.peer_certificates().unwrap_or_default();
+        let member = lock(&self.member).as_ref().map(|member| member.trust);
+        if let Some(trust) = member {
+            return trust.verify(chain);
+        }
+        // Until it has a certificate, a node obeys the owner alone, and has no reason to trust its clock.
+        let cluster = self.attester.identity().map(|identity| identity.cluster);
+        let certified = Trust { owner: self.owner, cluster, dates: Dates::Ignored }.verify(chain)?;
+        match certified.principal {
+            Principal::Owner => Ok(certified),
+            other => Err(Refusal(format!("{other} has no say over a node outside its cluster"))),
+        }
+    }
+}
+
+fn welcome(Certified { cluster, principal, .. }: Certified, slot: &Slot) -> Result<Who> {
+    slot.prove(match principal {
+        Principal::Node { id, .. } => Some(id),
+        Principal::Owner | Principal::Operator => None,
+    })?;
+    Ok(Who::Certified { cluster, principal })
+}

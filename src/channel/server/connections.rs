@@ -1,0 +1,159 @@
+//! The open connections, and the ways to close them.
+
+use std::collections::BTreeMap;
+use std::net::IpAddr;
+use std::sync::{Arc, Mutex};
+use std::time::{Duration, Instant};
+
+use anyhow::{Result, ensure};
+use tokio::sync::Notify;
+use tokio_util::sync::CancellationToken;
+
+use super::limits::{Room, Unproven};
+use super::lock;
+use crate::channel::ConnectionId;
+use crate::model::NodeId;
+
+/// A node needs a handful. The limit keeps one that was taken over from using up descriptors.
+const MAX_PER_NODE: usize = 64;
+/// How often a full server looks for room again.
+const ROOM_POLL: Duration = Duration::from_millis(10);
+
+#[derive(Default)]
+pub struct Connections {
+    table: Mutex<Table>,
+    closed: Notify,
+}
+
+#[derive(Default)]
+struct Table {
+    next_id: u64,
+    open: BTreeMap<ConnectionId, Entry>,
+    unproven: Unproven,
+    pauses: usize,
+}
+
+struct Entry {
+    close: CancellationToken,
+    attested: bool,
+    node: Option<NodeId>,
+}
+
+/// A connection's place in the table. Each of its tasks holds a clone, and the last to end frees the place.
+#[derive(Clone)]
+pub struct Slot(Arc<Place>);
+
+struct Place {
+    connections: Arc<Connections>,
+    id: ConnectionId,
+    close: CancellationToken,
+}
+
+/// While this lives, the server takes no attested connection.
+#[must_use = "attested connections resume when this is dropped"]
+pub struct Paused(Arc<Connections>);
+
+impl Connections {
+    /// Makes room for one more unproven connection, by waiting or by closing another.
+    pub async fn open(self: &Arc<Self>, from: IpAddr, close: CancellationToken) -> Slot {
+        loop {
+            if let Some(id) = self.try_open(from, &close) {
+                return Slot(Arc::new(Place { connections: self.clone(), id, close }));
+            }
+            tokio::time::sleep(ROOM_POLL).await;
+        }
+    }
+
+    fn try_open(&self, from: IpAddr, close: &CancellationToken) -> Option<ConnectionId> {
+        let (mut table, now) = (lock(&self.table), Instant::now());
+        match table.unproven.make_room(now) {
+            Room::Free => {}
+            Room::Evicted(id) => table.open.get(&id).into_iter().for_each(|entry| entry.close.cancel()),
+            Room::Wait => return None,
+        }
+        let id = ConnectionId(table.next_id);
+        table.next_id += 1;
+        table.unproven.insert(id, from, now);
+        table.open.insert(id, Entry { close: close.clone(), attested: false, node: None });
+        Some(id)
+    }
+
+    pub async fn pause_attested(self: &Arc<Self>, except: Option<ConnectionId>) -> Paused {
+        lock(&self.table).pauses += 1;
+        let paused = Paused(self.clone());
+        loop {
+            let closed = self.closed.notified();
+            if self.close_where(|id, entry| entry.attested && Some(id) != except) == 0 {
+                return paused;
+            }
+            closed.await;
+        }
+    }
+
+    pub fn disconnect(&self, node: NodeId) {
+        self.close_where(|_, entry| entry.node == Some(node));
+    }
+
+    /// Returns how many such connections are still there.
+    fn close_where(&self, chosen: impl Fn(ConnectionId, &Entry) -> bool) -> usize {
+        let table = lock(&self.table);
+        table.open.iter().filter(|(id, entry)| chosen(**id, entry)).inspect(|(_, entry)| entry.close.cancel()).count()
+    }
+}
+
+impl Slot {
+    pub fn id(&self) -> ConnectionId {
+        self.0.id
+    }
+
+    /// Runs a task until it ends or the connection is closed.
+    pub fn spawn(&self, task: impl Future<Output = ()> + Send + 'static) {
+        let slot = self.clone();
+        tokio::spawn(async move {
+            tokio::select! {
+                biased;
+                () = slot.0.close.cancelled() => {}
+                () = task => {}
+            }
+        });
+    }
+
+    /// Returns whether the handshake must wait its turn, because many from this source have come to nothing.
+    pub fn begin_handshake(&self) -> bool {
+        lock(&self.0.connections.table).unproven.begin_handshake(self.id(), Instant::now())
+    }
+
+    pub fn mark_attested(&self) -> Result<()> {
+        let mut table = lock(&self.0.connections.table);
+        ensure!(table.pauses == 0, "attested connections are paused");
+        table.open.entry(self.id()).and_modify(|entry| entry.attested = true);
+        Ok(())
+    }
+
+    /// Frees the connection from the limits on strangers.
+    pub fn prove(&self, node: Option<NodeId>) -> Result<()> {
+        let mut table = lock(&self.0.connections.table);
+        if let Some(node) = node {
+            let open = table.open.values().filter(|entry| entry.node == Some(node)).count();
+            ensure!(open < MAX_PER_NODE, "node {node} already has {open} connections");
+        }
+        table.unproven.prove(self.id());
+        table.open.entry(self.id()).and_modify(|entry| entry.node = node);
+        Ok(())
+    }
+}
+
+impl Drop for Place {
+    fn drop(&mut self) {
+        let mut table = lock(&self.connections.table);
+        table.open.remove(&self.id);
+        table.unproven.give_up(self.id, Instant::now());
+        self.connections.closed.notify_waiters();
+    }
+}
+
+impl Drop for Paused {
+    fn drop(&mut self) {
+        lock(&self.0.table).pauses -= 1;
+    }
+}

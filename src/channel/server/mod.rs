@@ -1,0 +1,128 @@
+//! The agent's port. A request reaches the service only with a [`Caller`](super::Caller) that says who sent it.
+
+mod admit;
+mod configs;
+mod connections;
+mod http2;
+mod limits;
+
+use std::net::SocketAddr;
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::time::Duration;
+
+use anyhow::{Context, Result};
+use rustls::ServerConfig;
+use tokio::net::{TcpListener, TcpSocket};
+use tokio_util::sync::CancellationToken;
+
+use super::{Attester, ConnectionId, Credentials};
+use crate::evidence::{Policy, Refusal};
+use crate::model::{NodeId, PublicKey};
+use configs::Member;
+use connections::Connections;
+pub use connections::Paused;
+use http2::GrpcService;
+use limits::Lanes;
+
+/// Room for a large cluster's nodes, which all dial at once after a control plane restarts.
+const BACKLOG: u32 = 4096;
+/// Accepting fails while descriptors run short, and must not spin.
+const ACCEPT_PAUSE: Duration = Duration::from_millis(100);
+
+/// Told of each node whose evidence is refused. It must not block.
+pub type OnRefusal = Arc<dyn Fn(SocketAddr, &Refusal) + Send + Sync>;
+
+#[derive(Clone)]
+pub struct Server(Arc<Shared>);
+
+struct Shared {
+    attester: Attester,
+    owner: PublicKey,
+    attested_config: Arc<ServerConfig>,
+    member: Mutex<Option<Member>>,
+    admission: Mutex<Option<(Arc<Policy>, OnRefusal)>>,
+    connections: Arc<Connections>,
+    lanes: Lanes,
+}
+
+pub fn listen(address: SocketAddr) -> Result<TcpListener> {
+    let bind = || {
+        let socket = if address.is_ipv4() { TcpSocket::new_v4() } else { TcpSocket::new_v6() }?;
+        socket.set_reuseaddr(true)?;
+        socket.bind(address)?;
+        socket.listen(BACKLOG)
+    };
+    bind().with_context(|| format!("cannot listen on {address}"))
+}
+
+impl Server {
+    /// A server that offers the attested channel alone.
+    pub fn new(attester: Attester, owner: PublicKey) -> Result<Self> {
+        Ok(Self(Arc::new(Shared {
+            attested_config: configs::attested(attester.key())?,
+            attester,
+            owner,
+            member: Mutex::default(),
+            admission: Mutex::default(),
+            connections: Arc::default(),
+            lanes: Lanes::default(),
+        })))
+    }
+
+    /// Never returns. Dropping the future closes its connections.
+    pub async fn serve(&self, listener: TcpListener, service: impl GrpcService) {
+        let serving = CancellationToken::new();
+        let _close_all = serving.drop_guard_ref();
+        loop {
+            let (tcp, remote) = match listener.accept().await {
+                Ok(accepted) => accepted,
+                Err(error) => {
+                    tracing::debug!("cannot accept a connection: {error}");
+                    tokio::time::sleep(ACCEPT_PAUSE).await;
+                    continue;
+                }
+            };
+            let slot = self.0.connections.open(remote.ip(), serving.child_token()).await;
+            let (shared, service, own_slot) = (self.0.clone(), service.clone(), slot.clone());
+            slot.spawn(async move {
+                let served = async {
+                    let (stream, caller) = shared.admit(tcp, remote, &own_slot).await?;
+                    http2::serve(stream, caller, service, own_slot).await
+                };
+                // Anyone can cause this, so it stays out of the ordinary log.
+                if let Err(error) = served.await {
+                    tracing::debug!("the connection from {remote} ended: {error:#}");
+                }
+            });
+        }
+    }
+
+    /// Turns on mutual TLS, or renews its certificate. From here on only this cluster's certificates count.
+    pub fn set_credentials(&self, credentials: Credentials) {
+        match Member::new(credentials) {
+            Ok(member) => *lock(&self.0.member) = Some(member),
+            Err(error) => tracing::error!("cannot turn on mutual TLS: {error:#}"),
+        }
+    }
+
+    /// Turns on joining, or replaces the policy for later connections.
+    pub fn set_admission(&self, policy: Arc<Policy>, on_refusal: OnRefusal) {
+        *lock(&self.0.admission) = Some((policy, on_refusal));
+    }
+
+    /// Closes every other attested connection with its handshake and its requests, and returns once they are gone.
+    /// No new one is taken until the guard drops.
+    pub async fn pause_attested(&self, except: Option<ConnectionId>) -> Paused {
+        self.0.connections.pause_attested(except).await
+    }
+
+    /// Ends a node's open connections. It does not keep the node from making new ones.
+    pub fn disconnect(&self, node: NodeId) {
+        self.0.connections.disconnect(node);
+    }
+}
+
+/// No value behind these locks is ever half changed.
+fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}

@@ -1,0 +1,94 @@
+//! TLS 1.3 with Ed25519 and without resumption.
+//!
+//! A handshake always proves that the peer holds its certificate's key. Whose key that is gets decided
+//! next, from evidence or from the chain, before any application data is sent or read.
+
+use std::sync::{Arc, LazyLock};
+
+use anyhow::Result;
+use rustls::client::danger::{HandshakeSignatureValid, ServerCertVerified, ServerCertVerifier};
+use rustls::crypto::{CryptoProvider, verify_tls13_signature};
+use rustls::sign::{CertifiedKey, SingleCertAndKey};
+use rustls::{ClientConfig, ConnectionCommon, DigitallySignedStruct, Error, PeerIncompatible, SignatureScheme};
+use rustls_pki_types::{CertificateDer, PrivatePkcs8KeyDer, ServerName, UnixTime};
+
+use super::{Chain, Via, trust};
+use crate::evidence::{Binding, Purpose, Refusal, refuse};
+use crate::model::{PublicKey, SigningKey};
+
+/// In every control plane's certificate, so that ordinary TLS clients have a name to verify.
+pub const CONTROL_PLANE_NAME: &str = "control-plane.cairn.internal";
+/// The label of the exporter value that evidence covers.
+pub const EXPORTER_LABEL: &[u8] = b"EXPORTER-cairn-evidence";
+
+#[expect(deprecated, reason = "ring has no post-quantum key exchange, and is the one provider in this build")]
+pub static PROVIDER: LazyLock<Arc<CryptoProvider>> = LazyLock::new(|| rustls::crypto::ring::default_provider().into());
+
+pub fn client_config(via: Via, own: Option<(&SigningKey, &Chain)>) -> Result<Arc<ClientConfig>> {
+    let builder = ClientConfig::builder_with_provider(PROVIDER.clone())
+        .with_protocol_versions(&[&rustls::version::TLS13])?
+        .dangerous()
+        .with_custom_certificate_verifier(Arc::new(KeyHolder));
+    let mut config = match own {
+        Some((key, chain)) => builder.with_client_cert_resolver(signer(key, chain)?),
+        None => builder.with_no_client_auth(),
+    };
+    config.alpn_protocols = vec![via.alpn().to_vec()];
+    config.resumption = rustls::client::Resumption::disabled();
+    config.enable_sni = false;
+    Ok(config.into())
+}
+
+pub fn signer(key: &SigningKey, chain: &Chain) -> Result<Arc<SingleCertAndKey>> {
+    let key = rustls::crypto::ring::sign::any_eddsa_type(&PrivatePkcs8KeyDer::from(key.to_pkcs8().as_slice()))?;
+    Ok(Arc::new(CertifiedKey::new(chain.to_rustls(), key).into()))
+}
+
+pub fn binding<Side>(connection: &ConnectionCommon<Side>, purpose: Purpose) -> Result<Binding> {
+    Ok(Binding { exporter: connection.export_keying_material([0; 32], EXPORTER_LABEL, None)?, purpose })
+}
+
+/// The key with which the peer signed the handshake.
+pub fn peer_key<Side>(connection: &ConnectionCommon<Side>) -> Result<PublicKey, Refusal> {
+    let Some([leaf, ..]) = connection.peer_certificates() else { refuse!("the peer showed no TLS key") };
+    trust::key_of(leaf)
+}
+
+/// Checks the handshake's signature, and nothing about the signer.
+#[derive(Debug)]
+pub struct KeyHolder;
+
+impl ServerCertVerifier for KeyHolder {
+    fn verify_server_cert(
+        &self,
+        _: &CertificateDer,
+        _: &[CertificateDer],
+        _: &ServerName,
+        _: &[u8],
+        _: UnixTime,
+    ) -> Result<ServerCertVerified, Error> {
+        Ok(ServerCertVerified::assertion())
+    }
+
+    fn verify_tls12_signature(
+        &self,
+        _: &[u8],
+        _: &CertificateDer,
+        _: &DigitallySignedStruct,
+    ) -> Result<HandshakeSignatureValid, Error> {
+        Err(PeerIncompatible::Tls12NotOffered.into())
+    }
+
+    fn verify_tls13_signature(
+        &self,
+        message: &[u8],
+        certificate: &CertificateDer,
+        signature: &DigitallySignedStruct,
+    ) -> Result<HandshakeSignatureValid, Error> {
+        verify_tls13_signature(message, certificate, signature, &PROVIDER.signature_verification_algorithms)
+    }
+
+    fn supported_verify_schemes(&self) -> Vec<SignatureScheme> {
+        vec![SignatureScheme::ED25519]
+    }
+}

@@ -1,0 +1,116 @@
+//! Verifying a certificate chain against the owner's public key.
+
+use std::time::Duration;
+
+use rustls_pki_types::{CertificateDer, TrustAnchor, UnixTime};
+use webpki::{Cert, EndEntityCert, KeyUsage};
+
+use super::certificates::{Principal, ROOT_NAME, Subject};
+use crate::evidence::{Refusal, refuse};
+use crate::model::{ClusterId, PublicKey};
+
+/// What comes before the key in an Ed25519 SubjectPublicKeyInfo (RFC 8410): its header, then its start.
+const SPKI_HEADER: &[u8] = b"\x30\x2a";
+const SPKI_PREFIX: &[u8] = b"\x30\x05\x06\x03\x2b\x65\x70\x03\x21\x00";
+const COMMON_NAME_OID: &[u8] = b"\x06\x03\x55\x04\x03";
+
+/// Whose certificates one end accepts.
+#[derive(Clone, Copy, Debug)]
+pub struct Trust {
+    pub owner: PublicKey,
+    /// `None` accepts any of the owner's clusters.
+    pub cluster: Option<ClusterId>,
+    pub dates: Dates,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub enum Dates {
+    Checked,
+    /// For a node that has had no chance to learn the time.
+    Ignored,
+}
+
+/// What a valid chain says.
+#[derive(Clone, Copy, Debug)]
+pub struct Certified {
+    pub cluster: ClusterId,
+    pub principal: Principal,
+    pub key: PublicKey,
+}
+
+impl Trust {
+    pub fn verify(&self, chain: &[CertificateDer]) -> Result<Certified, Refusal> {
+        let ([der] | [der, _]) = chain else { refuse!("the chain has {} certificates, not 1 or 2", chain.len()) };
+        let leaf = parse(der)?;
+        let issuer = self.verify_path(&leaf, &chain[1..])?;
+        let Subject { cluster, principal: Some(principal) } = subject(&leaf)? else {
+            refuse!("the certificate is a CA's, and names no holder");
+        };
+        match (principal, issuer) {
+            (Principal::Owner, None) => {}
+            (Principal::Owner, Some(_)) => {
+                refuse!("the certificate names the owner, but the owner key did not sign it")
+            }
+            (_, Some(Subject { cluster: of_ca, principal: None })) if of_ca == cluster => {}
+            (_, Some(Subject { cluster: of_ca, principal: None })) => {
+                refuse!("the certificate names cluster {cluster}, but its CA is that of cluster {of_ca}")
+            }
+            _ => refuse!("the certificate of {principal} was not issued by a cluster's CA"),
+        }
+        if let Some(ours) = self.cluster.filter(|ours| *ours != cluster) {
+            refuse!("the certificate belongs to another cluster: {cluster}, not {ours}");
+        }
+        let key = key_of(der)?;
+        if matches!(principal, Principal::Node { id, .. } if id != key.node_id()) {
+            refuse!("the certificate names {principal}, but its key belongs to node {}", key.node_id());
+        }
+        Ok(Certified { cluster, principal, key })
+    }
+
+    /// Returns the CA on the verified path, or `None` if the owner key signed the leaf.
+    fn verify_path(&self, leaf: &EndEntityCert, cas: &[CertificateDer]) -> Result<Option<Subject>, Refusal> {
+        let time = match self.dates {
+            Dates::Checked => UnixTime::now(),
+            // Every certificate is valid from the epoch on.
+            Dates::Ignored => UnixTime::since_unix_epoch(Duration::ZERO),
+        };
+        let (algorithms, anchors) = ([webpki::ring::ED25519], [anchor(&self.owner)]);
+        // Every kind may be a client. Which kinds may serve is decided from the URI.
+        match leaf.verify_for_usage(&algorithms, &anchors, cas, time, KeyUsage::client_auth(), None, None) {
+            Ok(path) => path.intermediate_certificates().next().map(subject).transpose(),
+            Err(error @ webpki::Error::CertExpired { .. }) => refuse!("the certificate has expired ({error})"),
+            Err(error) => refuse!("the certificate does not lead to the owner key {} ({error})", self.owner),
+        }
+    }
+}
+
+/// The key in a certificate, whoever signed it.
+pub fn key_of(der: &CertificateDer) -> Result<PublicKey, Refusal> {
+    let spki = parse(der)?.subject_public_key_info();
+    let key = spki.strip_prefix(SPKI_HEADER).and_then(|rest| rest.strip_prefix(SPKI_PREFIX)?.try_into().ok());
+    key.ok_or_else(|| Refusal("the certificate's key is not an Ed25519 key".into()))
+}
+
+fn parse<'a>(der: &'a CertificateDer<'a>) -> Result<EndEntityCert<'a>, Refusal> {
+    EndEntityCert::try_from(der).map_err(|error| Refusal(format!("the certificate is malformed ({error})")))
+}
+
+fn subject(certificate: &Cert) -> Result<Subject, Refusal> {
+    let mut uris = certificate.valid_uri_names();
+    match (uris.next().and_then(Subject::from_uri), uris.next()) {
+        (Some(subject), None) => Ok(subject),
+        _ => refuse!("the certificate does not name exactly one cluster and kind"),
+    }
+}
+
+/// An anchor holds a name and a key, each without its outer DER header.
+fn anchor(owner: &PublicKey) -> TrustAnchor<'static> {
+    let (utf8_string, sequence, set) = (0x0c, 0x30, 0x31);
+    let short = |tag: u8, content: &[u8]| [&[tag, content.len() as u8], content].concat();
+    let common_name = short(sequence, &[COMMON_NAME_OID, &short(utf8_string, ROOT_NAME.as_bytes())].concat());
+    TrustAnchor {
+        subject: short(set, &common_name).into(),
+        subject_public_key_info: [SPKI_PREFIX, &owner.0].concat().into(),
+        name_constraints: None,
+    }
+}

@@ -1,0 +1,160 @@
+//! Decides from quoted PCRs which accepted image booted, and that nothing else did.
+
+use std::collections::BTreeMap;
+
+use super::{AcceptedImage, Bank, Event, EventLog, Policy, Refusal, refuse};
+use crate::model::{Digest, ImageMeasurements, text};
+
+/// Option ROMs and UEFI drivers.
+const DRIVERS: u8 = 2;
+/// UEFI applications: loader, UKI and kernel.
+const APPLICATIONS: u8 = 4;
+/// The command line and initrd, as the kernel received them.
+const KERNEL_INPUT: u8 = 9;
+const UKI_SECTIONS: u8 = 11;
+/// The registers that take what reaches the kernel from outside the image.
+const ADDITIONS: [(u8, &str); 3] = [
+    (8, "a boot loader passed commands or a command line"),
+    (12, "the host added a command line or credentials"),
+    (13, "the host added a system extension"),
+];
+
+/// The event between firmware and boot loader.
+const SEPARATOR: &[u8] = &[0; 4];
+const BOOT_ACTIONS: [&[u8]; 2] =
+    [b"Calling EFI Application from Boot Option", b"Returning from EFI Application from Boot Option"];
+
+pub fn judge<'a>(
+    policy: &'a Policy,
+    pcrs: &BTreeMap<u8, Digest>,
+    log: &EventLog,
+) -> Result<&'a AcceptedImage, Refusal> {
+    let boot = Boot { pcrs, log };
+    boot.check_nothing_added()?;
+    boot.check_drivers(&policy.firmware.pcr2)?;
+
+    let constants = [SEPARATOR, BOOT_ACTIONS[0], BOOT_ACTIONS[1]].map(Digest::of);
+    let mut applications = boot.replayed(APPLICATIONS)?;
+    applications.retain(|digest| !constants.contains(digest));
+
+    let mut closest = None;
+    for image in policy.images.iter().filter(|image| applications.contains(&image.measurements.uki)) {
+        let checked = check_applications(&applications, &image.measurements, &policy.firmware.pcr4)
+            .and_then(|()| boot.check_contents(&image.measurements));
+        match checked {
+            Ok(()) => return Ok(image),
+            Err(cause) => closest = Some(Refusal(format!("{cause} (image {:?})", image.name))),
+        }
+    }
+    Err(closest.unwrap_or_else(|| unknown_uki(policy, &applications)))
+}
+
+pub fn quoted(pcrs: &BTreeMap<u8, Digest>, index: u8) -> Result<Digest, Refusal> {
+    pcrs.get(&index).copied().ok_or_else(|| Refusal(format!("the quote leaves out PCR {index}")))
+}
+
+struct Boot<'a> {
+    pcrs: &'a BTreeMap<u8, Digest>,
+    log: &'a EventLog<'a>,
+}
+
+impl Boot<'_> {
+    fn check_nothing_added(&self) -> Result<(), Refusal> {
+        for (index, cause) in ADDITIONS {
+            let value = quoted(self.pcrs, index)?;
+            if value != Digest::ZERO {
+                let added = self.events(index).find_map(measured_text);
+                let added = added.map(|added| format!("; the log shows \"{added:.200}\"")).unwrap_or_default();
+                refuse!("{cause} (PCR {index}): the register is {value}, not zero{added}");
+            }
+        }
+        Ok(())
+    }
+
+    fn check_drivers(&self, listed: &[Digest]) -> Result<(), Refusal> {
+        let known = |digest: &Digest| *digest == Digest::of(SEPARATOR) || listed.contains(digest);
+        if let Some(driver) = self.replayed(DRIVERS)?.into_iter().find(|digest| !known(digest)) {
+            refuse!(
+                "the firmware ran an unknown driver or option ROM (PCR {DRIVERS}): {driver}; \
+                 if you trust it, add it to firmware.pcr2 in the policy"
+            );
+        }
+        Ok(())
+    }
+
+    fn check_contents(&self, image: &ImageMeasurements) -> Result<(), Refusal> {
+        let input = quoted(self.pcrs, KERNEL_INPUT)?;
+        if input != image.pcr9 {
+            let utf16: Vec<u8> = image.cmdline.encode_utf16().chain([0]).flat_map(u16::to_le_bytes).collect();
+            let cause = match self.replayed(KERNEL_INPUT).as_deref() {
+                Ok([first, ..]) if *first == Digest::of(utf16) => "the initrd differs".into(),
+                Ok(_) => format!("the kernel command line differs from {:?}", image.cmdline),
+                Err(_) => "the kernel command line or the initrd differs".into(),
+            };
+            refuse!("{cause}: PCR {KERNEL_INPUT} is {input}, not {}", image.pcr9);
+        }
+        let sections = quoted(self.pcrs, UKI_SECTIONS)?;
+        if sections != image.pcr11 {
+            refuse!("the UKI's sections differ: PCR {UKI_SECTIONS} is {sections}, not {}", image.pcr11);
+        }
+        Ok(())
+    }
+
+    /// The digests that went into a PCR, proved by replaying them against its quoted value.
+    fn replayed(&self, index: u8) -> Result<Vec<Digest>, Refusal> {
+        let digests: Vec<Digest> = self.events(index).filter_map(sha256).collect();
+        let replayed = digests.iter().copied().fold(Digest::ZERO, Digest::extended);
+        let quoted = quoted(self.pcrs, index)?;
+        if replayed != quoted {
+            refuse!("the firmware log does not explain PCR {index}: it gives {replayed}, not {quoted}");
+        }
+        Ok(digests)
+    }
+
+    fn events(&self, index: u8) -> impl Iterator<Item = &Event<'_>> {
+        self.log.events().iter().filter(move |event| event.pcr == u32::from(index))
+    }
+}
+
+/// Besides listed digests, exactly the image's binaries must have run, in order. Its loader may be skipped.
+fn check_applications(ran: &[Digest], image: &ImageMeasurements, listed: &[Digest]) -> Result<(), Refusal> {
+    let binaries: Vec<Digest> = image.loader.into_iter().chain([image.uki, image.kernel]).collect();
+    let ran: Vec<Digest> = ran.iter().copied().filter(|ran| binaries.contains(ran) || !listed.contains(ran)).collect();
+    if ran == binaries || ran == [image.uki, image.kernel] {
+        return Ok(());
+    }
+    let cause = match ran.as_slice() {
+        [.., uki, kernel] if *uki == image.uki && *kernel != image.kernel => "the kernel differs",
+        [_, uki, _] if *uki == image.uki && image.loader.is_some() => "the boot loader differs",
+        _ if ran.iter().any(|ran| !binaries.contains(ran)) => "the firmware ran an unknown application",
+        _ => "the image's binaries did not run once each and in order",
+    };
+    refuse!("{cause} (PCR {APPLICATIONS}): the node ran {}, not {}", list(&ran), list(&binaries))
+}
+
+fn unknown_uki(policy: &Policy, ran: &[Digest]) -> Refusal {
+    let accepted: Vec<Digest> = policy.images.iter().map(|image| image.measurements.uki).collect();
+    Refusal(format!(
+        "the UKI differs from every image in the policy (PCR {APPLICATIONS}): the node ran {}, \
+         and the accepted UKIs are {}",
+        list(ran),
+        list(&accepted)
+    ))
+}
+
+fn list(digests: &[Digest]) -> String {
+    /// Keeps a refusal readable, whatever the log holds.
+    const SHOWN: usize = 6;
+    let shown: Vec<String> = digests.iter().take(SHOWN).map(Digest::to_string).collect();
+    format!("[{}{}]", shown.join(", "), if digests.len() > SHOWN { ", ..." } else { "" })
+}
+
+fn sha256(event: &Event) -> Option<Digest> {
+    event.digest(Bank::Sha256)?.try_into().ok()
+}
+
+/// An event's data as text, where that data is what was hashed.
+fn measured_text(event: &Event) -> Option<String> {
+    let decoded = text::decode(event.data).ok().filter(|_| sha256(event) == Some(Digest::of(event.data)))?;
+    Some(text::printable(&decoded.trim_end_matches('\0').replace('\n', " ")))
+}

@@ -1,0 +1,173 @@
+//! What the owner accepts: which images, on which machines.
+
+use rustls_pki_types::CertificateDer;
+use rustls_pki_types::pem::PemObject;
+use serde::{Deserialize, Serialize};
+
+use crate::model::{Digest, ImageMeasurements, Invalid, MachineId, text};
+
+/// The default is empty, and accepts nothing.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Policy {
+    #[serde(deserialize_with = "known_version")]
+    pub version: u32,
+    #[serde(default)]
+    pub admission: Admission,
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub images: Vec<AcceptedImage>,
+    #[serde(default)]
+    pub endorsement: Endorsement,
+    #[serde(default)]
+    pub firmware: Firmware,
+}
+
+/// What happens to a node that asks to join by itself.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum Admission {
+    /// It is admitted at once if the machine is ours.
+    Automatic,
+    /// It waits for the owner.
+    #[default]
+    Approval,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct AcceptedImage {
+    pub name: String,
+    /// Whether a node with this image may be a control plane.
+    #[serde(default)]
+    pub control_plane: bool,
+    pub measurements: ImageMeasurements,
+}
+
+/// The TPMs whose word is taken.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct Endorsement {
+    /// Pinned endorsement keys. Their machines count as ours.
+    pub keys: Vec<MachineId>,
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub cas: Vec<EndorsementCa>,
+}
+
+/// A root or an intermediate that certifies endorsement keys.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct EndorsementCa {
+    /// PEM text.
+    pub certificate: String,
+    /// Whether it certifies the owner's machines alone, unlike a manufacturer's CA.
+    #[serde(default)]
+    pub ours: bool,
+}
+
+/// Digests of code that may run before the image, such as option ROMs.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct Firmware {
+    pub pcr2: Vec<Digest>,
+    pub pcr4: Vec<Digest>,
+}
+
+impl Policy {
+    pub const VERSION: u32 = 1;
+    /// Room for some 14,000 pinned keys.
+    pub const MAX_BYTES: usize = 1024 * 1024;
+
+    pub fn parse(bytes: &[u8]) -> Result<Self, Invalid> {
+        /// Read first, since a newer policy's unknown fields would hide the real cause.
+        #[derive(Deserialize)]
+        struct Versioned {
+            #[serde(rename = "version", deserialize_with = "known_version")]
+            _version: u32,
+        }
+
+        if bytes.len() > Self::MAX_BYTES {
+            return Err(Invalid(format!("a policy has at most {} bytes", Self::MAX_BYTES)));
+        }
+        text::parse_toml::<Versioned>(bytes)?;
+        let policy: Self = text::parse_toml(bytes)?;
+        for (number, ca) in (1..).zip(&policy.endorsement.cas) {
+            ca.der().map_err(|cause| Invalid(format!("entry {number} of endorsement.cas: {cause}")))?;
+        }
+        Ok(policy)
+    }
+
+    #[expect(clippy::expect_used, reason = "TOML can hold every field of a policy")]
+    pub fn to_toml(&self) -> String {
+        toml::to_string_pretty(self).expect("a policy is a TOML table")
+    }
+
+    /// Says what to add to a policy that no node could pass.
+    pub fn check_usable(&self) -> Result<(), Invalid> {
+        let mut missing = Vec::new();
+        if self.images.is_empty() {
+            missing.push("an [[images]] entry with the measurements that `cairn image measure` prints");
+        }
+        if self.endorsement.keys.is_empty() && self.endorsement.cas.is_empty() {
+            missing.push("the TPMs' CA as an [[endorsement.cas]] entry, or their key digests to endorsement.keys");
+        }
+        if missing.is_empty() {
+            return Ok(());
+        }
+        Err(Invalid(format!("the policy accepts no node: add {}", missing.join("; and add "))))
+    }
+}
+
+impl Default for Policy {
+    fn default() -> Self {
+        Self {
+            version: Self::VERSION,
+            admission: Admission::default(),
+            images: Vec::new(),
+            endorsement: Endorsement::default(),
+            firmware: Firmware::default(),
+        }
+    }
+}
+
+fn known_version<'de, D: serde::Deserializer<'de>>(deserializer: D) -> Result<u32, D::Error> {
+    match u32::deserialize(deserializer)? {
+        Policy::VERSION => Ok(Policy::VERSION),
+        other => Err(serde::de::Error::custom(format!(
+            "the policy has version {other}, and this release reads version {}; use the release that wrote it",
+            Policy::VERSION
+        ))),
+    }
+}
+
+impl EndorsementCa {
+    pub fn new(pem_or_der: &[u8], ours: bool) -> Result<Self, Invalid> {
+        let der = match x509_parser::parse_x509_certificate(pem_or_der) {
+            Ok(([], _)) => pem_or_der.to_vec(),
+            _ => only_certificate(&text::decode(pem_or_der).unwrap_or_default())?.to_vec(),
+        };
+        let unix = pem::EncodeConfig::new().set_line_ending(pem::LineEnding::LF);
+        let ca = Self { certificate: pem::encode_config(&pem::Pem::new("CERTIFICATE", der), unix), ours };
+        ca.der()?;
+        Ok(ca)
+    }
+
+    pub(super) fn der(&self) -> Result<CertificateDer<'static>, Invalid> {
+        let der = only_certificate(&self.certificate)?;
+        let unreadable = || Invalid("this is not a well-formed X.509 certificate".into());
+        webpki::anchor_from_trusted_cert(&der).map_err(|_| unreadable())?;
+        if !x509_parser::parse_x509_certificate(&der).map_err(|_| unreadable())?.1.is_ca() {
+            return Err(Invalid("this is not a CA's certificate; give the certificate of its issuer".into()));
+        }
+        Ok(der)
+    }
+}
+
+fn only_certificate(pem: &str) -> Result<CertificateDer<'static>, Invalid> {
+    let unindented = pem.lines().map(str::trim).collect::<Vec<_>>().join("\n");
+    let mut certificates = CertificateDer::pem_slice_iter(unindented.as_bytes());
+    match (certificates.next(), certificates.next()) {
+        (Some(Ok(der)), None) => Ok(der),
+        (Some(Ok(_)), Some(_)) => Err(Invalid("this holds several certificates; give each CA its own entry".into())),
+        _ => Err(Invalid("this is not a certificate in PEM or DER form".into())),
+    }
+}

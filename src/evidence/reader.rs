@@ -1,0 +1,64 @@
+//! A cursor over a peer's bytes that cannot run past their end.
+
+use super::{Refusal, refuse};
+
+pub struct Reader<'a> {
+    rest: &'a [u8],
+    /// Names the structure in errors.
+    what: &'static str,
+}
+
+impl<'a> Reader<'a> {
+    pub fn new(bytes: &'a [u8], what: &'static str) -> Self {
+        Self { rest: bytes, what }
+    }
+
+    pub fn rest(&self) -> &'a [u8] {
+        self.rest
+    }
+
+    pub fn take(&mut self, length: usize) -> Result<&'a [u8], Refusal> {
+        let Some((taken, rest)) = self.rest.split_at_checked(length) else { refuse!("{} is cut short", self.what) };
+        self.rest = rest;
+        Ok(taken)
+    }
+
+    pub fn array<const N: usize>(&mut self) -> Result<[u8; N], Refusal> {
+        let mut array = [0; N];
+        array.copy_from_slice(self.take(N)?);
+        Ok(array)
+    }
+
+    pub fn u8(&mut self) -> Result<u8, Refusal> {
+        self.array().map(u8::from_be_bytes)
+    }
+
+    pub fn be16(&mut self) -> Result<u16, Refusal> {
+        self.array().map(u16::from_be_bytes)
+    }
+
+    pub fn be32(&mut self) -> Result<u32, Refusal> {
+        self.array().map(u32::from_be_bytes)
+    }
+
+    pub fn le16(&mut self) -> Result<u16, Refusal> {
+        self.array().map(u16::from_le_bytes)
+    }
+
+    pub fn le32(&mut self) -> Result<u32, Refusal> {
+        self.array().map(u32::from_le_bytes)
+    }
+
+    /// A TPM2B: bytes after their big-endian 16-bit length.
+    pub fn sized(&mut self) -> Result<&'a [u8], Refusal> {
+        let length = self.be16()?;
+        self.take(length.into())
+    }
+
+    pub fn finish(self) -> Result<(), Refusal> {
+        if !self.rest.is_empty() {
+            refuse!("{} has {} bytes after its end", self.what, self.rest.len());
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,155 @@
+//! An owner with a cluster, and nodes that serve one call which echoes its caller.
+
+use std::convert::Infallible;
+use std::fmt::Debug;
+use std::sync::{Arc, Mutex};
+use std::time::Duration;
+
+use cairn::channel::{self, Attester, Caller, ClusterCa, Credentials, Server, Unreachable};
+use cairn::evidence::{Policy, Refusal};
+use cairn::host::tpm::Tpm;
+use cairn::model::{ClusterId, ClusterSecrets, Endpoint, Identity, Role, Secret, SigningKey};
+use tonic::body::Body;
+use tonic::transport::Channel;
+use tower::ServiceExt;
+
+use crate::support::tpm::{EkCa, Image, Swtpm};
+
+pub struct World {
+    pub owner: SigningKey,
+    pub secrets: ClusterSecrets,
+    pub ek_ca: EkCa,
+    pub image: Image,
+    pub policy: Policy,
+}
+
+pub struct Node {
+    pub key: SigningKey,
+    pub tpm: Tpm,
+    pub attester: Attester,
+    pub swtpm: Swtpm,
+}
+
+pub struct Serving {
+    pub server: Server,
+    pub endpoint: Endpoint,
+    pub callers: Arc<Mutex<Vec<Caller>>>,
+    pub refusals: Arc<Mutex<Vec<Refusal>>>,
+}
+
+impl World {
+    pub fn new() -> Self {
+        let (ek_ca, image) = (EkCa::new(), Image::new("v1"));
+        let policy = ek_ca.policy(&[&image]);
+        Self { owner: SigningKey::random(), secrets: ClusterSecrets::random(), ek_ca, image, policy }
+    }
+
+    pub fn cluster(&self) -> ClusterId {
+        self.secrets.cluster_id()
+    }
+
+    pub fn configuration(&self) -> Vec<u8> {
+        format!("owner_key = '{}'\n", self.owner.public()).into_bytes()
+    }
+
+    /// A pristine node.
+    pub fn node(&self) -> Node {
+        Node::on(Swtpm::booted(&self.ek_ca, &self.image), &self.configuration())
+    }
+
+    pub fn identity(&self, key: &SigningKey, role: Role) -> Identity {
+        Identity { owner: self.owner.public().owner_id(), cluster: self.cluster(), node: key.public().node_id(), role }
+    }
+
+    pub fn as_owner(&self) -> Credentials {
+        Credentials::for_owner(&self.owner, self.cluster()).unwrap()
+    }
+
+    pub fn ca(&self) -> ClusterCa {
+        let certificate = channel::certify_cluster_ca(&self.owner, self.cluster(), &self.secrets.ca_key().public());
+        ClusterCa::new(self.owner.public(), &self.secrets, certificate.unwrap()).unwrap()
+    }
+
+    pub fn credentials(&self, key: &SigningKey, role: Role) -> Credentials {
+        let chain = self.ca().issue_node(&key.public(), role).unwrap();
+        Credentials::for_node(self.owner.public(), self.cluster(), key.clone(), chain).unwrap()
+    }
+
+    /// The same owner's second cluster.
+    pub fn sibling(&self) -> Self {
+        Self { owner: self.owner.clone(), ..Self::new() }
+    }
+
+    /// Serves on loopback. A call to `/hang` never returns.
+    pub fn serve(&self, node: &Node) -> Serving {
+        let server = Server::new(node.attester.clone(), self.owner.public()).unwrap();
+        let listener = channel::listen(([127, 0, 0, 1], 0).into()).unwrap();
+        let address = listener.local_addr().unwrap();
+        let callers = Arc::<Mutex<Vec<Caller>>>::default();
+        let (serving, seen) = (server.clone(), callers.clone());
+        let service = tower::service_fn(move |request: http::Request<Body>| {
+            seen.lock().unwrap().push(request.extensions().get::<Caller>().unwrap().clone());
+            async move {
+                if request.uri().path() == "/hang" {
+                    std::future::pending::<()>().await;
+                }
+                Ok::<_, Infallible>(http::Response::new(Body::empty()))
+            }
+        });
+        tokio::spawn(async move { serving.serve(listener, service).await });
+        Serving { server, endpoint: address.into(), callers, refusals: Arc::default() }
+    }
+
+    /// Makes the node a member that admits others, whatever its role.
+    pub fn serve_member(&self, node: &Node, role: Role) -> Serving {
+        node.tpm.measure_identity(self.identity(&node.key, role)).unwrap();
+        let serving = self.serve(node);
+        serving.server.set_credentials(self.credentials(&node.key, role));
+        let refusals = serving.refusals.clone();
+        let on_refusal = move |_, refusal: &Refusal| refusals.lock().unwrap().push(refusal.clone());
+        serving.server.set_admission(self.policy.clone().into(), Arc::new(on_refusal));
+        serving
+    }
+}
+
+impl Node {
+    pub fn on(swtpm: Swtpm, configuration: &[u8]) -> Self {
+        let (tpm, key) = (swtpm.open(), SigningKey::random());
+        tpm.measure_configuration(configuration).unwrap();
+        let attester = Attester::new(tpm.clone(), key.clone(), Secret::random().wireguard_key());
+        Self { key, tpm, attester, swtpm }
+    }
+}
+
+impl Serving {
+    /// Makes a call, and returns who the server took its sender for.
+    pub async fn caller(&self, channel: &Channel) -> Caller {
+        call(channel, "/").await.unwrap();
+        self.callers.lock().unwrap().last().unwrap().clone()
+    }
+}
+
+pub async fn call(channel: &Channel, path: &str) -> Result<(), tonic::transport::Error> {
+    channel.clone().oneshot(http::Request::post(path).body(Body::empty()).unwrap()).await.map(drop)
+}
+
+pub async fn eventually(mut condition: impl AsyncFnMut() -> bool) {
+    let polling = async {
+        while !condition().await {
+            tokio::time::sleep(Duration::from_millis(10)).await;
+        }
+    };
+    tokio::time::timeout(Duration::from_secs(45), polling).await.expect("the condition never held");
+}
+
+#[track_caller]
+pub fn assert_refused<T: Debug>(outcome: Result<T, impl Into<anyhow::Error>>, cause: &str) {
+    let error: anyhow::Error = outcome.map_err(Into::into).expect_err(cause);
+    assert!(error.downcast_ref::<Refusal>().is_some_and(|refusal| refusal.0.contains(cause)), "{cause:?}: {error:#}");
+}
+
+#[track_caller]
+pub fn assert_unreachable<T: Debug>(outcome: anyhow::Result<T>) {
+    let error = outcome.unwrap_err();
+    assert!(error.downcast_ref::<Unreachable>().is_some(), "{error:#}");
+}
