@@ -84,3 +84,46 @@ async fn wait_for_press(path: &Path) -> io::Result<()> {
 fn key_event(key: u16, value: i32) -> Vec<u8> {
     [&EV_KEY.to_ne_bytes()[..], &key.to_ne_bytes(), &value.to_ne_bytes()].concat()
 }
+
+#[cfg(test)]
+mod tests {
+    use std::io::Write;
+
+    use tokio::time::timeout;
+
+    use super::*;
+
+    const POWER_ONLY: &str = "10000000000000 0\n";
+    const SLEEP_ONLY: &str = "4000 0 0\n";
+
+    /// A pipe stands in for the device. It stays open for as long as the result is kept.
+    fn plug(root: &Path, name: &str, keys: &str) -> File {
+        let capabilities = root.join("sys/class/input").join(name).join("device/capabilities");
+        fs::create_dir_all(&capabilities).unwrap();
+        fs::write(capabilities.join("key"), keys).unwrap();
+        let device = root.join("dev/input").join(name);
+        fs::create_dir_all(device.parent().unwrap()).unwrap();
+        nix::unistd::mkfifo(&device, nix::sys::stat::Mode::S_IRWXU).unwrap();
+        File::options().read(true).write(true).open(device).unwrap()
+    }
+
+    fn send(mut device: &File, key: u8, value: u8) {
+        device.write_all(&[&[0; 16][..], &[1, 0, key, 0, value, 0, 0, 0]].concat()).unwrap();
+    }
+
+    #[tokio::test]
+    async fn only_a_press_of_the_power_key_counts_even_on_a_late_device() {
+        let root = tempfile::tempdir().unwrap();
+        let mut waiting = std::pin::pin!(pressed_under(root.path()));
+        assert!(timeout(SCAN_INTERVAL / 10, &mut waiting).await.is_err());
+
+        let (other, button) = (plug(root.path(), "event0", SLEEP_ONLY), plug(root.path(), "event1", POWER_ONLY));
+        send(&other, 116, 1);
+        send(&button, 116, 0);
+        send(&button, 142, 1);
+        assert!(timeout(SCAN_INTERVAL * 2, &mut waiting).await.is_err());
+
+        send(&button, 116, 1);
+        timeout(SCAN_INTERVAL * 60, waiting).await.unwrap().unwrap();
+    }
+}

@@ -95,3 +95,56 @@ fn decode(encoded: &[u8]) -> Result<Vec<u8>> {
 fn exists(path: &Path) -> bool {
     !fs::symlink_metadata(path).is_err_and(|error| error.kind() == ErrorKind::NotFound)
 }
+
+#[cfg(test)]
+mod tests {
+    use tempfile::{TempDir, tempdir};
+
+    use super::*;
+
+    const FW_CFG: &str = "sys/firmware/qemu_fw_cfg/by_name/opt/io.cairn/config/raw";
+    const SMBIOS: &str = "sys/firmware/dmi/entries/11-1/raw";
+
+    fn put(root: &TempDir, path: &str, content: impl AsRef<[u8]>) {
+        files::write(&root.path().join(path), content, files::PUBLIC).unwrap();
+    }
+
+    fn oem_strings(strings: &[&str]) -> Vec<u8> {
+        [&[11, 5, 0, 14, strings.len() as u8], strings.join("\0").as_bytes(), &[0, 0]].concat()
+    }
+
+    #[test]
+    fn the_first_source_that_has_a_configuration_wins() {
+        let root = tempdir().unwrap();
+        put(&root, "sys/firmware/dmi/entries/11-0/raw", oem_strings(&["io.other=1"]));
+        put(&root, "sys/firmware/dmi/entries/1-0/raw", oem_strings(&["io.cairn.config=eA=="]));
+        assert_eq!(configuration(root.path()).unwrap(), None);
+        put(&root, FILE, "file");
+        assert_eq!(configuration(root.path()).unwrap(), Some((Source::File, b"file".into())));
+        put(&root, SMBIOS, oem_strings(&["io.other=2", "io.cairn.config=c21i\naW9z"]));
+        assert_eq!(configuration(root.path()).unwrap(), Some((Source::Smbios, b"smbios".into())));
+        put(&root, FW_CFG, [0xff; NodeConfig::MAX_BYTES]);
+        assert_eq!(configuration(root.path()).unwrap(), Some((Source::FwCfg, vec![0xff; NodeConfig::MAX_BYTES])));
+    }
+
+    #[test]
+    fn a_faulty_source_never_gives_way_to_the_next() {
+        let long = vec![b'#'; NodeConfig::MAX_BYTES + 1];
+        for (path, content, cause) in [
+            (FW_CFG, long.clone(), "over the limit"),
+            (&format!("{FW_CFG}/a-folder"), vec![], "cannot read"),
+            (&FW_CFG.replace("raw", "size"), vec![], "cannot read"),
+            (SMBIOS, oem_strings(&[&format!("{SMBIOS_PREFIX}{}", STANDARD.encode(&long))]), "over the limit"),
+            (SMBIOS, oem_strings(&["io.cairn.config=!"]), "not base64"),
+            (SMBIOS, oem_strings(&["io.cairn.config=eA==", "io.cairn.config=eQ=="]), "several that differ"),
+            (SMBIOS, vec![11, 200], "cut short"),
+            (SMBIOS_ENTRIES, vec![], "cannot list"),
+        ] {
+            let root = tempdir().unwrap();
+            put(&root, FILE, "file");
+            put(&root, path, content);
+            let error = format!("{:#}", configuration(root.path()).unwrap_err());
+            assert!(error.contains(cause), "{path}: {error}");
+        }
+    }
+}

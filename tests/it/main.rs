@@ -4,4 +4,5 @@
 
 #[cfg(feature = "agent")]
 mod attestation;
+mod net;
 mod support;

@@ -2,6 +2,8 @@
 
 #![allow(dead_code)]
 
+#[cfg(feature = "agent")]
+pub mod dhcp;
 pub mod netns;
 #[cfg(feature = "agent")]
 pub mod tpm;

@@ -173,3 +173,79 @@ fn plain_hostname(given: &str) -> Option<String> {
     let plain = name.bytes().all(|b| b.is_ascii_graphic() || b == b' ');
     (plain && (1..=MAX_HOSTNAME_BYTES).contains(&name.len())).then(|| name.to_owned())
 }
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+    use proptest::test_runner::RngSeed;
+
+    use super::*;
+
+    const ADDRESS: [u8; 4] = [192, 0, 2, 50];
+    const SERVER: [u8; 6] = [54, 4, 192, 0, 2, 1];
+
+    fn message(address: [u8; 4], options: &[u8]) -> Vec<u8> {
+        [&[2, 1, 6, 0, 0, 0, 0, 7][..], &[0; 8], &address, &[0; 216], &MAGIC, options].concat()
+    }
+
+    fn lease(address: [u8; 4], options: &[u8]) -> Result<Lease, Invalid> {
+        Reply::parse(&message(address, &[&SERVER, options].concat())).unwrap().lease(Instant::now())
+    }
+
+    #[test]
+    fn unusable_addresses_and_masks_are_refused() {
+        for address in [[0; 4], [127, 0, 0, 2], [224, 0, 0, 1], [255; 4], [192, 0, 2, 255]] {
+            assert!(lease(address, &[1, 4, 255, 255, 255, 0]).unwrap_err().0.contains("cannot be a node's address"));
+        }
+        assert!(lease(ADDRESS, &[1, 4, 255, 0, 255, 0]).unwrap_err().0.contains("not a subnet mask"));
+        assert!(lease(ADDRESS, &[1, 4, 0, 0, 0, 0]).is_err());
+    }
+
+    #[test]
+    fn a_reply_counts_only_for_its_own_transaction_client_and_server() {
+        let reply = Reply::parse(&message(ADDRESS, &SERVER)).unwrap();
+        let request = |xid, mac: u8, server: [u8; 4]| {
+            let mut request = Message::default();
+            request.set_xid(xid).set_chaddr(&[mac; 6]).opts_mut().insert(DhcpOption::ServerIdentifier(server.into()));
+            request
+        };
+        assert!(reply.answers(&request(7, 0, [192, 0, 2, 1])));
+        for other in [request(8, 0, [192, 0, 2, 1]), request(7, 1, [192, 0, 2, 1]), request(7, 0, [192, 0, 2, 2])] {
+            assert!(!reply.answers(&other));
+        }
+        let mut oversized = message(ADDRESS, &SERVER);
+        oversized[2] = 200;
+        assert!(Reply::parse(&oversized).is_none());
+    }
+
+    #[test]
+    fn split_and_overloaded_options_are_joined_and_a_broken_one_hides_nothing() {
+        let mut bytes = message(ADDRESS, &[&[6, 1, 9, 52, 1, 1, 12, 2, b'n', b'o'], &SERVER[..]].concat());
+        bytes[FILE_FIELD][..5].copy_from_slice(&[12, 3, b'd', b'e', 0]);
+        let lease = Reply::parse(&bytes).unwrap().lease(Instant::now()).unwrap();
+        assert_eq!(lease.settings.hostname.as_deref(), Some("node"));
+    }
+
+    proptest! {
+        #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..Default::default() })]
+
+        #[test]
+        fn any_options_give_a_sane_lease_or_none(options in prop::collection::vec(any_option(), 0..12)) {
+            let now = Instant::now();
+            if let Ok(lease) = lease(ADDRESS, &options.concat()) {
+                prop_assert!(now + MIN_RENEWAL <= lease.renew && lease.renew <= lease.rebind);
+                prop_assert!(lease.rebind < lease.expiry && lease.expiry <= Instant::now() + MAX_LEASE);
+                prop_assert!(lease.settings.mtu.is_none_or(|mtu| mtu >= StaticNetwork::MIN_MTU));
+                prop_assert!(!lease.settings.hostname.unwrap_or_default().contains(char::is_control));
+            }
+        }
+    }
+
+    /// Mostly the codes that matter, and mostly extreme values.
+    fn any_option() -> impl Strategy<Value = Vec<u8>> {
+        let code = prop_oneof![3 => prop::sample::select(REQUESTED.map(u8::from).to_vec()), 1 => any::<u8>()];
+        let byte = || prop_oneof![4 => Just(0), 1 => Just(255), 2 => any::<u8>()];
+        let value = prop_oneof![prop::collection::vec(byte(), 4), prop::collection::vec(byte(), 0..20)];
+        (code, value).prop_map(|(code, value)| [vec![code, value.len() as u8], value].concat())
+    }
+}

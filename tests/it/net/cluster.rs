@@ -1,0 +1,127 @@
+//! Two nodes with a pod each, networked as the agent does it, and a router that stands for the outside.
+
+use std::io::Write;
+use std::process::{Command, Stdio};
+
+use cairn::host::net::firewall::Firewall;
+use cairn::host::net::mesh::{self, Mesh, Peer};
+use cairn::host::net::{cni, enable_forwarding};
+use cairn::model::{NodeId, Ranges, Secret, ports};
+use serde_json::Value;
+use wireguard_control::Backend;
+
+use crate::support::netns::{Host, Network};
+
+const CNI_PLUGINS: &str = "/usr/lib/cni";
+
+pub struct Cluster {
+    /// 192.0.2.10, mesh address 10.64.0.1, pod 10.32.0.2.
+    pub a: Node,
+    /// 192.0.2.11, mesh address 10.64.0.2, pod 10.32.1.2.
+    pub b: Node,
+    /// 192.0.2.1, the nodes' default route. It forwards nothing.
+    pub outside: Host,
+    pub network: Network,
+}
+
+impl Cluster {
+    pub fn new() -> Self {
+        Self::with_mtu(1500)
+    }
+
+    pub fn with_mtu(mtu: u16) -> Self {
+        let network = Network::new();
+        let outside = network.host("192.0.2.1/24");
+        let (mut a, mut b) = (Node::new(&network, 0, mtu), Node::new(&network, 1, mtu));
+        a.host.block_on(a.mesh.set_peer(id(1), b.peer.clone())).unwrap();
+        b.host.block_on(b.mesh.set_peer(id(0), a.peer.clone())).unwrap();
+        Self { a, b, outside, network }
+    }
+}
+
+pub struct Node {
+    pub host: Host,
+    pub pod: Host,
+    pub mesh: Mesh,
+    pub peer: Peer,
+    secret: Secret,
+    mtu: u16,
+}
+
+impl Node {
+    pub fn new(network: &Network, slot: u8, mtu: u16) -> Self {
+        let address = format!("192.0.2.{}", 10 + slot);
+        let host = network.host(&format!("{address}/24"));
+        host.run(&format!("ip link set eth0 mtu {mtu}"));
+        host.run("ip route add default via 192.0.2.1");
+        host.block_on(firewall(Some(Ranges::default())).apply()).unwrap();
+        host.enter(enable_forwarding).unwrap();
+        let secret = Secret::random();
+        let peer = Peer {
+            key: secret.wireguard_key(),
+            endpoint: Some(format!("{address}:{}", ports::WIREGUARD).parse().unwrap()),
+            addresses: Ranges::default().addresses(slot.into()).unwrap(),
+        };
+        let (mesh, pod) = (mesh_up(&host, &secret, &peer, mtu), attach_pod(&host, &peer, mtu));
+        Self { host, pod, mesh, peer, secret, mtu }
+    }
+
+    pub fn another_pod(&self) -> Host {
+        attach_pod(&self.host, &self.peer, self.mtu)
+    }
+
+    /// What a restarted agent does.
+    pub fn take_over_mesh(&mut self) {
+        self.mesh = mesh_up(&self.host, &self.secret, &self.peer, self.mtu);
+    }
+
+    /// Translates as kube-proxy does, in a table of its own. It masquerades, which hides the caller from the target.
+    pub fn add_service(&self, matches: &str, target: &str) {
+        let rule = format!("{matches} meta mark set 1 dnat to {target}");
+        let script = format!(
+            "table ip kube-proxy {{
+                chain arriving {{ type nat hook prerouting priority -100; {rule}; }}
+                chain local {{ type nat hook output priority -100; {rule}; }}
+                chain leaving {{ type nat hook postrouting priority 100; meta mark 1 masquerade; }}
+            }}\n"
+        );
+        feed(self.host.command("nft").args(["-f", "-"]), &script);
+    }
+}
+
+pub fn firewall(ranges: Option<Ranges>) -> Firewall {
+    Firewall { mesh_link: mesh::LINK.into(), ranges, kubernetes_api: false, node_ports: false }
+}
+
+pub fn id(slot: u32) -> NodeId {
+    NodeId(u128::from(slot).to_be_bytes())
+}
+
+fn mesh_up(host: &Host, secret: &Secret, own: &Peer, mtu: u16) -> Mesh {
+    host.block_on(Mesh::up(Backend::Userspace, mesh::LINK, secret, own.addresses, &Ranges::default(), mtu)).unwrap()
+}
+
+/// Runs the real plugins over the list, as containerd does.
+fn attach_pod(host: &Host, own: &Peer, mtu: u16) -> Host {
+    let pod = Host::unplugged();
+    let list: Value = serde_json::from_str(&cni::config(own.addresses.pods, mesh::mtu(mtu))).unwrap();
+    let mut result = Value::Null;
+    for mut plugin in list["plugins"].as_array().unwrap().clone() {
+        (plugin["name"], plugin["cniVersion"]) = (list["name"].clone(), list["cniVersion"].clone());
+        plugin["prevResult"] = result;
+        let mut command = host.command(format!("{CNI_PLUGINS}/{}", plugin["type"].as_str().unwrap()));
+        command.envs([("CNI_COMMAND", "ADD"), ("CNI_IFNAME", "eth0"), ("CNI_PATH", CNI_PLUGINS)]);
+        command.env("CNI_CONTAINERID", pod.id().to_string()).env("CNI_NETNS", format!("/proc/{}/ns/net", pod.id()));
+        result = serde_json::from_str(&feed(&mut command, &plugin.to_string())).unwrap();
+    }
+    pod
+}
+
+fn feed(command: &mut Command, input: &str) -> String {
+    let mut child = command.stdin(Stdio::piped()).stdout(Stdio::piped()).spawn().unwrap();
+    child.stdin.take().unwrap().write_all(input.as_bytes()).unwrap();
+    let output = child.wait_with_output().unwrap();
+    let printed = String::from_utf8(output.stdout).unwrap();
+    assert!(output.status.success(), "{command:?} failed: {printed}");
+    printed
+}

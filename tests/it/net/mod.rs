@@ -1,0 +1,13 @@
+//! The node's network, with real packets between namespaces.
+
+#[cfg(feature = "agent")]
+mod cluster;
+#[cfg(feature = "agent")]
+mod firewall;
+#[cfg(feature = "agent")]
+mod mesh;
+mod namespaces;
+mod probes;
+mod resolver;
+#[cfg(feature = "agent")]
+mod underlay;
