@@ -97,6 +97,8 @@ fn create_tpm(tools: &Tools, cluster: &Cluster, node: &Node) -> Result<()> {
     fs::create_dir(cluster.node_folder(node).join("tpm"))?;
     let mut setup = in_folder(tools, cluster, &cluster.folder(), "swtpm_setup");
     setup.args(["--tpm2", "--config", "ca/setup.conf", "--tpmstate", &format!("{}/tpm", node.name())]);
+    // Its swtpm would otherwise stay behind if this command is killed.
+    setup.args(["--tpm", "/usr/bin/setpriv --pdeathsig KILL swtpm socket"]);
     // Firmware hashes the whole UKI once for each bank, which is slow under emulation.
     program::output(setup.args(["--create-ek-cert", "--lock-nvram", "--pcr-banks", "sha256"])).map(drop)
 }
