@@ -3,6 +3,7 @@
 mod config;
 mod image;
 mod local;
+mod measure;
 mod output;
 
 use std::path::PathBuf;

@@ -5,4 +5,5 @@
 #[cfg(feature = "agent")]
 mod attestation;
 mod net;
+mod measure;
 mod support;
