@@ -4,6 +4,7 @@
 
 #[cfg(feature = "agent")]
 mod attestation;
-mod net;
 mod measure;
+mod net;
 mod support;
+mod vm;

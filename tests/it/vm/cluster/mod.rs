@@ -1,0 +1,106 @@
+//! One control plane and one worker, booted once and then put through every check.
+
+mod identity;
+mod network;
+mod pods;
+
+use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::process::Command;
+use std::time::{Duration, Instant};
+
+use cairn::local::Node;
+
+use super::lab::{Lab, Running, image, read_text, run};
+
+/// Several times what two emulated nodes take on two cores.
+const UP_TIME: Duration = Duration::from_secs(25 * 60);
+
+macro_rules! checks {
+    ($($check:path),* $(,)?) => { [$((stringify!($check), $check as fn(&TwoNodes))),*] };
+}
+
+#[test]
+#[ignore = "boots two VMs"]
+fn from_power_on_to_an_attested_cluster() {
+    let nodes = TwoNodes::up();
+    pods::deploy(&nodes);
+    let checks = checks![
+        pods::both_nodes_are_ready,
+        pods::logs_exec_and_port_forward_work,
+        pods::the_api_server_verifies_kubelets,
+        pods::a_privileged_pod_is_refused,
+        pods::seccomp_is_on,
+        network::a_service_is_reached_by_name_and_only_through_wireguard,
+        network::the_underlay_is_closed,
+        network::pods_cannot_reach_etcd,
+        identity::live_pcrs_equal_the_predicted,
+        identity::a_second_init_is_refused,
+        identity::there_are_no_bootstrap_tokens,
+    ];
+    // A boot is dear, so one failure does not hide the others.
+    let fails = |(name, check): &(&str, fn(&TwoNodes))| {
+        let started = Instant::now();
+        let failed = catch_unwind(AssertUnwindSafe(|| check(&nodes))).is_err();
+        eprintln!("{name}: {} in {:.0?}", if failed { "FAILED" } else { "ok" }, started.elapsed());
+        failed
+    };
+    let failed: Vec<&str> = checks.into_iter().filter(fails).map(|(name, _)| name).collect();
+    assert!(failed.is_empty(), "these checks failed: {failed:#?}");
+
+    if !nodes.lab.keep {
+        the_power_button_stops_a_node_cleanly(&nodes);
+        down_leaves_nothing(&nodes);
+    }
+}
+
+fn the_power_button_stops_a_node_cleanly(TwoNodes { lab, worker, .. }: &TwoNodes) {
+    let console = lab.cluster().console(worker);
+    let before = read_text(&console).len();
+    run(&mut lab.cairn(&["local", "shutdown", &worker.name()])).text();
+    let last_words = read_text(&console).split_off(before);
+    assert!(last_words.contains("reboot: Power down"), "{last_words}");
+    assert!(!last_words.contains("cairn: error") && !last_words.contains("cairn: cannot"), "{last_words}");
+}
+
+fn down_leaves_nothing(TwoNodes { lab, .. }: &TwoNodes) {
+    assert!(lab.processes().iter().any(|line| line.starts_with("qemu-system")));
+    run(&mut lab.cairn(&["local", "down"])).text();
+    assert_eq!(lab.processes(), [""; 0]);
+    assert!(!lab.workspace.exists(), "left: {:?}", lab.workspace.read_dir().unwrap().collect::<Vec<_>>());
+}
+
+struct TwoNodes {
+    lab: Lab,
+    kubeconfig: String,
+    control_plane: Node,
+    worker: Node,
+}
+
+impl TwoNodes {
+    fn up() -> Self {
+        let lab = Lab::new_or_kept();
+        let up = Running::start(lab.cairn(&["local", "up", "--image"]).arg(image())).finish(UP_TIME);
+        eprintln!("{}", up.stderr);
+        let result = up.json();
+        let [control_plane, worker] = lab.cluster().plan.nodes[..] else { panic!("not two nodes: {result}") };
+        assert_eq!([&result["nodes"][0]["name"], &result["nodes"][1]["name"]], ["control-plane-1", "worker-1"]);
+        Self { kubeconfig: result["kubeconfig"].as_str().unwrap().into(), lab, control_plane, worker }
+    }
+
+    fn kubectl(&self, arguments: &[&str]) -> Command {
+        let mut command = Command::new("kubectl");
+        command.args(["--kubeconfig", &self.kubeconfig, "--cache-dir"]).arg(self.lab.scratch.path().join("kubectl"));
+        command.args(arguments);
+        command
+    }
+
+    #[track_caller]
+    fn get(&self, arguments: &[&str]) -> serde_json::Value {
+        run(self.kubectl(&["get", "--output=json"]).args(arguments)).json()
+    }
+
+    /// Runs a shell command in one of the pods of [`pods::deploy`].
+    fn exec(&self, pod: &str, script: &str) -> super::lab::Finished {
+        run(&mut self.kubectl(&["exec", pod, "--", "/bin/sh", "-c", script]))
+    }
+}

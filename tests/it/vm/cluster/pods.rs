@@ -1,0 +1,117 @@
+//! The test's workload, and what Kubernetes does with it.
+
+use std::fs;
+use std::io::{Read, Write};
+use std::net::TcpStream;
+use std::path::PathBuf;
+
+use cairn::host::tools::Tools;
+use cairn::image::oci;
+use cairn::local::Node;
+use serde_json::{Value, json};
+
+use super::TwoNodes;
+use crate::vm::lab::{Finished, Running, STEP_TIME, eventually, run};
+
+/// What the server serves.
+pub const MARKER: &str = "cairn-test-payload-5f0c9be2a7d14e63";
+pub const SERVER_PORT: u16 = 8080;
+pub const NODE_PORT: u16 = 30080;
+const IMAGE: &str = "cairn.invalid/busybox:1";
+const APPLETS: [&str; 7] = ["sh", "echo", "grep", "httpd", "nc", "sleep", "wget"];
+
+pub fn busybox() -> PathBuf {
+    Tools::ensure(&|_| ()).unwrap().path("usr/bin/busybox")
+}
+
+/// Runs the pod `server` on the control plane, behind the Service `web`, and the pod `client` on the worker.
+pub fn deploy(nodes: &TwoNodes) {
+    let image = oci::Image::new(IMAGE, &["/bin/sh"]).env("PATH=/bin");
+    let image = image.file("bin/busybox", fs::read(busybox()).unwrap(), 0o755).file("www/index.html", MARKER, 0o644);
+    let image = APPLETS.iter().fold(image, |image, applet| image.symlink(&format!("bin/{applet}"), "busybox"));
+    let archive = nodes.lab.scratch.path().join("busybox.tar");
+    fs::write(&archive, oci::archive(&[image]).unwrap()).unwrap();
+    run(nodes.lab.cairn(&["local", "load"]).arg(archive)).text();
+
+    let service = json!({
+        "apiVersion": "v1",
+        "kind": "Service",
+        "metadata": { "name": "web" },
+        "spec": {
+            "type": "NodePort",
+            "selector": { "app": "server" },
+            "ports": [{ "port": 80, "targetPort": SERVER_PORT, "nodePort": NODE_PORT }],
+        },
+    });
+    let server = pod("server", &nodes.control_plane, &format!("httpd -f -p {SERVER_PORT} -h /www"));
+    let all = json!({ "apiVersion": "v1", "kind": "List", "items": [service, server, pod("client", &nodes.worker, "sleep 86400")] });
+    // Pods are refused until the namespace has its service account.
+    eventually(|| apply(nodes, &all).result());
+    eventually(|| {
+        run(&mut nodes.kubectl(&["wait", "--for=condition=Ready", "--timeout=30s", "pod/server", "pod/client"]))
+            .result()
+            .map_err(|cause| cause + &run(&mut nodes.kubectl(&["describe", "pods"])).text())
+    });
+}
+
+pub fn both_nodes_are_ready(nodes: &TwoNodes) {
+    let is_ready = |condition: &Value| condition["type"] == "Ready" && condition["status"] == "True";
+    let list = nodes.get(&["nodes"]);
+    let all = list["items"].as_array().unwrap().iter();
+    let ready = all.filter(|node| node["status"]["conditions"].as_array().unwrap().iter().any(is_ready));
+    let names: Vec<&str> = ready.map(|node| node["metadata"]["name"].as_str().unwrap()).collect();
+    assert_eq!(names, [nodes.control_plane.name(), nodes.worker.name()]);
+}
+
+pub fn logs_exec_and_port_forward_work(nodes: &TwoNodes) {
+    for pod in ["server", "client"] {
+        assert_eq!(run(&mut nodes.kubectl(&["logs", pod])).text().trim(), format!("{pod} started"));
+        assert_eq!(nodes.exec(pod, "echo $((6 * 7))").text().trim(), "42");
+    }
+    let mut forward = Running::start(&mut nodes.kubectl(&["port-forward", "server", &format!(":{SERVER_PORT}")]));
+    let rest = forward.until_it_says("Forwarding from 127.0.0.1:");
+    let mut stream = TcpStream::connect(("127.0.0.1", rest.split(' ').next().unwrap().parse().unwrap())).unwrap();
+    stream.set_read_timeout(Some(STEP_TIME)).unwrap();
+    stream.write_all(b"GET / HTTP/1.0\r\n\r\n").unwrap();
+    let mut response = String::new();
+    stream.read_to_string(&mut response).unwrap();
+    assert!(response.ends_with(MARKER), "{response}");
+}
+
+pub fn the_api_server_verifies_kubelets(nodes: &TwoNodes) {
+    let pod = nodes.get(&["--namespace=kube-system", "pod", &format!("kube-apiserver-{}", nodes.control_plane.name())]);
+    let command = pod["spec"]["containers"][0]["command"].to_string();
+    assert!(command.contains("\"--kubelet-certificate-authority=/"), "{command}");
+}
+
+pub fn a_privileged_pod_is_refused(nodes: &TwoNodes) {
+    let mut privileged = pod("privileged", &nodes.worker, "sleep 1");
+    privileged["spec"]["containers"][0]["securityContext"] = json!({ "privileged": true });
+    apply(nodes, &privileged).assert_fails(1, "violates PodSecurity \"baseline");
+}
+
+pub fn seccomp_is_on(nodes: &TwoNodes) {
+    // Mode 2 is a filter.
+    assert_eq!(nodes.exec("client", "grep Seccomp: /proc/1/status").text().trim(), "Seccomp:\t2");
+}
+
+fn pod(name: &str, node: &Node, command: &str) -> Value {
+    let command = ["/bin/sh", "-c", &format!("echo {name} started; exec {command}")];
+    json!({
+        "apiVersion": "v1",
+        "kind": "Pod",
+        "metadata": { "name": name, "labels": { "app": name } },
+        "spec": {
+            "nodeName": node.name(),
+            "terminationGracePeriodSeconds": 1,
+            "containers": [{ "name": name, "image": IMAGE, "imagePullPolicy": "Never", "command": command }],
+        },
+    })
+}
+
+fn apply(nodes: &TwoNodes, manifest: &Value) -> Finished {
+    let file = nodes.lab.scratch.path().join("manifest.json");
+    fs::write(&file, manifest.to_string()).unwrap();
+    // Validation would have the emulated API server build its whole OpenAPI document.
+    run(nodes.kubectl(&["apply", "--server-side", "--validate=false", "--filename"]).arg(file))
+}

@@ -1,0 +1,5 @@
+//! Scenarios that boot the image in `$CAIRN_IMAGE`. They are slow, so they run only when asked for.
+
+mod boot;
+mod cluster;
+mod lab;
