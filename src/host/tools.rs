@@ -78,6 +78,13 @@ impl Tools {
     /// It keeps the caller's network and process namespaces, and is killed when the thread that spawned it ends.
     /// The child is bubblewrap: the program is killed with it, and gets no signal sent to it.
     pub fn command(&self, program: impl AsRef<OsStr>, shared_folders: &[&Path]) -> Command {
+        let absolute = |folder: &&Path| std::path::absolute(folder).unwrap_or_else(|_| folder.into());
+        let mounts: Vec<_> = shared_folders.iter().map(absolute).map(|folder| (folder.clone(), folder)).collect();
+        self.command_with_mounts(program, &mounts)
+    }
+
+    /// Like [`Self::command`], but each folder of the host appears at a path of the caller's choice.
+    pub fn command_with_mounts(&self, program: impl AsRef<OsStr>, mounts: &[(PathBuf, PathBuf)]) -> Command {
         let mut command = Command::new("bwrap");
         command.env_clear().env("PATH", "/usr/sbin:/usr/bin:/sbin:/bin").env("LANG", "C.UTF-8").env("HOME", "/tmp");
         command.envs(HOST_VARIABLES.iter().filter_map(|name| Some((name, std::env::var_os(name)?))));
@@ -95,9 +102,8 @@ impl Tools {
         for device in HOST_DEVICES {
             command.args(["--dev-bind-try", device, device]);
         }
-        for folder in shared_folders {
-            let folder = std::path::absolute(folder).unwrap_or_else(|_| folder.into());
-            command.arg("--bind").arg(&folder).arg(&folder);
+        for (on_host, inside) in mounts {
+            command.arg("--bind").arg(on_host).arg(inside);
         }
         command.arg("--").arg(program);
         command

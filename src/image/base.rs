@@ -41,7 +41,9 @@ fn run_mkosi(tools: &Tools, base: &Path) -> Result<()> {
     files::write(&apt.join("sources.list"), sources, files::PUBLIC)?;
     files::write(&apt.join("sources.list.d/mkosi.sources"), "", files::PUBLIC)?;
 
-    program::output(tools.command("mkosi", &[base]).arg("--directory").arg(&folder).arg("build"))?;
+    // mkosi passes its workspace through a shell unquoted, so it gets a path with no surprises.
+    let mut mkosi = tools.command_with_mounts("mkosi", &[(scratch.clone(), "/scratch".into())]);
+    program::output(mkosi.args(["--directory=/scratch/recipe", "build"]))?;
     for entry in fs::read_dir(folder.join("output"))? {
         let entry = entry?;
         fs::rename(entry.path(), base.join(entry.file_name()))?;
