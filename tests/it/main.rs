@@ -4,6 +4,7 @@
 
 #[cfg(feature = "agent")]
 mod attestation;
+mod image_build;
 mod measure;
 mod net;
 mod support;

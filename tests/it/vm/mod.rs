@@ -1,5 +1,6 @@
 //! Scenarios that boot the image in `$CAIRN_IMAGE`. They are slow, so they run only when asked for.
 
 mod boot;
+mod boot_image;
 mod cluster;
 mod lab;
