@@ -65,3 +65,29 @@ impl<'a> Quote<'a> {
         Ok(pcrs)
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+    use proptest::test_runner::RngSeed;
+
+    use super::*;
+
+    proptest! {
+        #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..Default::default() })]
+
+        /// An attester signs what it likes with a key of its own, so the signature does not shield this parser.
+        #[test]
+        fn any_selection_and_tail_are_parsed_or_refused(
+            bitmap in prop::collection::vec(any::<u8>(), 0..40),
+            tail in prop::collection::vec(0..2u8, 0..4),
+        ) {
+            let start = [&TPM_GENERATED.to_be_bytes(), ATTEST_QUOTE.to_be_bytes().as_slice(), &[0; 29]].concat();
+            let attest = [&start, [0, 0, 0, 1, 0, 0x0b, bitmap.len() as u8].as_slice(), &bitmap, &tail].concat();
+            if let Ok(quote) = Quote::parse(&attest) {
+                prop_assert_eq!(quote.selected.len() as u32, bitmap.iter().map(|byte| byte.count_ones()).sum::<u32>());
+                prop_assert!(quote.pcrs(&BTreeMap::new()).is_err());
+            }
+        }
+    }
+}

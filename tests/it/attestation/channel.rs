@@ -59,7 +59,7 @@ async fn refused_evidence_gives_no_channel() {
 #[tokio::test]
 async fn only_a_pristine_node_of_our_owner_gets_through_join() {
     let world = World::new();
-    let (control_plane, mut node) = (world.node(), world.node());
+    let (control_plane, node) = (world.node(), world.node());
     let serving = world.serve_member(&control_plane, Role::ControlPlane);
     let join =
         async |node: &Node| dial_join(&serving.endpoint, &node.attester, world.owner.public(), world.cluster()).await;
@@ -71,8 +71,7 @@ async fn only_a_pristine_node_of_our_owner_gets_through_join() {
     node.tpm.measure_identity(world.identity(&node.key, Role::Worker)).unwrap();
     assert_refused(join(&node).await, "the node is not pristine");
 
-    node.swtpm.power_cycle(&world.image.boot());
-    let node = Node::on(node.swtpm, &World::new().configuration());
+    let node = node.reboot(&world.image.boot(), &World::new().configuration());
     assert_refused(join(&node).await, "names another owner key");
     assert_eq!(serving.refusals.lock().unwrap().len(), 2);
 }

@@ -3,17 +3,19 @@
 use std::convert::Infallible;
 use std::fmt::Debug;
 use std::sync::{Arc, Mutex};
-use std::time::Duration;
+use std::time::{Duration, SystemTime};
 
 use cairn::channel::{self, Attester, Caller, ClusterCa, Credentials, Server, Unreachable};
-use cairn::evidence::{Policy, Refusal};
+use cairn::evidence::{Binding, Evidence, Hello, Policy, Purpose, Refusal, Verdict, Verifier};
 use cairn::host::tpm::Tpm;
 use cairn::model::{ClusterId, ClusterSecrets, Endpoint, Identity, Role, Secret, SigningKey};
 use tonic::body::Body;
 use tonic::transport::Channel;
 use tower::ServiceExt;
 
-use crate::support::tpm::{EkCa, Image, Swtpm};
+use crate::support::tpm::{Boot, EkCa, Image, Swtpm};
+
+pub const BINDING: Binding = Binding { exporter: [1; 32], purpose: Purpose::Attest };
 
 pub struct World {
     pub owner: SigningKey,
@@ -118,6 +120,31 @@ impl Node {
         tpm.measure_configuration(configuration).unwrap();
         let attester = Attester::new(tpm.clone(), key.clone(), Secret::random().wireguard_key());
         Self { key, tpm, attester, swtpm }
+    }
+
+    /// The whole exchange, with no network.
+    pub fn verify(&self, policy: &Policy) -> Result<Verdict, Refusal> {
+        self.verify_changed(policy, |_| {}, |_| {})
+    }
+
+    /// The exchange, with either message changed on its way.
+    pub fn verify_changed(
+        &self,
+        policy: &Policy,
+        change_hello: impl FnOnce(&mut Hello),
+        change_evidence: impl FnOnce(&mut Evidence),
+    ) -> Result<Verdict, Refusal> {
+        let mut hello = self.attester.hello();
+        change_hello(&mut hello);
+        let (verifier, challenge) = Verifier::challenge(policy, BINDING, self.key.public(), &hello, SystemTime::now())?;
+        let mut evidence = self.attester.answer(BINDING, &challenge).unwrap();
+        change_evidence(&mut evidence);
+        verifier.verify(&evidence)
+    }
+
+    pub fn reboot(mut self, boot: &Boot, configuration: &[u8]) -> Self {
+        self.swtpm.power_cycle(boot);
+        Self::on(self.swtpm, configuration)
     }
 }
 

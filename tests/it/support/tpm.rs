@@ -123,10 +123,7 @@ pub fn utf16(text: &str) -> Vec<u8> {
 pub struct Swtpm {
     folder: TempDir,
     process: Child,
-    master: OwnedFd,
-    device: String,
-    /// Keeps the terminal up between clients. When the test dies, swtpm sees it close and exits.
-    _slave: File,
+    terminal: Terminal,
 }
 
 impl Swtpm {
@@ -148,19 +145,16 @@ impl Swtpm {
         let output = setup.output().expect("swtpm_setup is installed");
         assert!(output.status.success(), "{output:?}");
 
-        let master = pty::posix_openpt(OFlag::O_RDWR | OFlag::O_NOCTTY | OFlag::O_CLOEXEC).unwrap();
-        pty::unlockpt(&master).unwrap();
-        let device = pty::ptsname_r(&master).unwrap();
-        let slave = OpenOptions::new().read(true).write(true).custom_flags(nix::libc::O_NOCTTY).open(&device).unwrap();
-        let mut mode = termios::tcgetattr(&slave).unwrap();
-        termios::cfmakeraw(&mut mode);
-        termios::tcsetattr(&slave, termios::SetArg::TCSANOW, &mode).unwrap();
-        let master = OwnedFd::from(master);
-        Self { process: start(folder.path(), &master), folder, master, device, _slave: slave }
+        let terminal = Terminal::new();
+        Self { process: start(folder.path(), &terminal.master), folder, terminal }
     }
 
     pub fn tcti(&self) -> String {
-        format!("device:{}", self.device)
+        self.terminal.tcti()
+    }
+
+    pub fn terminal(&self) -> &Terminal {
+        &self.terminal
     }
 
     pub fn firmware_log(&self) -> PathBuf {
@@ -201,7 +195,7 @@ impl Swtpm {
         if self.run_dir().exists() {
             fs::remove_dir_all(self.run_dir()).unwrap();
         }
-        self.process = start(self.folder.path(), &self.master);
+        self.process = start(self.folder.path(), &self.terminal.master);
         self.play(boot);
     }
 
@@ -227,6 +221,31 @@ impl Swtpm {
 impl Drop for Swtpm {
     fn drop(&mut self) {
         self.stop();
+    }
+}
+
+/// A raw pseudo-terminal that stands for a TPM's device file.
+pub struct Terminal {
+    pub master: OwnedFd,
+    /// Keeps the terminal up between clients. When the test dies, swtpm sees it close and exits.
+    pub slave: File,
+    device: String,
+}
+
+impl Terminal {
+    pub fn new() -> Self {
+        let master = pty::posix_openpt(OFlag::O_RDWR | OFlag::O_NOCTTY | OFlag::O_CLOEXEC).unwrap();
+        pty::unlockpt(&master).unwrap();
+        let device = pty::ptsname_r(&master).unwrap();
+        let slave = OpenOptions::new().read(true).write(true).custom_flags(nix::libc::O_NOCTTY).open(&device).unwrap();
+        let mut mode = termios::tcgetattr(&slave).unwrap();
+        termios::cfmakeraw(&mut mode);
+        termios::tcsetattr(&slave, termios::SetArg::TCSANOW, &mode).unwrap();
+        Self { master: master.into(), slave, device }
+    }
+
+    pub fn tcti(&self) -> String {
+        format!("device:{}", self.device)
     }
 }
 
