@@ -33,6 +33,7 @@ pub enum Dates {
 /// What a valid chain says.
 #[derive(Clone, Copy, Debug)]
 pub struct Certified {
+    #[cfg_attr(not(feature = "agent"), expect(dead_code, reason = "only a server asks"))]
     pub cluster: ClusterId,
     pub principal: Principal,
     pub key: PublicKey,
