@@ -159,6 +159,26 @@ fn a_partition_table_with_odd_entries_is_refused() {
 }
 
 #[test]
+fn a_folder_that_never_ends_is_refused() {
+    let fixture = Fixture::new();
+    let mut disk = fs::read(fixture.disk(&[])).unwrap();
+    let esp = &mut disk[ESP_START as usize..];
+    let word = |bytes: &[u8]| usize::from(u16::from_le_bytes([bytes[0], bytes[1]]));
+    let entry = |name: &[u8], cluster: Option<usize>| {
+        let is_it = |entry: &[u8]| entry.starts_with(name) && cluster.is_none_or(|number| word(&entry[26..]) == number);
+        esp.chunks(32).position(is_it).unwrap() * 32
+    };
+    let cluster = word(&esp[entry(b"LINUX      ", None) + 26..]);
+    let (start, length) = (entry(b".          ", Some(cluster)), 512 * usize::from(esp[13]));
+    // Only deleted entries, in a cluster that follows itself. The table has 12 bits for each.
+    esp[start..start + length].fill(0xe5);
+    let (at, shift) = (512 * word(&esp[14..]) + cluster * 3 / 2, cluster % 2 * 4);
+    let link = word(&esp[at..]) & !(0xfff << shift) | cluster << shift;
+    esp[at..at + 2].copy_from_slice(&link.to_le_bytes()[..2]);
+    assert_invalid(&fixture.write("loop.raw", &disk), "form a loop");
+}
+
+#[test]
 fn damage_never_panics() {
     let fixture = Fixture::new();
     let path = fixture.disk(&["a long name.efi"]);

@@ -41,6 +41,8 @@ pub fn run(workspace: &Path) -> Result<()> {
     pid_file.set_len(0)?;
     writeln!(pid_file, "{}", std::process::id())?;
     nix::unistd::setsid().context("cannot leave the terminal's session")?;
+    // A killed sandbox orphans its program, and the host's init may be slow to reap it.
+    nix::sys::prctl::set_child_subreaper(true)?;
     let tools = Tools::ensure(&|_| ())?;
     let host = namespace::isolate_network()?;
 

@@ -9,6 +9,7 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, bail};
 use nix::sys::signal::{Signal, killpg};
+use nix::sys::wait::{WaitPidFlag, waitpid};
 use nix::unistd::Pid;
 use tokio::io::{AsyncRead, AsyncReadExt};
 use tokio::process::Child;
@@ -21,7 +22,7 @@ use crate::local::console;
 const MAX_LOG_BYTES: usize = 1 << 20;
 /// These programs start in milliseconds, but the host may be very busy.
 const START_TIME: Duration = Duration::from_secs(30);
-const START_POLL: Duration = Duration::from_millis(20);
+const POLL: Duration = Duration::from_millis(20);
 /// A killed process lingers only while the kernel finishes its I/O.
 const END_TIME: Duration = Duration::from_secs(30);
 
@@ -64,7 +65,7 @@ impl Process {
                 self.kill().await;
                 bail!("{name} did not start: {}", console::tail(&log));
             }
-            sleep(START_POLL).await;
+            sleep(POLL).await;
         }
         Ok(self)
     }
@@ -73,13 +74,22 @@ impl Process {
         !matches!(self.child.try_wait(), Ok(None))
     }
 
-    /// Returns when the program in the sandbox is gone too, which the end of its output shows.
+    /// Returns when the program in the sandbox is gone too, and its last output is in the logs.
     pub async fn kill(mut self) {
         // There is an ID only until the child is reaped, so it cannot be another's.
-        if let Some(group) = self.child.id().and_then(|id| i32::try_from(id).ok()) {
+        let group = self.child.id().and_then(|id| i32::try_from(id).ok());
+        if let Some(group) = group {
             let _ = killpg(Pid::from_raw(group), Signal::SIGKILL);
         }
-        let _ = timeout(END_TIME, async { tokio::join!(self.child.wait(), self.recorders.join_all()) }).await;
+        let gone = async {
+            let _ = self.child.wait().await;
+            self.recorders.join_all().await;
+            // A negative ID stands for a group. The call fails once no orphan of it is left.
+            while group.is_some_and(|group| waitpid(Pid::from_raw(-group), Some(WaitPidFlag::WNOHANG)).is_ok()) {
+                sleep(POLL).await;
+            }
+        };
+        let _ = timeout(END_TIME, gone).await;
     }
 }
 

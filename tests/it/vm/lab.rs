@@ -54,15 +54,11 @@ impl Lab {
         cairn_in(&self.workspace, arguments)
     }
 
-    /// A command that runs on the host's files, but on the cluster's bridge.
+    /// A command that runs on the host's files, but on the cluster's bridge. It needs root.
     pub fn on_underlay(&self, program: impl AsRef<Path>) -> Command {
         let supervisor = fs::read_to_string(self.cluster().pid_file()).unwrap();
         let mut command = Command::new("nsenter");
-        command.args(["--target", supervisor.trim(), "--net"]);
-        if !nix::unistd::geteuid().is_root() {
-            command.args(["--user", "--preserve-credentials"]);
-        }
-        command.arg(program.as_ref());
+        command.args(["--target", supervisor.trim(), "--net"]).arg(program.as_ref());
         command
     }
 
