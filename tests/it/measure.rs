@@ -159,6 +159,15 @@ fn a_partition_table_with_odd_entries_is_refused() {
 }
 
 #[test]
+fn a_file_in_a_reserved_cluster_is_refused() {
+    let fixture = Fixture::new();
+    let mut disk = fs::read(fixture.disk(&["a.efi"])).unwrap();
+    let entry = disk.chunks_mut(32).find(|entry| entry.starts_with(b"BOOTX64 EFI")).unwrap();
+    entry[26..28].copy_from_slice(&[1, 0]);
+    assert!(measure(&fixture.write("reserved.raw", &disk)).unwrap_err().is::<Invalid>());
+}
+
+#[test]
 fn a_folder_that_never_ends_is_refused() {
     let fixture = Fixture::new();
     let mut disk = fs::read(fixture.disk(&[])).unwrap();

@@ -111,7 +111,7 @@ fn an_interrupted_up_leaves_no_process() {
         || Some(lab.processes()).filter(|left| !left.is_empty()).map_or(Ok(()), |left| Err(left.join("\n")));
 
     // While the TPM is made, and while the node boots.
-    for program in ["swtpm socket", "qemu-system"] {
+    for program in ["/usr/bin/swtpm_localca", "qemu-system"] {
         up_until(program).signal(Signal::SIGKILL);
         eventually(no_process);
     }
