@@ -95,10 +95,12 @@ fn create_tpm(tools: &Tools, cluster: &Cluster, node: &Node) -> Result<()> {
         files::write(&cluster.folder().join(name), content, files::PUBLIC)?;
     }
     fs::create_dir(cluster.node_folder(node).join("tpm"))?;
-    let mut setup = in_folder(tools, cluster, &cluster.folder(), "swtpm_setup");
+    // swtpm_setup detaches its swtpm, which only the end of a PID namespace kills along with this command.
+    // The shell is that namespace's init, and reaps it.
+    let mut setup = in_folder(tools, cluster, &cluster.folder(), "unshare");
+    setup.args((!nix::unistd::geteuid().is_root()).then_some("--map-current-user"));
+    setup.args(["--pid", "--fork", "--kill-child", "sh", "-c", "swtpm_setup \"$@\"; exit", "sh"]);
     setup.args(["--tpm2", "--config", "ca/setup.conf", "--tpmstate", &format!("{}/tpm", node.name())]);
-    // Its swtpm would otherwise stay behind if this command is killed.
-    setup.args(["--tpm", "/usr/bin/setpriv --pdeathsig KILL swtpm socket"]);
     // Firmware hashes the whole UKI once for each bank, which is slow under emulation.
     program::output(setup.args(["--create-ek-cert", "--lock-nvram", "--pcr-banks", "sha256"])).map(drop)
 }
