@@ -19,7 +19,9 @@ const FOLDER: &str = "local";
 const PLAN: &str = "plan.json";
 const MAX_PLAN_BYTES: usize = 1 << 20;
 /// What `cairn new` and `cairn init` put in a workspace.
-const WORKSPACE_FILES: [&str; 4] = ["cluster.toml", "policy.toml", "secrets", "kubeconfig"];
+const WORKSPACE_FILES: [&str; 5] = ["cluster.toml", "policy.toml", "nodes.toml", "secrets", "kubeconfig"];
+/// They make these too, but a folder that is no workspace may well have its own.
+const COMMON_FILES: [&str; 2] = [".gitignore", "logs"];
 /// Below the ports that Linux gives to outgoing connections, so that they are still free after a restart.
 const PORTS: Range<u16> = 20000..30000;
 
@@ -33,8 +35,8 @@ pub struct Plan {
     pub api_port: u16,
     /// In the order of their admission.
     pub nodes: Vec<Node>,
-    /// Whether `up` ran `cairn new` here. Only then are the workspace's files its to delete.
-    made_workspace_files: bool,
+    /// The workspace's files that did not exist when `up` ran `cairn new`. Only those are its to delete.
+    made_files: Vec<String>,
     made_workspace_folder: bool,
 }
 
@@ -76,7 +78,7 @@ impl Cluster {
             online,
             api_port: free_port(&[])?,
             nodes: Vec::new(),
-            made_workspace_files: false,
+            made_files: Vec::new(),
             made_workspace_folder: !workspace.exists(),
         };
         // Private, because it holds the TPMs' state, the nodes' disks and the supervisor's socket.
@@ -85,6 +87,7 @@ impl Cluster {
             .with_context(|| format!("cannot make the workspace {}", workspace.display()))?;
         let cluster = Self { workspace: workspace.canonicalize()?, plan };
         cluster.save()?;
+        files::write(&cluster.folder().join(".gitignore"), "*\n", files::PUBLIC)?;
         Ok(cluster)
     }
 
@@ -105,7 +108,8 @@ impl Cluster {
     pub(super) fn claim_workspace_files(&mut self) -> Result<()> {
         self.remove_workspace_files()?;
         refuse_existing(&self.workspace, &WORKSPACE_FILES)?;
-        self.plan.made_workspace_files = true;
+        let absent = |name: &&str| self.workspace.join(name).symlink_metadata().is_err();
+        self.plan.made_files = WORKSPACE_FILES.into_iter().chain(COMMON_FILES).filter(absent).map(Into::into).collect();
         self.save()
     }
 
@@ -121,7 +125,8 @@ impl Cluster {
     }
 
     fn remove_workspace_files(&self) -> Result<()> {
-        let mut ours = WORKSPACE_FILES.iter().filter(|_| self.plan.made_workspace_files);
+        let known = WORKSPACE_FILES.iter().chain(&COMMON_FILES);
+        let mut ours = known.filter(|name| self.plan.made_files.iter().any(|made| made == *name));
         ours.try_for_each(|name| remove(&self.workspace.join(name)))
     }
 
@@ -222,12 +227,15 @@ mod tests {
         let folder = tempfile::tempdir().unwrap();
         let workspace = folder.path().join("new");
         let mut cluster = Cluster::create(&workspace, false).unwrap();
+        files::write(&workspace.join("logs/mine"), "", files::PUBLIC).unwrap();
         cluster.claim_workspace_files().unwrap();
-        for name in ["cluster.toml", "secrets/owner.key", "notes.txt"] {
+        for name in ["cluster.toml", "secrets/owner.key", ".gitignore", "notes.txt"] {
             files::write(&workspace.join(name), "", files::PUBLIC).unwrap();
         }
         cluster.delete().unwrap();
-        assert_eq!(entries(&workspace), ["notes.txt"]);
+        let mut left = entries(&workspace);
+        left.sort();
+        assert_eq!(left, ["logs", "notes.txt"]);
     }
 
     #[test]
