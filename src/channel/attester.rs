@@ -1,13 +1,14 @@
 //! The node's side of the exchange.
 
 use std::sync::Arc;
+use std::time::SystemTime;
 
 use anyhow::Result;
 
 use super::exchange::{Decision, Reply, SMALL_FRAME, Stream, receive, send};
-use crate::evidence::{Binding, Challenge, Evidence, Hello, refuse};
+use crate::evidence::{Binding, Challenge, Evidence, Hello, Policy, Purpose, Verdict, Verifier, refuse};
 use crate::host::tpm::Tpm;
-use crate::model::{AgentEvent, Identity, NodeKeys, SigningKey, WireguardKey, text};
+use crate::model::{AgentEvent, Identity, NodeKeys, Secret, SigningKey, WireguardKey, text};
 
 /// Gives evidence for one node's keys.
 #[derive(Clone)]
@@ -45,6 +46,14 @@ impl Attester {
             firmware_log: quoted.firmware_log,
             agent_log: quoted.events.iter().map(AgentEvent::encode).collect(),
         })
+    }
+
+    /// Blocks on the TPM. Judges this node as a verifier would, with evidence that never leaves it.
+    pub fn judge_self(&self, policy: &Policy) -> Result<Verdict> {
+        let binding = Binding { exporter: *Secret::random().expose(), purpose: Purpose::Attest };
+        let (verifier, challenge) =
+            Verifier::challenge(policy, binding, self.keys.identity, &self.hello(), SystemTime::now())?;
+        Ok(verifier.verify(&self.answer(binding, &challenge)?)?)
     }
 
     /// Runs the exchange until the verifier accepts. What `turn` yields is held while the TPM works.

@@ -1,5 +1,6 @@
 //! Attested and mutual TLS on the agent's port, and the certificates behind them.
 
+pub mod api;
 mod caller;
 mod certificates;
 mod client;

@@ -4,7 +4,8 @@ use rustls_pki_types::CertificateDer;
 use rustls_pki_types::pem::PemObject;
 use serde::{Deserialize, Serialize};
 
-use crate::model::{Digest, ImageMeasurements, Invalid, MachineId, text};
+use super::Refusal;
+use crate::model::{Digest, ImageMeasurements, Invalid, MachineId, Role, text};
 
 /// The default is empty, and accepts nothing.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -136,6 +137,15 @@ fn known_version<'de, D: serde::Deserializer<'de>>(deserializer: D) -> Result<u3
             "the policy has version {other}, and this release reads version {}; use the release that wrote it",
             Policy::VERSION
         ))),
+    }
+}
+
+impl AcceptedImage {
+    pub fn check_role(&self, role: Role) -> Result<(), Refusal> {
+        if role == Role::ControlPlane && !self.control_plane {
+            return Err(Refusal(format!("the policy does not let the image {:?} be a control plane", self.name)));
+        }
+        Ok(())
     }
 }
 

@@ -15,6 +15,7 @@ pub struct Components {
     /// Such as `v1.34.3`.
     pub version: String,
     /// By the name of the program, such as `kube-apiserver`.
+    #[serde(default)]
     pub components: BTreeMap<String, Digest>,
 }
 

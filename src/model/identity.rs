@@ -48,6 +48,17 @@ pub enum Assurance {
     Tpm,
 }
 
+impl FromStr for Assurance {
+    type Err = Invalid;
+
+    fn from_str(text: &str) -> Result<Self, Invalid> {
+        match text {
+            "tpm" => Ok(Self::Tpm),
+            _ => Err(Invalid(format!("{text:.80?} is not an assurance level that this version knows"))),
+        }
+    }
+}
+
 impl fmt::Display for Assurance {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.pad(match self {

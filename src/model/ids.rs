@@ -109,7 +109,20 @@ impl PublicKey {
     }
 
     pub fn node_id(&self) -> NodeId {
-        let digest = Digest::of_parts("cairn node id", &[&self.0]);
-        NodeId(std::array::from_fn(|i| digest.0[i]))
+        NodeId::derive("cairn node id", &self.0)
+    }
+}
+
+impl WireguardKey {
+    /// The ID of a mesh peer that is not a node, and so has no other key.
+    pub fn peer_id(&self) -> NodeId {
+        NodeId::derive("cairn peer id", &self.0)
+    }
+}
+
+impl NodeId {
+    fn derive(label: &str, key: &[u8]) -> Self {
+        let digest = Digest::of_parts(label, &[key]);
+        Self(std::array::from_fn(|i| digest.0[i]))
     }
 }

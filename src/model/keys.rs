@@ -10,7 +10,7 @@ use serde::{Deserialize, Serialize};
 use sha2::Sha256;
 use zeroize::Zeroizing;
 
-use super::{ClusterId, Digest, Invalid, NodeId, PublicKey, Salt, WireguardKey, text};
+use super::{ClusterId, Digest, Invalid, PublicKey, Salt, WireguardKey, text};
 
 /// 32 secret bytes, wiped on drop. It has no `Display`, and its `Debug` shows nothing.
 #[derive(Clone)]
@@ -134,21 +134,17 @@ impl ClusterSecrets {
     }
 
     pub fn cluster_id(&self) -> ClusterId {
-        ClusterId(*self.derive("cluster id", &[]).expose())
+        ClusterId(*self.derive("cluster id").expose())
     }
 
     /// Derived, so that the owner can certify it without asking a node for it.
     pub fn ca_key(&self) -> SigningKey {
-        SigningKey(self.derive("cluster ca", &[]))
-    }
-
-    pub fn disk_key(&self, node: NodeId) -> Secret {
-        self.derive("disk key", &node.0)
+        SigningKey(self.derive("cluster ca"))
     }
 
     #[expect(clippy::expect_used, reason = "HKDF refuses only outputs of more than 255 blocks")]
-    fn derive(&self, purpose: &str, subject: &[u8]) -> Secret {
-        let info = [b"cairn ", purpose.as_bytes(), b"\0", &Self::EPOCH.to_be_bytes(), subject];
+    fn derive(&self, purpose: &str) -> Secret {
+        let info = [b"cairn ", purpose.as_bytes(), b"\0", &Self::EPOCH.to_be_bytes()];
         let mut key = Zeroizing::new([0; 32]);
         Hkdf::<Sha256>::new(Some(&self.salt.0), self.master.expose())
             .expand_multi_info(&info, key.as_mut())
@@ -162,16 +158,10 @@ mod tests {
     use super::*;
 
     #[test]
-    fn derived_keys_differ_by_purpose_subject_and_salt() {
+    fn derived_keys_differ_by_purpose_and_salt() {
         let secrets = ClusterSecrets::random();
         let resalted = ClusterSecrets { salt: Salt([1; 32]), ..secrets.clone() };
-        let keys = [
-            secrets.cluster_id().0,
-            resalted.cluster_id().0,
-            *secrets.ca_key().0.expose(),
-            *secrets.disk_key(NodeId([1; 16])).expose(),
-            *secrets.disk_key(NodeId([2; 16])).expose(),
-        ];
+        let keys = [secrets.cluster_id().0, resalted.cluster_id().0, *secrets.ca_key().0.expose()];
         assert_eq!(std::collections::BTreeSet::from(keys).len(), keys.len());
     }
 

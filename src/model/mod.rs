@@ -1,5 +1,6 @@
 //! Checked names, IDs, configuration, records and key derivation. No I/O.
 
+mod approval;
 mod components;
 mod endpoint;
 mod identity;
@@ -10,8 +11,11 @@ mod names;
 mod node_config;
 pub mod ports;
 mod ranges;
+mod record;
+mod spec;
 pub mod text;
 
+pub use approval::Approval;
 pub use components::Components;
 pub use endpoint::{Endpoint, Host};
 pub use identity::{AgentEvent, Assurance, Identity, NodeKeys, Role};
@@ -21,6 +25,8 @@ pub use measurements::ImageMeasurements;
 pub use names::{ClusterName, NodeName};
 pub use node_config::{JoinConfig, NodeConfig, StaticNetwork};
 pub use ranges::{Addresses, Ranges};
+pub use record::{Applicant, Attempt, Node, NodeStatus, Outcome, Phase, Record};
+pub use spec::{ClusterFile, ClusterSpec};
 
 /// Input that is wrong as given. The text names the cause and, where there is one, the next step.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]

@@ -6,6 +6,8 @@ pub const WIREGUARD: u16 = 51820;
 pub const KUBERNETES_API: u16 = 6443;
 /// On loopback: the agent's balancer over the API servers.
 pub const API_BALANCER: u16 = 7445;
+/// On a control plane's loopback: the agent's authorizer for the API server.
+pub const AUTHORIZER: u16 = 7446;
 pub const ETCD_CLIENT: u16 = 2379;
 pub const ETCD_PEER: u16 = 2380;
 pub const ETCD_METRICS: u16 = 2381;

@@ -82,6 +82,11 @@ impl Ranges {
         })
     }
 
+    /// Whether `address` belongs to the mesh, a pod or a service.
+    pub fn contains(&self, address: Ipv4Addr) -> bool {
+        self.named().iter().any(|(_, range)| range.contains(&address))
+    }
+
     /// The address of the cluster's DNS service.
     pub fn dns(&self) -> Ipv4Addr {
         nth(self.services, 10)

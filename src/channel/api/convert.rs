@@ -1,0 +1,198 @@
+//! Between messages and the model. Towards the model, every field is checked.
+
+use super::{self as api, field, fields, missing, required};
+use crate::evidence::Policy;
+use crate::model::{
+    Addresses, Approval, Attempt, ClusterSecrets, ClusterSpec, Components, Invalid, Node, NodeStatus, Outcome, Phase,
+    Ranges, Record, Role,
+};
+
+impl From<Role> for api::Role {
+    fn from(role: Role) -> Self {
+        match role {
+            Role::ControlPlane => Self::ControlPlane,
+            Role::Worker => Self::Worker,
+        }
+    }
+}
+
+impl TryFrom<api::Role> for Role {
+    type Error = Invalid;
+
+    fn try_from(role: api::Role) -> Result<Self, Invalid> {
+        match role {
+            api::Role::ControlPlane => Ok(Self::ControlPlane),
+            api::Role::Worker => Ok(Self::Worker),
+            api::Role::Vpn | api::Role::Unspecified => Err(Invalid("the role must be worker or control plane".into())),
+        }
+    }
+}
+
+impl From<&Approval> for api::Approval {
+    fn from(approval: &Approval) -> Self {
+        Self { role: api::Role::from(approval.role).into(), signature: approval.signature.clone() }
+    }
+}
+
+impl TryFrom<api::Approval> for Approval {
+    type Error = Invalid;
+
+    fn try_from(approval: api::Approval) -> Result<Self, Invalid> {
+        Ok(Self { role: approval.role().try_into()?, signature: approval.signature })
+    }
+}
+
+impl From<&ClusterSpec> for api::ClusterSpec {
+    fn from(spec: &ClusterSpec) -> Self {
+        let components = spec.kubernetes.components.iter();
+        Self {
+            name: spec.name.to_string(),
+            endpoint: spec.endpoint.to_string(),
+            api_server_sans: spec.api_server_sans.iter().map(ToString::to_string).collect(),
+            mesh_range: spec.ranges.mesh.to_string(),
+            pod_range: spec.ranges.pods.to_string(),
+            service_range: spec.ranges.services.to_string(),
+            conformance: spec.conformance,
+            kubernetes_version: spec.kubernetes.version.clone(),
+            components: components.map(|(name, digest)| (name.clone(), digest.to_string())).collect(),
+        }
+    }
+}
+
+impl TryFrom<api::ClusterSpec> for ClusterSpec {
+    type Error = Invalid;
+
+    fn try_from(spec: api::ClusterSpec) -> Result<Self, Invalid> {
+        let components = spec.components.into_iter().map(|(name, digest)| Ok((name, field("components", &digest)?)));
+        let spec = Self {
+            name: field("name", &spec.name)?,
+            endpoint: field("endpoint", &spec.endpoint)?,
+            api_server_sans: fields("api_server_sans", &spec.api_server_sans)?,
+            conformance: spec.conformance,
+            ranges: Ranges {
+                mesh: field("mesh_range", &spec.mesh_range)?,
+                pods: field("pod_range", &spec.pod_range)?,
+                services: field("service_range", &spec.service_range)?,
+            },
+            kubernetes: Components {
+                version: field("kubernetes_version", &spec.kubernetes_version)?,
+                components: components.collect::<Result<_, Invalid>>()?,
+            },
+        };
+        spec.check()?;
+        Ok(spec)
+    }
+}
+
+impl From<NodeStatus> for api::NodeStatus {
+    fn from(status: NodeStatus) -> Self {
+        Self { external_address: status.address.to_string(), api_ready: status.api_ready }
+    }
+}
+
+impl TryFrom<api::NodeStatus> for NodeStatus {
+    type Error = Invalid;
+
+    fn try_from(status: api::NodeStatus) -> Result<Self, Invalid> {
+        Ok(Self { address: field("external_address", &status.external_address)?, api_ready: status.api_ready })
+    }
+}
+
+impl From<&Record> for api::NodeRecord {
+    fn from(record: &Record) -> Self {
+        let (phase, deadline) = match record.phase {
+            Phase::Joining { deadline } => (api::Phase::Joining, deadline),
+            Phase::Member => (api::Phase::Member, 0),
+            Phase::Leaving => (api::Phase::Leaving, 0),
+        };
+        Self {
+            id: record.id.to_string(),
+            name: record.name.to_string(),
+            role: record.role().map_or(api::Role::Vpn, Into::into).into(),
+            phase: phase.into(),
+            deadline,
+            healthy: record.healthy,
+            wireguard_key: record.wireguard.to_string(),
+            mesh_address: record.addresses.mesh.to_string(),
+            pod_range: record.addresses.pods.to_string(),
+            status: record.status().map(Into::into),
+            provenance: record.node.as_ref().map(|node| api::Provenance {
+                machine: node.machine.to_string(),
+                assurance: node.assurance.to_string(),
+                image: node.image.clone(),
+                components: node.components.to_string(),
+            }),
+        }
+    }
+}
+
+impl TryFrom<api::NodeRecord> for Record {
+    type Error = Invalid;
+
+    fn try_from(record: api::NodeRecord) -> Result<Self, Invalid> {
+        let phase = match record.phase() {
+            api::Phase::Joining => Phase::Joining { deadline: record.deadline },
+            api::Phase::Member => Phase::Member,
+            api::Phase::Leaving => Phase::Leaving,
+            api::Phase::Unspecified => return Err(missing("phase")),
+        };
+        let node = match (record.role(), record.provenance) {
+            (api::Role::Vpn, _) => None,
+            (_, None) => return Err(missing("provenance")),
+            (role, Some(provenance)) => Some(Node {
+                role: role.try_into()?,
+                machine: field("machine", &provenance.machine)?,
+                assurance: field("assurance", &provenance.assurance)?,
+                image: provenance.image,
+                components: field("components", &provenance.components)?,
+                status: required("status", record.status)?,
+            }),
+        };
+        Ok(Self {
+            id: field("id", &record.id)?,
+            name: field("name", &record.name)?,
+            wireguard: field("wireguard_key", &record.wireguard_key)?,
+            addresses: Addresses {
+                mesh: field("mesh_address", &record.mesh_address)?,
+                pods: field("pod_range", &record.pod_range)?,
+            },
+            phase,
+            healthy: record.healthy,
+            node,
+        })
+    }
+}
+
+impl From<&Attempt> for api::JoinAttempt {
+    fn from(attempt: &Attempt) -> Self {
+        let mut message = Self { address: attempt.address.to_string(), time: attempt.time, ..Self::default() };
+        if let Some(applicant) = &attempt.applicant {
+            message.node_id = applicant.id.to_string();
+            message.name = applicant.name.to_string();
+            message.machine = applicant.machine.to_string();
+        }
+        match &attempt.outcome {
+            Outcome::Waiting => {}
+            Outcome::Approved => message.approved = true,
+            Outcome::Refused(reason) => message.refusal.clone_from(reason),
+        }
+        message
+    }
+}
+
+impl api::ClusterSecrets {
+    pub fn new(secrets: &ClusterSecrets, ca_certificate: Vec<u8>, policy: &Policy) -> Self {
+        Self {
+            master_secret: secrets.master.expose().to_vec(),
+            measurement_salt: secrets.salt.0.to_vec(),
+            ca_certificate,
+            policy: policy.to_toml(),
+        }
+    }
+}
+
+impl api::NodeRecord {
+    pub fn check_all(records: Vec<Self>) -> Result<Vec<Record>, Invalid> {
+        records.into_iter().map(Record::try_from).collect()
+    }
+}

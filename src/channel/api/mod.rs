@@ -1,0 +1,74 @@
+//! The gRPC API of `proto/`, and the checks that turn its messages into the model's types.
+
+mod convert;
+
+use std::error::Error;
+use std::fmt::{self, Display};
+use std::str::FromStr;
+
+use tonic::{Code, Status};
+
+use crate::model::Invalid;
+
+#[allow(clippy::large_enum_variant)]
+mod generated {
+    tonic::include_proto!("cairn.v1");
+}
+pub use generated::*;
+
+/// The API's file descriptors, for reflection.
+pub const DESCRIPTORS: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/descriptors.bin"));
+
+/// The largest reply that a client takes: the whole registry of a full cluster fits several times.
+pub const MAX_REPLY_BYTES: usize = 32 << 20;
+
+/// Parses a text field, and names it in the error.
+pub fn field<T: FromStr<Err: Display>>(name: &str, text: &str) -> Result<T, Invalid> {
+    if text.is_empty() {
+        return Err(missing(name));
+    }
+    text.parse().map_err(|error| Invalid(format!("{name}: {error}")))
+}
+
+pub fn fields<T: FromStr<Err: Display>>(name: &str, texts: &[String]) -> Result<Vec<T>, Invalid> {
+    texts.iter().map(|text| field(name, text)).collect()
+}
+
+/// Checks a message field that must be there.
+pub fn required<M, T: TryFrom<M, Error = Invalid>>(name: &str, message: Option<M>) -> Result<T, Invalid> {
+    message.ok_or_else(|| missing(name))?.try_into()
+}
+
+pub fn missing(name: &str) -> Invalid {
+    Invalid(format!("the field {name} is missing"))
+}
+
+/// A status in the words of its sender. Its own `Display` is made for programmers.
+pub fn explain(status: &Status) -> String {
+    match status.message() {
+        "" => status.code().description().to_owned(),
+        message => message.to_owned(),
+    }
+}
+
+/// Whether the same call may work later or elsewhere. A broken connection shows as one of several codes.
+pub fn is_transient(status: &Status) -> bool {
+    matches!(status.code(), Code::Unavailable | Code::Unknown | Code::Cancelled) || status.source().is_some()
+}
+
+impl From<Invalid> for Status {
+    fn from(error: Invalid) -> Self {
+        Self::invalid_argument(error.0)
+    }
+}
+
+macro_rules! opaque_debug {
+    ($($name:ident),*) => {$(
+        impl fmt::Debug for $name {
+            fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+                f.write_str(stringify!($name))
+            }
+        }
+    )*};
+}
+opaque_debug!(ClusterSecrets, KubernetesPki, Authority, InitResult);

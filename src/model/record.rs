@@ -1,0 +1,98 @@
+//! What the registry knows of a node, and of a machine that wants to be one.
+
+use std::net::IpAddr;
+
+use serde::{Deserialize, Serialize};
+
+use super::{Addresses, Assurance, Digest, MachineId, NodeId, NodeName, Role, WireguardKey};
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Record {
+    pub id: NodeId,
+    pub name: NodeName,
+    pub wireguard: WireguardKey,
+    pub addresses: Addresses,
+    pub phase: Phase,
+    /// Whether its heartbeats arrive. Only the leader sets it.
+    pub healthy: bool,
+    /// An operator's machine on the mesh has none.
+    pub node: Option<Node>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum Phase {
+    /// The deadline is in Unix seconds.
+    Joining {
+        deadline: i64,
+    },
+    Member,
+    /// Final: its credentials no longer work, and the leader is clearing it away.
+    Leaving,
+}
+
+/// All but the status is fixed for life.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Node {
+    pub role: Role,
+    pub machine: MachineId,
+    pub assurance: Assurance,
+    /// The image's name in the policy.
+    pub image: String,
+    /// The reference of its Kubernetes components.
+    pub components: Digest,
+    pub status: NodeStatus,
+}
+
+/// What a node says of itself.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct NodeStatus {
+    /// Where other nodes reach its WireGuard and agent ports.
+    pub address: IpAddr,
+    pub api_ready: bool,
+}
+
+impl Record {
+    pub fn role(&self) -> Option<Role> {
+        self.node.as_ref().map(|node| node.role)
+    }
+
+    pub fn status(&self) -> Option<NodeStatus> {
+        self.node.as_ref().map(|node| node.status)
+    }
+
+    pub fn is_control_plane(&self) -> bool {
+        self.role() == Some(Role::ControlPlane)
+    }
+
+    /// Whether its credentials work.
+    pub fn is_live(&self) -> bool {
+        self.phase != Phase::Leaving
+    }
+}
+
+/// A machine that asked to join and is not in.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Attempt {
+    pub address: IpAddr,
+    /// Unix seconds.
+    pub time: i64,
+    /// Unknown where the evidence was refused.
+    pub applicant: Option<Applicant>,
+    pub outcome: Outcome,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Applicant {
+    pub id: NodeId,
+    pub name: NodeName,
+    pub machine: MachineId,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum Outcome {
+    Waiting,
+    Approved,
+    Refused(String),
+}

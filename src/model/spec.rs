@@ -1,0 +1,63 @@
+//! What the owner decides about a cluster: the content of `cluster.toml`.
+
+use serde::{Deserialize, Serialize};
+
+use super::{ClusterName, Components, Endpoint, Host, Invalid, Ranges, text};
+
+/// A cluster as Init takes it, with nothing left open.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct ClusterSpec {
+    pub name: ClusterName,
+    /// The Kubernetes API, as the owner reaches it.
+    pub endpoint: Endpoint,
+    pub api_server_sans: Vec<Host>,
+    /// Lifts Pod Security `baseline`, the default seccomp profile and the block on NodePorts.
+    pub conformance: bool,
+    pub ranges: Ranges,
+    pub kubernetes: Components,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct ClusterFile {
+    pub name: ClusterName,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub endpoint: Option<Endpoint>,
+    #[serde(default)]
+    pub api_server_sans: Vec<Host>,
+    #[serde(default)]
+    pub conformance: bool,
+    #[serde(default)]
+    pub ranges: Ranges,
+    pub kubernetes: Components,
+}
+
+impl ClusterSpec {
+    const MAX_SANS: usize = 100;
+
+    pub fn check(&self) -> Result<(), Invalid> {
+        check(&self.api_server_sans, &self.ranges)
+    }
+}
+
+impl ClusterFile {
+    pub fn parse(bytes: &[u8]) -> Result<Self, Invalid> {
+        let file: Self = text::parse_toml(bytes)?;
+        check(&file.api_server_sans, &file.ranges)?;
+        Ok(file)
+    }
+
+    /// Where the file names no endpoint, the first control plane is it.
+    pub fn into_spec(self, first_node: &Host) -> ClusterSpec {
+        let Self { name, endpoint, api_server_sans, conformance, ranges, kubernetes } = self;
+        let endpoint = endpoint.unwrap_or_else(|| Endpoint { host: first_node.clone(), port: None });
+        ClusterSpec { name, endpoint, api_server_sans, conformance, ranges, kubernetes }
+    }
+}
+
+fn check(sans: &[Host], ranges: &Ranges) -> Result<(), Invalid> {
+    if sans.len() > ClusterSpec::MAX_SANS {
+        return Err(Invalid(format!("api_server_sans takes at most {} entries", ClusterSpec::MAX_SANS)));
+    }
+    ranges.check()
+}
