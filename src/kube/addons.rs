@@ -1,0 +1,172 @@
+//! What every cluster starts with: kube-proxy, CoreDNS, and Cairn's own rules and resources.
+
+use anyhow::{Context, Result};
+use kube::Client;
+use kube::api::{Api, ApiResource, DynamicObject, GroupVersionKind, Patch, PatchParams};
+use serde_json::{Value, json};
+
+use super::client::ADMIN_GROUP;
+use super::kubelet::{IDENTITY_GROUP_PREFIX, NODES_GROUP};
+use super::{CONTROL_PLANE_ROLE, host_program, joining_node, merged};
+use crate::model::{ClusterSpec, ports};
+
+const NAMESPACE: &str = "kube-system";
+const RBAC: &str = "rbac.authorization.k8s.io/v1";
+/// Above 1023, so that CoreDNS needs no privilege.
+const DNS_PORT: u16 = 1053;
+
+/// `upstream_dns` says whether nodes have a name server. CoreDNS does not start when told to forward to none.
+pub async fn apply(client: &Client, spec: &ClusterSpec, upstream_dns: bool) -> Result<()> {
+    let admins = binding("cairn:admins", "cluster-admin", json!({ "kind": "Group", "name": ADMIN_GROUP }));
+    // Last, since no node gets a ticket before this resource exists.
+    let gate = vec![joining_node::definition()];
+    for manifest in [vec![admins], own_address_policy(), kube_proxy(spec), coredns(spec, upstream_dns), gate].concat() {
+        let object: DynamicObject = serde_json::from_value(manifest)?;
+        let kind = GroupVersionKind::try_from(object.types.as_ref().context("a manifest has no kind")?)?;
+        let resource = ApiResource::from_gvk(&kind);
+        let api = match &object.metadata.namespace {
+            Some(namespace) => Api::<DynamicObject>::namespaced_with(client.clone(), namespace, &resource),
+            None => Api::all_with(client.clone(), &resource),
+        };
+        let name = object.metadata.name.as_deref().unwrap_or_default();
+        api.patch(name, &PatchParams::apply("cairn").force().validation_strict(), &Patch::Apply(&object))
+            .await
+            .with_context(|| format!("cannot apply the {} {name}", kind.kind))?;
+    }
+    Ok(())
+}
+
+/// The API server dials whatever address a Node states, so a kubelet may state only the one in its certificate.
+fn own_address_policy() -> Vec<Value> {
+    const GROUP: &str = "admissionregistration.k8s.io/v1";
+    const NAME: &str = "cairn-own-address";
+    let own = format!(
+        "request.userInfo.groups.exists(g, g.startsWith('{IDENTITY_GROUP_PREFIX}') && g.split(':')[3] == a.address)"
+    );
+    let all_own = format!(
+        "!has(object.status) || !has(object.status.addresses) || object.status.addresses.all(a, \
+         a.type == 'Hostname' ? a.address == object.metadata.name : a.type == 'InternalIP' && {own})"
+    );
+    let policy = json!({ "spec": {
+        "failurePolicy": "Fail",
+        "matchConstraints": { "resourceRules": [{
+            "apiGroups": [""],
+            "apiVersions": ["v1"],
+            "operations": ["CREATE", "UPDATE"],
+            "resources": ["nodes", "nodes/status"],
+        }] },
+        "matchConditions": [{ "name": "kubelets", "expression": format!("'{NODES_GROUP}' in request.userInfo.groups") }],
+        "validations": [{ "expression": all_own, "message": "a node may state only its own name and mesh address" }],
+    } });
+    let binding = json!({ "spec": { "policyName": NAME, "validationActions": ["Deny"] } });
+    vec![
+        object(GROUP, "ValidatingAdmissionPolicy", NAME, policy),
+        object(GROUP, "ValidatingAdmissionPolicyBinding", NAME, binding),
+    ]
+}
+
+fn kube_proxy(spec: &ClusterSpec) -> Vec<Value> {
+    const NAME: &str = "kube-proxy";
+    let node_port_addresses = if spec.conformance { "0.0.0.0/0".into() } else { spec.ranges.mesh.to_string() };
+    let pod = json!({
+        "hostNetwork": true,
+        "priorityClassName": "system-node-critical",
+        "containers": [{
+            "command": [
+                NAME,
+                "--proxy-mode=nftables",
+                "--hostname-override=$(NODE_NAME)",
+                format!("--cluster-cidr={}", spec.ranges.pods),
+                format!("--nodeport-addresses={node_port_addresses}"),
+            ],
+            "env": [
+                { "name": "NODE_NAME", "valueFrom": { "fieldRef": { "fieldPath": "spec.nodeName" } } },
+                // The API's service address works only once kube-proxy does.
+                { "name": "KUBERNETES_SERVICE_HOST", "value": "127.0.0.1" },
+                { "name": "KUBERNETES_SERVICE_PORT", "value": ports::API_BALANCER.to_string() },
+            ],
+            "securityContext": { "privileged": true },
+        }],
+    });
+    daemon(NAME, NAME, "system:node-proxier", pod)
+}
+
+/// It runs on the control planes, so that a worker that was taken over cannot answer for the cluster.
+fn coredns(spec: &ClusterSpec, upstream: bool) -> Vec<Value> {
+    const NAME: &str = "coredns";
+    const APP: &str = "kube-dns";
+    const ROLE: &str = "cairn:coredns";
+    let forward = if upstream { "    forward . /etc/resolv.conf\n" } else { "" };
+    let corefile = format!(
+        ".:{DNS_PORT} {{\n    errors\n    health\n    ready\n    kubernetes cluster.local in-addr.arpa ip6.arpa {{\n        \
+         pods insecure\n        fallthrough in-addr.arpa ip6.arpa\n    }}\n{forward}    cache 30\n    reload\n    loadbalance\n}}\n"
+    );
+    let pod = json!({
+        "dnsPolicy": "Default",
+        "nodeSelector": { CONTROL_PLANE_ROLE: "" },
+        "priorityClassName": "system-cluster-critical",
+        "containers": [{
+            "command": [NAME, "-conf", "/etc/coredns/Corefile"],
+            "volumeMounts": [{}, { "name": "config", "mountPath": "/etc/coredns", "readOnly": true }],
+            "resources": { "requests": { "cpu": "100m", "memory": "70Mi" } },
+            "readinessProbe": { "httpGet": { "path": "/ready", "port": 8181 }, "periodSeconds": 5, "timeoutSeconds": 15 },
+            "securityContext": {
+                "allowPrivilegeEscalation": false,
+                "capabilities": { "drop": ["ALL"] },
+                "readOnlyRootFilesystem": true,
+                "runAsUser": 65534,
+            },
+        }],
+        "volumes": [{}, { "name": "config", "configMap": { "name": NAME } }],
+    });
+    let rules = json!({ "rules": [
+        { "apiGroups": [""], "resources": ["endpoints", "namespaces", "pods", "services"], "verbs": ["list", "watch"] },
+        { "apiGroups": ["discovery.k8s.io"], "resources": ["endpointslices"], "verbs": ["list", "watch"] },
+    ] });
+    let port =
+        |name: &str, protocol: &str| json!({ "name": name, "protocol": protocol, "port": 53, "targetPort": DNS_PORT });
+    let service = json!({
+        "metadata": { "labels": { "k8s-app": APP } },
+        "spec": {
+            "clusterIP": spec.ranges.dns(),
+            "selector": { "k8s-app": APP },
+            "ports": [port("dns", "UDP"), port("dns-tcp", "TCP")],
+        },
+    });
+    let parts = vec![
+        object(RBAC, "ClusterRole", ROLE, rules),
+        namespaced("v1", "ConfigMap", NAME, json!({ "data": { "Corefile": corefile } })),
+        namespaced("v1", "Service", APP, service),
+    ];
+    [parts, daemon(NAME, APP, ROLE, pod)].concat()
+}
+
+/// A DaemonSet for one of the host's programs, with a service account that has `role`.
+fn daemon(name: &str, app: &str, role: &str, pod: Value) -> Vec<Value> {
+    let labels = json!({ "k8s-app": app });
+    let common = json!({ "serviceAccountName": name, "tolerations": [{ "operator": "Exists" }] });
+    let pod = merged(merged(host_program(name), common), pod);
+    let set = json!({ "spec": {
+        "selector": { "matchLabels": labels },
+        "template": { "metadata": { "labels": labels }, "spec": pod },
+    } });
+    let account = json!({ "kind": "ServiceAccount", "name": name, "namespace": NAMESPACE });
+    vec![
+        namespaced("v1", "ServiceAccount", name, json!({})),
+        binding(&format!("cairn:{name}"), role, account),
+        namespaced("apps/v1", "DaemonSet", name, set),
+    ]
+}
+
+fn binding(name: &str, role: &str, subject: Value) -> Value {
+    let role = json!({ "apiGroup": "rbac.authorization.k8s.io", "kind": "ClusterRole", "name": role });
+    object(RBAC, "ClusterRoleBinding", name, json!({ "roleRef": role, "subjects": [subject] }))
+}
+
+fn namespaced(api_version: &str, kind: &str, name: &str, body: Value) -> Value {
+    merged(object(api_version, kind, name, body), json!({ "metadata": { "namespace": NAMESPACE } }))
+}
+
+fn object(api_version: &str, kind: &str, name: &str, body: Value) -> Value {
+    merged(json!({ "apiVersion": api_version, "kind": kind, "metadata": { "name": name } }), body)
+}

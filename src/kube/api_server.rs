@@ -1,0 +1,97 @@
+//! What Cairn adds to kubeadm's API server.
+
+use anyhow::Result;
+use serde_json::{Value, json};
+
+use super::kubelet::NODES_GROUP;
+use super::{Paths, client};
+use crate::host::files;
+use crate::model::{ClusterSpec, ports};
+
+const ADMISSION: &str = "admission.json";
+const AUTHORIZATION: &str = "authorization.json";
+const AUTHORIZER_KUBECONFIG: &str = "authorizer.json";
+
+pub fn flags(paths: &Paths) -> Vec<(&'static str, String)> {
+    let file = |name: &str| paths.api_server().join(name).display().to_string();
+    vec![
+        ("admission-control-config-file", file(ADMISSION)),
+        ("authorization-config", file(AUTHORIZATION)),
+        ("enable-admission-plugins", "NodeRestriction".into()),
+        ("enable-bootstrap-token-auth", "false".into()),
+        ("kubelet-certificate-authority", paths.pki("ca.crt").display().to_string()),
+        // The mesh address, which is all that a kubelet's certificate names.
+        ("kubelet-preferred-address-types", "InternalIP".into()),
+        ("profiling", "false".into()),
+    ]
+}
+
+/// Writes the files that the flags name.
+pub fn write_files(paths: &Paths, spec: &ClusterSpec) -> Result<()> {
+    let contents = [
+        (ADMISSION, admission(spec)),
+        (AUTHORIZATION, authorization(paths)),
+        (AUTHORIZER_KUBECONFIG, authorizer_kubeconfig()),
+    ];
+    contents
+        .iter()
+        .try_for_each(|(name, value)| files::write(&paths.api_server().join(name), value.to_string(), files::PUBLIC))
+}
+
+fn admission(spec: &ClusterSpec) -> Value {
+    let level = if spec.conformance { "privileged" } else { "baseline" };
+    json!({
+        "apiVersion": "apiserver.config.k8s.io/v1",
+        "kind": "AdmissionConfiguration",
+        "plugins": [{
+            "name": "PodSecurity",
+            "configuration": {
+                "apiVersion": "pod-security.admission.config.k8s.io/v1",
+                "kind": "PodSecurityConfiguration",
+                "defaults": { "enforce": level, "warn": level },
+                "exemptions": { "namespaces": ["kube-system"] },
+            },
+        }],
+    })
+}
+
+/// Kubernetes cannot revoke a certificate, so the agent is asked about each kubelet's request first.
+fn authorization(paths: &Paths) -> Value {
+    json!({
+        "apiVersion": "apiserver.config.k8s.io/v1",
+        "kind": "AuthorizationConfiguration",
+        "authorizers": [
+            {
+                "type": "Webhook",
+                "name": "cairn",
+                "webhook": {
+                    "timeout": "10s",
+                    // As good as no cache, so that a removal holds at once.
+                    "authorizedTTL": "1ms",
+                    "unauthorizedTTL": "1ms",
+                    "subjectAccessReviewVersion": "v1",
+                    "matchConditionSubjectAccessReviewVersion": "v1",
+                    "failurePolicy": "Deny",
+                    "connectionInfo": {
+                        "type": "KubeConfigFile",
+                        "kubeConfigFile": paths.api_server().join(AUTHORIZER_KUBECONFIG),
+                    },
+                    "matchConditions": [{ "expression": format!("'{NODES_GROUP}' in request.groups") }],
+                },
+            },
+            { "type": "Node", "name": "node" },
+            { "type": "RBAC", "name": "rbac" },
+        ],
+    })
+}
+
+fn authorizer_kubeconfig() -> Value {
+    json!({
+        "apiVersion": "v1",
+        "kind": "Config",
+        "clusters": [{ "name": "cairn", "cluster": { "server": format!("http://{}", client::loopback(ports::AUTHORIZER)) } }],
+        "users": [{ "name": "cairn", "user": {} }],
+        "contexts": [{ "name": "cairn", "context": { "cluster": "cairn", "user": "cairn" } }],
+        "current-context": "cairn",
+    })
+}

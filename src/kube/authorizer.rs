@@ -1,0 +1,66 @@
+//! The API server's first authorizer. It denies kubelets that are no longer in the registry, and allows nothing.
+
+use std::convert::Infallible;
+use std::time::Duration;
+
+use anyhow::{Context, Result, anyhow};
+use http::{Request, Response, StatusCode};
+use http_body_util::{BodyExt, Limited};
+use hyper::body::Incoming;
+use hyper::server::conn::http1;
+use hyper::service::service_fn;
+use hyper_util::rt::TokioIo;
+use k8s_openapi::api::authorization::v1::{SubjectAccessReview, SubjectAccessReviewStatus};
+use tokio::net::TcpListener;
+
+use super::kubelet;
+use crate::model::{NodeId, NodeName};
+
+const MAX_REVIEW_BYTES: usize = 256 << 10;
+/// After a failed accept, such as for want of descriptors.
+const ACCEPT_PAUSE: Duration = Duration::from_millis(100);
+
+/// Serves reviews. `live_name` gives the name of a node whose credentials still work.
+pub async fn serve<F>(listener: TcpListener, live_name: impl Fn(NodeId) -> F + Clone + Send + 'static) -> Infallible
+where
+    F: Future<Output = Option<NodeName>> + Send + 'static,
+{
+    loop {
+        let Ok((stream, _)) = listener.accept().await else {
+            tokio::time::sleep(ACCEPT_PAUSE).await;
+            continue;
+        };
+        let live_name = live_name.clone();
+        let service = service_fn(move |request| {
+            let answer = answer(request, live_name.clone());
+            async move {
+                Ok::<_, Infallible>(answer.await.unwrap_or_else(|error| {
+                    let mut response = Response::new(format!("{error:#}"));
+                    *response.status_mut() = StatusCode::BAD_REQUEST;
+                    response
+                }))
+            }
+        });
+        tokio::spawn(http1::Builder::new().serve_connection(TokioIo::new(stream), service));
+    }
+}
+
+async fn answer<F>(request: Request<Incoming>, live_name: impl Fn(NodeId) -> F) -> Result<Response<String>>
+where
+    F: Future<Output = Option<NodeName>>,
+{
+    let body = Limited::new(request.into_body(), MAX_REVIEW_BYTES).collect().await.map_err(|error| anyhow!(error))?;
+    let mut review: SubjectAccessReview = serde_json::from_slice(&body.to_bytes()).context("not a review")?;
+    let claimed = review.spec.user.as_deref().and_then(|user| user.strip_prefix(kubelet::USER_PREFIX));
+    let registered = match kubelet::node_id(review.spec.groups.as_deref().unwrap_or_default()) {
+        Some(id) => live_name(id).await,
+        None => None,
+    };
+    let denied = registered.is_none_or(|name| Some(name.as_str()) != claimed);
+    review.status = Some(SubjectAccessReviewStatus {
+        denied: Some(denied),
+        reason: denied.then(|| "this node is not in Cairn's registry".into()),
+        ..Default::default()
+    });
+    Ok(Response::builder().header("content-type", "application/json").body(serde_json::to_string(&review)?)?)
+}

@@ -1,0 +1,76 @@
+//! Kubeconfigs, and the agent's own client.
+
+use std::net::Ipv4Addr;
+use std::time::Duration;
+
+use anyhow::{Context, Result};
+use base64::prelude::{BASE64_STANDARD, Engine};
+use kube::Client;
+use kube::config::{Config, KubeConfigOptions, Kubeconfig};
+use serde_json::json;
+use zeroize::Zeroizing;
+
+use super::Paths;
+use super::pki::{Certified, Pki, Subject};
+use crate::model::{ClusterSpec, ports};
+
+/// Bound to `cluster-admin` by an add-on. Unlike `system:masters`, it is subject to authorization.
+pub(super) const ADMIN_GROUP: &str = "cairn:admins";
+
+/// A busy API server may take this long to say that it is ready.
+const PROBE_TIMEOUT: Duration = Duration::from_secs(15);
+
+/// A kubeconfig, as the JSON subset of YAML.
+pub fn kubeconfig(name: &str, endpoint: &str, ca: &str, user: &Certified) -> Zeroizing<String> {
+    let data = |pem: &str| BASE64_STANDARD.encode(pem);
+    let config = json!({
+        "apiVersion": "v1",
+        "kind": "Config",
+        "clusters": [{
+            "name": name,
+            "cluster": { "server": format!("https://{endpoint}"), "certificate-authority-data": data(ca) },
+        }],
+        "users": [{
+            "name": name,
+            "user": { "client-certificate-data": data(&user.certificate), "client-key-data": data(&user.key) },
+        }],
+        "contexts": [{ "name": name, "context": { "cluster": name, "user": name } }],
+        "current-context": name,
+    });
+    format!("{config:#}\n").into()
+}
+
+pub fn owner_kubeconfig(pki: &Pki, spec: &ClusterSpec) -> Result<Zeroizing<String>> {
+    let user = pki.kubernetes.issue(&Subject::client("cairn:owner", ADMIN_GROUP))?;
+    let endpoint = spec.endpoint.or_port(ports::KUBERNETES_API).to_string();
+    Ok(kubeconfig(spec.name.as_str(), &endpoint, pki.kubernetes.certificate(), &user))
+}
+
+pub fn loopback(port: u16) -> String {
+    format!("{}:{port}", Ipv4Addr::LOCALHOST)
+}
+
+/// A client of this control plane's own API server. It connects on first use.
+pub async fn local(pki: &Pki) -> Result<Client> {
+    let user = pki.kubernetes.issue(&Subject::client("cairn:agent", "system:masters"))?;
+    let text = kubeconfig("local", &loopback(ports::KUBERNETES_API), pki.kubernetes.certificate(), &user);
+    from_kubeconfig(text.as_bytes()).await
+}
+
+/// A client with the kubelet's identity.
+pub async fn as_kubelet(paths: &Paths) -> Result<Client> {
+    from_kubeconfig(&Zeroizing::new(std::fs::read(paths.kubelet_kubeconfig())?)).await
+}
+
+async fn from_kubeconfig(text: &[u8]) -> Result<Client> {
+    let config: Kubeconfig = serde_json::from_slice(text)?;
+    Ok(Config::from_custom_kubeconfig(config, &KubeConfigOptions::default()).await?.try_into()?)
+}
+
+pub async fn check_ready(client: &Client) -> Result<()> {
+    let request = http::Request::get("/readyz").body(Vec::new())?;
+    tokio::time::timeout(PROBE_TIMEOUT, client.request_text(request))
+        .await
+        .context("the API server does not answer")??;
+    Ok(())
+}

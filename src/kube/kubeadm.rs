@@ -1,0 +1,171 @@
+//! kubeadm's configuration, and which of its phases run when.
+
+use std::ffi::OsString;
+use std::net::Ipv4Addr;
+
+use anyhow::Result;
+use serde_json::{Value, json};
+
+use super::{Paths, api_server, client, containerd, host_program, kubelet, merged};
+use crate::host::files;
+use crate::model::{ClusterSpec, Record, ports};
+
+const API_VERSION: &str = "kubeadm.k8s.io/v1beta4";
+
+/// One run of kubeadm. The control plane starts in order, since parts that start together crash on each other.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Stage {
+    Etcd,
+    ApiServer,
+    Controllers,
+    /// A worker's only stage.
+    Join,
+}
+
+/// The phases of `kubeadm init`, each with the stage that runs it.
+///
+/// Left out are all that serve bootstrap tokens, the checks that would pull images, and the add-ons.
+const INIT_PHASES: [(&str, Option<Stage>); 20] = [
+    ("preflight", None),
+    ("certs", Some(Stage::Etcd)),
+    ("kubeconfig/admin", Some(Stage::Etcd)),
+    ("kubeconfig/super-admin", Some(Stage::Etcd)),
+    ("kubeconfig/kubelet", None),
+    ("kubeconfig/controller-manager", Some(Stage::Etcd)),
+    ("kubeconfig/scheduler", Some(Stage::Etcd)),
+    ("etcd", Some(Stage::Etcd)),
+    ("control-plane/apiserver", Some(Stage::ApiServer)),
+    ("control-plane/controller-manager", Some(Stage::Controllers)),
+    ("control-plane/scheduler", Some(Stage::Controllers)),
+    ("kubelet-start", Some(Stage::Etcd)),
+    ("wait-control-plane", None),
+    (UPLOAD_CONFIG, Some(Stage::Controllers)),
+    ("upload-certs", None),
+    ("mark-control-plane", Some(Stage::Controllers)),
+    ("bootstrap-token", None),
+    ("kubelet-finalize", None),
+    ("addon", None),
+    ("show-join-command", None),
+];
+const UPLOAD_CONFIG: &str = "upload-config";
+
+/// All that kubeadm is told about one node.
+pub struct Setup<'a> {
+    pub paths: &'a Paths,
+    pub spec: &'a ClusterSpec,
+    pub record: &'a Record,
+    /// The image's, with its leading `v`.
+    pub kubernetes_version: &'a str,
+    pub etcd_version: &'a str,
+    /// Whether this is the cluster's first node.
+    pub founder: bool,
+    /// For a control plane that joins: etcd's `--initial-cluster`.
+    pub etcd_members: Option<String>,
+    /// Under emulation the usual leases and probes expire on a healthy node.
+    pub emulated: bool,
+}
+
+impl Setup<'_> {
+    /// Writes the files for `stage`, and returns kubeadm's arguments.
+    pub fn prepare(&self, stage: Stage) -> Result<Vec<OsString>> {
+        let (documents, mut arguments): (_, Vec<OsString>) = if stage == Stage::Join {
+            // The whole command would ask for a token. This phase is all that a worker needs of it.
+            (vec![self.join()], ["join", "phase", "kubelet-start"].map(Into::into).into())
+        } else {
+            self.write_patches()?;
+            let documents = vec![self.init(), self.cluster(), kubelet::configuration(self.paths, self.spec)];
+            (documents, vec!["init".into(), format!("--skip-phases={}", self.skipped(stage).join(",")).into()])
+        };
+        // JSON is YAML, and keeps every name a string.
+        let text: Vec<String> = documents.iter().map(|document| format!("{document:#}\n")).collect();
+        files::write(&self.paths.kubeadm_config(), text.join("---\n"), files::PUBLIC)?;
+        arguments.extend(["--config".into(), self.paths.kubeadm_config().into()]);
+        Ok(arguments)
+    }
+
+    fn skipped(&self, stage: Stage) -> Vec<&'static str> {
+        let uploaded = |phase: &str| phase == UPLOAD_CONFIG && !self.founder;
+        let skipped = INIT_PHASES.iter().filter(|(phase, runs_in)| *runs_in != Some(stage) || uploaded(phase));
+        skipped.map(|(phase, _)| *phase).collect()
+    }
+
+    fn node(&self, kind: &str) -> Value {
+        json!({
+            "apiVersion": API_VERSION,
+            "kind": kind,
+            "nodeRegistration": { "name": self.record.name, "criSocket": containerd::ENDPOINT },
+            "timeouts": { "kubernetesAPICall": "5m" },
+        })
+    }
+
+    fn join(&self) -> Value {
+        let discovery = json!({ "discovery": { "file": { "kubeConfigPath": self.paths.kubelet_kubeconfig() } } });
+        merged(self.node("JoinConfiguration"), discovery)
+    }
+
+    fn init(&self) -> Value {
+        let settings = json!({
+            "localAPIEndpoint": { "advertiseAddress": self.record.addresses.mesh, "bindPort": ports::KUBERNETES_API },
+            "patches": { "directory": self.paths.patches() },
+        });
+        merged(self.node("InitConfiguration"), settings)
+    }
+
+    fn cluster(&self) -> Value {
+        let spec = self.spec;
+        let sans = spec.api_server_sans.iter().chain([&spec.endpoint.host]).map(ToString::to_string);
+        let mut common = vec![("profiling", "false")];
+        let mut etcd = Vec::new();
+        if self.emulated {
+            common.extend([
+                ("leader-elect-lease-duration", "120s"),
+                ("leader-elect-renew-deadline", "100s"),
+                ("leader-elect-retry-period", "10s"),
+            ]);
+            etcd.extend([("heartbeat-interval", "500"), ("election-timeout", "5000")]);
+        }
+        if let Some(members) = self.etcd_members.as_deref() {
+            etcd.extend([("initial-cluster", members), ("initial-cluster-state", "existing")]);
+        }
+        // The registry allots pod ranges. Kubernetes would allot them a second time.
+        let controllers = [("allocate-node-cidrs", "false"), ("flex-volume-plugin-dir", kubelet::VOLUME_PLUGINS)];
+        let files = self.paths.api_server();
+        json!({
+            "apiVersion": API_VERSION,
+            "kind": "ClusterConfiguration",
+            "clusterName": spec.name,
+            "kubernetesVersion": self.kubernetes_version,
+            "controlPlaneEndpoint": client::loopback(ports::API_BALANCER),
+            "encryptionAlgorithm": "ECDSA-P256",
+            "networking": { "serviceSubnet": spec.ranges.services, "podSubnet": spec.ranges.pods },
+            "apiServer": {
+                "certSANs": sans.chain([Ipv4Addr::LOCALHOST.to_string()]).collect::<Vec<_>>(),
+                "extraArgs": extra_args(&api_server::flags(self.paths)),
+                "extraVolumes": [{ "name": "cairn", "hostPath": files, "mountPath": files, "readOnly": true }],
+            },
+            "controllerManager": { "extraArgs": extra_args(&[common.as_slice(), &controllers].concat()) },
+            "scheduler": { "extraArgs": extra_args(&common) },
+            // kubeadm picks etcd's flags by this tag.
+            "etcd": { "local": { "imageTag": format!("{}-0", self.etcd_version), "extraArgs": extra_args(&etcd) } },
+            "dns": { "disabled": true },
+            "proxy": { "disabled": true },
+        })
+    }
+
+    fn write_patches(&self) -> Result<()> {
+        for name in ["etcd", "kube-apiserver", "kube-controller-manager", "kube-scheduler"] {
+            let mut spec = host_program(name);
+            if self.emulated {
+                let probe = json!({ "failureThreshold": 90 });
+                spec = merged(spec, json!({ "containers": [{ "startupProbe": probe, "livenessProbe": probe }] }));
+            }
+            let file = self.paths.patches().join(format!("{name}+strategic.json"));
+            files::write(&file, json!({ "spec": spec }).to_string(), files::PUBLIC)?;
+        }
+        Ok(())
+    }
+}
+
+fn extra_args(flags: &[(&str, impl AsRef<str>)]) -> Vec<Value> {
+    flags.iter().map(|(name, value)| json!({ "name": name, "value": value.as_ref() })).collect()
+}

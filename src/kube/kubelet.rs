@@ -1,0 +1,109 @@
+//! The kubelet's identity and settings. Its certificates come with the ticket, never from a token or a CSR.
+
+use std::ffi::OsString;
+
+use anyhow::Result;
+use rcgen::{KeyPair, PublicKeyData, SubjectPublicKeyInfo};
+use serde::{Deserialize, Serialize};
+use serde_json::{Value, json};
+use zeroize::Zeroizing;
+
+use super::pki::{Certified, Pki, Subject};
+use super::{CONTROL_PLANE_ROLE, Paths, client, containerd};
+use crate::channel::api;
+use crate::host::files;
+use crate::model::{ClusterSpec, Invalid, NodeId, Record, ports};
+
+pub(super) const NODES_GROUP: &str = "system:nodes";
+pub(super) const USER_PREFIX: &str = "system:node:";
+/// Followed by `ID:ADDRESS`. A name can be used again after a removal; an ID cannot.
+pub(super) const IDENTITY_GROUP_PREFIX: &str = "cairn:node:";
+/// The default is under `/usr`, which cannot be written.
+pub(super) const VOLUME_PLUGINS: &str = "/var/lib/kubelet/volumeplugins";
+
+/// The private key of both of the kubelet's certificates. It never leaves the node.
+#[derive(Clone, Serialize, Deserialize)]
+#[serde(transparent)]
+pub struct KubeletKey(String);
+
+impl KubeletKey {
+    pub fn generate() -> Result<Self> {
+        Ok(Self(KeyPair::generate()?.serialize_pem()))
+    }
+
+    /// As a DER SubjectPublicKeyInfo.
+    pub fn public(&self) -> Result<Vec<u8>> {
+        Ok(KeyPair::from_pem(&self.0)?.subject_public_key_info())
+    }
+
+    fn with(&self, certificate: &str) -> Certified {
+        Certified { certificate: certificate.to_owned(), key: Zeroizing::new(self.0.clone()) }
+    }
+}
+
+pub fn parse_public_key(der: &[u8]) -> Result<SubjectPublicKeyInfo, Invalid> {
+    SubjectPublicKeyInfo::from_der(der).map_err(|_| Invalid("kubelet_key is missing or is not a public key".into()))
+}
+
+/// Certifies a kubelet for the name and address in its record.
+pub fn join_arguments(pki: &Pki, record: &Record, key: &SubjectPublicKeyInfo) -> Result<api::KubernetesJoin> {
+    let user = format!("{USER_PREFIX}{}", record.name);
+    let identity = format!("{IDENTITY_GROUP_PREFIX}{}:{}", record.id, record.addresses.mesh);
+    let client = Subject { second_group: Some(&identity), ..Subject::client(&user, NODES_GROUP) };
+    // No DNS name: a node called "kubernetes" could otherwise pass for the API server.
+    let server = Subject { name: &user, addresses: &[record.addresses.mesh.into()], ..Subject::default() };
+    Ok(api::KubernetesJoin {
+        endpoint: client::loopback(if record.is_control_plane() { ports::KUBERNETES_API } else { ports::API_BALANCER }),
+        ca_certificate: pki.kubernetes.certificate().to_owned(),
+        kubelet_client_certificate: pki.kubernetes.certify(&client, key)?,
+        kubelet_serving_certificate: pki.kubernetes.certify(&server, key)?,
+    })
+}
+
+/// The node ID among the groups of a kubelet's certificate.
+pub(super) fn node_id(groups: &[String]) -> Option<NodeId> {
+    let identity = groups.iter().find_map(|group| group.strip_prefix(IDENTITY_GROUP_PREFIX))?;
+    identity.split_once(':')?.0.parse().ok()
+}
+
+pub fn write_credentials(paths: &Paths, join: &api::KubernetesJoin, key: &KubeletKey) -> Result<()> {
+    files::write(&paths.pki("ca.crt"), &join.ca_certificate, files::PUBLIC)?;
+    key.with(&join.kubelet_serving_certificate).write(paths, "kubelet")?;
+    let user = key.with(&join.kubelet_client_certificate);
+    let kubeconfig = client::kubeconfig("cairn", &join.endpoint, &join.ca_certificate, &user);
+    files::write(&paths.kubelet_kubeconfig(), &kubeconfig, files::SECRET)
+}
+
+/// The settings that all kubelets share. kubeadm keeps them in the cluster and writes them on each node.
+pub(super) fn configuration(paths: &Paths, spec: &ClusterSpec) -> Value {
+    json!({
+        "apiVersion": "kubelet.config.k8s.io/v1beta1",
+        "kind": "KubeletConfiguration",
+        "cgroupDriver": "cgroupfs",
+        "clusterDNS": [spec.ranges.dns()],
+        "containerRuntimeEndpoint": containerd::ENDPOINT,
+        "makeIPTablesUtilChains": false,
+        "seccompDefault": !spec.conformance,
+        "tlsCertFile": paths.pki("kubelet.crt"),
+        "tlsPrivateKeyFile": paths.pki("kubelet.key"),
+        "volumePluginDir": VOLUME_PLUGINS,
+    })
+}
+
+pub fn arguments(paths: &Paths, record: &Record) -> Vec<OsString> {
+    let mut arguments = vec![
+        "--config=/var/lib/kubelet/config.yaml".into(),
+        "--kubeconfig".into(),
+        paths.kubelet_kubeconfig().into(),
+        format!("--hostname-override={}", record.name).into(),
+        format!("--node-ip={}", record.addresses.mesh).into(),
+        format!("--address={}", record.addresses.mesh).into(),
+        // kubeadm turns rotation on in the file, and nothing here approves a kubelet's CSR.
+        "--rotate-certificates=false".into(),
+    ];
+    if record.is_control_plane() {
+        // From the first moment, so that no workload lands here before kubeadm marks the node.
+        arguments.push(format!("--register-with-taints={CONTROL_PLANE_ROLE}:NoSchedule").into());
+    }
+    arguments
+}

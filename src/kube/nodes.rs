@@ -1,0 +1,104 @@
+//! Kubernetes' Node objects: which are ready, and how one is drained and deleted.
+
+use std::fmt::Debug;
+use std::time::Duration;
+
+use anyhow::{Context, Result, bail};
+use k8s_openapi::api::core::v1::{Node, Pod};
+use kube::api::{Api, DeleteParams, EvictParams, ListParams, Preconditions};
+use kube::{Client, Resource, ResourceExt};
+use serde::de::DeserializeOwned;
+use tokio::time::{Instant, sleep};
+
+use super::joining_node::Fence;
+use crate::model::NodeName;
+
+/// Nodes are listed in pages, so that a large cluster is never in memory at once.
+const PAGE: u32 = 250;
+const DRAIN_POLL: Duration = Duration::from_secs(1);
+const MIRROR_POD: &str = "kubernetes.io/config.mirror";
+
+/// The names of the nodes that are Ready.
+pub async fn ready(client: &Client) -> Result<Vec<String>> {
+    let is_ready = |node: &&Node| {
+        let mut conditions = node.status.iter().flat_map(|status| status.conditions.iter().flatten());
+        conditions.any(|condition| condition.type_ == "Ready" && condition.status == "True")
+    };
+    let (mut names, mut params) = (Vec::new(), ListParams::default().limit(PAGE));
+    loop {
+        let page = Api::<Node>::all(client.clone()).list(&params).await?;
+        names.extend(page.items.iter().filter(is_ready).map(ResourceExt::name_any));
+        match page.metadata.continue_.filter(|token| !token.is_empty()) {
+            Some(token) => params = params.continue_token(&token),
+            None => return Ok(names),
+        }
+    }
+}
+
+pub async fn check_registered(client: &Client, name: &NodeName) -> Result<()> {
+    let node = Api::<Node>::all(client.clone()).get_metadata_opt(name.as_str()).await?;
+    node.map(drop).context("the kubelet has not registered")
+}
+
+/// Cordons a node and evicts its pods, within their disruption budgets.
+///
+/// Only a node that is `alive` can confirm that a pod has ended, so only then is that awaited.
+pub async fn drain(client: &Client, name: &NodeName, alive: bool, limit: Duration) -> Result<()> {
+    let deadline = Instant::now() + limit;
+    if found(Api::<Node>::all(client.clone()).cordon(name.as_str()).await).context("cannot cordon it")?.is_none() {
+        return Ok(());
+    }
+    let on_node = ListParams::default().fields(&format!("spec.nodeName={name}"));
+    loop {
+        let mut obstacle = None;
+        for pod in Api::<Pod>::all(client.clone()).list_metadata(&on_node).await? {
+            let stays = pod.owner_references().iter().any(|owner| owner.kind == "DaemonSet");
+            if stays || pod.annotations().contains_key(MIRROR_POD) {
+                continue;
+            }
+            let (namespace, pod_name) = (pod.namespace().unwrap_or_default(), pod.name_any());
+            if pod.metadata.deletion_timestamp.is_none() {
+                let pods = Api::<Pod>::namespaced(client.clone(), &namespace);
+                match found(pods.evict(&pod_name, &EvictParams::default()).await) {
+                    Ok(_) => {}
+                    Err(kube::Error::Api(refusal)) => {
+                        obstacle = Some(format!("pod {namespace}/{pod_name}: {}", refusal.message));
+                    }
+                    Err(error) => return Err(error.into()),
+                }
+            }
+            if alive {
+                obstacle.get_or_insert_with(|| format!("pod {namespace}/{pod_name} has not ended"));
+            }
+        }
+        match obstacle {
+            None => return Ok(()),
+            Some(obstacle) if Instant::now() >= deadline => bail!(obstacle),
+            Some(_) => sleep(DRAIN_POLL).await,
+        }
+    }
+}
+
+pub async fn delete(client: &Client, name: &NodeName, fence: &Fence) -> Result<()> {
+    let nodes = Api::<Node>::all(client.clone());
+    let Some(node) = nodes.get_opt(name.as_str()).await? else { return Ok(()) };
+    fence().await?;
+    delete_exactly(&nodes, &node).await
+}
+
+/// Deletes this object and not a later one of the same name, however late the request arrives.
+pub(super) async fn delete_exactly<K>(api: &Api<K>, object: &K) -> Result<()>
+where
+    K: Resource + Clone + DeserializeOwned + Debug,
+{
+    let seen = Preconditions { uid: object.uid(), resource_version: object.resource_version() };
+    found(api.delete(&object.name_any(), &DeleteParams::default().preconditions(seen)).await)?;
+    Ok(())
+}
+
+fn found<T>(result: kube::Result<T>) -> kube::Result<Option<T>> {
+    match result {
+        Err(kube::Error::Api(status)) if status.is_not_found() => Ok(None),
+        other => other.map(Some),
+    }
+}

@@ -1,0 +1,41 @@
+//! Where Kubernetes' files are.
+
+use std::path::{Path, PathBuf};
+
+/// `/etc/kubernetes` is in memory, so no private key reaches the state disk.
+#[derive(Clone)]
+pub struct Paths {
+    folder: PathBuf,
+}
+
+impl Paths {
+    pub fn under(root: &Path) -> Self {
+        Self { folder: root.join("etc/kubernetes") }
+    }
+
+    /// A file in the layout that kubeadm expects, such as `etcd/ca.crt`.
+    pub fn pki(&self, name: &str) -> PathBuf {
+        self.folder.join("pki").join(name)
+    }
+
+    pub fn manifests(&self) -> PathBuf {
+        self.folder.join("manifests")
+    }
+
+    pub fn kubelet_kubeconfig(&self) -> PathBuf {
+        self.folder.join("kubelet.conf")
+    }
+
+    /// The files that the API server reads beside its keys.
+    pub fn api_server(&self) -> PathBuf {
+        self.folder.join("api-server")
+    }
+
+    pub fn kubeadm_config(&self) -> PathBuf {
+        self.folder.join("kubeadm.yaml")
+    }
+
+    pub fn patches(&self) -> PathBuf {
+        self.folder.join("patches")
+    }
+}
