@@ -1,1 +1,58 @@
 //! Who is in the cluster: records in etcd, admission and watches.
+//!
+//! Errors are gRPC statuses, since nearly all of them end at a caller who acts on the code.
+
+pub mod admission;
+mod election;
+pub mod etcd;
+pub mod etcd_members;
+mod heartbeats;
+pub mod membership;
+mod store;
+mod view;
+pub mod watch;
+
+use std::time::Duration;
+
+pub use election::Term;
+pub use heartbeats::Heartbeats;
+pub use store::{Store, Writes};
+pub use view::View;
+
+/// How patient the cluster is.
+#[derive(Clone, Copy, Debug)]
+pub struct Timing {
+    /// Between a node's heartbeats.
+    pub heartbeat: Duration,
+    /// A node that is silent for this long is unhealthy.
+    pub silence: Duration,
+    /// How long a leader that has gone quiet keeps its place. Whole seconds.
+    pub lease: Duration,
+    /// Between the leader's rounds, and between checks for quorum.
+    pub round: Duration,
+    /// For one request to etcd.
+    pub etcd: Duration,
+    /// From admission until a join must have finished.
+    pub join: Duration,
+}
+
+impl Default for Timing {
+    fn default() -> Self {
+        Self {
+            heartbeat: Duration::from_secs(5),
+            // Time for a node to notice a dead control plane and report to another.
+            silence: Duration::from_secs(40),
+            lease: Duration::from_secs(20),
+            round: Duration::from_secs(2),
+            // Longer than an election in etcd on a slow machine.
+            etcd: Duration::from_secs(10),
+            // Control planes join one after the other, and take minutes each under emulation.
+            join: Duration::from_secs(3600),
+        }
+    }
+}
+
+/// Unix seconds.
+pub fn now() -> i64 {
+    time::OffsetDateTime::now_utc().unix_timestamp()
+}

@@ -1,0 +1,225 @@
+//! Who gets a record, and with which addresses. Each function decides one transaction.
+
+use std::collections::BTreeSet;
+use std::net::IpAddr;
+use std::sync::Arc;
+
+use tonic::Status;
+
+use super::{View, Writes};
+use crate::model::{
+    Addresses, Applicant, Attempt, Node, NodeId, NodeName, Outcome, Phase, Ranges, Record, WireguardKey,
+};
+
+/// Twice the nodes that the default ranges hold.
+const MAX_WAITING: usize = 16_384;
+/// Strangers can cause refusals, so the oldest make room.
+const MAX_REFUSALS: usize = 256;
+const MAX_REASON_CHARS: usize = 1024;
+/// A machine that still wants in files a new attempt.
+const ATTEMPT_SECONDS: i64 = 24 * 3600;
+
+/// A pristine node that asks to join.
+pub struct Application {
+    pub id: NodeId,
+    pub name: NodeName,
+    pub wireguard: WireguardKey,
+    pub node: Node,
+    /// The owner has signed for it, or the policy admits this machine without asking.
+    pub cleared: bool,
+    /// What speaks against it before the registry is asked.
+    pub objection: Option<Status>,
+    pub now: i64,
+    pub deadline: i64,
+}
+
+#[derive(Debug)]
+pub enum Decision {
+    Admitted(Arc<Record>),
+    Waiting,
+    Refused(Status),
+}
+
+impl Application {
+    pub fn decide(&self, ranges: &Ranges, view: &View, writes: &mut Writes) -> Decision {
+        let source = self.node.machine.to_string();
+        let decision = self.judge(ranges, view, writes).unwrap_or_else(Decision::Refused);
+        let outcome = match &decision {
+            Decision::Admitted(_) => {
+                if view.attempts.contains_key(&source) {
+                    writes.delete_attempt(&source);
+                }
+                return decision;
+            }
+            // It is to ask again in a moment, and any approval must outlast that.
+            Decision::Refused(status) if status.code() == tonic::Code::Unavailable => return decision,
+            Decision::Refused(status) => refusal(status.message()),
+            Decision::Waiting => Outcome::Waiting,
+        };
+        let applicant = Some(Applicant { id: self.id, name: self.name.clone(), machine: self.node.machine });
+        keep(view, writes, &source, Attempt { address: self.node.status.address, time: self.now, applicant, outcome });
+        decision
+    }
+
+    /// Whether the owner has approved this very node, and not an earlier boot of its machine.
+    pub fn is_approved(&self, view: &View) -> bool {
+        let attempt = view.attempts.get(&self.node.machine.to_string());
+        attempt.is_some_and(|attempt| attempt.outcome == Outcome::Approved && is_from(attempt, self.id))
+    }
+
+    pub fn record(&self, addresses: Addresses) -> Record {
+        Record {
+            id: self.id,
+            name: self.name.clone(),
+            wireguard: self.wireguard,
+            addresses,
+            phase: Phase::Joining { deadline: self.deadline },
+            healthy: false,
+            node: Some(self.node.clone()),
+        }
+    }
+
+    fn judge(&self, ranges: &Ranges, view: &View, writes: &mut Writes) -> Result<Decision, Status> {
+        if let Some(objection) = &self.objection {
+            return Err(objection.clone());
+        }
+        if let Some(record) = view.records.get(&self.id) {
+            return match record.role() {
+                _ if !record.is_live() => Err(Status::permission_denied("this node was removed")),
+                // The reply to its first call was lost.
+                Some(role) if role == self.node.role => Ok(Decision::Admitted(record.clone())),
+                _ => {
+                    Err(Status::failed_precondition("this node was admitted in another role, which it keeps for life"))
+                }
+            };
+        }
+        let on_machine = |record: &Record| record.node.as_ref().is_some_and(|node| node.machine == self.node.machine);
+        let earlier = view.records.values().find(|record| on_machine(record));
+        if let Some(member) = earlier.filter(|record| record.phase == Phase::Member) {
+            let name = &member.name;
+            let message = format!("this machine is already the node {name}; run `cairn node remove {name}` first");
+            return Err(Status::already_exists(message));
+        }
+        check_name(&self.name, view.records.values().map(AsRef::as_ref).filter(|record| !on_machine(record)))?;
+        let addresses = if earlier.is_none() { Some(allot(ranges, view)?) } else { None };
+        if !self.cleared && !self.is_approved(view) {
+            let known = view.attempts.contains_key(&self.node.machine.to_string());
+            if !known && view.attempts.len() >= MAX_WAITING {
+                return Err(Status::unavailable("too many machines are waiting for approval"));
+            }
+            return Ok(Decision::Waiting);
+        }
+        if let Some(addresses) = addresses {
+            let record = self.record(addresses);
+            writes.put(&record);
+            return Ok(Decision::Admitted(record.into()));
+        }
+        // The machine lost power during a join, and came back with a new key.
+        if let Some(earlier) = earlier.filter(|record| record.is_live()) {
+            writes.put(&Record { phase: Phase::Leaving, ..Record::clone(earlier) });
+        }
+        Err(Status::unavailable("this machine's earlier join is being cleared away"))
+    }
+}
+
+/// Approves waiting nodes. One that is in already is no error.
+pub fn approve(ids: &[NodeId], view: &View, writes: &mut Writes) -> Result<(), Status> {
+    for &id in ids.iter().filter(|id| !view.records.contains_key(id)) {
+        match view.attempts.iter().find(|(_, attempt)| is_from(attempt, id)) {
+            None => return Err(Status::not_found(format!("node {id} is not waiting; see `cairn node list`"))),
+            Some((_, Attempt { outcome: Outcome::Refused(reason), .. })) => {
+                return Err(Status::failed_precondition(format!("node {id} was refused: {reason}")));
+            }
+            Some((source, attempt)) => {
+                keep(view, writes, source, Attempt { outcome: Outcome::Approved, ..attempt.clone() });
+            }
+        }
+    }
+    Ok(())
+}
+
+/// Notes evidence that was refused. Nothing that it claimed is known to be true.
+pub fn note_refusal(address: IpAddr, reason: &str, now: i64, view: &View, writes: &mut Writes) {
+    let attempt = Attempt { address, time: now, applicant: None, outcome: refusal(reason) };
+    keep(view, writes, &format!("from-{address}"), attempt);
+}
+
+pub fn forget_old_attempts(now: i64, view: &View, writes: &mut Writes) {
+    let old = view.attempts.iter().filter(|(_, attempt)| now.saturating_sub(attempt.time) > ATTEMPT_SECONDS);
+    old.take(Writes::BATCH).for_each(|(source, _)| writes.delete_attempt(source));
+}
+
+/// Gives an operator's machine a place on the mesh.
+pub fn enrol_peer(
+    name: &NodeName,
+    wireguard: WireguardKey,
+    ranges: &Ranges,
+    view: &View,
+    writes: &mut Writes,
+) -> Result<Record, Status> {
+    if let Some(holder) = view.records.values().find(|record| record.wireguard == wireguard) {
+        if holder.node.is_some() || holder.name != *name || !holder.is_live() {
+            return Err(Status::already_exists(format!("{} has this WireGuard key", holder.name)));
+        }
+        return Ok(Record::clone(holder));
+    }
+    check_name(name, view.records.values().map(AsRef::as_ref))?;
+    let record = Record {
+        id: wireguard.peer_id(),
+        name: name.clone(),
+        wireguard,
+        addresses: allot(ranges, view)?,
+        phase: Phase::Member,
+        healthy: false,
+        node: None,
+    };
+    writes.put(&record);
+    Ok(record)
+}
+
+fn check_name<'a>(name: &NodeName, mut others: impl Iterator<Item = &'a Record>) -> Result<(), Status> {
+    if others.any(|record| record.name == *name) {
+        let message = format!("the name {name} is taken; choose another, or run `cairn node remove {name}`");
+        return Err(Status::already_exists(message));
+    }
+    Ok(())
+}
+
+/// The lowest addresses that no record holds.
+fn allot(ranges: &Ranges, view: &View) -> Result<Addresses, Status> {
+    let taken: BTreeSet<_> = view.records.values().map(|record| record.addresses.mesh).collect();
+    (0..).map_while(|slot| ranges.addresses(slot)).find(|addresses| !taken.contains(&addresses.mesh)).ok_or_else(|| {
+        Status::resource_exhausted(format!(
+            "the mesh range {} and the pod range {} hold {} nodes, and are full; remove a node",
+            ranges.mesh,
+            ranges.pods,
+            ranges.capacity()
+        ))
+    })
+}
+
+fn is_from(attempt: &Attempt, id: NodeId) -> bool {
+    attempt.applicant.as_ref().is_some_and(|applicant| applicant.id == id)
+}
+
+fn refusal(reason: &str) -> Outcome {
+    Outcome::Refused(reason.chars().take(MAX_REASON_CHARS).collect())
+}
+
+/// Stores an attempt, unless it only repeats the last.
+fn keep(view: &View, writes: &mut Writes, source: &str, attempt: Attempt) {
+    let is_refusal = |attempt: &Attempt| matches!(attempt.outcome, Outcome::Refused(_));
+    let last = view.attempts.get(source);
+    if last.is_some_and(|last| *last == Attempt { time: last.time, ..attempt.clone() }) {
+        return;
+    }
+    if is_refusal(&attempt) && !last.is_some_and(is_refusal) {
+        let refusals = view.attempts.iter().filter(|(_, other)| is_refusal(other));
+        if refusals.clone().count() >= MAX_REFUSALS
+            && let Some((oldest, _)) = refusals.min_by_key(|(_, other)| other.time)
+        {
+            writes.delete_attempt(oldest);
+        }
+    }
+    writes.put_attempt(source, &attempt);
+}

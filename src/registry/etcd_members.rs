@@ -1,0 +1,144 @@
+//! Keeps etcd's members equal to the registry's control planes, one change at a time and never at the cost of quorum.
+
+use std::net::{Ipv4Addr, SocketAddrV4};
+use std::sync::Arc;
+
+use etcd_client::{Client, MemberAddOptions};
+use futures::future::join_all;
+use tonic::Status;
+
+use super::etcd::Etcd;
+use super::{Store, Term};
+use crate::model::{Phase, Record, ports};
+
+#[derive(Clone, Debug)]
+pub struct Member {
+    pub id: u64,
+    /// Empty until it has started.
+    pub name: String,
+    /// Its mesh address. A member that Cairn did not add may have none.
+    pub address: Option<Ipv4Addr>,
+    pub learner: bool,
+    /// False until it was probed.
+    pub reachable: bool,
+}
+
+#[derive(Debug, PartialEq, Eq)]
+enum Change {
+    AddLearner(Ipv4Addr),
+    Promote(u64),
+    Remove(u64),
+}
+
+impl Member {
+    pub fn is(&self, record: &Record) -> bool {
+        self.address == Some(record.addresses.mesh)
+    }
+}
+
+pub fn peer_url(address: Ipv4Addr) -> String {
+    format!("https://{address}:{}", ports::ETCD_PEER)
+}
+
+impl Etcd {
+    /// The members, as the one behind `client` knows them.
+    pub async fn members(&self, client: &Client) -> Result<Vec<Member>, Status> {
+        let list = self.call(client.cluster_client().member_list()).await?;
+        let address = |url: &String| Some(*url.strip_prefix("https://")?.parse::<SocketAddrV4>().ok()?.ip());
+        let members = list.members().iter().map(|member| Member {
+            id: member.id(),
+            name: member.name().to_owned(),
+            address: member.peer_urls().iter().find_map(address),
+            learner: member.is_learner(),
+            reachable: false,
+        });
+        Ok(members.collect())
+    }
+
+    async fn probe(&self, members: &mut [Member]) {
+        let answers = async |address| self.call(self.client(address).await?.status()).await;
+        let probes = members.iter_mut().map(|member| async {
+            if let Some(address) = member.address {
+                member.reachable = answers(address).await.is_ok();
+            }
+        });
+        join_all(probes).await;
+    }
+}
+
+impl Store {
+    /// etcd's members, each asked whether it is there.
+    pub async fn etcd_members(&self) -> Result<Vec<Member>, Status> {
+        let mut members = self.etcd.members(&self.client).await?;
+        self.etcd.probe(&mut members).await;
+        Ok(members)
+    }
+
+    /// Fails if etcd would lose quorum without this control plane.
+    pub async fn check_spare(&self, record: &Record) -> Result<(), Status> {
+        let mut members = self.etcd_members().await?;
+        // Those on their way out are no help.
+        for leaving in self.view().control_planes().filter(|other| !other.is_live()) {
+            members.retain(|member| !member.is(leaving));
+        }
+        if members.iter().any(|member| member.is(record) && !is_spare(member, &members)) {
+            return Err(Status::failed_precondition(format!(
+                "etcd would lose quorum without {}; first bring back or remove the control plane that is down",
+                record.name
+            )));
+        }
+        Ok(())
+    }
+
+    pub async fn is_in_etcd(&self, record: &Record) -> Result<bool, Status> {
+        Ok(self.etcd.members(&self.client).await?.iter().any(|member| member.is(record)))
+    }
+
+    /// Makes the next change, if one is due. etcd refuses it while a learner lags or a link is new.
+    pub async fn reconcile_etcd(&self, term: &Term) -> Result<(), Status> {
+        let mut members = self.etcd.members(&self.client).await?;
+        // After the list, so that no member is newer than the records.
+        self.catch_up().await?;
+        let planes: Vec<_> = self.view().control_planes().filter(|record| record.is_live()).cloned().collect();
+        let settled = |member: &Member| !member.learner && planes.iter().any(|record| member.is(record));
+        if members.len() == planes.len() && members.iter().all(settled) {
+            return Ok(());
+        }
+        self.etcd.probe(&mut members).await;
+        let Some(change) = plan(&planes, &members) else { return Ok(()) };
+        self.confirm(term).await?;
+        let mut cluster = self.client.cluster_client();
+        match change {
+            Change::AddLearner(address) => {
+                let options = MemberAddOptions::new().with_is_learner();
+                self.etcd.call(cluster.member_add([peer_url(address)], Some(options))).await?;
+            }
+            Change::Promote(id) => drop(self.etcd.call(cluster.member_promote(id)).await?),
+            Change::Remove(id) => drop(self.etcd.call(cluster.member_remove(id)).await?),
+        }
+        tracing::info!("changed etcd's members: {change:?}");
+        Ok(())
+    }
+}
+
+fn plan(planes: &[Arc<Record>], members: &[Member]) -> Option<Change> {
+    let record_of = |member: &Member| planes.iter().find(|record| member.is(record));
+    if let Some(stray) = members.iter().find(|member| record_of(member).is_none() && is_spare(member, members)) {
+        return Some(Change::Remove(stray.id));
+    }
+    if let Some(learner) = members.iter().find(|member| member.learner) {
+        return learner.reachable.then_some(Change::Promote(learner.id));
+    }
+    let next = planes.iter().filter(|record| record.healthy && !members.iter().any(|member| member.is(record)));
+    let first = next.filter_map(|record| match record.phase {
+        Phase::Joining { deadline } => Some((deadline, record.addresses.mesh)),
+        _ => None,
+    });
+    first.min().map(|(_, address)| Change::AddLearner(address))
+}
+
+/// Whether the other voters that answer are a majority of the other voters.
+fn is_spare(member: &Member, members: &[Member]) -> bool {
+    let others = members.iter().filter(|other| !other.learner && other.id != member.id);
+    member.learner || 2 * others.clone().filter(|other| other.reachable).count() > others.count()
+}

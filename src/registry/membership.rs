@@ -1,0 +1,72 @@
+//! What happens to a record after admission. Each function decides one transaction.
+
+use std::net::IpAddr;
+
+use tonic::Status;
+
+use super::{View, Writes};
+use crate::model::{Invalid, NodeId, NodeStatus, Phase, Ranges, Record};
+
+/// Refuses an address that would turn a peer's tunnel on itself.
+pub fn check_address(address: IpAddr, ranges: &Ranges) -> Result<(), Invalid> {
+    let address = address.to_canonical();
+    let inside = matches!(address, IpAddr::V4(address) if ranges.contains(address));
+    if inside || address.is_unspecified() || address.is_loopback() || address.is_multicast() {
+        return Err(Invalid(format!("{address} cannot be a node's external address")));
+    }
+    Ok(())
+}
+
+/// The record after a node's report, if the report changes it.
+pub fn reported(id: NodeId, status: NodeStatus, joined: bool, view: &View) -> Result<Option<Record>, Status> {
+    let before = view.live(id).ok_or_else(|| unknown(id))?;
+    let mut after = Record::clone(&before);
+    after.node.as_mut().ok_or_else(|| unknown(id))?.status = status;
+    if joined {
+        after.phase = Phase::Member;
+    }
+    Ok((after != *before).then_some(after))
+}
+
+pub fn unknown(id: NodeId) -> Status {
+    Status::not_found(format!("node {id} is not in the registry: it was removed, or its join expired"))
+}
+
+/// Refuses to leave the cluster without a control plane.
+pub fn check_removable(record: &Record, view: &View) -> Result<(), Status> {
+    if record.is_control_plane()
+        && !view.control_planes().any(|other| other.id != record.id && other.phase == Phase::Member)
+    {
+        return Err(Status::failed_precondition(format!(
+            "{} is the last control plane; add another first",
+            record.name
+        )));
+    }
+    Ok(())
+}
+
+/// Ends a node's credentials. The leader does the rest.
+pub fn dismiss(id: NodeId, view: &View, writes: &mut Writes) -> Result<(), Status> {
+    if let Some(record) = view.live(id) {
+        check_removable(&record, view)?;
+        writes.put(&Record { phase: Phase::Leaving, ..Record::clone(&record) });
+    }
+    Ok(())
+}
+
+pub fn expire_joins(now: i64, view: &View, writes: &mut Writes) {
+    let overdue = view.records.values().filter(|record| {
+        matches!(record.phase, Phase::Joining { deadline } if deadline < now) && check_removable(record, view).is_ok()
+    });
+    for record in overdue.take(Writes::BATCH) {
+        writes.put(&Record { phase: Phase::Leaving, ..Record::clone(record) });
+    }
+}
+
+/// Writes the health that differs from the records. `verdict` is `None` where it is too early to say.
+pub fn settle_health(verdict: impl Fn(NodeId) -> Option<bool>, view: &View, writes: &mut Writes) {
+    let nodes = view.records.values().filter(|record| record.node.is_some());
+    for record in nodes.filter(|record| verdict(record.id) == Some(!record.healthy)).take(Writes::BATCH) {
+        writes.put(&Record { healthy: !record.healthy, ..Record::clone(record) });
+    }
+}

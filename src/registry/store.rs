@@ -1,0 +1,240 @@
+//! Reads from a copy that one etcd watch keeps current, and writes by compare-and-swap.
+
+use std::convert::Infallible;
+use std::net::Ipv4Addr;
+use std::sync::Arc;
+
+use anyhow::{Result, bail};
+use etcd_client::{Client, Compare, CompareOp, EventType, GetOptions, Txn, TxnOp, WatchOptions};
+use tokio::sync::{Mutex, watch};
+use tokio::time::{sleep, timeout};
+use tonic::Status;
+
+use super::etcd::Etcd;
+use super::view::{ATTEMPTS, Entry, HEAD, NODES, PREFIX, View};
+use super::{Term, Timing};
+use crate::channel::api;
+use crate::model::{Attempt, NodeId, Record};
+
+/// A write may wait for others, and lose the race to other control planes, for this many etcd time-outs.
+const WRITE_PATIENCE: u32 = 3;
+
+pub struct Store {
+    pub etcd: Etcd,
+    pub timing: Timing,
+    /// To this control plane's own member.
+    pub(super) client: Client,
+    pub(super) view: watch::Sender<View>,
+    /// Whether the last check reached a quorum and found the copy current.
+    pub(super) in_sync: watch::Sender<bool>,
+    writing: Mutex<()>,
+}
+
+/// What one transaction changes.
+#[derive(Default)]
+pub struct Writes(Vec<(String, Option<Vec<u8>>)>);
+
+impl Writes {
+    /// How many changes a caller may batch. etcd takes 128 in a transaction.
+    pub const BATCH: usize = 100;
+
+    pub fn is_empty(&self) -> bool {
+        self.0.is_empty()
+    }
+
+    pub fn put(&mut self, record: &Record) {
+        self.0.push((format!("{NODES}{}", record.id), Some(json(record))));
+    }
+
+    pub fn delete(&mut self, id: NodeId) {
+        self.0.push((format!("{NODES}{id}"), None));
+    }
+
+    pub fn put_attempt(&mut self, source: &str, attempt: &Attempt) {
+        self.0.push((format!("{ATTEMPTS}{source}"), Some(json(attempt))));
+    }
+
+    pub fn delete_attempt(&mut self, source: &str) {
+        self.0.push((format!("{ATTEMPTS}{source}"), None));
+    }
+}
+
+#[expect(clippy::expect_used, reason = "records hold no map and no value that JSON lacks")]
+fn json(value: &impl serde::Serialize) -> Vec<u8> {
+    serde_json::to_vec(value).expect("a record is JSON")
+}
+
+impl Store {
+    /// It is of no use until [`Store::run`] runs.
+    pub async fn new(etcd: Etcd, member: Ipv4Addr, timing: Timing) -> Result<Self, Status> {
+        let client = etcd.client(member).await?;
+        let (view, in_sync) = (watch::Sender::default(), watch::Sender::default());
+        Ok(Self { etcd, timing, client, view, in_sync, writing: Mutex::default() })
+    }
+
+    /// Keeps the copy current. `on_departure` hears of each node whose credentials stop working.
+    pub async fn run(&self, on_departure: impl Fn(NodeId)) -> Infallible {
+        let mirror = async {
+            let mut loaded = false;
+            loop {
+                let Err(error) = self.mirror(&mut loaded, &on_departure).await;
+                tracing::debug!("the registry's watch on etcd ended: {error:#}");
+                sleep(self.timing.round / 4).await;
+            }
+        };
+        let probe = async {
+            loop {
+                if let Err(status) = self.catch_up().await
+                    && self.in_sync.send_replace(false)
+                {
+                    tracing::warn!("the registry is out of service: {}", api::explain(&status));
+                }
+                sleep(self.timing.round).await;
+            }
+        };
+        tokio::select! {
+            never = mirror => never,
+            never = probe => never,
+        }
+    }
+
+    /// The copy as it stands, which may be behind. Do not hold it across an await.
+    pub fn view(&self) -> watch::Ref<'_, View> {
+        self.view.borrow()
+    }
+
+    /// Resolves once the copy passes `test`.
+    pub async fn until(&self, test: impl FnMut(&View) -> bool) {
+        // It fails only without a sender, and `self` holds one.
+        let _ = self.view.subscribe().wait_for(test).await;
+    }
+
+    pub fn require_quorum(&self) -> Result<(), Status> {
+        if *self.in_sync.borrow() { Ok(()) } else { Err(no_quorum()) }
+    }
+
+    /// The record of a node whose credentials work. Only a copy that is known to be current says yes.
+    pub async fn live(&self, id: NodeId) -> Result<Option<Arc<Record>>, Status> {
+        if self.require_quorum().is_err() || !self.view().records.contains_key(&id) {
+            self.catch_up().await?;
+        }
+        Ok(self.view().live(id))
+    }
+
+    /// Waits until the copy has every write that was acknowledged anywhere. Returns etcd's revision.
+    pub async fn catch_up(&self) -> Result<i64, Status> {
+        let response = self.etcd.call(self.client.kv_client().get(HEAD, None)).await?;
+        self.reach(response.kvs().first().map_or(0, |head| head.mod_revision())).await?;
+        self.in_sync.send_if_modified(|in_sync| !std::mem::replace(in_sync, true));
+        Ok(response.header().map_or(0, |header| header.revision()))
+    }
+
+    /// Decides on the current state, and commits only if no other write came between. Otherwise it decides again.
+    ///
+    /// With a `term`, it also commits only while that term lasts.
+    pub async fn transact<T>(
+        &self,
+        term: Option<&Term>,
+        decide: impl Fn(&View, &mut Writes) -> Result<T, Status>,
+    ) -> Result<T, Status> {
+        let attempts = async {
+            let _turn = self.writing.lock().await;
+            loop {
+                self.catch_up().await?;
+                let mut writes = Writes::default();
+                let (head, result) = {
+                    let view = self.view();
+                    (view.head, decide(&view, &mut writes)?)
+                };
+                if writes.is_empty() || self.commit(head, term, writes).await? {
+                    return Ok(result);
+                }
+                if let Some(term) = term {
+                    self.confirm(term).await?;
+                }
+            }
+        };
+        timeout(self.timing.etcd * WRITE_PATIENCE, attempts)
+            .await
+            .unwrap_or_else(|_| Err(Status::unavailable("the registry is busy; try again")))
+    }
+
+    async fn commit(&self, head: i64, term: Option<&Term>, writes: Writes) -> Result<bool, Status> {
+        let conditions = [Compare::mod_revision(HEAD, CompareOp::Equal, head)].into_iter().chain(term.map(Term::fence));
+        let operations = writes.0.into_iter().map(|(key, value)| match value {
+            Some(value) => TxnOp::put(key, value, None),
+            None => TxnOp::delete(key, None),
+        });
+        let txn = Txn::new()
+            .when(conditions.collect::<Vec<_>>())
+            .and_then(operations.chain([TxnOp::put(HEAD, "", None)]).collect::<Vec<_>>());
+        let response = self.etcd.call(self.client.kv_client().txn(txn)).await?;
+        if response.succeeded() {
+            self.reach(response.header().map_or(0, |header| header.revision())).await?;
+        }
+        Ok(response.succeeded())
+    }
+
+    async fn reach(&self, head: i64) -> Result<(), Status> {
+        timeout(self.timing.etcd, self.until(|view| view.revision > 0 && view.head >= head))
+            .await
+            .map_err(|_| Status::unavailable("this control plane's copy of the registry is behind etcd"))
+    }
+
+    async fn mirror(&self, loaded: &mut bool, on_departure: &impl Fn(NodeId)) -> Result<Infallible> {
+        if !*loaded {
+            self.load(on_departure).await?;
+            *loaded = true;
+        }
+        let options = WatchOptions::new().with_prefix().with_start_revision(self.view().revision + 1);
+        let mut client = self.client.watch_client().max_decoding_message_size(api::MAX_REPLY_BYTES);
+        let mut stream = self.etcd.call(client.watch(PREFIX, Some(options))).await?;
+        while let Some(response) = stream.message().await? {
+            if response.canceled() {
+                *loaded = false;
+                bail!("etcd cancelled it, compacted to revision {}", response.compact_revision());
+            }
+            let mut entries = Vec::new();
+            for (event, kv) in response.events().iter().filter_map(|event| Some((event, event.kv()?))) {
+                let value = (event.event_type() == EventType::Put).then(|| kv.value());
+                entries.push((kv.mod_revision(), Entry::parse(kv.key(), value).inspect_err(log_unreadable)?));
+            }
+            let touched = entries.iter().filter_map(|(_, entry)| match entry {
+                Entry::Record(id, _) => Some(*id),
+                _ => None,
+            });
+            let touched = touched.collect();
+            self.view.send_modify(|view| entries.into_iter().for_each(|(revision, entry)| view.apply(revision, entry)));
+            self.report_departures(touched, on_departure);
+        }
+        bail!("etcd closed it")
+    }
+
+    async fn load(&self, on_departure: &impl Fn(NodeId)) -> Result<()> {
+        let mut client = self.client.kv_client().max_decoding_message_size(api::MAX_REPLY_BYTES);
+        let response = self.etcd.call(client.get(PREFIX, Some(GetOptions::new().with_prefix()))).await?;
+        let mut view = View::default();
+        for kv in response.kvs() {
+            view.apply(kv.mod_revision(), Entry::parse(kv.key(), Some(kv.value())).inspect_err(log_unreadable)?);
+        }
+        view.revision = response.header().map_or(0, |header| header.revision());
+        view.floor = view.revision;
+        view.history.clear();
+        let before = self.view.send_replace(view);
+        self.report_departures(before.records.into_keys().collect(), on_departure);
+        Ok(())
+    }
+
+    fn report_departures(&self, mut ids: Vec<NodeId>, on_departure: &impl Fn(NodeId)) {
+        ids.retain(|id| self.view().live(*id).is_none());
+        ids.into_iter().for_each(on_departure);
+    }
+}
+
+fn log_unreadable(error: &anyhow::Error) {
+    tracing::error!("{error:#}");
+}
+
+pub(super) fn no_quorum() -> Status {
+    Status::unavailable("this control plane has no etcd quorum; try another")
+}

@@ -1,0 +1,106 @@
+//! The registry's keys in etcd, and one control plane's copy of them.
+
+use std::collections::{BTreeMap, VecDeque};
+use std::sync::Arc;
+
+use anyhow::{Context, Result};
+
+use crate::model::{Attempt, NodeId, Record};
+
+pub(super) const PREFIX: &str = "/cairn/v1/";
+/// Every write touches this key, so its revision stands for the whole registry.
+pub(super) const HEAD: &str = "/cairn/v1/head";
+pub(super) const LEADER: &str = "/cairn/v1/leader";
+pub(super) const NODES: &str = "/cairn/v1/nodes/";
+pub(super) const ATTEMPTS: &str = "/cairn/v1/attempts/";
+
+/// How many changes a watcher may be behind.
+pub(super) const HISTORY: usize = 4096;
+
+#[derive(Default)]
+pub struct View {
+    pub records: BTreeMap<NodeId, Arc<Record>>,
+    /// By machine, or by address where the machine is unknown.
+    pub attempts: BTreeMap<String, Attempt>,
+    pub leader: Option<NodeId>,
+    /// The etcd revision that this copy has reached.
+    pub revision: i64,
+    pub(super) head: i64,
+    /// Every change to a record after revision `floor`.
+    pub(super) history: VecDeque<Change>,
+    pub(super) floor: i64,
+}
+
+pub(super) struct Change {
+    pub revision: i64,
+    pub id: NodeId,
+    pub record: Option<Arc<Record>>,
+}
+
+/// One key's new value, where `None` is a deletion.
+pub(super) enum Entry {
+    Head,
+    Leader(Option<NodeId>),
+    Record(NodeId, Option<Arc<Record>>),
+    Attempt(String, Option<Attempt>),
+    /// A later release's.
+    Other,
+}
+
+impl Entry {
+    /// A record that cannot be read is an error and never absent, or its addresses would be given again.
+    pub fn parse(key: &[u8], value: Option<&[u8]>) -> Result<Self> {
+        let key = String::from_utf8_lossy(key);
+        let parse = || {
+            anyhow::Ok(if let Some(id) = key.strip_prefix(NODES) {
+                Self::Record(id.parse()?, value.map(serde_json::from_slice).transpose()?.map(Arc::new))
+            } else if let Some(source) = key.strip_prefix(ATTEMPTS) {
+                Self::Attempt(source.to_owned(), value.map(serde_json::from_slice).transpose()?)
+            } else if key == LEADER {
+                Self::Leader(value.map(|id| String::from_utf8_lossy(id).parse()).transpose()?)
+            } else if key == HEAD {
+                Self::Head
+            } else {
+                Self::Other
+            })
+        };
+        parse().with_context(|| format!("cannot read {key} in etcd"))
+    }
+}
+
+impl View {
+    pub fn control_planes(&self) -> impl Iterator<Item = &Arc<Record>> {
+        self.records.values().filter(|record| record.is_control_plane())
+    }
+
+    /// A node whose credentials work.
+    pub fn live(&self, id: NodeId) -> Option<Arc<Record>> {
+        self.records.get(&id).filter(|record| record.is_live()).cloned()
+    }
+
+    pub(super) fn apply(&mut self, revision: i64, entry: Entry) {
+        self.revision = self.revision.max(revision);
+        match entry {
+            Entry::Head => self.head = revision,
+            Entry::Leader(leader) => self.leader = leader,
+            Entry::Record(id, record) => {
+                set(&mut self.records, id, record.clone());
+                self.history.push_back(Change { revision, id, record });
+                if self.history.len() > HISTORY
+                    && let Some(forgotten) = self.history.pop_front()
+                {
+                    self.floor = forgotten.revision;
+                }
+            }
+            Entry::Attempt(source, attempt) => set(&mut self.attempts, source, attempt),
+            Entry::Other => {}
+        }
+    }
+}
+
+fn set<K: Ord, V>(map: &mut BTreeMap<K, V>, key: K, value: Option<V>) {
+    match value {
+        Some(value) => map.insert(key, value),
+        None => map.remove(&key),
+    };
+}

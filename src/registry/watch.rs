@@ -1,0 +1,93 @@
+//! Watches. Each is only a position in the shared history, so a slow one holds nothing up.
+
+use std::sync::Arc;
+
+use futures::stream::{self, BoxStream, StreamExt};
+use tokio::sync::watch::Receiver;
+use tonic::Status;
+
+use super::store::no_quorum;
+use super::{Store, View};
+use crate::channel::api::{self, watch_event::Event};
+use crate::model::{NodeId, Record};
+
+/// Records in one event, at about 400 bytes each.
+pub const CHUNK: usize = 256;
+
+pub type Events = BoxStream<'static, Result<api::WatchEvent, Status>>;
+
+impl Store {
+    /// Watches one node or all, from after a revision or from a snapshot.
+    pub async fn watch(&self, only: Option<NodeId>, after: i64) -> Result<Events, Status> {
+        let current = self.catch_up().await?;
+        let view = self.view();
+        let (start, cursor) = if after > 0 && (view.floor..=current).contains(&after) {
+            (stream::empty().boxed(), after)
+        } else {
+            let records = view.records.values().filter(|record| only.is_none_or(|id| id == record.id));
+            (snapshot(records.cloned().collect(), view.revision), view.revision)
+        };
+        let watcher = Watcher { view: self.view.subscribe(), in_sync: self.in_sync.subscribe(), only, cursor };
+        let changes = stream::try_unfold(watcher, async |mut watcher| Ok(Some((watcher.next().await?, watcher))));
+        Ok(start.chain(changes).boxed())
+    }
+}
+
+fn snapshot(records: Vec<Arc<Record>>, revision: i64) -> Events {
+    let chunks = stream::iter(records).chunks(CHUNK).map(|chunk| {
+        let nodes = chunk.iter().map(|record| record.as_ref().into()).collect();
+        api::WatchEvent { revision: 0, event: Some(Event::Chunk(api::SnapshotChunk { nodes })) }
+    });
+    let end = api::WatchEvent { revision, event: Some(Event::SnapshotEnd(api::SnapshotEnd {})) };
+    chunks.chain(stream::iter([end])).map(Ok).boxed()
+}
+
+struct Watcher {
+    view: Receiver<View>,
+    in_sync: Receiver<bool>,
+    only: Option<NodeId>,
+    cursor: i64,
+}
+
+impl Watcher {
+    async fn next(&mut self) -> Result<api::WatchEvent, Status> {
+        loop {
+            if let Some(event) = changes_after(&self.view.borrow_and_update(), self.only, &mut self.cursor)? {
+                return Ok(event);
+            }
+            tokio::select! {
+                changed = self.view.changed() => changed.map_err(|_| no_quorum())?,
+                // A control plane that is cut off would be silent, and its watchers would never look elsewhere.
+                _ = self.in_sync.wait_for(|in_sync| !in_sync) => return Err(no_quorum()),
+            }
+        }
+    }
+}
+
+/// The next event after `cursor`, which it advances. An event holds whole revisions, and each node once.
+fn changes_after(view: &View, only: Option<NodeId>, cursor: &mut i64) -> Result<Option<api::WatchEvent>, Status> {
+    if *cursor < view.floor {
+        return Err(Status::aborted("this watcher fell behind; watch again"));
+    }
+    let mut latest = std::collections::BTreeMap::new();
+    for change in view.history.range(view.history.partition_point(|change| change.revision <= *cursor)..) {
+        if latest.len() >= CHUNK && change.revision > *cursor {
+            break;
+        }
+        *cursor = change.revision;
+        if only.is_none_or(|id| id == change.id) {
+            latest.insert(change.id, &change.record);
+        }
+    }
+    if latest.is_empty() {
+        return Ok(None);
+    }
+    let mut changes = api::Changes::default();
+    for (id, record) in latest {
+        match record {
+            Some(record) => changes.updated.push(record.as_ref().into()),
+            None => changes.removed.push(id.to_string()),
+        }
+    }
+    Ok(Some(api::WatchEvent { revision: *cursor, event: Some(Event::Changes(changes)) }))
+}
