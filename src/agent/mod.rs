@@ -1,1 +1,174 @@
 //! The node: its lifecycle, supervised tasks and RPC services.
+//!
+//! [`boot`] leads to a pristine node that serves evidence. [`founding`] or [`joining`] gets it a [`ticket`], and
+//! [`member`] takes it from there.
+
+mod boot;
+mod control_plane;
+mod founding;
+mod joining;
+mod logs;
+mod machine;
+mod member;
+mod rpc;
+mod saved;
+mod status;
+mod supervisor;
+mod ticket;
+
+use std::path::PathBuf;
+use std::process::ExitCode;
+use std::sync::{Arc, OnceLock};
+
+use anyhow::{Context, Result};
+use clap::Parser;
+use tokio::sync::watch;
+use wireguard_control::Backend;
+
+use crate::channel::{Attester, ConnectionId, Server};
+use crate::host::net::underlay::Underlay;
+use crate::host::tpm::{RegisterMismatch, Tpm};
+use crate::host::{button, power};
+use crate::model::{Components, NodeConfig, NodeName};
+use crate::registry::Timing;
+pub use boot::run;
+pub use logs::Logs;
+pub use machine::{Archive, Machine};
+use status::Status;
+use ticket::Ticket;
+
+/// Where the agent finds its surroundings.
+pub struct Environment {
+    /// What `/etc`, `/run`, `/sys` and `/usr` are under.
+    pub root: PathBuf,
+    pub tcti: String,
+    pub firmware_log: PathBuf,
+    pub wireguard: Backend,
+    pub timing: Timing,
+}
+
+/// Cairn's node agent. It belongs in a node image, where it is also PID 1.
+#[derive(Parser)]
+#[command(name = "cairnd", version)]
+enum Command {
+    /// Run the agent. It takes over this machine's network, TPM and state disk
+    Run,
+}
+
+pub fn main() -> ExitCode {
+    let Command::Run = Command::parse();
+    let status = tokio::runtime::Runtime::new().map_err(Into::into).and_then(|runtime| {
+        let outcome = runtime.block_on(run_in_image());
+        // A blocking call to a device that hangs must not keep the machine on.
+        runtime.shutdown_background();
+        outcome
+    });
+    ExitCode::from(status.unwrap_or_else(|error| {
+        status::console(&format!("error: {error:#}"));
+        if error.downcast_ref::<RegisterMismatch>().is_some() { power::EXIT_REBOOT } else { 1 }
+    }))
+}
+
+async fn run_in_image() -> Result<u8> {
+    let logs = Logs::install();
+    let machine = Arc::new(machine::Linux::new(logs.clone()));
+    let environment = Environment {
+        root: "/".into(),
+        tcti: "device:/dev/tpmrm0".into(),
+        firmware_log: "/sys/kernel/security/tpm0/binary_bios_measurements".into(),
+        wireguard: Backend::Kernel,
+        timing: Timing::default(),
+    };
+    let pressed = async {
+        if let Err(error) = button::pressed().await {
+            tracing::warn!("the power button will not work: {error:#}");
+            std::future::pending::<()>().await;
+        }
+    };
+    tokio::select! {
+        Err(error) = run(environment, machine.clone(), logs) => Err(error),
+        () = pressed => {
+            status::console("shutting down");
+            machine.stop().await;
+            Ok(power::EXIT_POWER_OFF)
+        }
+    }
+}
+
+/// What the agent's tasks share, from the moment that the configuration is measured.
+struct Agent {
+    environment: Environment,
+    machine: Arc<dyn Machine>,
+    logs: Logs,
+    status: Status,
+    image: Image,
+    config: NodeConfig,
+    saved: saved::Saved,
+    keys: saved::Keys,
+    tpm: Tpm,
+    attester: Attester,
+    server: Server,
+    underlay: watch::Sender<Option<Underlay>>,
+    /// Where the owner or the configuration says to join.
+    invitation: watch::Sender<Option<joining::Invitation>>,
+    /// Set once, by whichever of Init and Join comes first.
+    claim: watch::Sender<Option<Arc<Claim>>>,
+    member: OnceLock<Arc<member::Member>>,
+    control_plane: OnceLock<Arc<control_plane::ControlPlane>>,
+}
+
+/// What the image says of itself.
+struct Image {
+    kubernetes: Components,
+    etcd_version: String,
+}
+
+struct Claim {
+    ticket: Ticket,
+    /// The attested connection that brought it, which may stay open to follow the progress.
+    connection: Option<ConnectionId>,
+}
+
+impl Agent {
+    /// Takes this ticket, unless the node has one. Returns the one that holds.
+    fn claim(&self, ticket: Ticket, connection: Option<ConnectionId>) -> Arc<Claim> {
+        let mut claim = Arc::new(Claim { ticket, connection });
+        self.claim.send_modify(|held| claim = held.get_or_insert(claim.clone()).clone());
+        claim
+    }
+
+    fn claimed(&self) -> Option<Arc<Claim>> {
+        self.claim.borrow().clone()
+    }
+
+    fn underlay(&self) -> Result<Underlay> {
+        self.underlay.borrow().clone().context("the node has no network address")
+    }
+
+    /// The name that the node has, or would ask for.
+    fn name(&self) -> Result<NodeName> {
+        let offered = || NodeName::from_hostname(self.underlay.borrow().as_ref()?.hostname.as_deref()?);
+        let kept = self.claimed().map(|claim| claim.ticket.record.name.clone());
+        match kept.or_else(|| self.config.name.clone()).or_else(offered) {
+            Some(name) => Ok(name),
+            None => Ok(format!("node-{:.8}", self.keys.id()).parse()?),
+        }
+    }
+}
+
+/// Runs work that blocks, such as a TPM command.
+async fn blocking<T: Send + 'static>(work: impl FnOnce() -> Result<T> + Send + 'static) -> Result<T> {
+    tokio::task::spawn_blocking(work).await?
+}
+
+/// The value in a slot, once there is one.
+async fn filled<T: Clone>(slot: &watch::Sender<Option<T>>) -> T {
+    let mut changes = slot.subscribe();
+    loop {
+        if let Some(value) = changes.borrow_and_update().clone() {
+            return value;
+        }
+        // It fails only without a sender, and `slot` is one.
+        let _ = changes.changed().await;
+    }
+}

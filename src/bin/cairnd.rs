@@ -1,5 +1,3 @@
-fn main() {
-    if std::process::id() == 1 {
-        cairn::init::main()
-    }
+fn main() -> std::process::ExitCode {
+    if std::process::id() == 1 { cairn::init::main() } else { cairn::agent::main() }
 }

@@ -4,6 +4,10 @@
 pub mod button;
 pub mod cache;
 #[cfg(feature = "agent")]
+pub mod child;
+#[cfg(feature = "agent")]
+pub mod cpu;
+#[cfg(feature = "agent")]
 pub mod device_mapper;
 pub mod files;
 pub mod namespace;
@@ -12,6 +16,8 @@ pub mod net;
 pub mod partitions;
 pub mod power;
 pub mod program;
+#[cfg(feature = "agent")]
+pub mod state_disk;
 pub mod tools;
 #[cfg(feature = "agent")]
 pub mod tpm;

@@ -15,7 +15,8 @@ use super::verity::Root;
 use crate::host::power::{EXIT_POWER_OFF, EXIT_REBOOT};
 
 const AGENT: &str = "/usr/bin/cairnd";
-const PATH: &str = "/usr/sbin:/usr/bin";
+/// The TPM library would otherwise write to the console at each bad challenge from a stranger.
+const ENVIRONMENT: [(&str, &str); 2] = [("PATH", "/usr/sbin:/usr/bin"), ("TSS2_LOG", "all+none")];
 
 /// How often children and the root's state are looked at. dm-verity's state can only be polled.
 pub const TICK: Duration = Duration::from_millis(200);
@@ -65,7 +66,7 @@ pub fn reap(mut ended: impl FnMut(WaitStatus)) -> bool {
 
 fn start_agent() -> std::io::Result<Pid> {
     // The kernel hands PID 1 the unknown words of its command line as variables. They go no further.
-    let child = Command::new(AGENT).arg("run").env_clear().env("PATH", PATH).stdin(Stdio::null()).spawn()?;
+    let child = Command::new(AGENT).arg("run").env_clear().envs(ENVIRONMENT).stdin(Stdio::null()).spawn()?;
     Ok(Pid::from_raw(child.id().cast_signed()))
 }
 

@@ -1,0 +1,147 @@
+//! The background work that one control plane does for all. Each duty has its own loop, so that none waits for another.
+
+use std::collections::HashMap;
+use std::convert::Infallible;
+use std::net::SocketAddr;
+use std::sync::Arc;
+use std::time::Duration;
+
+use anyhow::{Context, Result, anyhow};
+use futures::FutureExt;
+use futures::future::join_all;
+use tokio::time::{Instant, sleep, timeout};
+use tonic::Status;
+use tonic::transport::Channel;
+
+use super::ControlPlane;
+use crate::channel::api::{self, registry_client::RegistryClient};
+use crate::channel::{self, Expect};
+use crate::kube::joining_node::{self, Fence};
+use crate::kube::nodes;
+use crate::model::{NodeId, Record, ports};
+use crate::registry::{Term, admission, membership, now};
+
+/// For clearing away one node, however slow Kubernetes is.
+const REMOVAL_LIMIT: Duration = Duration::from_secs(60);
+
+pub async fn run(plane: Arc<ControlPlane>) -> Infallible {
+    loop {
+        if let Ok(Some(term)) = plane.store.campaign(plane.member.id).await {
+            tracing::info!("this control plane leads");
+            tokio::select! {
+                () = plane.store.hold(&term) => {}
+                () = lead(&plane, term).boxed() => {}
+            }
+            tracing::info!("this control plane no longer leads");
+        }
+        sleep(plane.store.timing.round / 2).await;
+    }
+}
+
+async fn lead(plane: &Arc<ControlPlane>, term: Term) {
+    let (store, round) = (&plane.store, plane.store.timing.round);
+    let fence: Fence = {
+        let plane = plane.clone();
+        Arc::new(move || {
+            let plane = plane.clone();
+            async move { Ok(plane.store.confirm(&term).await?) }.boxed()
+        })
+    };
+    let expire = || async {
+        let expired = store.transact(Some(&term), |view, writes| {
+            membership::expire_joins(now(), view, writes);
+            if writes.is_empty() {
+                admission::forget_old_attempts(now(), view, writes);
+            }
+            Ok(())
+        });
+        Ok(expired.await?)
+    };
+    tokio::join!(
+        watch_health(plane, &term),
+        repeat("expiring joins", round, expire),
+        repeat("reconciling etcd", round, || async { Ok(store.reconcile_etcd(&term).await?) }),
+        repeat("removing nodes", round, || finish_removals(plane, &term, &fence)),
+        joining_node::control(plane.kubernetes.clone(), fence.clone()),
+    );
+}
+
+async fn repeat<F: Future<Output = Result<()>>>(duty: &str, round: Duration, work: impl Fn() -> F) {
+    let mut last_cause = String::new();
+    loop {
+        if let Err(error) = work().await {
+            let cause = error.downcast_ref::<Status>().map_or_else(|| format!("{error:#}"), api::explain);
+            if cause != last_cause {
+                tracing::warn!("{duty}: {cause}");
+                last_cause = cause;
+            }
+        }
+        sleep(round).await;
+    }
+}
+
+/// Gathers the heartbeats from all control planes, and writes the changes of health that follow.
+async fn watch_health(plane: &ControlPlane, term: &Term) {
+    let (store, timing, began) = (&plane.store, plane.store.timing, Instant::now());
+    let mut channels = HashMap::<NodeId, Channel>::new();
+    loop {
+        let others: Vec<_> =
+            store.view().control_planes().filter(|other| other.id != plane.member.id).cloned().collect();
+        let asked = others.iter().map(|other| {
+            let gathering = timeout(timing.etcd, gather(plane, other, channels.remove(&other.id)));
+            async move { Some((other.id, gathering.await.ok()?.ok()?)) }
+        });
+        channels = join_all(asked).await.into_iter().flatten().collect();
+
+        let heard = plane.heartbeats.ages(timing.silence);
+        // What the lost leader had heard is lost with it.
+        let listened_long_enough = began.elapsed() > timing.silence;
+        let verdict = |id| Some(heard.contains_key(&id)).filter(|healthy| *healthy || listened_long_enough);
+        let settled = store.transact(Some(term), |view, writes| {
+            membership::settle_health(verdict, view, writes);
+            Ok(writes.is_empty())
+        });
+        // After a full batch there may be more.
+        if settled.await.unwrap_or(true) {
+            sleep(timing.round).await;
+        }
+    }
+}
+
+async fn gather(plane: &ControlPlane, other: &Record, channel: Option<Channel>) -> Result<Channel> {
+    let endpoint = SocketAddr::new(other.status().context("it has no address")?.address, ports::AGENT).into();
+    let channel = match channel {
+        Some(channel) => channel,
+        None => channel::dial_member(&endpoint, &plane.member.credentials, Expect::Node(other.id)).await?,
+    };
+    let heard = RegistryClient::new(channel.clone()).list_heartbeats(api::ListHeartbeatsRequest {}).await?;
+    for (id, age) in heard.into_inner().ages {
+        let id = id.parse()?;
+        if plane.store.view().records.contains_key(&id) {
+            plane.heartbeats.hear(id, Duration::from_millis(age));
+        }
+    }
+    Ok(channel)
+}
+
+/// A record goes last, so that its name and addresses are not given again while anything still refers to them.
+async fn finish_removals(plane: &ControlPlane, term: &Term, fence: &Fence) -> Result<()> {
+    let store = &plane.store;
+    let leaving: Vec<_> = store.view().records.values().filter(|record| !record.is_live()).cloned().collect();
+    for record in leaving {
+        if record.is_control_plane() && store.is_in_etcd(&record).await? {
+            continue;
+        }
+        if record.node.is_some() {
+            let deleted = timeout(REMOVAL_LIMIT, nodes::delete(&plane.kubernetes, &record.name, fence)).await;
+            deleted.unwrap_or_else(|_| Err(anyhow!("no answer"))).with_context(|| format!("Node {}", record.name))?;
+        }
+        let deleted = store.transact(Some(term), |_, writes| {
+            writes.delete(record.id);
+            Ok(())
+        });
+        deleted.await?;
+        tracing::info!("{} is out of the cluster", record.name);
+    }
+    Ok(())
+}

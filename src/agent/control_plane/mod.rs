@@ -1,0 +1,172 @@
+//! What a control plane runs beyond a worker: etcd, the registry, and Kubernetes' own control plane.
+
+mod leader;
+
+use std::convert::Infallible;
+use std::net::{IpAddr, Ipv4Addr};
+use std::sync::Arc;
+use std::time::Duration;
+
+use anyhow::{Context, Result, anyhow};
+use futures::FutureExt;
+use futures::future::select_ok;
+use tokio::sync::mpsc;
+use tokio::time::sleep;
+
+use super::Agent;
+use super::member::{self, Member, listen_on_loopback};
+use super::ticket::Issuer;
+use crate::channel::api;
+use crate::host::tpm::Measured;
+use crate::kube::kubeadm::{Setup, Stage};
+use crate::kube::pki::Subject;
+use crate::kube::{addons, api_server, authorizer, client, joining_node};
+use crate::model::{Record, ports};
+use crate::registry::etcd::Etcd;
+use crate::registry::etcd_members::peer_url;
+use crate::registry::{Heartbeats, Store, admission, now};
+
+/// Strangers cause refusals, so they reach etcd no faster than this, and those beyond the queue are only logged.
+const REFUSAL_PACE: Duration = Duration::from_millis(500);
+const REFUSAL_QUEUE: usize = 16;
+
+pub struct ControlPlane {
+    pub issuer: Arc<Issuer>,
+    pub member: Arc<Member>,
+    pub store: Store,
+    pub heartbeats: Heartbeats,
+    pub kubernetes: kube::Client,
+}
+
+pub async fn bring_up(
+    agent: &Arc<Agent>,
+    member: &Arc<Member>,
+    issuer: &Arc<Issuer>,
+    measured: &Measured,
+    mut setup: Setup<'_>,
+) -> Result<()> {
+    let (status, timing, record) = (&agent.status, agent.environment.timing, setup.record);
+    issuer.pki.write(setup.paths)?;
+    api_server::write_files(setup.paths, setup.spec)?;
+    let own = issuer.pki.etcd.issue(&Subject::client("cairn:agent", "cairn"))?;
+    let etcd = Etcd::new(issuer.pki.etcd.certificate(), &own.certificate, &own.key, timing.etcd);
+
+    if !setup.founder && !agent.saved.is_done(Stage::Etcd) {
+        let members = status.wait("waiting for a place in etcd", || initial_cluster(&etcd, member, record)).await;
+        setup.etcd_members = Some(members);
+    }
+    member::kubeadm(agent, measured, &setup, Stage::Etcd, "making certificates and etcd's manifest").await;
+    status.step("starting the kubelet", || agent.machine.start_kubelet(measured, &setup)).await;
+
+    let plane = Arc::new(ControlPlane {
+        issuer: issuer.clone(),
+        member: member.clone(),
+        store: Store::new(etcd, Ipv4Addr::LOCALHOST, timing).await?,
+        heartbeats: Heartbeats::default(),
+        kubernetes: client::local(&issuer.pki).await?,
+    });
+    tokio::spawn(mirror(agent.clone(), plane.clone()));
+    let enter = || async {
+        // A registry is empty only before this write, so a founder that was removed does not return.
+        let entered = plane.store.transact(None, |view, writes| {
+            if setup.founder && view.records.is_empty() {
+                writes.put(record);
+            }
+            Ok(())
+        });
+        entered.await.map_err(|status| anyhow!(api::explain(&status)))
+    };
+    status.wait("waiting for etcd", enter).await;
+    serve(agent, &plane).await?;
+
+    member::kubeadm(agent, measured, &setup, Stage::ApiServer, "starting the API server").await;
+    status.wait("waiting for the API server", || client::check_ready(&plane.kubernetes)).await;
+    tokio::spawn(probe_api_server(plane.clone()));
+    // After a restart the add-ons are left as the owner may have changed them.
+    let install = setup.founder && !agent.saved.is_installed();
+    member::kubeadm(agent, measured, &setup, Stage::Controllers, "starting the controllers").await;
+    if install {
+        let upstream_dns =
+            std::fs::read_to_string(agent.saved.resolv_conf()).is_ok_and(|text| text.contains("nameserver"));
+        status
+            .wait("installing kube-proxy and CoreDNS", || addons::apply(&plane.kubernetes, setup.spec, upstream_dns))
+            .await;
+        let announce =
+            || joining_node::create(&plane.kubernetes, &record.name, agent.image.kubernetes.reference(), None);
+        status.wait("installing kube-proxy and CoreDNS", announce).await;
+        agent.saved.mark_installed()?;
+    }
+    Ok(())
+}
+
+/// Starts all that depends on the registry.
+async fn serve(agent: &Agent, plane: &Arc<ControlPlane>) -> Result<()> {
+    let registry = plane.clone();
+    tokio::spawn(authorizer::serve(listen_on_loopback(ports::AUTHORIZER).await?, move |id| {
+        let plane = registry.clone();
+        async move { Some(plane.store.live(id).await.ok()??.name.clone()) }
+    }));
+    agent.control_plane.get_or_init(|| plane.clone());
+
+    let (refusals, queue) = mpsc::channel(REFUSAL_QUEUE);
+    tokio::spawn(keep_refusals(plane.clone(), queue));
+    agent.server.set_admission(
+        plane.issuer.policy.clone(),
+        Arc::new(move |from, refusal| {
+            if refusals.try_send((from.ip(), refusal.to_string())).is_err() {
+                tracing::debug!("refused the evidence from {from}: {refusal}");
+            }
+        }),
+    );
+    tokio::spawn(leader::run(plane.clone()));
+    Ok(())
+}
+
+async fn mirror(agent: Arc<Agent>, plane: Arc<ControlPlane>) -> Infallible {
+    let on_departure = |id| {
+        agent.server.disconnect(id);
+        plane.heartbeats.forget(id);
+    };
+    plane.store.run(on_departure).await
+}
+
+async fn keep_refusals(plane: Arc<ControlPlane>, mut queue: mpsc::Receiver<(IpAddr, String)>) {
+    while let Some((address, reason)) = queue.recv().await {
+        let kept = plane.store.transact(None, |view, writes| {
+            admission::note_refusal(address, &reason, now(), view, writes);
+            Ok(())
+        });
+        if kept.await.is_err() {
+            tracing::warn!("refused the evidence from {address}: {reason}");
+        }
+        sleep(REFUSAL_PACE).await;
+    }
+}
+
+async fn probe_api_server(plane: Arc<ControlPlane>) -> Infallible {
+    loop {
+        let ready = client::check_ready(&plane.kubernetes).await.is_ok();
+        plane.member.report.send_if_modified(|report| std::mem::replace(&mut report.api_ready, ready) != ready);
+        sleep(plane.store.timing.heartbeat).await;
+    }
+}
+
+/// etcd's `--initial-cluster`, once the leader has added this node as a learner.
+async fn initial_cluster(etcd: &Etcd, member: &Member, own: &Record) -> Result<String> {
+    let others = member.control_planes.borrow().clone();
+    let asked = others
+        .iter()
+        .filter(|other| other.id != own.id)
+        .map(|other| async { etcd.members(&etcd.client(other.addresses.mesh).await?).await }.boxed());
+    let asked: Vec<_> = asked.collect();
+    anyhow::ensure!(!asked.is_empty(), "no other control plane is known");
+    let (members, _) = select_ok(asked).await.map_err(|status| anyhow!(api::explain(&status)))?;
+    members.iter().find(|member| member.is(own)).context(
+        "the leader has not added this node; control planes join one at a time, and only while all others are up",
+    )?;
+    let entries = members.iter().filter_map(|member| {
+        let name = if member.is(own) { own.name.as_str() } else { &member.name };
+        Some(format!("{name}={}", peer_url(member.address?)))
+    });
+    Ok(entries.collect::<Vec<_>>().join(","))
+}

@@ -1,0 +1,47 @@
+//! Init: checks the owner's request, and has the first node issue its own ticket.
+
+use std::sync::Arc;
+
+use anyhow::{Context, Result};
+
+use super::ticket::{Issuer, Ticket};
+use super::{Agent, blocking};
+use crate::evidence::Refusal;
+use crate::kube::kubelet;
+use crate::model::{Invalid, Node, NodeStatus, Phase, Record, Role};
+use crate::registry::now;
+
+/// Changes nothing. An [`Invalid`] says what is wrong with the request.
+pub async fn first_ticket(agent: &Arc<Agent>, issuer: &Issuer) -> Result<Ticket> {
+    let underlay = agent.underlay()?;
+    issuer.spec.kubernetes.check_against(&agent.image.kubernetes)?;
+    issuer.spec.ranges.check_underlay(underlay.address)?;
+
+    // The node holds itself to the policy that it will hold the others to.
+    let (attester, policy) = (agent.attester.clone(), issuer.policy.clone());
+    let verdict = blocking(move || attester.judge_self(&policy)).await.map_err(|error| match error.downcast() {
+        Ok(Refusal(cause)) => Invalid(format!("the policy refuses this very node: {cause}")).into(),
+        Err(other) => other,
+    })?;
+    verdict.image().check_role(Role::ControlPlane).map_err(|Refusal(cause)| Invalid(cause))?;
+
+    let record = Record {
+        id: agent.keys.id(),
+        name: agent.name()?,
+        wireguard: verdict.keys().wireguard,
+        addresses: issuer.spec.ranges.addresses(0).context("the ranges hold no node")?,
+        phase: Phase::Joining { deadline: now().saturating_add_unsigned(agent.environment.timing.join.as_secs()) },
+        healthy: false,
+        node: Some(Node {
+            role: Role::ControlPlane,
+            machine: verdict.machine(),
+            assurance: verdict.assurance(),
+            image: verdict.image().name.clone(),
+            components: agent.image.kubernetes.reference(),
+            status: NodeStatus { address: underlay.address.addr().into(), api_ready: false },
+        }),
+    };
+    let kubelet_key = kubelet::parse_public_key(&agent.keys.kubelet.public()?)?;
+    let message = issuer.issue(&record, &verdict.keys().identity, &kubelet_key, vec![(&record).into()])?;
+    Ticket::check(message, agent.config.owner_key, &agent.keys)
+}

@@ -1,0 +1,134 @@
+//! The work that needs a kernel of the node's own: the state disk, containerd, kubeadm and the kubelet.
+
+use std::collections::BTreeMap;
+use std::fs::{self, File};
+use std::io::{Read, Seek, SeekFrom};
+use std::path::{Path, PathBuf};
+use std::pin::Pin;
+use std::time::Duration;
+
+use anyhow::{Context, Result};
+use tokio::io::{AsyncRead, empty};
+use tokio::net::UnixStream;
+use tokio::time::{sleep, timeout};
+
+use super::supervisor::Supervisor;
+use super::{Logs, blocking};
+use crate::host::tpm::Measured;
+use crate::host::{files, state_disk};
+use crate::kube::kubeadm::{Setup, Stage};
+use crate::kube::{containerd, kubelet};
+use crate::model::NodeName;
+
+const CONTAINERD_CONFIG: &str = "/run/cairn/containerd.toml";
+const CONTAINERD_START: Duration = Duration::from_secs(300);
+const CONTAINERD_POLL: Duration = Duration::from_millis(100);
+const POD_LOGS: &str = "/var/log/pods";
+/// Only the system's pods: a workload's log is not the node's to give out.
+const SYSTEM_PODS: &str = "kube-system_";
+const MAX_POD_LOGS: usize = 32;
+const POD_LOG_BYTES: u64 = 64 << 10;
+
+pub type Archive = Pin<Box<dyn AsyncRead + Send>>;
+
+/// Every method can be repeated. Those that mount or run anything take the proof that the identity is measured.
+#[tonic::async_trait]
+pub trait Machine: Send + Sync {
+    async fn is_disk_blank(&self) -> Result<bool>;
+    async fn mount_state(&self, measured: &Measured) -> Result<()>;
+    async fn start_runtime(&self, measured: &Measured, name: &NodeName) -> Result<()>;
+    async fn kubeadm(&self, measured: &Measured, setup: &Setup<'_>, stage: Stage) -> Result<()>;
+    async fn start_kubelet(&self, measured: &Measured, setup: &Setup<'_>) -> Result<()>;
+    async fn import_image(&self, archive: Archive) -> Result<()>;
+    /// The end of each system pod's log, by the pod's name.
+    async fn pod_logs(&self) -> Result<BTreeMap<String, String>>;
+}
+
+pub struct Linux {
+    supervisor: Supervisor,
+}
+
+impl Linux {
+    pub fn new(logs: Logs) -> Self {
+        Self { supervisor: Supervisor::new(logs) }
+    }
+
+    /// Stops the kubelet and containerd. PID 1 stops the containers.
+    pub async fn stop(&self) {
+        self.supervisor.stop().await;
+    }
+}
+
+#[tonic::async_trait]
+impl Machine for Linux {
+    async fn is_disk_blank(&self) -> Result<bool> {
+        blocking(state_disk::is_blank).await
+    }
+
+    async fn mount_state(&self, measured: &Measured) -> Result<()> {
+        let measured = measured.clone();
+        blocking(move || state_disk::prepare(&measured)).await
+    }
+
+    async fn start_runtime(&self, _: &Measured, name: &NodeName) -> Result<()> {
+        nix::unistd::sethostname(name.as_str()).context("cannot set the host name")?;
+        files::write(Path::new(CONTAINERD_CONFIG), containerd::configuration(), files::PUBLIC)?;
+        self.supervisor.keep_alive("containerd", vec!["--config".into(), CONTAINERD_CONFIG.into()]);
+        let listening = async {
+            while UnixStream::connect(containerd::SOCKET).await.is_err() {
+                sleep(CONTAINERD_POLL).await;
+            }
+        };
+        timeout(CONTAINERD_START, listening).await.context("containerd does not listen")?;
+        self.supervisor.run("ctr", &containerd::import_arguments(containerd::SYSTEM_IMAGES), empty()).await
+    }
+
+    async fn kubeadm(&self, _: &Measured, setup: &Setup<'_>, stage: Stage) -> Result<()> {
+        self.supervisor.run("kubeadm", &setup.prepare(stage)?, empty()).await
+    }
+
+    async fn start_kubelet(&self, _: &Measured, setup: &Setup<'_>) -> Result<()> {
+        // The kubelet watches this folder only if it is there at its start.
+        fs::create_dir_all(setup.paths.manifests())?;
+        self.supervisor.keep_alive("kubelet", kubelet::arguments(setup.paths, setup.record));
+        Ok(())
+    }
+
+    async fn import_image(&self, archive: Archive) -> Result<()> {
+        self.supervisor.run("ctr", &containerd::import_arguments("-"), archive).await
+    }
+
+    async fn pod_logs(&self) -> Result<BTreeMap<String, String>> {
+        blocking(|| {
+            let mut logs = BTreeMap::<String, String>::new();
+            let pods = children(Path::new(POD_LOGS)).into_iter().filter_map(|folder| {
+                let name = folder.file_name()?.to_str()?.strip_prefix(SYSTEM_PODS)?.split('_').next()?.to_owned();
+                Some((name, folder))
+            });
+            let runs = pods.flat_map(|(name, folder)| {
+                let files = children(&folder).into_iter().flat_map(|container| children(&container));
+                files.map(move |file| (name.clone(), file))
+            });
+            for (name, file) in runs.filter(|(_, file)| file.extension() == Some("log".as_ref())).take(MAX_POD_LOGS) {
+                let text = tail(&file).unwrap_or_else(|error| format!("cannot read {}: {error}\n", file.display()));
+                logs.entry(name).or_default().push_str(&text);
+            }
+            Ok(logs)
+        })
+        .await
+    }
+}
+
+fn children(folder: &Path) -> Vec<PathBuf> {
+    let mut paths: Vec<_> = fs::read_dir(folder).into_iter().flatten().flatten().map(|entry| entry.path()).collect();
+    paths.sort();
+    paths
+}
+
+fn tail(path: &Path) -> std::io::Result<String> {
+    let mut file = File::open(path)?;
+    file.seek(SeekFrom::Start(file.metadata()?.len().saturating_sub(POD_LOG_BYTES)))?;
+    let mut bytes = Vec::new();
+    file.take(POD_LOG_BYTES).read_to_end(&mut bytes)?;
+    Ok(String::from_utf8_lossy(&bytes).into_owned())
+}

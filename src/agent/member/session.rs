@@ -1,0 +1,101 @@
+//! A member's one connection to a control plane, with the watch and the heartbeats on it. It runs outside the mesh.
+
+use std::convert::Infallible;
+use std::net::SocketAddr;
+use std::sync::Arc;
+
+use anyhow::{Context, Result};
+use tokio::time::{sleep, timeout};
+use tonic::transport::Channel;
+use tonic::{Code, Status};
+
+use super::{Follower, Member};
+use crate::agent::{Agent, filled};
+use crate::channel::api::{self, registry_client::RegistryClient};
+use crate::channel::{self, Expect};
+use crate::model::{Digest, NodeStatus, Record, ports};
+
+pub async fn run(agent: Arc<Agent>, member: Arc<Member>, mut follower: Follower) -> Infallible {
+    let timing = agent.environment.timing;
+    let mut last_cause = String::new();
+    loop {
+        for record in candidates(&member) {
+            let Err(error) = serve(&agent, &member, &mut follower, &record).await;
+            let status = error.downcast_ref::<Status>();
+            let cause = format!("{}: {}", record.name, status.map_or_else(|| format!("{error:#}"), api::explain));
+            if status.is_some_and(|status| matches!(status.code(), Code::NotFound | Code::PermissionDenied)) {
+                agent.status.fail("this node is no longer in the cluster; boot it with a blank disk to join again");
+                sleep(timing.silence).await;
+            } else if cause != last_cause {
+                tracing::info!("no session with {cause}");
+                last_cause = cause;
+            }
+        }
+        sleep(timing.round / 2).await;
+    }
+}
+
+/// The healthy first, in an order of this node's own, so that members spread evenly.
+fn candidates(member: &Member) -> Vec<Record> {
+    let mut records = member.control_planes.borrow().clone();
+    records.sort_by_cached_key(|record| {
+        (!record.is_live(), !record.healthy, Digest::of([member.id.0, record.id.0].as_flattened()))
+    });
+    records
+}
+
+async fn serve(agent: &Agent, member: &Member, follower: &mut Follower, record: &Record) -> Result<Infallible> {
+    let endpoint = SocketAddr::new(record.status().context("it has no address")?.address, ports::AGENT).into();
+    let dialling = channel::dial_member(&endpoint, &member.credentials, Expect::Node(record.id));
+    let channel = timeout(agent.environment.timing.etcd, dialling).await.context("no answer")??;
+    tokio::select! {
+        ended = follow(RegistryClient::new(channel.clone()), agent, member, follower) => ended,
+        ended = report(RegistryClient::new(channel), agent, member) => ended,
+    }
+}
+
+async fn follow(
+    mut client: RegistryClient<Channel>,
+    agent: &Agent,
+    member: &Member,
+    follower: &mut Follower,
+) -> Result<Infallible> {
+    loop {
+        let mut events = client.watch(follower.resume()).await?.into_inner();
+        loop {
+            let event = tokio::select! {
+                event = events.message() => event?.context("the watch ended")?,
+                () = member.refresh.notified() => break follower.start_over(),
+            };
+            let control_planes = member.control_planes.subscribe();
+            follower.apply(event, member).await?;
+            if control_planes.has_changed()? {
+                agent.saved.save_control_planes(&control_planes.borrow())?;
+            }
+        }
+    }
+}
+
+async fn report(mut client: RegistryClient<Channel>, agent: &Agent, member: &Member) -> Result<Infallible> {
+    let timing = agent.environment.timing;
+    let (mut underlay, mut reports) = (agent.underlay.subscribe(), member.report.subscribe());
+    loop {
+        let address = filled(&agent.underlay).await.address.addr().into();
+        let report = *reports.borrow_and_update();
+        let request = api::UpdateNodeStatusRequest {
+            node_id: member.id.to_string(),
+            status: Some(NodeStatus { address, api_ready: report.api_ready }.into()),
+            joined: report.joined,
+        };
+        // This is also how a control plane that lost power is noticed.
+        match timeout(timing.etcd, client.update_node_status(request)).await.context("no answer to a heartbeat")? {
+            Err(status) if status.code() != Code::ResourceExhausted => return Err(status.into()),
+            _ => {}
+        }
+        tokio::select! {
+            () = sleep(timing.heartbeat) => {}
+            _ = underlay.changed() => {}
+            _ = reports.changed() => {}
+        }
+    }
+}

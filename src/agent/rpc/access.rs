@@ -1,0 +1,97 @@
+//! Who may call each RPC. One that is not listed here cannot be called.
+
+use tonic::Status;
+
+use crate::agent::Agent;
+use crate::channel::{Caller, Principal, Via, Who};
+use crate::model::{NodeId, Role};
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Access {
+    Owner,
+    /// The owner or a live control plane.
+    Trusted,
+    /// The owner or a live node.
+    Member,
+    /// A live control plane.
+    ControlPlane,
+    /// Any node's certificate. The RPC concerns that node alone, and tells it if it is gone.
+    OwnNode,
+    /// A pristine node, on the connection that carried its evidence.
+    Candidate,
+}
+
+const RULES: &[(&str, Access)] = &[
+    ("/cairn.v1.Node/Init", Access::Owner),
+    ("/cairn.v1.Node/Activate", Access::Owner),
+    ("/cairn.v1.Node/GetLogs", Access::Owner),
+    ("/cairn.v1.Node/LoadImage", Access::Owner),
+    ("/cairn.v1.Node/RefreshPeers", Access::Trusted),
+    ("/cairn.v1.Registry/Join", Access::Candidate),
+    ("/cairn.v1.Registry/Watch", Access::Member),
+    ("/cairn.v1.Registry/UpdateNodeStatus", Access::OwnNode),
+    ("/cairn.v1.Registry/ListHeartbeats", Access::ControlPlane),
+    ("/cairn.v1.Registry/GetCluster", Access::Owner),
+    ("/cairn.v1.Registry/ApproveNodes", Access::Owner),
+    ("/cairn.v1.Registry/RemoveNode", Access::Owner),
+    ("/cairn.v1.Registry/SyncNodes", Access::Owner),
+    ("/cairn.v1.Registry/EnrolPeer", Access::Owner),
+    ("/grpc.health.v1.Health/Check", Access::Member),
+    ("/grpc.health.v1.Health/Watch", Access::Member),
+    ("/grpc.reflection.v1.ServerReflection/ServerReflectionInfo", Access::Member),
+    ("/grpc.reflection.v1alpha.ServerReflection/ServerReflectionInfo", Access::Member),
+];
+
+pub async fn check(agent: &Agent, path: &str, caller: Option<Caller>) -> Result<(), Status> {
+    let Some(Caller { who, via, .. }) = caller.filter(|caller| !matches!(caller.who, Who::Stranger)) else {
+        return Err(Status::unauthenticated(
+            "the caller did not prove the owner key that this node's configuration names, or is of another cluster",
+        ));
+    };
+    let Some(&(_, access)) = RULES.iter().find(|(rpc, _)| *rpc == path) else {
+        return Err(Status::permission_denied("nobody may call this RPC"));
+    };
+    let allowed = match who {
+        Who::Candidate(_) => access == Access::Candidate && via == Via::Join,
+        // A pristine node lets in its owner's certificates of any cluster, and that connection may outlast the Init.
+        Who::Certified { cluster, .. }
+            if agent.claimed().is_some_and(|claim| claim.ticket.credentials.cluster() != cluster) =>
+        {
+            return Err(Status::failed_precondition("this node belongs to another cluster"));
+        }
+        Who::Certified { principal: Principal::Owner, .. } => {
+            matches!(access, Access::Owner | Access::Trusted | Access::Member)
+        }
+        Who::Certified { principal: Principal::Node { id, role }, .. } if via == Via::Mutual => match access {
+            Access::OwnNode => true,
+            Access::Member => check_live(agent, id).await?,
+            Access::Trusted | Access::ControlPlane => role == Role::ControlPlane && check_live(agent, id).await?,
+            Access::Owner | Access::Candidate => false,
+        },
+        _ => false,
+    };
+    if allowed { Ok(()) } else { Err(Status::permission_denied(format!("only {} may call this RPC", access.words()))) }
+}
+
+async fn check_live(agent: &Agent, id: NodeId) -> Result<bool, Status> {
+    let live = match (agent.control_plane.get(), agent.member.get()) {
+        (Some(plane), _) => plane.store.live(id).await?.is_some(),
+        // A roster may be behind, so the caller is not told that it was removed.
+        (None, Some(member)) if member.roster.borrow().get(&id).is_some_and(|record| record.is_live()) => true,
+        _ => return Err(Status::unavailable("this node does not know the caller")),
+    };
+    if live { Ok(true) } else { Err(Status::permission_denied(format!("node {id} is no longer in the cluster"))) }
+}
+
+impl Access {
+    fn words(self) -> &'static str {
+        match self {
+            Self::Owner => "the owner",
+            Self::Trusted => "the owner or a control plane",
+            Self::Member => "the owner or a member",
+            Self::ControlPlane => "a control plane",
+            Self::OwnNode => "a node",
+            Self::Candidate => "a pristine node that has given evidence",
+        }
+    }
+}

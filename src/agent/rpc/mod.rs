@@ -1,0 +1,68 @@
+//! The gRPC services, behind one gate.
+
+mod access;
+mod join;
+mod node;
+mod registry;
+
+use std::convert::Infallible;
+use std::sync::Arc;
+
+use anyhow::Result;
+use tonic::body::Body;
+use tonic::service::Routes;
+use tonic::{Request, Status};
+use tower::ServiceExt;
+use tower::util::BoxCloneService;
+
+use super::Agent;
+use crate::channel::Caller;
+use crate::channel::api::{self, node_server::NodeServer, registry_server::RegistryServer};
+use crate::model::Invalid;
+
+/// Init with the largest policy fits. The gate runs first, so a stranger's message is never read.
+const MAX_NODE_REQUEST: usize = 2 << 20;
+/// The IDs of 5,000 nodes fit.
+const MAX_REGISTRY_REQUEST: usize = 256 << 10;
+
+type Service = BoxCloneService<http::Request<Body>, http::Response<Body>, Infallible>;
+
+pub fn routes(agent: &Arc<Agent>) -> Result<Service> {
+    let reflection = || {
+        tonic_reflection::server::Builder::configure()
+            .register_encoded_file_descriptor_set(api::DESCRIPTORS)
+            .register_encoded_file_descriptor_set(tonic_health::pb::FILE_DESCRIPTOR_SET)
+    };
+    let node = NodeServer::new(node::NodeService(agent.clone()));
+    let registry = RegistryServer::new(registry::RegistryService(agent.clone()));
+    let routes = Routes::new(node.max_decoding_message_size(MAX_NODE_REQUEST))
+        .add_service(registry.max_decoding_message_size(MAX_REGISTRY_REQUEST))
+        .add_service(tonic_health::server::health_reporter().1)
+        .add_service(reflection().build_v1()?)
+        .add_service(reflection().build_v1alpha()?)
+        .prepare();
+    let agent = agent.clone();
+    Ok(BoxCloneService::new(tower::service_fn(move |request: http::Request<Body>| {
+        let (agent, routes) = (agent.clone(), routes.clone());
+        let (path, caller) = (request.uri().path().to_owned(), request.extensions().get::<Caller>().cloned());
+        async move {
+            match access::check(&agent, &path, caller).await {
+                Ok(()) => routes.oneshot(request).await,
+                Err(status) => Ok(status.into_http()),
+            }
+        }
+    })))
+}
+
+fn open<T>(request: Request<T>) -> Result<(Caller, T), Status> {
+    let (_, mut extensions, message) = request.into_parts();
+    Ok((extensions.remove().ok_or_else(|| Status::unauthenticated("the caller is unknown"))?, message))
+}
+
+/// Bad input is the caller's to mend. Anything else is the node's own trouble.
+fn status_of(error: anyhow::Error) -> Status {
+    match error.downcast_ref::<Invalid>() {
+        Some(_) => Status::invalid_argument(format!("{error:#}")),
+        None => Status::internal(format!("{error:#}")),
+    }
+}

@@ -1,0 +1,169 @@
+//! The service that every node has.
+
+use std::io;
+use std::sync::Arc;
+
+use futures::stream::{BoxStream, StreamExt, TryStreamExt};
+use tokio::time::timeout;
+use tokio_util::io::StreamReader;
+use tonic::{Request, Response, Status, Streaming};
+
+use super::{open, status_of};
+use crate::agent::joining::Invitation;
+use crate::agent::status::{Event, LOCKED, State};
+use crate::agent::ticket::Issuer;
+use crate::agent::{Agent, Claim, founding};
+use crate::channel::api::{self, field, fields, init_event, node_server, required};
+use crate::channel::{Caller, Who};
+use crate::kube::client;
+use crate::kube::pki::Pki;
+use crate::model::{Approval, ClusterId, JoinConfig};
+
+type Replies<T> = BoxStream<'static, Result<T, Status>>;
+
+pub struct NodeService(pub Arc<Agent>);
+
+#[tonic::async_trait]
+impl node_server::Node for NodeService {
+    type InitStream = Replies<api::InitEvent>;
+    type ActivateStream = Replies<api::Progress>;
+
+    async fn init(&self, request: Request<api::InitRequest>) -> Result<Response<Self::InitStream>, Status> {
+        let (agent, (caller, request)) = (&self.0, open(request)?);
+        let (spec, pki) = (required("spec", request.spec)?, Pki::generate().map_err(status_of)?);
+        let asked = Issuer::new(agent.config.owner_key, spec, request.secrets, pki)?;
+        let progress = self.follow();
+        let claim = match self.check_state(&caller, asked.secrets.cluster_id())? {
+            Some(claim) => claim,
+            None => {
+                let ticket = founding::first_ticket(agent, &asked).await.map_err(status_of)?;
+                agent.claim(ticket, Some(caller.connection))
+            }
+        };
+
+        let ticket = &claim.ticket;
+        let held = ticket.issuer.as_ref().filter(|_| ticket.founds_cluster());
+        let held = held.filter(|held| held.secrets.cluster_id() == asked.secrets.cluster_id());
+        let held = held.ok_or_else(|| already(&claim))?;
+        if held.spec != asked.spec || held.policy != asked.policy {
+            return Err(Status::failed_precondition(
+                "this cluster was initialised with another cluster.toml or policy; restore them to resume",
+            ));
+        }
+        let result = api::InitResult {
+            cluster_id: ticket.identity().cluster.to_string(),
+            owner_id: ticket.identity().owner.to_string(),
+            name: ticket.record.name.to_string(),
+            kubeconfig: client::owner_kubeconfig(&held.pki, &held.spec).map_err(status_of)?.to_string(),
+        };
+        let events = progress.map_ok(move |progress| api::InitEvent {
+            event: Some(match progress.member {
+                true => init_event::Event::Result(result.clone()),
+                false => init_event::Event::Progress(progress),
+            }),
+        });
+        Ok(Response::new(events.boxed()))
+    }
+
+    async fn activate(&self, request: Request<api::ActivateRequest>) -> Result<Response<Self::ActivateStream>, Status> {
+        let (agent, (caller, request)) = (&self.0, open(request)?);
+        let cluster_id = field("cluster_id", &request.cluster_id)?;
+        let cluster = JoinConfig { cluster_id, endpoints: fields("endpoints", &request.endpoints)? };
+        cluster.check()?;
+        let approval: Approval = required("approval", request.approval)?;
+        if !approval.holds(&agent.config.owner_key, cluster_id, agent.keys.id()) {
+            return Err(Status::invalid_argument("the approval is not the owner's for this node, cluster and role"));
+        }
+        let (role, progress) = (approval.role, self.follow());
+        match self.check_state(&caller, cluster_id)? {
+            Some(claim) if claim.ticket.role != role => return Err(already(&claim)),
+            Some(_) => {}
+            None => drop(agent.invitation.send_replace(Some(Invitation { cluster, approval: Some(approval) }))),
+        }
+        Ok(Response::new(progress))
+    }
+
+    async fn get_logs(&self, _: Request<api::GetLogsRequest>) -> Result<Response<api::GetLogsResponse>, Status> {
+        let mut logs = self.0.machine.pod_logs().await.unwrap_or_else(|error| {
+            tracing::warn!("cannot read the pods' logs: {error:#}");
+            Default::default()
+        });
+        logs.extend(self.0.logs.read_all());
+        Ok(Response::new(api::GetLogsResponse { logs }))
+    }
+
+    async fn load_image(
+        &self,
+        request: Request<Streaming<api::LoadImageRequest>>,
+    ) -> Result<Response<api::LoadImageResponse>, Status> {
+        if self.0.status.state() != State::Member {
+            return Err(not_a_member());
+        }
+        let chunks = request.into_inner().map_ok(|part| io::Cursor::new(part.chunk)).map_err(io::Error::other);
+        let imported = self.0.machine.import_image(Box::pin(StreamReader::new(chunks))).await;
+        imported.map_err(|error| Status::aborted(format!("the archive was not imported: {error:#}")))?;
+        Ok(Response::new(api::LoadImageResponse {}))
+    }
+
+    async fn refresh_peers(
+        &self,
+        _: Request<api::RefreshPeersRequest>,
+    ) -> Result<Response<api::RefreshPeersResponse>, Status> {
+        let member = self.0.member.get().ok_or_else(not_a_member)?;
+        let mut roster = member.roster.subscribe();
+        member.refresh.notify_one();
+        if timeout(self.0.environment.timing.silence, roster.changed()).await.is_err() {
+            return Err(Status::unavailable("this node reaches no control plane"));
+        }
+        let peers = roster.borrow().values().filter(|record| record.is_live() && record.id != member.id).count();
+        Ok(Response::new(api::RefreshPeersResponse { peers: peers.try_into().unwrap_or(u32::MAX) }))
+    }
+}
+
+impl NodeService {
+    /// Checks that the node may become part of `cluster`, or is so already. Returns its claim in that case.
+    fn check_state(&self, caller: &Caller, cluster: ClusterId) -> Result<Option<Arc<Claim>>, Status> {
+        let agent = &self.0;
+        if let Some(claim) = agent.claimed() {
+            return if claim.ticket.credentials.cluster() == cluster { Ok(Some(claim)) } else { Err(already(&claim)) };
+        }
+        match agent.status.state() {
+            State::Starting => return Err(Status::unavailable(agent.status.why_not_ready())),
+            State::Locked => return Err(Status::failed_precondition(LOCKED)),
+            _ => {}
+        }
+        if !matches!(caller.who, Who::Certified { cluster: certified, .. } if certified == cluster) {
+            return Err(Status::invalid_argument("the request and the caller's certificate are of different clusters"));
+        }
+        if let Some(join) = agent.config.join.as_ref().filter(|join| join.cluster_id != cluster) {
+            let message = format!("this node's configuration names another cluster, {}", join.cluster_id);
+            return Err(Status::failed_precondition(message));
+        }
+        Ok(None)
+    }
+
+    /// The node's steps, up to membership or the next failure.
+    fn follow(&self) -> Replies<api::Progress> {
+        let start = Some((self.0.status.follow(), self.0.clone()));
+        let replies = futures::stream::unfold(start, async |state| {
+            let (mut events, agent) = state?;
+            let event = events.next().await?;
+            let name = agent.name().map(|name| name.to_string()).unwrap_or_default();
+            Some(match event {
+                Event::Step(step) => (Ok(api::Progress { step, name, member: false }), Some((events, agent))),
+                Event::Member => (Ok(api::Progress { step: String::new(), name, member: true }), None),
+                Event::Failed(cause) => (Err(Status::aborted(cause)), None),
+            })
+        });
+        replies.boxed()
+    }
+}
+
+fn already(claim: &Claim) -> Status {
+    let (ticket, cluster) = (&claim.ticket, claim.ticket.credentials.cluster());
+    Status::failed_precondition(format!("this node is already a {} of {} ({cluster})", ticket.role, ticket.spec.name))
+}
+
+fn not_a_member() -> Status {
+    Status::failed_precondition("this node is not a member of a cluster yet")
+}

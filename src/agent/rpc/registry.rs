@@ -1,0 +1,213 @@
+//! The service that control planes add.
+
+use std::net::SocketAddr;
+use std::sync::Arc;
+use std::time::Duration;
+
+use anyhow::{Context, anyhow};
+use futures::StreamExt;
+use tokio::time::timeout;
+use tonic::{Request, Response, Status};
+
+use super::{join, open};
+use crate::agent::Agent;
+use crate::agent::control_plane::ControlPlane;
+use crate::channel::api::{self, field, fields, node_client::NodeClient, registry_server, required};
+use crate::channel::{self, Expect, Principal, Who};
+use crate::kube::nodes;
+use crate::model::{NodeId, NodeStatus, Phase, Record, Role, ports};
+use crate::registry::{Writes, admission, membership, watch};
+
+const DEFAULT_DRAIN: Duration = Duration::from_secs(300);
+/// From the end of a node's credentials until the leader has cleared it away.
+const REMOVAL_WAIT: Duration = Duration::from_secs(120);
+const SYNCS_AT_ONCE: usize = 64;
+
+pub struct RegistryService(pub Arc<Agent>);
+
+type Reply<T> = Result<Response<T>, Status>;
+
+#[tonic::async_trait]
+impl registry_server::Registry for RegistryService {
+    type WatchStream = watch::Events;
+
+    async fn join(&self, request: Request<api::JoinRequest>) -> Reply<api::JoinResponse> {
+        let (caller, request) = open(request)?;
+        let Who::Candidate(candidate) = caller.who else { return Err(Status::permission_denied("no evidence")) };
+        Ok(Response::new(api::JoinResponse { ticket: join::admit(self.plane()?, &candidate, request).await? }))
+    }
+
+    async fn watch(&self, request: Request<api::WatchRequest>) -> Reply<Self::WatchStream> {
+        let request = request.into_inner();
+        let only = match api::WatchKind::try_from(request.kind) {
+            Ok(api::WatchKind::AllNodes) => None,
+            Ok(api::WatchKind::OneNode) => Some(field("node_id", &request.node_id)?),
+            Ok(api::WatchKind::Unspecified) => return Err(api::missing("kind").into()),
+            Err(_) => return Err(Status::unimplemented(format!("this release has no watch of kind {}", request.kind))),
+        };
+        Ok(Response::new(self.plane()?.store.watch(only, request.after_revision).await?))
+    }
+
+    async fn update_node_status(
+        &self,
+        request: Request<api::UpdateNodeStatusRequest>,
+    ) -> Reply<api::UpdateNodeStatusResponse> {
+        let (plane, (caller, request)) = (self.plane()?, open(request)?);
+        let id: NodeId = field("node_id", &request.node_id)?;
+        if !matches!(caller.who, Who::Certified { principal: Principal::Node { id: own, .. }, .. } if own == id) {
+            return Err(Status::permission_denied("a node reports only its own status"));
+        }
+        let status: NodeStatus = required("status", request.status)?;
+        membership::check_address(status.address, &plane.issuer.spec.ranges)?;
+
+        plane.store.live(id).await?.ok_or_else(|| membership::unknown(id))?;
+        plane.heartbeats.hear(id, Duration::ZERO);
+        if membership::reported(id, status, request.joined, &plane.store.view())?.is_some() {
+            plane.heartbeats.count_change(id)?;
+            let update = plane.store.transact(None, |view, writes| {
+                membership::reported(id, status, request.joined, view)?.inspect(|record| writes.put(record));
+                Ok(())
+            });
+            update.await?;
+        }
+        Ok(Response::new(api::UpdateNodeStatusResponse {}))
+    }
+
+    async fn list_heartbeats(&self, _: Request<api::ListHeartbeatsRequest>) -> Reply<api::ListHeartbeatsResponse> {
+        let plane = self.plane()?;
+        let ages = plane.heartbeats.ages(plane.store.timing.silence).into_iter();
+        let ages = ages.map(|(id, age)| (id.to_string(), age.as_millis().try_into().unwrap_or(u64::MAX)));
+        Ok(Response::new(api::ListHeartbeatsResponse { ages: ages.collect() }))
+    }
+
+    async fn get_cluster(&self, _: Request<api::GetClusterRequest>) -> Reply<api::GetClusterResponse> {
+        let plane = self.plane()?;
+        let store = &plane.store;
+        let listing = timeout(store.timing.etcd * 2, nodes::ready(&plane.kubernetes));
+        let (current, members, ready) = tokio::join!(store.catch_up(), store.etcd_members(), listing);
+        let ready = ready.unwrap_or_else(|_| Err(anyhow!("the API server does not answer")));
+        let members = members.unwrap_or_default().into_iter().map(|member| api::EtcdMember {
+            mesh_address: member.address.map(|address| address.to_string()).unwrap_or_default(),
+            name: member.name,
+            learner: member.learner,
+            reachable: member.reachable,
+        });
+        let view = store.view();
+        Ok(Response::new(api::GetClusterResponse {
+            nodes: view.records.values().map(|record| record.as_ref().into()).collect(),
+            attempts: view.attempts.values().map(Into::into).collect(),
+            kubernetes_error: ready.as_ref().err().map(|error| format!("{error:#}")).unwrap_or_default(),
+            ready: ready.unwrap_or_default(),
+            leader: view.leader.filter(|_| current.is_ok()).map(|id| id.to_string()).unwrap_or_default(),
+            quorum: current.is_ok(),
+            etcd: members.collect(),
+        }))
+    }
+
+    async fn approve_nodes(&self, request: Request<api::ApproveNodesRequest>) -> Reply<api::ApproveNodesResponse> {
+        let store = &self.plane()?.store;
+        let mut ids: Vec<NodeId> = fields("node_ids", &request.get_ref().node_ids)?;
+        ids.sort();
+        ids.dedup();
+        if ids.is_empty() {
+            return Err(api::missing("node_ids").into());
+        }
+        // A trial of the whole list first, so that one wrong ID approves none.
+        store.transact(None, |view, _| admission::approve(&ids, view, &mut Writes::default())).await?;
+        for batch in ids.chunks(Writes::BATCH) {
+            store.transact(None, |view, writes| admission::approve(batch, view, writes)).await?;
+        }
+        Ok(Response::new(api::ApproveNodesResponse {}))
+    }
+
+    async fn remove_node(&self, request: Request<api::RemoveNodeRequest>) -> Reply<api::RemoveNodeResponse> {
+        let (plane, request) = (self.plane()?, request.into_inner());
+        let (store, id) = (&plane.store, field("node_id", &request.node_id)?);
+        if let Some(record) = store.live(id).await? {
+            check_removable(plane, &record).await?;
+            if record.node.is_some() && !request.skip_drain {
+                drain(plane, &record, request.drain_seconds).await?;
+                // Another control plane may have failed meanwhile.
+                check_removable(plane, &record).await?;
+            }
+            store.transact(None, |view, writes| membership::dismiss(id, view, writes)).await?;
+        }
+        if id == plane.member.id {
+            return Err(Status::unavailable("this control plane is leaving; ask another whether it is gone"));
+        }
+        timeout(REMOVAL_WAIT, store.until(|view| !view.records.contains_key(&id))).await.map_err(|_| {
+            Status::deadline_exceeded("its credentials have ended, but the leader is still clearing it away")
+        })?;
+        Ok(Response::new(api::RemoveNodeResponse {}))
+    }
+
+    async fn sync_nodes(&self, request: Request<api::SyncNodesRequest>) -> Reply<api::SyncNodesResponse> {
+        let plane = self.plane()?;
+        let ids: Vec<NodeId> = fields("node_ids", &request.get_ref().node_ids)?;
+        plane.store.catch_up().await?;
+        let records: Vec<_> = if ids.is_empty() {
+            let members = |record: &&Arc<Record>| record.node.is_some() && record.phase == Phase::Member;
+            plane.store.view().records.values().filter(members).cloned().collect()
+        } else {
+            let named = ids.iter().map(|id| plane.store.view().live(*id).ok_or_else(|| membership::unknown(*id)));
+            named.collect::<Result<_, _>>()?
+        };
+        let syncs = records.into_iter().map(|record| sync(plane.clone(), record)).collect::<Vec<_>>();
+        let results = futures::stream::iter(syncs).buffer_unordered(SYNCS_AT_ONCE).collect().await;
+        Ok(Response::new(api::SyncNodesResponse { results }))
+    }
+
+    async fn enrol_peer(&self, request: Request<api::EnrolPeerRequest>) -> Reply<api::EnrolPeerResponse> {
+        let (plane, request) = (self.plane()?, request.into_inner());
+        let (name, key) = (field("name", &request.name)?, field("wireguard_key", &request.wireguard_key)?);
+        let ranges = &plane.issuer.spec.ranges;
+        let enrol = plane.store.transact(None, |view, writes| admission::enrol_peer(&name, key, ranges, view, writes));
+        let record = enrol.await?;
+        let view = plane.store.view();
+        let nodes = view.records.values().filter(|record| record.node.is_some() && record.is_live());
+        Ok(Response::new(api::EnrolPeerResponse {
+            record: Some((&record).into()),
+            nodes: nodes.map(|record| record.as_ref().into()).collect(),
+            service_range: ranges.services.to_string(),
+        }))
+    }
+}
+
+impl RegistryService {
+    fn plane(&self) -> Result<&Arc<ControlPlane>, Status> {
+        self.0.control_plane.get().ok_or_else(|| match self.0.claimed().map(|claim| claim.ticket.role) {
+            Some(Role::ControlPlane) => Status::unavailable("this control plane is still starting"),
+            _ => Status::failed_precondition("this node is not a control plane"),
+        })
+    }
+}
+
+async fn check_removable(plane: &ControlPlane, record: &Record) -> Result<(), Status> {
+    membership::check_removable(record, &plane.store.view())?;
+    if record.is_control_plane() { plane.store.check_spare(record).await } else { Ok(()) }
+}
+
+async fn drain(plane: &ControlPlane, record: &Record, seconds: u32) -> Result<(), Status> {
+    let limit = if seconds == 0 { DEFAULT_DRAIN } else { Duration::from_secs(seconds.into()) };
+    let draining = nodes::drain(&plane.kubernetes, &record.name, record.healthy, limit);
+    let drained = timeout(limit + plane.store.timing.silence, draining).await;
+    drained.unwrap_or_else(|_| Err(anyhow!("the API server does not answer"))).map_err(|error| {
+        let name = &record.name;
+        Status::failed_precondition(format!("cannot drain {name}: {error:#}; try again, or add --skip-drain"))
+    })
+}
+
+async fn sync(plane: Arc<ControlPlane>, record: Arc<Record>) -> api::SyncResult {
+    let refresh = async {
+        let endpoint = SocketAddr::new(record.status().context("it runs no agent")?.address, ports::AGENT).into();
+        let channel = channel::dial_member(&endpoint, &plane.member.credentials, Expect::Node(record.id)).await?;
+        let reply = NodeClient::new(channel).refresh_peers(api::RefreshPeersRequest {}).await;
+        Ok(reply.map_err(|status| anyhow!(api::explain(&status)))?.into_inner().peers)
+    };
+    let outcome = timeout(plane.store.timing.silence * 2, refresh).await.unwrap_or_else(|_| Err(anyhow!("no answer")));
+    api::SyncResult {
+        name: record.name.to_string(),
+        error: outcome.as_ref().err().map(|error| format!("{error:#}")).unwrap_or_default(),
+        peers: outcome.unwrap_or_default(),
+    }
+}

@@ -1,0 +1,181 @@
+//! The node's state and progress, for the console and for whoever follows an Init or a Join.
+
+use std::io::Write;
+use std::net::Ipv4Addr;
+use std::sync::{Mutex, MutexGuard, PoisonError};
+use std::time::Duration;
+
+use anyhow::{Result, anyhow};
+use futures::stream::{self, BoxStream, StreamExt};
+use tokio::sync::broadcast;
+use tokio::time::{Instant, sleep, timeout_at};
+use tokio_stream::wrappers::BroadcastStream;
+
+use crate::model::text::printable;
+
+pub const LOCKED: &str = "the state disk is not blank, and a node cannot reopen one; \
+    run `cairn node remove` for the node that used it, then boot with a blank disk";
+
+const FIRST_RETRY: Duration = Duration::from_secs(1);
+const LAST_RETRY: Duration = Duration::from_secs(30);
+/// A wait that takes longer is reported as a failure, and begins again. Emulated machines need minutes.
+const WAIT_LIMIT: Duration = Duration::from_secs(15 * 60);
+const WAIT_POLL: Duration = Duration::from_millis(500);
+/// A follower that is further behind misses some steps.
+const BACKLOG: usize = 64;
+const MAX_CONSOLE_CHARS: usize = 600;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum State {
+    Starting,
+    Pristine,
+    /// The state disk holds something.
+    Locked,
+    /// It has an identity.
+    Joining,
+    Member,
+}
+
+#[derive(Clone, Debug)]
+pub enum Event {
+    Step(String),
+    Failed(String),
+    Member,
+}
+
+pub struct Status {
+    current: Mutex<Current>,
+    events: broadcast::Sender<Event>,
+}
+
+struct Current {
+    state: State,
+    address: Option<Ipv4Addr>,
+    step: String,
+    error: String,
+}
+
+impl Status {
+    pub fn new() -> Self {
+        let current = Current { state: State::Starting, address: None, step: String::new(), error: String::new() };
+        current.show();
+        Self { current: Mutex::new(current), events: broadcast::Sender::new(BACKLOG) }
+    }
+
+    pub fn state(&self) -> State {
+        self.current().state
+    }
+
+    pub fn why_not_ready(&self) -> String {
+        match self.current().error.as_str() {
+            "" => "the node is still starting".into(),
+            error => format!("the node is still starting: {error}"),
+        }
+    }
+
+    pub fn set_state(&self, state: State) {
+        let mut current = self.current();
+        current.state = state;
+        current.step.clear();
+        current.show();
+        if state == State::Member {
+            self.publish(Event::Member);
+        }
+    }
+
+    pub fn set_address(&self, address: Option<Ipv4Addr>) {
+        let mut current = self.current();
+        if std::mem::replace(&mut current.address, address) != address {
+            current.show();
+        }
+    }
+
+    /// Says what the node is doing or waiting for.
+    pub fn progress(&self, step: &str) {
+        let mut current = self.current();
+        if current.step != step {
+            tracing::info!("{step}");
+            step.clone_into(&mut current.step);
+            self.publish(Event::Step(step.to_owned()));
+        }
+    }
+
+    pub fn fail(&self, cause: &str) {
+        let mut current = self.current();
+        if current.error != cause {
+            tracing::error!("{cause}");
+            console(&format!("error: {cause}"));
+            cause.clone_into(&mut current.error);
+        }
+        self.publish(Event::Failed(cause.to_owned()));
+    }
+
+    /// Runs a step until it succeeds, and reports each failure.
+    pub async fn step<T, F: Future<Output = Result<T>>>(&self, name: &str, attempt: impl Fn() -> F) -> T {
+        self.progress(name);
+        let mut pause = FIRST_RETRY;
+        loop {
+            match attempt().await {
+                Ok(value) => return value,
+                Err(error) => self.fail(&format!("{name}: {error:#}")),
+            }
+            sleep(pause).await;
+            pause = (pause * 2).min(LAST_RETRY);
+        }
+    }
+
+    /// A step whose check is expected to fail at first.
+    pub async fn wait<T, F: Future<Output = Result<T>>>(&self, name: &str, check: impl Fn() -> F) -> T {
+        let patiently = || async {
+            let deadline = Instant::now() + WAIT_LIMIT;
+            let mut cause = anyhow!("no answer");
+            while Instant::now() < deadline {
+                match timeout_at(deadline, check()).await {
+                    Ok(Ok(value)) => return Ok(value),
+                    Ok(Err(error)) => cause = error,
+                    Err(_) => break,
+                }
+                sleep(WAIT_POLL).await;
+            }
+            Err(cause.context(format!("still not there after {} minutes", WAIT_LIMIT.as_secs() / 60)))
+        };
+        self.step(name, patiently).await
+    }
+
+    /// Where the node stands, then whatever happens next.
+    pub fn follow(&self) -> BoxStream<'static, Event> {
+        let current = self.current();
+        let now = match current.state {
+            State::Member => Some(Event::Member),
+            State::Joining => Some(Event::Step(current.step.clone())),
+            _ => None,
+        };
+        let next = BroadcastStream::new(self.events.subscribe()).filter_map(async |event| event.ok());
+        stream::iter(now).chain(next).boxed()
+    }
+
+    fn publish(&self, event: Event) {
+        // It fails when nobody follows.
+        let _ = self.events.send(event);
+    }
+
+    fn current(&self) -> MutexGuard<'_, Current> {
+        self.current.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+}
+
+impl Current {
+    fn show(&self) {
+        let address = self.address.map_or("none".into(), |address| address.to_string());
+        let line = format!("{}, address {address}", format!("{:?}", self.state).to_lowercase());
+        tracing::info!("{line}");
+        console(&line);
+    }
+}
+
+/// One line on the console. The host reads it, so logs do not go there.
+pub fn console(message: &str) {
+    let line: String = printable(message).replace('\n', " ").chars().take(MAX_CONSOLE_CHARS).collect();
+    // A node without a console carries on.
+    let _ = writeln!(std::io::stdout(), "cairn: {line}");
+}
