@@ -1,23 +1,101 @@
 //! `cairn config`: checks and writes configuration files.
 
-use std::path::PathBuf;
+use std::net::{IpAddr, Ipv4Addr};
+use std::path::{Path, PathBuf};
 
-use anyhow::{Context as _, Result};
-use clap::Subcommand;
+use anyhow::Result;
+use clap::{Args, Subcommand};
+use ipnet::Ipv4Net;
+use serde::Serialize;
 
 use super::Context;
+use super::workspace::{Workspace, read};
+use crate::evidence::Policy;
 use crate::host::files;
-use crate::model::NodeConfig;
+use crate::model::{ClusterFile, Endpoint, JoinConfig, NodeConfig, NodeName, StaticNetwork, text};
 
 #[derive(Subcommand)]
 pub enum Command {
-    /// Check a file and print it as understood
+    /// Check a cluster.toml, a policy or a node's configuration, and print it as understood
     Check { file: PathBuf },
+    /// Write a node's configuration. It holds no secret
+    Node(Node),
+}
+
+#[derive(Args)]
+pub struct Node {
+    /// The node's name [default: its host name from DHCP]
+    #[arg(long)]
+    name: Option<NodeName>,
+    /// Have the node ask this control plane, by itself, to join as a worker
+    #[arg(long, value_name = "ENDPOINT")]
+    join: Vec<Endpoint>,
+    /// A static address with its prefix length [default: DHCP]
+    #[arg(long, value_name = "ADDRESS/LENGTH")]
+    address: Option<Ipv4Net>,
+    /// The default router
+    #[arg(long, requires = "address")]
+    gateway: Option<Ipv4Addr>,
+    /// A name server
+    #[arg(long, requires = "address")]
+    dns: Vec<IpAddr>,
+    /// Write it here instead of printing it
+    #[arg(long, value_name = "FILE")]
+    output: Option<PathBuf>,
+}
+
+#[derive(Serialize)]
+#[serde(untagged)]
+enum File {
+    Cluster(ClusterFile),
+    Policy(Policy),
+    Node(NodeConfig),
 }
 
 pub fn run(command: Command, context: &Context) -> Result<()> {
-    let Command::Check { file } = command;
-    let bytes = files::read(&file, NodeConfig::MAX_BYTES)?;
-    let config = NodeConfig::parse(&bytes).with_context(|| file.display().to_string())?;
-    context.output.result(&config, toml::to_string(&config)?)
+    match command {
+        Command::Check { file } => check(&file, context),
+        Command::Node(node) => write_node(node, context),
+    }
+}
+
+fn check(path: &Path, context: &Context) -> Result<()> {
+    let file = read(path, |bytes| {
+        let table: toml::Table = text::parse_toml(bytes)?;
+        let has_any = |keys: &[&str]| keys.iter().any(|key| table.contains_key(*key));
+        // Several keys for each kind, so that one misspelt key is reported as that.
+        if has_any(&["kubernetes", "ranges", "endpoint", "api_server_sans", "conformance"]) {
+            ClusterFile::parse(bytes).map(File::Cluster)
+        } else if has_any(&["version", "images", "endorsement", "admission"]) {
+            Policy::parse(bytes).map(File::Policy)
+        } else {
+            NodeConfig::parse(bytes).map(File::Node)
+        }
+    })?;
+    if let File::Policy(policy) = &file
+        && let Err(missing) = policy.check_usable()
+    {
+        context.output.note(format_args!("warning: {missing}"));
+    }
+    context.output.result(&file, toml::to_string_pretty(&file)?)
+}
+
+fn write_node(node: Node, context: &Context) -> Result<()> {
+    let owner = Workspace::open(context)?.owner()?;
+    let join = JoinConfig { cluster_id: owner.secrets.cluster_id(), endpoints: node.join };
+    let config = NodeConfig {
+        owner_key: owner.key.public(),
+        name: node.name,
+        join: Some(join).filter(|join| !join.endpoints.is_empty()),
+        network: node.address.map(|address| StaticNetwork { address, gateway: node.gateway, dns: node.dns, mtu: None }),
+    };
+    let text = toml::to_string(&config)?;
+    NodeConfig::parse(text.as_bytes())?;
+    match node.output {
+        Some(path) => {
+            files::write(&path, text, files::PUBLIC)?;
+            context.output.result(&config, format_args!("Wrote {}", path.display()))
+        }
+        None => context.output.result(&config, text),
+    }
 }

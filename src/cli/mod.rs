@@ -1,10 +1,19 @@
 //! The owner's command line.
 
+mod cluster;
 mod config;
+mod enrol;
 mod image;
+mod init;
 mod local;
+mod logs;
 mod measure;
+mod new;
+mod node;
 mod output;
+mod status;
+mod vpn;
+mod workspace;
 
 use std::path::PathBuf;
 use std::process::ExitCode;
@@ -33,6 +42,19 @@ struct Cli {
 
 #[derive(Subcommand)]
 enum Command {
+    /// Make a workspace: cluster.toml, a policy and the owner's secrets
+    New(new::Arguments),
+    /// Attest a pristine node and make it the first control plane. Run it again to resume
+    Init(enrol::Target),
+    /// Add, list, approve and remove nodes
+    #[command(subcommand)]
+    Node(node::Command),
+    /// Show the nodes, the leader and etcd
+    Status,
+    /// Print the recent logs of a node
+    Logs(logs::Arguments),
+    /// Put this machine on the mesh, and write a file for wg-quick
+    Vpn(vpn::Arguments),
     /// Check configuration files, and write a node's
     #[command(subcommand)]
     Config(config::Command),
@@ -66,6 +88,12 @@ pub fn main() -> ExitCode {
 /// No runtime exists yet, since a command may have to change namespaces while it has one thread.
 fn run(command: Command, context: &Context) -> Result<()> {
     match command {
+        Command::New(arguments) => new::run(arguments, context),
+        Command::Init(target) => block_on(init::run(target, context)),
+        Command::Node(command) => block_on(node::run(command, context)),
+        Command::Status => block_on(status::run(context)),
+        Command::Logs(arguments) => block_on(logs::run(arguments, context)),
+        Command::Vpn(arguments) => block_on(vpn::run(arguments, context)),
         Command::Config(command) => config::run(command, context),
         Command::Image(command) => image::run(command, context),
         Command::Local(command) => local::run(command, context),

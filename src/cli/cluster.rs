@@ -1,0 +1,128 @@
+//! Calls to the cluster, at whichever control plane answers.
+
+use std::time::Duration;
+
+use anyhow::{Result, anyhow};
+use futures::StreamExt;
+use futures::stream::FuturesUnordered;
+use tokio::time::{sleep, timeout};
+use tonic::transport::Channel;
+use tonic::{Code, Response, Status};
+
+use super::Context;
+use super::workspace::{Owner, Workspace};
+use crate::channel::api::{self, registry_client::RegistryClient};
+use crate::channel::{self, Expect, Unreachable};
+use crate::model::{Endpoint, Invalid, NodeId, Record, Role};
+
+/// For a call that does not wait on nodes or pods.
+pub const CALL_LIMIT: Duration = Duration::from_secs(90);
+/// Rounds over all control planes, for the case that they answer and are between two leaders.
+const ROUNDS: usize = 3;
+const ROUND_PAUSE: Duration = Duration::from_secs(2);
+
+pub struct Cluster {
+    pub workspace: Workspace,
+    pub owner: Owner,
+    control_planes: Vec<Endpoint>,
+}
+
+/// The registry, as one control plane reported it.
+pub struct Overview {
+    /// By name.
+    pub records: Vec<Record>,
+    pub report: api::GetClusterResponse,
+}
+
+impl Cluster {
+    pub fn open(context: &Context) -> Result<Self> {
+        let workspace = Workspace::open(context)?;
+        let contacts = workspace.contacts()?.into_iter().filter(|contact| contact.role == Role::ControlPlane);
+        let control_planes: Vec<_> = contacts.map(|contact| contact.endpoint).collect();
+        if control_planes.is_empty() {
+            return Err(Invalid("this workspace knows no control plane; run `cairn init ADDRESS` first".into()).into());
+        }
+        Ok(Self { owner: workspace.owner()?, workspace, control_planes })
+    }
+
+    /// Tries the control planes in the order in which they answer. Every RPC is safe to repeat.
+    pub async fn call<T>(
+        &self,
+        limit: Duration,
+        rpc: impl AsyncFn(RegistryClient<Channel>) -> Result<Response<T>, Status>,
+    ) -> Result<T> {
+        let mut failures = Vec::new();
+        for round in 0..ROUNDS {
+            if round > 0 {
+                sleep(ROUND_PAUSE).await;
+            }
+            failures.clear();
+            let dial = |endpoint| channel::dial_member(endpoint, &self.owner.credentials, Expect::ControlPlane);
+            let mut dialled: FuturesUnordered<_> = self.control_planes.iter().map(dial).collect();
+            let mut answered = false;
+            while let Some(channel) = dialled.next().await {
+                let called = async {
+                    let client = RegistryClient::new(channel?).max_decoding_message_size(api::MAX_REPLY_BYTES);
+                    answered = true;
+                    let late = |_| Unreachable(format!("no reply in {} seconds", limit.as_secs()));
+                    anyhow::Ok(timeout(limit, rpc(client)).await.map_err(late)?)
+                };
+                match called.await {
+                    Ok(Ok(response)) => return Ok(response.into_inner()),
+                    Ok(Err(status)) if !api::is_transient(&status) => return Err(error_of(&status)),
+                    Ok(Err(status)) => failures.push(error_of(&status)),
+                    Err(error) => failures.push(error),
+                }
+            }
+            if !answered {
+                break;
+            }
+        }
+        // A wrong certificate says more than a silence.
+        if let Some(index) = failures.iter().position(|error| error.downcast_ref::<Unreachable>().is_none()) {
+            return Err(failures.swap_remove(index));
+        }
+        let causes: Vec<_> = failures.iter().map(|error| format!("{error:#}")).collect();
+        Err(Unreachable(format!("no control plane can serve this: {}", causes.join("; "))).into())
+    }
+
+    /// From a control plane with quorum or, failing that, the last that one without it knew.
+    pub async fn overview(&self) -> Result<Overview> {
+        let stale = std::cell::RefCell::new(None);
+        let current = self.call(CALL_LIMIT, async |mut client| {
+            let response = client.get_cluster(api::GetClusterRequest {}).await?;
+            if response.get_ref().quorum {
+                return Ok(response);
+            }
+            stale.replace(Some(response.into_inner()));
+            Err(Status::unavailable("it has no etcd quorum"))
+        });
+        let mut report = current.await.or_else(|error| stale.take().ok_or(error))?;
+        let records = api::NodeRecord::check_all(std::mem::take(&mut report.nodes));
+        let mut records = records.map_err(|cause| anyhow!("this release cannot read the registry: {cause}"))?;
+        records.sort_by(|a, b| a.name.cmp(&b.name));
+        Ok(Overview { records, report })
+    }
+}
+
+impl Overview {
+    /// The node with this name or ID.
+    pub fn find(&self, node: &str) -> Result<&Record, Invalid> {
+        let id = node.parse::<NodeId>().ok();
+        // The ID first, since a node may choose a name that looks like another's ID.
+        let by_id = self.records.iter().find(|record| Some(record.id) == id);
+        let found =
+            by_id.or_else(|| self.records.iter().find(|record| record.name.as_str().eq_ignore_ascii_case(node)));
+        found.ok_or_else(|| Invalid(format!("the cluster has no node {node:.80?}; see `cairn node list`")))
+    }
+}
+
+/// The error, and so the exit status, that a failed call amounts to.
+pub fn error_of(status: &Status) -> anyhow::Error {
+    let cause = api::explain(status);
+    match status.code() {
+        _ if api::is_transient(status) => Unreachable(cause).into(),
+        Code::InvalidArgument | Code::NotFound => Invalid(cause).into(),
+        _ => anyhow!(cause),
+    }
+}

@@ -1,0 +1,84 @@
+//! `cairn init`: makes a pristine node the first control plane.
+
+use std::cell::RefCell;
+
+use anyhow::Result;
+use futures::StreamExt;
+use serde::Serialize;
+use tonic::Status;
+use zeroize::Zeroizing;
+
+use super::Context;
+use super::enrol::{Enrolled, Enrolment, Target};
+use super::workspace::Workspace;
+use crate::channel::api::{self, init_event::Event};
+use crate::channel::certify_cluster_ca;
+use crate::host::files;
+use crate::model::Role;
+
+#[derive(Serialize)]
+struct Initialised {
+    #[serde(flatten)]
+    node: Enrolled,
+    kubeconfig: String,
+}
+
+pub async fn run(target: Target, context: &Context) -> Result<()> {
+    let workspace = Workspace::open(context)?;
+    let (owner, policy) = (workspace.owner()?, workspace.policy()?);
+    let spec = workspace.cluster()?.into_spec(&target.endpoint.host);
+    let secrets = &owner.secrets;
+    let request = api::InitRequest {
+        spec: Some((&spec).into()),
+        secrets: Some(api::ClusterSecrets::new(
+            secrets,
+            certify_cluster_ca(&owner.key, secrets.cluster_id(), &secrets.ca_key().public())?,
+            &policy,
+        )),
+    };
+
+    let kubeconfig = RefCell::new(Zeroizing::new(String::new()));
+    let as_progress = |event: Result<api::InitEvent, Status>| {
+        Ok(match event?.event {
+            Some(Event::Progress(progress)) => api::Progress { member: false, ..progress },
+            Some(Event::Result(result)) => {
+                kubeconfig.replace(result.kubeconfig.into());
+                api::Progress { name: result.name, member: true, ..Default::default() }
+            }
+            None => api::Progress::default(),
+        })
+    };
+    let enrolment = Enrolment {
+        target: &target,
+        role: Role::ControlPlane,
+        workspace: &workspace,
+        owner: &owner,
+        policy: &policy,
+        output: &context.output,
+    };
+    // Two nodes with one cluster ID would be two registries that honour each other's certificates.
+    let known = workspace.contacts()?;
+    let start = async |mut client: api::node_client::NodeClient<_>, node| {
+        if !known.is_empty() && known.iter().all(|contact| contact.id != node) {
+            return Err(Status::failed_precondition(
+                "this workspace has a cluster already; add the node with `cairn node add`, \
+                 or make another cluster with `cairn new`",
+            ));
+        }
+        Ok(client.init(request.clone()).await?.into_inner().map(&as_progress))
+    };
+    let node = enrolment.run(start).await?;
+
+    let path = workspace.path("kubeconfig");
+    files::write(&path, kubeconfig.take(), files::SECRET)?;
+    let text = format!(
+        "{} is the first control plane of {}, with assurance {}.\ncluster ID  {}\nowner ID    {}\nkubeconfig  {}",
+        node.name,
+        spec.name,
+        node.assurance,
+        node.cluster_id,
+        node.owner_id,
+        path.display()
+    );
+    context.output.result(&Initialised { node, kubeconfig: path.to_string_lossy().into_owned() }, text)
+}

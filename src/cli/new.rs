@@ -1,0 +1,131 @@
+//! `cairn new`: a workspace with fresh secrets.
+
+use std::path::{Path, PathBuf};
+
+use anyhow::Result;
+use clap::Args;
+use serde_json::json;
+
+use super::Context;
+use super::workspace::{CLUSTER_FILE, POLICY_FILE, Workspace, read};
+use crate::evidence::{AcceptedImage, Admission, EndorsementCa, Policy};
+use crate::host::files;
+use crate::image::{kubernetes, measure};
+use crate::model::{ClusterName, Components, Endpoint, Invalid, MachineId, Ranges};
+
+const POLICY_HEADER: &str = "\
+# Which images and machines may be part of this cluster. It holds nothing secret.
+# admission: \"automatic\" lets a worker in by itself if the machine is ours; \"approval\" makes every one wait.
+
+";
+
+#[derive(Args)]
+pub struct Arguments {
+    /// The cluster's name, and the folder's unless --workspace names another
+    name: ClusterName,
+    /// Accept this image: its folder, disk image or UKI
+    #[arg(long, value_name = "PATH")]
+    image: Option<PathBuf>,
+    /// Where kubectl will reach the Kubernetes API [default: the first control plane]
+    #[arg(long, value_name = "HOST[:PORT]")]
+    endpoint: Option<Endpoint>,
+    /// Accept TPMs that this CA certified, as machines of your own
+    #[arg(long, value_name = "FILE")]
+    endorsement_ca: Vec<PathBuf>,
+    /// Accept TPMs that this manufacturer's CA certified, each with your approval
+    #[arg(long, value_name = "FILE")]
+    vendor_ca: Vec<PathBuf>,
+    /// Accept the TPM whose endorsement key has this SHA-256 digest, as a machine of your own
+    #[arg(long, value_name = "DIGEST")]
+    endorsement_key: Vec<MachineId>,
+    /// Lift Pod Security, default seccomp and the block on NodePorts, as the conformance tests need
+    #[arg(long)]
+    conformance: bool,
+}
+
+pub fn run(arguments: Arguments, context: &Context) -> Result<()> {
+    let workspace = Workspace::at(context.workspace.as_deref().unwrap_or(Path::new(arguments.name.as_str())))?;
+    let folder = workspace.folder().display();
+    if workspace.path(CLUSTER_FILE).exists() {
+        return Err(Invalid(format!("{folder} is a workspace already; choose another name or folder")).into());
+    }
+    let mut policy = Policy { admission: Admission::Automatic, ..Policy::default() };
+    let mut components = Components { version: kubernetes::VERSION.into(), components: Default::default() };
+    if let Some(path) = &arguments.image {
+        let image = measure::measure(path)?;
+        let name = format!("image-{:.12}", image.measurements.uki);
+        policy.images.push(AcceptedImage { name, control_plane: true, measurements: image.measurements });
+        components = image.kubernetes.unwrap_or(components);
+    }
+    policy.endorsement.keys.clone_from(&arguments.endorsement_key);
+    for (paths, ours) in [(&arguments.endorsement_ca, true), (&arguments.vendor_ca, false)] {
+        for path in paths {
+            policy.endorsement.cas.push(read(path, |bytes| EndorsementCa::new(bytes, ours))?);
+        }
+    }
+
+    // `cluster.toml` comes last and marks a whole workspace, so a run that was cut short can be repeated.
+    workspace.make_secrets()?;
+    let (policy_file, policy_text) = (workspace.path(POLICY_FILE), format!("{POLICY_HEADER}{}", policy.to_toml()));
+    if !policy_file.exists() {
+        files::create(&policy_file, policy_text, files::PUBLIC)?;
+    } else if read(&policy_file, Policy::parse)? != policy {
+        return Err(Invalid(format!("{} holds another policy; move it away first", policy_file.display())).into());
+    }
+    if !workspace.path(".gitignore").exists() {
+        files::create(&workspace.path(".gitignore"), "/secrets\n/kubeconfig\n/*.conf\n/logs\n", files::PUBLIC)?;
+    }
+    files::create(&workspace.path(CLUSTER_FILE), cluster_file(&arguments, &components)?, files::PUBLIC)?;
+
+    let owner = workspace.owner()?;
+    let next = match policy.check_usable() {
+        Ok(()) => "Next: boot a node with the output of `cairn config node`, then run `cairn init ADDRESS`.".into(),
+        Err(missing) => format!("Next, in {POLICY_FILE}: {missing}."),
+    };
+    context.output.result(
+        &json!({
+            "workspace": workspace.folder().to_string_lossy(),
+            "cluster_id": owner.secrets.cluster_id(),
+            "owner_id": owner.key.public().owner_id(),
+        }),
+        format_args!("Made {folder}. Back up its secrets folder: whoever has it owns the cluster.\n{next}"),
+    )
+}
+
+fn cluster_file(arguments: &Arguments, kubernetes: &Components) -> Result<String> {
+    let Ranges { mesh, pods, services } = Ranges::default();
+    let endpoint = match &arguments.endpoint {
+        Some(endpoint) => format!("endpoint = \"{endpoint}\""),
+        None => "# endpoint = \"kubernetes.example.org:6443\"".into(),
+    };
+    Ok(format!(
+        "\
+# The cluster that `cairn init` makes. Nothing here can be changed afterwards.
+name = \"{name}\"
+
+# Where kubectl reaches the Kubernetes API. Without it, that is the first control plane.
+{endpoint}
+# More names and addresses for the API servers' certificates.
+api_server_sans = []
+
+# true lifts Pod Security `baseline`, the default seccomp profile and the block on NodePorts.
+conformance = {conformance}
+
+# These must not overlap each other or the nodes' own network. Each node takes a /24 of `pods`.
+[ranges]
+mesh = \"{mesh}\"
+pods = \"{pods}\"
+services = \"{services}\"
+
+# Init refuses an image with another version, or with another digest for a program listed here.
+[kubernetes]
+version = {version}
+
+[kubernetes.components]
+{components}",
+        name = arguments.name,
+        conformance = arguments.conformance,
+        version = toml::Value::from(kubernetes.version.as_str()),
+        components = toml::to_string(&kubernetes.components)?,
+    ))
+}

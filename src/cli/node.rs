@@ -1,0 +1,190 @@
+//! `cairn node`: who is in the cluster.
+
+use std::net::SocketAddr;
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+
+use anyhow::{Context as _, Result, bail};
+use clap::Subcommand;
+use futures::StreamExt;
+use serde_json::json;
+use tokio_util::io::ReaderStream;
+
+use super::cluster::{CALL_LIMIT, Cluster, error_of};
+use super::enrol::{Enrolment, Target};
+use super::workspace::Workspace;
+use super::{Context, status};
+use crate::channel::api::{self, node_client::NodeClient};
+use crate::channel::{self, Expect};
+use crate::model::{Approval, Invalid, JoinConfig, Phase, Role, ports};
+
+/// Beyond the drain: etcd's checks, and the leader's work.
+const REMOVAL_LIMIT: Duration = Duration::from_secs(300);
+/// Thousands of nodes, some of them dead.
+const SYNC_LIMIT: Duration = Duration::from_secs(1800);
+const CHUNK_BYTES: usize = 64 << 10;
+
+#[derive(Subcommand)]
+pub enum Command {
+    /// Attest a pristine node, approve it, and follow it into the cluster
+    Add {
+        #[command(flatten)]
+        target: Target,
+        /// worker or control-plane
+        #[arg(long, default_value = "worker")]
+        role: Role,
+    },
+    /// List the nodes, and the machines that are waiting or were refused
+    List,
+    /// Let waiting machines in as workers
+    Approve {
+        /// Names or IDs from `cairn node list`
+        #[arg(required_unless_present = "all", conflicts_with = "all")]
+        nodes: Vec<String>,
+        /// Every machine that is waiting now
+        #[arg(long)]
+        all: bool,
+    },
+    /// Have nodes take a new list of their peers
+    Sync {
+        /// Names or IDs [default: every member]
+        nodes: Vec<String>,
+    },
+    /// Drain a node, end its credentials, and take it out of Kubernetes, etcd and the mesh
+    Remove {
+        /// Its name or ID
+        node: String,
+        /// Do not wait for its pods to be evicted
+        #[arg(long)]
+        skip_drain: bool,
+        /// How long the drain may take
+        #[arg(long, value_name = "SECONDS", default_value_t = 300, value_parser = clap::value_parser!(u32).range(1..))]
+        drain_timeout: u32,
+    },
+    /// Put an OCI archive on nodes
+    Load {
+        file: PathBuf,
+        /// Names or endpoints
+        #[arg(required = true)]
+        nodes: Vec<String>,
+    },
+}
+
+pub async fn run(command: Command, context: &Context) -> Result<()> {
+    let cluster = || Cluster::open(context);
+    match command {
+        Command::Add { target, role } => add(&cluster()?, &target, role, context).await,
+        Command::List => status::list(&cluster()?, context).await,
+        Command::Approve { nodes, .. } => approve(&cluster()?, &nodes, context).await,
+        Command::Sync { nodes } => sync(&cluster()?, &nodes, context).await,
+        Command::Remove { node, skip_drain, drain_timeout } => {
+            remove(&cluster()?, &node, skip_drain, drain_timeout, context).await
+        }
+        Command::Load { file, nodes } => load(&file, &nodes, context).await,
+    }
+}
+
+async fn add(cluster: &Cluster, target: &Target, role: Role, context: &Context) -> Result<()> {
+    let (owner, policy, overview) = (&cluster.owner, cluster.workspace.policy()?, cluster.overview().await?);
+    // As the nodes reach them, with the healthy first.
+    let mut planes: Vec<_> = overview.records.iter().filter(|record| record.is_control_plane()).collect();
+    planes.sort_by_key(|record| (record.phase != Phase::Member, !record.healthy));
+    let addresses = planes.iter().filter_map(|record| record.status()).take(JoinConfig::MAX_ENDPOINTS);
+    let endpoints: Vec<_> = addresses.map(|status| SocketAddr::new(status.address, ports::AGENT).to_string()).collect();
+
+    let cluster_id = owner.secrets.cluster_id();
+    let start = async |mut client: NodeClient<_>, node| {
+        let request = api::ActivateRequest {
+            cluster_id: cluster_id.to_string(),
+            endpoints: endpoints.clone(),
+            approval: Some((&Approval::sign(&owner.key, cluster_id, node, role)).into()),
+        };
+        Ok(client.activate(request).await?.into_inner())
+    };
+    let enrolment =
+        Enrolment { target, role, workspace: &cluster.workspace, owner, policy: &policy, output: &context.output };
+    let node = enrolment.run(start).await?;
+    context.output.result(&node, format_args!("{} is a {role}, with assurance {}.", node.name, node.assurance))
+}
+
+/// With no names, it approves all that wait.
+async fn approve(cluster: &Cluster, nodes: &[String], context: &Context) -> Result<()> {
+    let overview = cluster.overview().await?;
+    let attested = || overview.report.attempts.iter().filter(|attempt| !attempt.node_id.is_empty());
+    let mut chosen: Vec<_> = attested().filter(|attempt| nodes.is_empty() && attempt.refusal.is_empty()).collect();
+    for node in nodes {
+        let mut matches: Vec<_> = attested().filter(|attempt| attempt.node_id.eq_ignore_ascii_case(node)).collect();
+        if matches.is_empty() {
+            matches = attested().filter(|attempt| attempt.name.eq_ignore_ascii_case(node)).collect();
+        }
+        match matches[..] {
+            [attempt] => chosen.push(attempt),
+            [] if overview.find(node).is_ok() => context.output.note(format_args!("{node} is in the cluster already")),
+            [] => bail!(Invalid(format!("no machine {node:.80?} is waiting; see `cairn node list`"))),
+            _ => bail!(Invalid(format!("several machines ask for the name {node}; approve one by its ID"))),
+        }
+    }
+    let request = api::ApproveNodesRequest { node_ids: chosen.iter().map(|attempt| attempt.node_id.clone()).collect() };
+    if !chosen.is_empty() {
+        cluster.call(CALL_LIMIT, async |mut client| client.approve_nodes(request.clone()).await).await?;
+    }
+    let approved: Vec<_> =
+        chosen.iter().map(|attempt| json!({ "name": attempt.name, "id": attempt.node_id })).collect();
+    let names = chosen.iter().map(|attempt| attempt.name.as_str()).collect::<Vec<_>>().join(", ");
+    let text = if chosen.is_empty() { "No machine needed approval.".into() } else { format!("Approved {names}.") };
+    context.output.result(&json!({ "approved": approved }), text)
+}
+
+async fn sync(cluster: &Cluster, nodes: &[String], context: &Context) -> Result<()> {
+    let overview = cluster.overview().await?;
+    let ids = nodes.iter().map(|node| Ok(overview.find(node)?.id.to_string()));
+    let request = api::SyncNodesRequest { node_ids: ids.collect::<Result<_, Invalid>>()? };
+    let mut results =
+        cluster.call(SYNC_LIMIT, async |mut client| client.sync_nodes(request.clone()).await).await?.results;
+    results.sort_by(|a, b| a.name.cmp(&b.name));
+    let (mut rows, mut text) = (Vec::new(), String::new());
+    for api::SyncResult { name, peers, error } in &results {
+        let error = Some(error).filter(|error| !error.is_empty());
+        text += &format!("{name}: {}\n", error.cloned().unwrap_or_else(|| format!("{peers} peers")));
+        rows.push(json!({ "name": name, "peers": peers, "error": error }));
+    }
+    context.output.result(&json!({ "nodes": rows }), text)?;
+    match results.iter().filter(|result| !result.error.is_empty()).count() {
+        0 => Ok(()),
+        failed => bail!("{failed} of {} nodes did not refresh; see `cairn status`", results.len()),
+    }
+}
+
+async fn remove(cluster: &Cluster, node: &str, skip_drain: bool, drain_seconds: u32, context: &Context) -> Result<()> {
+    let overview = cluster.overview().await?;
+    // An earlier run may have lost its reply, and left the node known only here.
+    let known = cluster.workspace.contacts()?.into_iter().find(|contact| contact.name.as_str() == node);
+    let (id, name) = match overview.find(node) {
+        Ok(record) => (record.id, record.name.clone()),
+        Err(unknown) => known.map(|contact| (contact.id, contact.name)).ok_or(unknown)?,
+    };
+    context.output.step(format_args!("{} {name}", if skip_drain { "Removing" } else { "Draining and removing" }));
+    let request = api::RemoveNodeRequest { node_id: id.to_string(), skip_drain, drain_seconds };
+    let limit = REMOVAL_LIMIT + Duration::from_secs(drain_seconds.into());
+    cluster.call(limit, async |mut client| client.remove_node(request.clone()).await).await?;
+    cluster.workspace.forget(id)?;
+    context.output.result(&json!({ "name": name, "id": id }), format_args!("Removed {name}."))
+}
+
+async fn load(file: &Path, nodes: &[String], context: &Context) -> Result<()> {
+    let workspace = Workspace::open(context)?;
+    let owner = workspace.owner()?;
+    if !file.is_file() {
+        bail!(Invalid(format!("{} is not a file; give an OCI archive", file.display())));
+    }
+    for node in nodes {
+        let archive = tokio::fs::File::open(file).await.with_context(|| format!("cannot read {}", file.display()))?;
+        context.output.step(format_args!("Loading {} on {node}", file.display()));
+        let channel = channel::dial_member(&workspace.endpoint_of(node)?, &owner.credentials, Expect::AnyNode).await?;
+        // A read that fails ends the stream, and containerd refuses the short archive.
+        let chunks = ReaderStream::with_capacity(archive, CHUNK_BYTES)
+            .filter_map(async |chunk| Some(api::LoadImageRequest { chunk: chunk.ok()?.into() }));
+        NodeClient::new(channel).load_image(chunks).await.map_err(|status| error_of(&status)).context(node.clone())?;
+    }
+    context.output.result(&json!({ "nodes": nodes }), format_args!("Loaded {}.", file.display()))
+}

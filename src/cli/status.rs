@@ -1,0 +1,118 @@
+//! `cairn status` and `cairn node list`: the registry, as tables or JSON.
+
+use anyhow::{Result, bail};
+use serde_json::{Value, json};
+
+use super::Context;
+use super::cluster::{Cluster, Overview};
+use crate::channel::api;
+use crate::model::{Phase, Record};
+
+pub async fn list(cluster: &Cluster, context: &Context) -> Result<()> {
+    let overview = overview(cluster, context).await?;
+    let (nodes, attempts) = (nodes(&overview), overview.report.attempts.iter().map(attempt).collect::<Vec<_>>());
+    let mut text = table(&nodes, &["name", "id", "role", "state", "ready", "address", "mesh_address"]);
+    if !attempts.is_empty() {
+        text +=
+            &format!("\nNot admitted:\n{}", table(&attempts, &["name", "id", "address", "state", "machine", "reason"]));
+    }
+    context.output.result(&json!({ "nodes": nodes, "attempts": attempts }), text)
+}
+
+pub async fn run(context: &Context) -> Result<()> {
+    let cluster = Cluster::open(context)?;
+    let overview = overview(&cluster, context).await?;
+    let (report, nodes, cluster_id) = (&overview.report, nodes(&overview), cluster.owner.secrets.cluster_id());
+    let leader = overview.find(&report.leader).ok().map(|record| record.name.as_str());
+    let voters = || report.etcd.iter().filter(|member| !member.learner);
+    let (total, reachable) = (voters().count(), voters().filter(|member| member.reachable).count());
+    let members = report.etcd.iter().map(|api::EtcdMember { name, mesh_address, learner, reachable }| {
+        json!({ "name": name, "mesh_address": mesh_address, "learner": learner, "reachable": reachable })
+    });
+    let waiting = report.attempts.iter().filter(|attempt| attempt.refusal.is_empty() && !attempt.approved).count();
+
+    let mut text = format!(
+        "cluster  {cluster_id}\nleader   {}\netcd     {}, {reachable} of {total} members answer\n\n{}",
+        leader.unwrap_or("none"),
+        if report.quorum { "quorum" } else { "NO QUORUM" },
+        table(&nodes, &["name", "role", "state", "healthy", "ready", "image", "assurance"]),
+    );
+    if waiting > 0 {
+        text += &format!("\nWaiting for approval: {waiting}. See `cairn node list`.");
+    }
+    let etcd = json!({ "quorum": report.quorum, "members": members.collect::<Vec<_>>() });
+    let value = json!({ "cluster_id": cluster_id, "leader": leader, "etcd": etcd, "nodes": nodes, "waiting": waiting });
+    context.output.result(&value, text)?;
+    if !report.quorum {
+        bail!("etcd has no quorum; bring back a majority of the control planes");
+    }
+    Ok(())
+}
+
+async fn overview(cluster: &Cluster, context: &Context) -> Result<Overview> {
+    let overview = cluster.overview().await?;
+    if !overview.report.quorum {
+        context.output.note("warning: without quorum, this is the last that one control plane knew");
+    } else if !overview.report.kubernetes_error.is_empty() {
+        let cause = &overview.report.kubernetes_error;
+        context.output.note(format_args!("warning: no node shows as ready, since Kubernetes did not say: {cause}"));
+    }
+    Ok(overview)
+}
+
+fn nodes(overview: &Overview) -> Vec<Value> {
+    let ready: std::collections::BTreeSet<_> = overview.report.ready.iter().map(String::as_str).collect();
+    let row = |record: &Record| {
+        let node = record.node.as_ref();
+        json!({
+            "name": record.name,
+            "id": record.id,
+            "role": record.role().map_or("vpn", |role| role.as_str()),
+            "state": match record.phase {
+                Phase::Joining { .. } => "joining",
+                Phase::Member => "member",
+                Phase::Leaving => "leaving",
+            },
+            "healthy": node.map(|_| record.healthy),
+            "ready": ready.contains(record.name.as_str()),
+            "address": node.map(|node| node.status.address),
+            "mesh_address": record.addresses.mesh,
+            "pod_range": record.addresses.pods,
+            "image": node.map(|node| &node.image),
+            "assurance": node.map(|node| node.assurance),
+            "machine": node.map(|node| node.machine),
+        })
+    };
+    overview.records.iter().map(row).collect()
+}
+
+fn attempt(attempt: &api::JoinAttempt) -> Value {
+    let known = |text: &String| Some(text.clone()).filter(|text| !text.is_empty());
+    json!({
+        "name": known(&attempt.name),
+        "id": known(&attempt.node_id),
+        "machine": known(&attempt.machine),
+        "address": attempt.address,
+        "time": attempt.time,
+        "state": if !attempt.refusal.is_empty() { "refused" } else if attempt.approved { "approved" } else { "waiting" },
+        "reason": known(&attempt.refusal),
+    })
+}
+
+fn table(rows: &[Value], columns: &[&str]) -> String {
+    let cell = |value: &Value| match value {
+        Value::Null => "-".to_owned(),
+        Value::Bool(yes) => if *yes { "yes" } else { "no" }.to_owned(),
+        // A reason quotes what a stranger sent, and must not pass for rows of its own.
+        Value::String(text) => text.replace(['\n', '\t'], " "),
+        other => other.to_string(),
+    };
+    let header = columns.iter().map(|column| column.to_uppercase().replace('_', "-")).collect();
+    let body = rows.iter().map(|row| columns.iter().map(|column| cell(&row[column])).collect());
+    let lines: Vec<Vec<String>> = std::iter::once(header).chain(body).collect();
+    let widths: Vec<_> =
+        (0..columns.len()).map(|i| lines.iter().map(|line| line[i].len()).max().unwrap_or(0)).collect();
+    let padded =
+        |line: &Vec<String>| line.iter().zip(&widths).map(|(cell, width)| format!("{cell:width$}  ")).collect();
+    lines.iter().map(padded).map(|line: String| format!("{}\n", line.trim_end())).collect()
+}
