@@ -6,4 +6,6 @@
 pub mod dhcp;
 pub mod netns;
 #[cfg(feature = "agent")]
+pub mod servers;
+#[cfg(feature = "agent")]
 pub mod tpm;
