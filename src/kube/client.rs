@@ -64,7 +64,10 @@ pub async fn as_kubelet(paths: &Paths) -> Result<Client> {
 
 async fn from_kubeconfig(text: &[u8]) -> Result<Client> {
     let config: Kubeconfig = serde_json::from_slice(text)?;
-    Ok(Config::from_custom_kubeconfig(config, &KubeConfigOptions::default()).await?.try_into()?)
+    let mut config = Config::from_custom_kubeconfig(config, &KubeConfigOptions::default()).await?;
+    // It would repeat a refused eviction for minutes, and a leader's write long after its fence was checked.
+    config.default_retry = false;
+    Ok(config.try_into()?)
 }
 
 pub async fn check_ready(client: &Client) -> Result<()> {

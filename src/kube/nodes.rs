@@ -62,7 +62,10 @@ pub async fn drain(client: &Client, name: &NodeName, alive: bool, limit: Duratio
                 match found(pods.evict(&pod_name, &EvictParams::default()).await) {
                     Ok(_) => {}
                     Err(kube::Error::Api(refusal)) => {
-                        obstacle = Some(format!("pod {namespace}/{pod_name}: {}", refusal.message));
+                        // Only the cause names the disruption budget.
+                        let cause = refusal.details.as_ref().and_then(|details| details.causes.first());
+                        let reason = cause.map_or(&refusal.message, |cause| &cause.message);
+                        obstacle = Some(format!("pod {namespace}/{pod_name} cannot be evicted: {reason}"));
                     }
                     Err(error) => return Err(error.into()),
                 }
