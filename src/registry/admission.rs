@@ -6,7 +6,7 @@ use std::sync::Arc;
 
 use tonic::Status;
 
-use super::{View, Writes};
+use super::{View, Writes, membership};
 use crate::model::{
     Addresses, Applicant, Attempt, Node, NodeId, NodeName, Outcome, Phase, Ranges, Record, WireguardKey,
 };
@@ -115,8 +115,8 @@ impl Application {
             return Ok(Decision::Admitted(record.into()));
         }
         // The machine lost power during a join, and came back with a new key.
-        if let Some(earlier) = earlier.filter(|record| record.is_live()) {
-            writes.put(&Record { phase: Phase::Leaving, ..Record::clone(earlier) });
+        if let Some(earlier) = earlier {
+            membership::dismiss(earlier.id, view, writes)?;
         }
         Err(Status::unavailable("this machine's earlier join is being cleared away"))
     }

@@ -44,12 +44,19 @@ impl Store {
 
     /// Renews the lease, and returns when the term has ended or may have.
     pub async fn hold(&self, term: &Term) {
-        let mut renewed = Instant::now();
-        while renewed.elapsed() < self.timing.lease {
-            match self.renew(term, &mut renewed).await {
-                Err(Ended::Expired) => return,
-                Err(Ended::Unreachable) => sleep(self.timing.round / 4).await,
+        let renewing = async {
+            let mut renewed = Instant::now();
+            while renewed.elapsed() < self.timing.lease {
+                match self.renew(term, &mut renewed).await {
+                    Err(Ended::Expired) => return,
+                    Err(Ended::Unreachable) => sleep(self.timing.round / 4).await,
+                }
             }
+        };
+        tokio::select! {
+            () = renewing => {}
+            // The key can go while its lease lives on.
+            () = self.until(|view| view.revision >= term.revision && view.elected != Some(term.revision)) => {}
         }
     }
 

@@ -1,11 +1,12 @@
 //! Reads from a copy that one etcd watch keeps current, and writes by compare-and-swap.
 
+use std::collections::BTreeMap;
 use std::convert::Infallible;
 use std::net::Ipv4Addr;
 use std::sync::Arc;
 
 use anyhow::{Result, bail};
-use etcd_client::{Client, Compare, CompareOp, EventType, GetOptions, Txn, TxnOp, WatchOptions};
+use etcd_client::{Client, Compare, CompareOp, EventType, GetOptions, KeyValue, Txn, TxnOp, WatchOptions};
 use tokio::sync::{Mutex, watch};
 use tokio::time::{sleep, timeout};
 use tonic::Status;
@@ -30,9 +31,9 @@ pub struct Store {
     writing: Mutex<()>,
 }
 
-/// What one transaction changes.
+/// What one transaction changes. The last write to a key stands, since etcd refuses a key that comes twice.
 #[derive(Default)]
-pub struct Writes(Vec<(String, Option<Vec<u8>>)>);
+pub struct Writes(BTreeMap<String, Option<Vec<u8>>>);
 
 impl Writes {
     /// How many changes a caller may batch. etcd takes 128 in a transaction.
@@ -43,19 +44,19 @@ impl Writes {
     }
 
     pub fn put(&mut self, record: &Record) {
-        self.0.push((format!("{NODES}{}", record.id), Some(json(record))));
+        self.0.insert(format!("{NODES}{}", record.id), Some(json(record)));
     }
 
     pub fn delete(&mut self, id: NodeId) {
-        self.0.push((format!("{NODES}{id}"), None));
+        self.0.insert(format!("{NODES}{id}"), None);
     }
 
     pub fn put_attempt(&mut self, source: &str, attempt: &Attempt) {
-        self.0.push((format!("{ATTEMPTS}{source}"), Some(json(attempt))));
+        self.0.insert(format!("{ATTEMPTS}{source}"), Some(json(attempt)));
     }
 
     pub fn delete_attempt(&mut self, source: &str) {
-        self.0.push((format!("{ATTEMPTS}{source}"), None));
+        self.0.insert(format!("{ATTEMPTS}{source}"), None);
     }
 }
 
@@ -176,13 +177,15 @@ impl Store {
     }
 
     async fn reach(&self, head: i64) -> Result<(), Status> {
-        timeout(self.timing.etcd, self.until(|view| view.revision > 0 && view.head >= head))
+        timeout(self.timing.etcd, self.until(|view| view.damage.is_some() || (view.revision > 0 && view.head >= head)))
             .await
-            .map_err(|_| Status::unavailable("this control plane's copy of the registry is behind etcd"))
+            .map_err(|_| Status::unavailable("this control plane's copy of the registry is behind etcd"))?;
+        self.view().damage.as_ref().map_or(Ok(()), |damage| Err(Status::unavailable(damage)))
     }
 
     async fn mirror(&self, loaded: &mut bool, on_departure: &impl Fn(NodeId)) -> Result<Infallible> {
-        if !*loaded {
+        // A watch would meet the damage again, even after a repair.
+        if !*loaded || self.view().damage.is_some() {
             self.load(on_departure).await?;
             *loaded = true;
         }
@@ -197,7 +200,7 @@ impl Store {
             let mut entries = Vec::new();
             for (event, kv) in response.events().iter().filter_map(|event| Some((event, event.kv()?))) {
                 let value = (event.event_type() == EventType::Put).then(|| kv.value());
-                entries.push((kv.mod_revision(), Entry::parse(kv.key(), value).inspect_err(log_unreadable)?));
+                entries.push((kv.mod_revision(), self.read(kv, value)?));
             }
             let touched = entries.iter().filter_map(|(_, entry)| match entry {
                 Entry::Record(id, _) => Some(*id),
@@ -215,7 +218,7 @@ impl Store {
         let response = self.etcd.call(client.get(PREFIX, Some(GetOptions::new().with_prefix()))).await?;
         let mut view = View::default();
         for kv in response.kvs() {
-            view.apply(kv.mod_revision(), Entry::parse(kv.key(), Some(kv.value())).inspect_err(log_unreadable)?);
+            view.apply(kv.mod_revision(), self.read(kv, Some(kv.value()))?);
         }
         view.revision = response.header().map_or(0, |header| header.revision());
         view.floor = view.revision;
@@ -225,14 +228,22 @@ impl Store {
         Ok(())
     }
 
+    /// A key that cannot be read takes the registry out of service until it is repaired.
+    fn read(&self, kv: &KeyValue, value: Option<&[u8]>) -> Result<Entry> {
+        Entry::parse(kv.key(), value).inspect_err(|error| {
+            let damage = format!("{error:#}; repair or delete that key");
+            self.in_sync.send_replace(false);
+            if self.view().damage.as_ref() != Some(&damage) {
+                tracing::error!("{damage}");
+                self.view.send_modify(|view| view.damage = Some(damage));
+            }
+        })
+    }
+
     fn report_departures(&self, mut ids: Vec<NodeId>, on_departure: &impl Fn(NodeId)) {
         ids.retain(|id| self.view().live(*id).is_none());
         ids.into_iter().for_each(on_departure);
     }
-}
-
-fn log_unreadable(error: &anyhow::Error) {
-    tracing::error!("{error:#}");
 }
 
 pub(super) fn no_quorum() -> Status {

@@ -26,6 +26,10 @@ pub struct View {
     /// The etcd revision that this copy has reached.
     pub revision: i64,
     pub(super) head: i64,
+    /// The revision at which the leader was elected.
+    pub(super) elected: Option<i64>,
+    /// Why this copy cannot follow etcd.
+    pub(super) damage: Option<String>,
     /// Every change to a record after revision `floor`.
     pub(super) history: VecDeque<Change>,
     pub(super) floor: i64,
@@ -82,7 +86,7 @@ impl View {
         self.revision = self.revision.max(revision);
         match entry {
             Entry::Head => self.head = revision,
-            Entry::Leader(leader) => self.leader = leader,
+            Entry::Leader(leader) => (self.leader, self.elected) = (leader, leader.map(|_| revision)),
             Entry::Record(id, record) => {
                 set(&mut self.records, id, record.clone());
                 self.history.push_back(Change { revision, id, record });
