@@ -80,7 +80,11 @@ impl Machine for Linux {
             }
         };
         timeout(CONTAINERD_START, listening).await.context("containerd does not listen")?;
-        self.supervisor.run("ctr", &containerd::import_arguments(containerd::SYSTEM_IMAGES), empty()).await
+        self.supervisor.run("ctr", &containerd::import_arguments(containerd::SYSTEM_IMAGES), empty()).await?;
+        for arguments in containerd::pin_arguments() {
+            self.supervisor.run("ctr", &arguments, empty()).await?;
+        }
+        Ok(())
     }
 
     async fn kubeadm(&self, _: &Measured, setup: &Setup<'_>, stage: Stage) -> Result<()> {

@@ -1,6 +1,6 @@
 //! containerd's settings.
 
-use super::PAUSE_IMAGE;
+use super::{BASE_IMAGE, PAUSE_IMAGE};
 
 pub const SOCKET: &str = "/run/containerd/containerd.sock";
 pub(super) const ENDPOINT: &str = "unix:///run/containerd/containerd.sock";
@@ -31,8 +31,12 @@ pub fn configuration() -> String {
 }
 
 /// The arguments of `ctr` that import an archive, where `-` is standard input.
-///
-/// The images are pinned: there is no registry to pull them from again, so the kubelet must not collect them.
-pub fn import_arguments(archive: &str) -> [&str; 7] {
-    ["--namespace", "k8s.io", "images", "import", "--label", "io.cri-containerd.pinned=pinned", archive]
+pub fn import_arguments(archive: &str) -> [&str; 5] {
+    ["--namespace", "k8s.io", "images", "import", archive]
+}
+
+/// The runs of `ctr` that keep the kubelet from collecting the system's images, which no registry has.
+pub fn pin_arguments() -> [[&'static str; 6]; 2] {
+    [PAUSE_IMAGE, BASE_IMAGE]
+        .map(|image| ["--namespace", "k8s.io", "images", "label", image, "io.cri-containerd.pinned=pinned"])
 }
