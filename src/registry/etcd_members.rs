@@ -142,3 +142,52 @@ fn is_spare(member: &Member, members: &[Member]) -> bool {
     let others = members.iter().filter(|other| !other.learner && other.id != member.id);
     member.learner || 2 * others.clone().filter(|other| other.reachable).count() > others.count()
 }
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+    use proptest::test_runner::RngSeed;
+
+    use super::super::view::tests::record;
+    use super::*;
+
+    fn has_quorum(members: &[Member]) -> bool {
+        let (up, down): (Vec<_>, Vec<_>) =
+            members.iter().filter(|member| !member.learner).partition(|member| member.reachable);
+        up.len() > down.len()
+    }
+
+    proptest! {
+        #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..Default::default() })]
+
+        /// Each step gives six machines a record or none, and power or none. Then the leader makes one change.
+        #[test]
+        fn no_change_costs_quorum_or_adds_a_second_learner(steps in prop::collection::vec(any::<[(bool, bool); 6]>(), 1..60)) {
+            let address = |slot: u64| record(slot as u32).addresses.mesh;
+            let member = |id, learner| Member { id, name: String::new(), address: Some(address(id)), learner, reachable: false };
+            let mut members: Vec<_> = (0..3).map(|id| member(id, false)).collect();
+            for machines in steps {
+                members.iter_mut().for_each(|member| member.reachable = machines[member.id as usize].1);
+                if !has_quorum(&members) {
+                    continue;
+                }
+                let recorded = (0..).zip(machines).filter(|(_, (recorded, _))| *recorded);
+                let planes: Vec<_> = recorded.map(|(slot, (_, healthy))| Arc::new(Record { healthy, ..record(slot) })).collect();
+                match plan(&planes, &members) {
+                    Some(Change::AddLearner(new)) => {
+                        prop_assert!(members.iter().all(|member| member.address != Some(new)));
+                        members.push(member((0..6).find(|slot| address(*slot) == new).unwrap(), true));
+                    }
+                    Some(Change::Promote(id)) => members.iter_mut().for_each(|member| member.learner &= member.id != id),
+                    Some(Change::Remove(id)) => {
+                        prop_assert!(!machines[id as usize].0, "a control plane was removed");
+                        members.retain(|member| member.id != id);
+                    }
+                    None => {}
+                }
+                prop_assert!(has_quorum(&members), "{members:?}");
+                prop_assert!(members.iter().filter(|member| member.learner).count() <= 1);
+            }
+        }
+    }
+}

@@ -56,3 +56,29 @@ impl Heartbeats {
         self.0.lock().unwrap_or_else(PoisonError::into_inner)
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    const NODE: NodeId = NodeId([1; 16]);
+
+    #[test]
+    fn the_latest_heartbeat_counts() {
+        let heartbeats = Heartbeats::default();
+        heartbeats.hear(NODE, WINDOW * 2);
+        assert!(heartbeats.ages(WINDOW).is_empty());
+        heartbeats.hear(NODE, Duration::ZERO);
+        heartbeats.hear(NODE, WINDOW * 2);
+        heartbeats.hear(NODE, Duration::MAX);
+        assert!(heartbeats.ages(WINDOW).contains_key(&NODE));
+    }
+
+    #[test]
+    fn changes_of_status_are_limited() {
+        let heartbeats = Heartbeats::default();
+        heartbeats.hear(NODE, Duration::ZERO);
+        (0..CHANGES_PER_WINDOW).for_each(|_| heartbeats.count_change(NODE).unwrap());
+        assert_eq!(heartbeats.count_change(NODE).unwrap_err().code(), tonic::Code::ResourceExhausted);
+    }
+}

@@ -108,3 +108,26 @@ fn set<K: Ord, V>(map: &mut BTreeMap<K, V>, key: K, value: Option<V>) {
         None => map.remove(&key),
     };
 }
+
+#[cfg(test)]
+pub(super) mod tests {
+    use super::*;
+    use crate::model::{Phase, Ranges, WireguardKey};
+
+    pub fn record(slot: u32) -> Record {
+        Record {
+            id: NodeId(u128::from(slot).to_be_bytes()),
+            name: format!("node-{slot}").parse().unwrap(),
+            wireguard: WireguardKey([0; 32]),
+            addresses: Ranges::default().addresses(slot).unwrap(),
+            phase: Phase::Joining { deadline: 0 },
+            healthy: false,
+            node: None,
+        }
+    }
+
+    #[test]
+    fn a_later_releases_key_is_ignored() {
+        assert!(matches!(Entry::parse(b"/cairn/v1/upgrades/1", Some(b"\xff")), Ok(Entry::Other)));
+    }
+}

@@ -91,3 +91,62 @@ fn changes_after(view: &View, only: Option<NodeId>, cursor: &mut i64) -> Result<
     }
     Ok(Some(api::WatchEvent { revision: *cursor, event: Some(Event::Changes(changes)) }))
 }
+
+#[cfg(test)]
+mod tests {
+    use std::collections::BTreeMap;
+
+    use proptest::prelude::*;
+    use proptest::sample::Index;
+    use proptest::test_runner::RngSeed;
+
+    use super::super::Writes;
+    use super::super::view::Entry;
+    use super::super::view::tests::record;
+    use super::*;
+
+    /// Each maps slots to a record's new health, or to its deletion. Together they may outgrow the history.
+    fn transactions() -> impl Strategy<Value = Vec<BTreeMap<u32, Option<bool>>>> {
+        prop::collection::vec(prop::collection::btree_map(0..600_u32, any::<Option<bool>>(), 1..Writes::BATCH), 1..140)
+    }
+
+    fn state(view: &View, only: Option<NodeId>) -> BTreeMap<String, api::NodeRecord> {
+        let records = view.records.values().filter(|record| only.is_none_or(|id| id == record.id));
+        records.map(|record| (record.id.to_string(), record.as_ref().into())).collect()
+    }
+
+    proptest! {
+        #![proptest_config(ProptestConfig { cases: 32, rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..Default::default() })]
+
+        #[test]
+        fn events_from_any_revision_lead_to_the_view(transactions in transactions(), from: Index, one: bool) {
+            let only = one.then(|| record(0).id);
+            let (mut view, mut copy) = (View::default(), BTreeMap::new());
+            let mut cursor = from.index(transactions.len() + 1) as i64;
+            let mut missed = 0;
+            for (revision, transaction) in (1..).zip(transactions) {
+                missed += if revision > cursor { transaction.len() } else { 0 };
+                for (slot, health) in transaction {
+                    let value = health.map(|healthy| Arc::new(Record { healthy, ..record(slot) }));
+                    view.apply(revision, Entry::Record(record(slot).id, value));
+                }
+                if revision == cursor {
+                    copy = state(&view, only);
+                }
+            }
+            if missed > super::super::view::HISTORY {
+                prop_assert_eq!(changes_after(&view, only, &mut cursor).unwrap_err().code(), tonic::Code::Aborted);
+                return Ok(());
+            }
+            while let Some(event) = changes_after(&view, only, &mut cursor).unwrap() {
+                let Some(Event::Changes(changes)) = event.event else { panic!("{event:?}") };
+                prop_assert!(changes.updated.len() + changes.removed.len() < CHUNK + Writes::BATCH);
+                copy.retain(|id, _| !changes.removed.contains(id));
+                copy.extend(changes.updated.into_iter().map(|node| (node.id.clone(), node)));
+                // As a watcher does that resumes elsewhere after every event.
+                cursor = event.revision;
+            }
+            prop_assert_eq!(copy, state(&view, only));
+        }
+    }
+}

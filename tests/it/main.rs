@@ -7,5 +7,7 @@ mod attestation;
 mod image_build;
 mod measure;
 mod net;
+#[cfg(feature = "agent")]
+mod registry;
 mod support;
 mod vm;

@@ -1,0 +1,7 @@
+//! The registry against real etcd, and its Kubernetes side against a real API server. No agent runs.
+
+mod admission;
+mod kubernetes;
+mod lab;
+mod leader;
+mod watch;
