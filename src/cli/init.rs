@@ -1,8 +1,9 @@
 //! `cairn init`: makes a pristine node the first control plane.
 
 use std::cell::RefCell;
+use std::error::Error;
 
-use anyhow::Result;
+use anyhow::{Result, ensure};
 use futures::StreamExt;
 use serde::Serialize;
 use tonic::Status;
@@ -10,7 +11,7 @@ use zeroize::Zeroizing;
 
 use super::Context;
 use super::enrol::{Enrolled, Enrolment, Target};
-use super::workspace::Workspace;
+use super::workspace::{Founding, NODES_FILE, Workspace};
 use crate::channel::api::{self, init_event::Event};
 use crate::channel::certify_cluster_ca;
 use crate::host::files;
@@ -56,16 +57,15 @@ pub async fn run(target: Target, context: &Context) -> Result<()> {
         policy: &policy,
         output: &context.output,
     };
-    // Two nodes with one cluster ID would be two registries that honour each other's certificates.
-    let known = workspace.contacts()?;
-    let start = async |mut client: api::node_client::NodeClient<_>, node| {
-        if !known.is_empty() && known.iter().all(|contact| contact.id != node) {
-            return Err(Status::failed_precondition(
-                "this workspace has a cluster already; add the node with `cairn node add`, \
-                 or make another cluster with `cairn new`",
-            ));
+    let start = async |mut client: api::node_client::NodeClient<_>, id| {
+        let refusal = |error: anyhow::Error| Status::failed_precondition(format!("{error:#}"));
+        let earlier = reserve(&workspace, Founding { id, endpoint: target.endpoint.clone() }).map_err(refusal)?;
+        let reply = client.init(request.clone()).await;
+        // A refusal changes nothing on the node. After a broken connection there is no telling.
+        if reply.as_ref().is_err_and(|status| status.source().is_none()) {
+            workspace.set_founding(earlier).map_err(refusal)?;
         }
-        Ok(client.init(request.clone()).await?.into_inner().map(&as_progress))
+        Ok(reply?.into_inner().map(&as_progress))
     };
     let node = enrolment.run(start).await?;
 
@@ -81,4 +81,29 @@ pub async fn run(target: Target, context: &Context) -> Result<()> {
         path.display()
     );
     context.output.result(&Initialised { node, kubeconfig: path.to_string_lossy().into_owned() }, text)
+}
+
+/// Notes which node is to found the cluster, and returns the earlier note.
+///
+/// Two nodes with one cluster ID would be two registries that honour each other's certificates.
+fn reserve(workspace: &Workspace, founding: Founding) -> Result<Option<Founding>> {
+    let (known, earlier) = (workspace.contacts()?, workspace.founding()?);
+    if known.iter().any(|contact| contact.id == founding.id) {
+        return Ok(earlier);
+    }
+    ensure!(
+        known.is_empty(),
+        "this workspace has a cluster already; add the node with `cairn node add`, \
+         or make another cluster with `cairn new`"
+    );
+    // A new ID at the same endpoint is that machine after a reset.
+    if let Some(Founding { id, endpoint }) = &earlier {
+        ensure!(
+            *id == founding.id || *endpoint == founding.endpoint,
+            "this workspace has begun a cluster at {endpoint}; resume with `cairn init {endpoint}`, \
+             or destroy that machine and delete [founding] from {NODES_FILE}"
+        );
+    }
+    workspace.set_founding(Some(founding))?;
+    Ok(earlier)
 }

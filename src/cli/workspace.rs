@@ -17,7 +17,7 @@ use crate::model::{ClusterFile, ClusterSecrets, Endpoint, Invalid, NodeId, NodeN
 pub const CLUSTER_FILE: &str = "cluster.toml";
 pub const POLICY_FILE: &str = "policy.toml";
 pub const MAX_FILE_BYTES: usize = Policy::MAX_BYTES;
-const NODES_FILE: &str = "nodes.toml";
+pub const NODES_FILE: &str = "nodes.toml";
 const SECRETS: &str = "secrets";
 const OWNER_KEY: &str = "owner.key";
 const MASTER_SECRET: &str = "master.secret";
@@ -43,10 +43,20 @@ pub struct Contact {
     pub endpoint: Endpoint,
 }
 
+/// The node that was sent an Init, and has not been seen to finish it.
+#[derive(Clone, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Founding {
+    pub id: NodeId,
+    pub endpoint: Endpoint,
+}
+
 #[derive(Default, Serialize, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 struct Contacts {
+    #[serde(skip_serializing_if = "Vec::is_empty")]
     nodes: Vec<Contact>,
+    founding: Option<Founding>,
 }
 
 impl Workspace {
@@ -109,19 +119,27 @@ impl Workspace {
     }
 
     pub fn contacts(&self) -> Result<Vec<Contact>> {
-        let path = self.path(NODES_FILE);
-        Ok(if path.exists() { read(&path, text::parse_toml::<Contacts>)?.nodes } else { Vec::new() })
+        Ok(self.read_contacts()?.nodes)
+    }
+
+    pub fn founding(&self) -> Result<Option<Founding>> {
+        Ok(self.read_contacts()?.founding)
+    }
+
+    pub fn set_founding(&self, founding: Option<Founding>) -> Result<()> {
+        self.change_contacts(|contacts| contacts.founding = founding)
     }
 
     pub fn remember(&self, contact: Contact) -> Result<()> {
-        self.change_contacts(|nodes| {
+        self.change_contacts(|Contacts { nodes, founding }| {
+            *founding = None;
             nodes.retain(|known| known.name != contact.name && known.endpoint != contact.endpoint);
             nodes.push(contact);
         })
     }
 
     pub fn forget(&self, id: NodeId) -> Result<()> {
-        self.change_contacts(|nodes| nodes.retain(|known| known.id != id))
+        self.change_contacts(|contacts| contacts.nodes.retain(|known| known.id != id))
     }
 
     /// The endpoint of a node that was added from here, or else `node` taken as an endpoint.
@@ -132,12 +150,17 @@ impl Workspace {
         }
     }
 
-    fn change_contacts(&self, change: impl FnOnce(&mut Vec<Contact>)) -> Result<()> {
+    fn read_contacts(&self) -> Result<Contacts> {
+        let path = self.path(NODES_FILE);
+        if path.exists() { read(&path, text::parse_toml) } else { Ok(Contacts::default()) }
+    }
+
+    fn change_contacts(&self, change: impl FnOnce(&mut Contacts)) -> Result<()> {
         // Several nodes may be added at once.
         let folder = File::open(&self.folder)?;
         folder.lock()?;
-        let mut contacts = Contacts { nodes: self.contacts()? };
-        change(&mut contacts.nodes);
+        let mut contacts = self.read_contacts()?;
+        change(&mut contacts);
         let header = "# Where `cairn` reaches each node from this machine. Correct an endpoint here if it changes.\n\n";
         files::write(&self.path(NODES_FILE), format!("{header}{}", toml::to_string(&contacts)?), files::PUBLIC)
     }
