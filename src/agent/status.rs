@@ -15,6 +15,7 @@ use crate::model::text::printable;
 
 pub const LOCKED: &str = "the state disk is not blank, and a node cannot reopen one; \
     run `cairn node remove` for the node that used it, then boot with a blank disk";
+pub const REMOVED: &str = "this node is no longer in the cluster; boot it with a blank disk to join again";
 
 const FIRST_RETRY: Duration = Duration::from_secs(1);
 const LAST_RETRY: Duration = Duration::from_secs(30);
@@ -34,6 +35,8 @@ pub enum State {
     /// It has an identity.
     Joining,
     Member,
+    /// Final: the registry has dropped it.
+    Removed,
 }
 
 #[derive(Clone, Debug)]
@@ -75,6 +78,9 @@ impl Status {
 
     pub fn set_state(&self, state: State) {
         let mut current = self.current();
+        if current.state == State::Removed {
+            return;
+        }
         current.state = state;
         current.step.clear();
         current.show();

@@ -10,6 +10,7 @@ use tonic::transport::Channel;
 use tonic::{Code, Status};
 
 use super::{Follower, Member};
+use crate::agent::status::{REMOVED, State};
 use crate::agent::{Agent, filled};
 use crate::channel::api::{self, registry_client::RegistryClient};
 use crate::channel::{self, Expect};
@@ -24,7 +25,8 @@ pub async fn run(agent: Arc<Agent>, member: Arc<Member>, mut follower: Follower)
             let status = error.downcast_ref::<Status>();
             let cause = format!("{}: {}", record.name, status.map_or_else(|| format!("{error:#}"), api::explain));
             if status.is_some_and(|status| matches!(status.code(), Code::NotFound | Code::PermissionDenied)) {
-                agent.status.fail("this node is no longer in the cluster; boot it with a blank disk to join again");
+                agent.status.set_state(State::Removed);
+                agent.status.fail(REMOVED);
                 sleep(timing.silence).await;
             } else if cause != last_cause {
                 tracing::info!("no session with {cause}");

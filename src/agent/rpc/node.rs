@@ -10,7 +10,7 @@ use tonic::{Request, Response, Status, Streaming};
 
 use super::{open, status_of};
 use crate::agent::joining::Invitation;
-use crate::agent::status::{Event, LOCKED, State};
+use crate::agent::status::{Event, LOCKED, REMOVED, State};
 use crate::agent::ticket::Issuer;
 use crate::agent::{Agent, Claim, founding};
 use crate::channel::api::{self, field, fields, init_event, node_server, required};
@@ -124,6 +124,9 @@ impl NodeService {
     /// Checks that the node may become part of `cluster`, or is so already. Returns its claim in that case.
     fn check_state(&self, caller: &Caller, cluster: ClusterId) -> Result<Option<Arc<Claim>>, Status> {
         let agent = &self.0;
+        if agent.status.state() == State::Removed {
+            return Err(Status::failed_precondition(REMOVED));
+        }
         if let Some(claim) = agent.claimed() {
             return if claim.ticket.credentials.cluster() == cluster { Ok(Some(claim)) } else { Err(already(&claim)) };
         }
