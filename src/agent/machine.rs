@@ -3,14 +3,13 @@
 use std::collections::BTreeMap;
 use std::fs::{self, File};
 use std::io::{Read, Seek, SeekFrom};
+use std::net::Ipv4Addr;
 use std::path::{Path, PathBuf};
 use std::pin::Pin;
-use std::time::Duration;
 
 use anyhow::{Context, Result};
 use tokio::io::{AsyncRead, empty};
-use tokio::net::UnixStream;
-use tokio::time::{sleep, timeout};
+use tokio::net::{TcpStream, UnixStream};
 
 use super::supervisor::Supervisor;
 use super::{Logs, blocking};
@@ -21,8 +20,6 @@ use crate::kube::{containerd, kubelet};
 use crate::model::NodeName;
 
 const CONTAINERD_CONFIG: &str = "/run/cairn/containerd.toml";
-const CONTAINERD_START: Duration = Duration::from_secs(300);
-const CONTAINERD_POLL: Duration = Duration::from_millis(100);
 const POD_LOGS: &str = "/var/log/pods";
 /// Only the system's pods: a workload's log is not the node's to give out.
 const SYSTEM_PODS: &str = "kube-system_";
@@ -73,13 +70,8 @@ impl Machine for Linux {
     async fn start_runtime(&self, _: &Measured, name: &NodeName) -> Result<()> {
         nix::unistd::sethostname(name.as_str()).context("cannot set the host name")?;
         files::write(Path::new(CONTAINERD_CONFIG), containerd::configuration(), files::PUBLIC)?;
-        self.supervisor.keep_alive("containerd", vec!["--config".into(), CONTAINERD_CONFIG.into()]);
-        let listening = async {
-            while UnixStream::connect(containerd::SOCKET).await.is_err() {
-                sleep(CONTAINERD_POLL).await;
-            }
-        };
-        timeout(CONTAINERD_START, listening).await.context("containerd does not listen")?;
+        let listens = || async { UnixStream::connect(containerd::SOCKET).await.is_ok() };
+        self.supervisor.start("containerd", vec!["--config".into(), CONTAINERD_CONFIG.into()], listens).await?;
         self.supervisor.run("ctr", &containerd::import_arguments(containerd::SYSTEM_IMAGES), empty()).await?;
         for arguments in containerd::pin_arguments() {
             self.supervisor.run("ctr", &arguments, empty()).await?;
@@ -94,8 +86,8 @@ impl Machine for Linux {
     async fn start_kubelet(&self, _: &Measured, setup: &Setup<'_>) -> Result<()> {
         // The kubelet watches this folder only if it is there at its start.
         fs::create_dir_all(setup.paths.manifests())?;
-        self.supervisor.keep_alive("kubelet", kubelet::arguments(setup.paths, setup.record));
-        Ok(())
+        let listens = || async { TcpStream::connect((Ipv4Addr::LOCALHOST, kubelet::HEALTH_PORT)).await.is_ok() };
+        self.supervisor.start("kubelet", kubelet::arguments(setup.paths, setup.record), listens).await
     }
 
     async fn import_image(&self, archive: Archive) -> Result<()> {

@@ -1,6 +1,6 @@
 //! Runs the agent's children: services that are kept alive, and tools that run to their end.
 
-use std::collections::BTreeSet;
+use std::collections::BTreeMap;
 use std::ffi::{OsStr, OsString};
 use std::process::Stdio;
 use std::sync::{Mutex, PoisonError};
@@ -9,6 +9,7 @@ use std::time::Duration;
 use anyhow::{Context, Result, bail};
 use tokio::io::AsyncRead;
 use tokio::process::Command;
+use tokio::sync::watch;
 use tokio::time::{Instant, sleep, timeout};
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
@@ -19,27 +20,59 @@ use crate::host::child;
 const FIRST_RESTART: Duration = Duration::from_secs(1);
 /// Also how long a service must last to count as having worked.
 const LAST_RESTART: Duration = Duration::from_secs(30);
+const START_LIMIT: Duration = Duration::from_secs(300);
+const START_POLL: Duration = Duration::from_millis(100);
+const LAST_WORDS: Duration = Duration::from_secs(1);
 const STOP_GRACE: Duration = Duration::from_secs(15);
 /// For kubeadm, or for the import of a large image, on an emulated machine.
 const TOOL_LIMIT: Duration = Duration::from_secs(30 * 60);
 
 pub struct Supervisor {
     logs: Logs,
-    started: Mutex<BTreeSet<&'static str>>,
+    /// Each is marked as changed when its service ends.
+    services: Mutex<BTreeMap<&'static str, watch::Sender<()>>>,
     stopping: CancellationToken,
     tasks: TaskTracker,
 }
 
 impl Supervisor {
     pub fn new(logs: Logs) -> Self {
-        Self { logs, started: Mutex::default(), stopping: CancellationToken::new(), tasks: TaskTracker::new() }
+        Self { logs, services: Mutex::default(), stopping: CancellationToken::new(), tasks: TaskTracker::new() }
     }
 
-    /// Starts a service, unless it was started before, and starts it again whenever it ends.
-    pub fn keep_alive(&self, program: &'static str, arguments: Vec<OsString>) {
-        if !self.started.lock().unwrap_or_else(PoisonError::into_inner).insert(program) {
-            return;
+    /// Starts a service, unless it was started before, and waits until it `is_up`.
+    ///
+    /// If it ends first, that is an error with its reason. Either way it is started again whenever it ends.
+    pub async fn start<F: Future<Output = bool>>(
+        &self,
+        program: &'static str,
+        arguments: Vec<OsString>,
+        is_up: impl Fn() -> F,
+    ) -> Result<()> {
+        let mut ends = {
+            let mut services = self.services.lock().unwrap_or_else(PoisonError::into_inner);
+            match services.get(program) {
+                Some(ends) => ends.subscribe(),
+                None => {
+                    let (sender, receiver) = watch::channel(());
+                    services.insert(program, sender.clone());
+                    self.keep_alive(program, arguments, sender);
+                    receiver
+                }
+            }
+        };
+        let up = async {
+            while !is_up().await {
+                sleep(START_POLL).await;
+            }
+        };
+        tokio::select! {
+            up = timeout(START_LIMIT, up) => up.with_context(|| format!("{program} does not answer")),
+            _ = ends.changed() => bail!("{program} ended: {}", self.reason(program)),
         }
+    }
+
+    fn keep_alive(&self, program: &'static str, arguments: Vec<OsString>, ends: watch::Sender<()>) {
         let (logs, stopping) = (self.logs.clone(), self.stopping.clone());
         self.tasks.spawn(async move {
             let mut pause = FIRST_RESTART;
@@ -47,8 +80,9 @@ impl Supervisor {
                 let began = Instant::now();
                 match serve(program, &arguments, &logs, &stopping).await {
                     Ok(status) => tracing::warn!("{program} ended ({status})"),
-                    Err(error) => tracing::error!("cannot run {program}: {error}"),
+                    Err(error) => logs.append(program, format!("cannot run it: {error}\n").as_bytes()),
                 }
+                ends.send_replace(());
                 if began.elapsed() > LAST_RESTART {
                     pause = FIRST_RESTART;
                 }
@@ -77,12 +111,16 @@ impl Supervisor {
         let all = async { tokio::join!(child.wait(), feed, self.logs.collect(program, output)).0 };
         let status = timeout(TOOL_LIMIT, all).await.with_context(|| format!("{program} did not finish"))??;
         if !status.success() {
-            let said = self.logs.read(program);
-            // kubeadm ends with advice on how to see a stack trace.
-            let reason = said.lines().rfind(|line| !line.trim().is_empty() && !line.contains("--v=5"));
-            bail!("{program} failed ({status}): {}", reason.unwrap_or("it gave no reason"));
+            bail!("{program} failed ({status}): {}", self.reason(program));
         }
         Ok(())
+    }
+
+    fn reason(&self, program: &str) -> String {
+        let said = self.logs.read(program);
+        // kubeadm ends with advice on how to see a stack trace.
+        let reason = said.lines().rfind(|line| !line.trim().is_empty() && !line.contains("--v=5"));
+        reason.unwrap_or("it gave no reason").to_owned()
     }
 
     pub async fn stop(&self) {
@@ -101,11 +139,13 @@ async fn serve(
     let (mut child, output) = child::spawn(command(program, arguments), Stdio::null())?;
     let logs = logs.clone();
     // On its own, since the service's children may hold the pipe for longer.
-    tokio::spawn(async move { logs.collect(program, output).await });
-    match stopping.run_until_cancelled(child.wait()).await {
+    let collecting = tokio::spawn(async move { logs.collect(program, output).await });
+    let status = match stopping.run_until_cancelled(child.wait()).await {
         Some(status) => status,
         None => child::terminate(&mut child, STOP_GRACE).await,
-    }
+    };
+    let _ = timeout(LAST_WORDS, collecting).await;
+    status
 }
 
 fn command(program: &str, arguments: &[impl AsRef<OsStr>]) -> Command {
@@ -119,9 +159,10 @@ mod tests {
     use super::*;
 
     #[tokio::test]
-    async fn a_service_is_restarted_and_then_stopped() {
+    async fn a_service_that_ends_gives_its_reason_and_is_restarted() {
         let supervisor = Supervisor::new(Logs::default());
-        supervisor.keep_alive("echo", vec!["up".into()]);
+        let error = supervisor.start("echo", vec!["no config".into()], || async { false }).await.unwrap_err();
+        assert_eq!(error.to_string(), "echo ended: no config");
         let twice = async {
             while supervisor.logs.read("echo").lines().count() < 2 {
                 sleep(Duration::from_millis(20)).await;
