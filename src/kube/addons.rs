@@ -8,7 +8,7 @@ use serde_json::{Value, json};
 use super::client::ADMIN_GROUP;
 use super::kubelet::{IDENTITY_GROUP_PREFIX, NODES_GROUP};
 use super::{CONTROL_PLANE_ROLE, host_program, joining_node, merged};
-use crate::model::{ClusterSpec, ports};
+use crate::model::{ClusterSpec, Role, ports};
 
 const NAMESPACE: &str = "kube-system";
 const RBAC: &str = "rbac.authorization.k8s.io/v1";
@@ -20,7 +20,7 @@ pub async fn apply(client: &Client, spec: &ClusterSpec, upstream_dns: bool) -> R
     let admins = binding("cairn:admins", "cluster-admin", json!({ "kind": "Group", "name": ADMIN_GROUP }));
     // Last, since no node gets a ticket before this resource exists.
     let gate = vec![joining_node::definition()];
-    for manifest in [vec![admins], own_address_policy(), kube_proxy(spec), coredns(spec, upstream_dns), gate].concat() {
+    for manifest in [vec![admins], kubelet_policies(), kube_proxy(spec), coredns(spec, upstream_dns), gate].concat() {
         let object: DynamicObject = serde_json::from_value(manifest)?;
         let kind = GroupVersionKind::try_from(object.types.as_ref().context("a manifest has no kind")?)?;
         let resource = ApiResource::from_gvk(&kind);
@@ -36,32 +36,49 @@ pub async fn apply(client: &Client, spec: &ClusterSpec, upstream_dns: bool) -> R
     Ok(())
 }
 
-/// The API server dials whatever address a Node states, so a kubelet may state only the one in its certificate.
-fn own_address_policy() -> Vec<Value> {
+/// What NodeRestriction leaves open to a kubelet that was taken over.
+fn kubelet_policies() -> Vec<Value> {
+    let own = |field: usize, value: &str| {
+        format!(
+            "request.userInfo.groups.exists(g, g.startsWith('{IDENTITY_GROUP_PREFIX}') && g.split(':')[{field}] == {value})"
+        )
+    };
+    // The API server dials whatever address a Node states, and pods are pinned to a node by this label.
+    let own_addresses = format!(
+        "object.?status.?addresses.orValue([]).all(a, \
+         a.type == 'Hostname' ? a.address == object.metadata.name : a.type == 'InternalIP' && {})",
+        own(3, "a.address")
+    );
+    let own_label =
+        "object.metadata.?labels[?'kubernetes.io/hostname'].orValue(object.metadata.name) == object.metadata.name";
+    let own_node = kubelet_policy(
+        "cairn-own-node",
+        json!({ "operations": ["CREATE", "UPDATE"], "resources": ["nodes", "nodes/status"] }),
+        &format!("{own_addresses} && {own_label}"),
+        "a node may state only its own name and mesh address",
+    );
+    // A mirror pod may carry any label, and so join any Service. Workers have no static pods.
+    let mirror_pods = kubelet_policy(
+        "cairn-mirror-pods",
+        json!({ "operations": ["CREATE"], "resources": ["pods"] }),
+        &own(4, &format!("'{}'", Role::ControlPlane)),
+        "a worker may not create pods",
+    );
+    [own_node, mirror_pods].concat()
+}
+
+fn kubelet_policy(name: &str, rule: Value, expression: &str, message: &str) -> Vec<Value> {
     const GROUP: &str = "admissionregistration.k8s.io/v1";
-    const NAME: &str = "cairn-own-address";
-    let own = format!(
-        "request.userInfo.groups.exists(g, g.startsWith('{IDENTITY_GROUP_PREFIX}') && g.split(':')[3] == a.address)"
-    );
-    let all_own = format!(
-        "!has(object.status) || !has(object.status.addresses) || object.status.addresses.all(a, \
-         a.type == 'Hostname' ? a.address == object.metadata.name : a.type == 'InternalIP' && {own})"
-    );
     let policy = json!({ "spec": {
         "failurePolicy": "Fail",
-        "matchConstraints": { "resourceRules": [{
-            "apiGroups": [""],
-            "apiVersions": ["v1"],
-            "operations": ["CREATE", "UPDATE"],
-            "resources": ["nodes", "nodes/status"],
-        }] },
+        "matchConstraints": { "resourceRules": [merged(json!({ "apiGroups": [""], "apiVersions": ["v1"] }), rule)] },
         "matchConditions": [{ "name": "kubelets", "expression": format!("'{NODES_GROUP}' in request.userInfo.groups") }],
-        "validations": [{ "expression": all_own, "message": "a node may state only its own name and mesh address" }],
+        "validations": [{ "expression": expression, "message": message }],
     } });
-    let binding = json!({ "spec": { "policyName": NAME, "validationActions": ["Deny"] } });
+    let binding = json!({ "spec": { "policyName": name, "validationActions": ["Deny"] } });
     vec![
-        object(GROUP, "ValidatingAdmissionPolicy", NAME, policy),
-        object(GROUP, "ValidatingAdmissionPolicyBinding", NAME, binding),
+        object(GROUP, "ValidatingAdmissionPolicy", name, policy),
+        object(GROUP, "ValidatingAdmissionPolicyBinding", name, binding),
     ]
 }
 

@@ -2,7 +2,7 @@
 
 use std::ffi::OsString;
 
-use anyhow::Result;
+use anyhow::{Context, Result};
 use rcgen::{KeyPair, PublicKeyData, SubjectPublicKeyInfo};
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
@@ -14,9 +14,11 @@ use crate::channel::api;
 use crate::host::files;
 use crate::model::{ClusterSpec, Invalid, NodeId, Record, ports};
 
+/// On loopback.
+pub const HEALTH_PORT: u16 = 10248;
 pub(super) const NODES_GROUP: &str = "system:nodes";
 pub(super) const USER_PREFIX: &str = "system:node:";
-/// Followed by `ID:ADDRESS`. A name can be used again after a removal; an ID cannot.
+/// Followed by `ID:ADDRESS:ROLE`. A name can be used again after a removal; an ID cannot.
 pub(super) const IDENTITY_GROUP_PREFIX: &str = "cairn:node:";
 /// The default is under `/usr`, which cannot be written.
 pub(super) const VOLUME_PLUGINS: &str = "/var/lib/kubelet/volumeplugins";
@@ -48,7 +50,8 @@ pub fn parse_public_key(der: &[u8]) -> Result<SubjectPublicKeyInfo, Invalid> {
 /// Certifies a kubelet for the name and address in its record.
 pub fn join_arguments(pki: &Pki, record: &Record, key: &SubjectPublicKeyInfo) -> Result<api::KubernetesJoin> {
     let user = format!("{USER_PREFIX}{}", record.name);
-    let identity = format!("{IDENTITY_GROUP_PREFIX}{}:{}", record.id, record.addresses.mesh);
+    let role = record.role().context("only a node has a kubelet")?;
+    let identity = format!("{IDENTITY_GROUP_PREFIX}{}:{}:{role}", record.id, record.addresses.mesh);
     let client = Subject { second_group: Some(&identity), ..Subject::client(&user, NODES_GROUP) };
     // No DNS name: a node called "kubernetes" could otherwise pass for the API server.
     let server = Subject { name: &user, addresses: &[record.addresses.mesh.into()], ..Subject::default() };
