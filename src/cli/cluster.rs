@@ -105,6 +105,16 @@ impl Cluster {
     }
 }
 
+/// A member's ID and endpoint: as the workspace remembers them, or else as the registry has them.
+pub async fn locate(node: &str, context: &Context) -> Result<(NodeId, Endpoint)> {
+    if let Some(contact) = Workspace::open(context)?.contact(node)? {
+        return Ok((contact.id, contact.endpoint));
+    }
+    let overview = Cluster::open(context)?.overview().await?;
+    let record = overview.find(node)?;
+    Ok((record.id, record.agent().ok_or_else(|| Invalid(format!("{} runs no agent", record.name)))?))
+}
+
 impl Overview {
     /// The node with this name or ID.
     pub fn find(&self, node: &str) -> Result<&Record, Invalid> {

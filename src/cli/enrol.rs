@@ -17,9 +17,9 @@ use super::workspace::{Contact, Owner, Workspace};
 use super::{Output, logs};
 use crate::channel::api::{self, node_client::NodeClient};
 use crate::channel::{self, Expect, Unreachable};
-use crate::evidence::Policy;
+use crate::evidence::{Policy, Refusal, Verdict};
 use crate::host::files;
-use crate::model::{Assurance, ClusterId, Digest, Endpoint, Identity, NodeId, NodeName, OwnerId, Role};
+use crate::model::{Assurance, ClusterId, Digest, Endpoint, Identity, MachineId, NodeId, NodeName, OwnerId, Role};
 
 const RETRY: Duration = Duration::from_millis(500);
 /// By then the registry has given up on the join.
@@ -32,6 +32,9 @@ pub struct Target {
     /// How long to wait for a node that does not answer
     #[arg(long, value_name = "SECONDS", default_value_t = 300)]
     wait: u32,
+    /// The digest of its TPM's endorsement key, for a machine that the policy accepts but does not call yours
+    #[arg(long, value_name = "DIGEST")]
+    machine: Option<MachineId>,
 }
 
 pub struct Enrolment<'a> {
@@ -58,10 +61,7 @@ pub struct Enrolled {
 
 impl Enrolment<'_> {
     /// `start` makes the call that the node then works on. It is made again after a broken connection.
-    pub async fn run<S>(
-        &self,
-        start: impl AsyncFn(NodeClient<Channel>, NodeId) -> Result<S, Status>,
-    ) -> Result<Enrolled>
+    pub async fn run<S>(&self, start: impl AsyncFn(NodeClient<Channel>, NodeId) -> Result<S>) -> Result<Enrolled>
     where
         S: Stream<Item = Result<api::Progress, Status>> + Unpin,
     {
@@ -72,7 +72,7 @@ impl Enrolment<'_> {
         loop {
             let attempt = async {
                 let (client, node) = self.connect().await?;
-                let progress = start(client.clone(), node).await.map_err(|status| error_of(&status))?;
+                let progress = start(client.clone(), node).await?;
                 let followed = timeout_at(follow_until, self.follow(progress, node)).await;
                 give_up = Instant::now() + patience;
                 match followed.unwrap_or_else(|_| Err(Status::aborted("the node has not finished in an hour"))) {
@@ -112,10 +112,24 @@ impl Enrolment<'_> {
             }
             _ => {
                 verdict.pristine(&self.owner.key.public())?.verdict().image().check_role(self.role)?;
+                self.check_machine(&verdict)?;
                 attested
             }
         };
         Ok((NodeClient::new(channel), node))
+    }
+
+    /// Anyone can boot the image and the configuration, and the network decides who answers at an address.
+    fn check_machine(&self, verdict: &Verdict) -> Result<(), Refusal> {
+        let found = verdict.machine();
+        match self.target.machine {
+            Some(named) if named != found => Err(Refusal(format!("this machine is {found}, and not {named}"))),
+            None if !verdict.ours() => Err(Refusal(format!(
+                "nothing proves that this machine is yours: its endorsement key is {found}; \
+                 compare that with your own records, then name it with --machine"
+            ))),
+            _ => Ok(()),
+        }
     }
 
     /// Shows each step, and returns the member's name.

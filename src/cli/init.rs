@@ -10,6 +10,7 @@ use tonic::Status;
 use zeroize::Zeroizing;
 
 use super::Context;
+use super::cluster::error_of;
 use super::enrol::{Enrolled, Enrolment, Target};
 use super::workspace::{Founding, NODES_FILE, Workspace};
 use crate::channel::api::{self, init_event::Event};
@@ -58,14 +59,13 @@ pub async fn run(target: Target, context: &Context) -> Result<()> {
         output: &context.output,
     };
     let start = async |mut client: api::node_client::NodeClient<_>, id| {
-        let refusal = |error: anyhow::Error| Status::failed_precondition(format!("{error:#}"));
-        let earlier = reserve(&workspace, Founding { id, endpoint: target.endpoint.clone() }).map_err(refusal)?;
+        let earlier = reserve(&workspace, Founding { id, endpoint: target.endpoint.clone() })?;
         let reply = client.init(request.clone()).await;
         // A refusal changes nothing on the node. After a broken connection there is no telling.
         if reply.as_ref().is_err_and(|status| status.source().is_none()) {
-            workspace.set_founding(earlier).map_err(refusal)?;
+            workspace.set_founding(earlier)?;
         }
-        Ok(reply?.into_inner().map(&as_progress))
+        Ok(reply.map_err(|status| error_of(&status))?.into_inner().map(&as_progress))
     };
     let node = enrolment.run(start).await?;
 

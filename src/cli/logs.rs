@@ -8,15 +8,15 @@ use tokio::time::timeout;
 use tonic::transport::Channel;
 
 use super::Context;
-use super::cluster::{CALL_LIMIT, error_of};
+use super::cluster::{CALL_LIMIT, error_of, locate};
 use super::workspace::Workspace;
 use crate::channel::api::{self, node_client::NodeClient};
 use crate::channel::{self, Unreachable};
-use crate::model::Invalid;
+use crate::model::{Invalid, NodeName};
 
 #[derive(Args)]
 pub struct Arguments {
-    /// A node's name, or its endpoint
+    /// A member's name, or any node's endpoint
     node: String,
     /// Such as agent, kubelet or kube-apiserver [default: all]
     service: Option<String>,
@@ -24,7 +24,11 @@ pub struct Arguments {
 
 pub async fn run(arguments: Arguments, context: &Context) -> Result<()> {
     let workspace = Workspace::open(context)?;
-    let (endpoint, owner) = (workspace.endpoint_of(&arguments.node)?, workspace.owner()?);
+    let owner = workspace.owner()?;
+    let endpoint = match arguments.node.parse::<NodeName>() {
+        Ok(_) => locate(&arguments.node, context).await?.1,
+        Err(_) => arguments.node.parse()?,
+    };
     // Attested, since a node that failed to join has no certificate.
     let (channel, _) = channel::dial_attested(&endpoint, &workspace.policy()?, Some(&owner.credentials)).await?;
     let mut logs = fetch(NodeClient::new(channel)).await?;

@@ -104,6 +104,7 @@ fn cluster_file(arguments: &Arguments, kubernetes: &Components) -> Result<String
 name = \"{name}\"
 
 # Where kubectl reaches the Kubernetes API. Without it, that is the first control plane.
+# With several control planes, give a DNS name or a load balancer that leads to all of them.
 {endpoint}
 # More names and addresses for the API servers' certificates.
 api_server_sans = []

@@ -1,6 +1,5 @@
 //! `cairn node`: who is in the cluster.
 
-use std::net::SocketAddr;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
@@ -10,13 +9,13 @@ use futures::StreamExt;
 use serde_json::json;
 use tokio_util::io::ReaderStream;
 
-use super::cluster::{CALL_LIMIT, Cluster, error_of};
+use super::cluster::{CALL_LIMIT, Cluster, error_of, locate};
 use super::enrol::{Enrolment, Target};
 use super::workspace::Workspace;
 use super::{Context, status};
 use crate::channel::api::{self, node_client::NodeClient};
 use crate::channel::{self, Expect};
-use crate::model::{Approval, Invalid, JoinConfig, Phase, Role, ports};
+use crate::model::{Approval, Endpoint, Invalid, JoinConfig, Phase, Role, ports};
 
 /// Beyond the drain: etcd's checks, and the leader's work.
 const REMOVAL_LIMIT: Duration = Duration::from_secs(300);
@@ -64,7 +63,7 @@ pub enum Command {
     /// Put an OCI archive on nodes
     Load {
         file: PathBuf,
-        /// Names or endpoints
+        /// Names, IDs, or the endpoints at which they were added
         #[arg(required = true)]
         nodes: Vec<String>,
     },
@@ -89,8 +88,8 @@ async fn add(cluster: &Cluster, target: &Target, role: Role, context: &Context) 
     // As the nodes reach them, with the healthy first.
     let mut planes: Vec<_> = overview.records.iter().filter(|record| record.is_control_plane()).collect();
     planes.sort_by_key(|record| (record.phase != Phase::Member, !record.healthy));
-    let addresses = planes.iter().filter_map(|record| record.status()).take(JoinConfig::MAX_ENDPOINTS);
-    let endpoints: Vec<_> = addresses.map(|status| SocketAddr::new(status.address, ports::AGENT).to_string()).collect();
+    let agents = planes.iter().filter_map(|record| record.agent()).take(JoinConfig::MAX_ENDPOINTS);
+    let endpoints: Vec<_> = agents.map(|endpoint| endpoint.to_string()).collect();
 
     let cluster_id = owner.secrets.cluster_id();
     let start = async |mut client: NodeClient<_>, node| {
@@ -99,11 +98,18 @@ async fn add(cluster: &Cluster, target: &Target, role: Role, context: &Context) 
             endpoints: endpoints.clone(),
             approval: Some((&Approval::sign(&owner.key, cluster_id, node, role)).into()),
         };
-        Ok(client.activate(request).await?.into_inner())
+        Ok(client.activate(request).await.map_err(|status| error_of(&status))?.into_inner())
     };
     let enrolment =
         Enrolment { target, role, workspace: &cluster.workspace, owner, policy: &policy, output: &context.output };
     let node = enrolment.run(start).await?;
+    if role == Role::ControlPlane && cluster.workspace.cluster()?.endpoint.is_none() {
+        context.output.note(format_args!(
+            "The kubeconfig names only the first control plane. To use this one: \
+             kubectl --server https://{} --tls-server-name kubernetes",
+            Endpoint { host: target.endpoint.host.clone(), port: Some(ports::KUBERNETES_API) }
+        ));
+    }
     context.output.result(&node, format_args!("{} is a {role}, with assurance {}.", node.name, node.assurance))
 }
 
@@ -158,7 +164,7 @@ async fn sync(cluster: &Cluster, nodes: &[String], context: &Context) -> Result<
 async fn remove(cluster: &Cluster, node: &str, skip_drain: bool, drain_seconds: u32, context: &Context) -> Result<()> {
     let overview = cluster.overview().await?;
     // An earlier run may have lost its reply, and left the node known only here.
-    let known = cluster.workspace.contacts()?.into_iter().find(|contact| contact.name.as_str() == node);
+    let known = cluster.workspace.contact(node)?;
     let (id, name) = match overview.find(node) {
         Ok(record) => (record.id, record.name.clone()),
         Err(unknown) => known.map(|contact| (contact.id, contact.name)).ok_or(unknown)?,
@@ -168,6 +174,9 @@ async fn remove(cluster: &Cluster, node: &str, skip_drain: bool, drain_seconds: 
     let limit = REMOVAL_LIMIT + Duration::from_secs(drain_seconds.into());
     cluster.call(limit, async |mut client| client.remove_node(request.clone()).await).await?;
     cluster.workspace.forget(id)?;
+    if overview.records.iter().any(|record| record.node.is_none() && record.id != id) {
+        context.output.note(format_args!("Run `cairn vpn` again for each operator: their files still trust {name}."));
+    }
     context.output.result(&json!({ "name": name, "id": id }), format_args!("Removed {name}."))
 }
 
@@ -180,7 +189,8 @@ async fn load(file: &Path, nodes: &[String], context: &Context) -> Result<()> {
     for node in nodes {
         let archive = tokio::fs::File::open(file).await.with_context(|| format!("cannot read {}", file.display()))?;
         context.output.step(format_args!("Loading {} on {node}", file.display()));
-        let channel = channel::dial_member(&workspace.endpoint_of(node)?, &owner.credentials, Expect::AnyNode).await?;
+        let (id, endpoint) = locate(node, context).await?;
+        let channel = channel::dial_member(&endpoint, &owner.credentials, Expect::Node(id)).await?;
         // A read that fails ends the stream, and containerd refuses the short archive.
         let chunks = ReaderStream::with_capacity(archive, CHUNK_BYTES)
             .filter_map(async |chunk| Some(api::LoadImageRequest { chunk: chunk.ok()?.into() }));

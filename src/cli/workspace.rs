@@ -12,7 +12,9 @@ use super::Context;
 use crate::channel::Credentials;
 use crate::evidence::Policy;
 use crate::host::files;
-use crate::model::{ClusterFile, ClusterSecrets, Endpoint, Invalid, NodeId, NodeName, Role, Secret, SigningKey, text};
+use crate::model::{
+    ClusterFile, ClusterSecrets, Endpoint, Invalid, NodeId, NodeName, Role, Secret, SigningKey, ports, text,
+};
 
 pub const CLUSTER_FILE: &str = "cluster.toml";
 pub const POLICY_FILE: &str = "policy.toml";
@@ -142,12 +144,13 @@ impl Workspace {
         self.change_contacts(|contacts| contacts.nodes.retain(|known| known.id != id))
     }
 
-    /// The endpoint of a node that was added from here, or else `node` taken as an endpoint.
-    pub fn endpoint_of(&self, node: &str) -> Result<Endpoint> {
-        match self.contacts()?.into_iter().find(|contact| contact.name.as_str().eq_ignore_ascii_case(node)) {
-            Some(contact) => Ok(contact.endpoint),
-            None => Ok(node.parse()?),
-        }
+    /// A node that was added from here, by its name or endpoint.
+    pub fn contact(&self, node: &str) -> Result<Option<Contact>> {
+        let endpoint = node.parse::<Endpoint>().ok().map(|endpoint| endpoint.or_port(ports::AGENT));
+        let is_it = |contact: &Contact| {
+            contact.name.as_str().eq_ignore_ascii_case(node) || Some(contact.endpoint.or_port(ports::AGENT)) == endpoint
+        };
+        Ok(self.contacts()?.into_iter().find(is_it))
     }
 
     fn read_contacts(&self) -> Result<Contacts> {

@@ -1,10 +1,10 @@
 //! What the registry knows of a node, and of a machine that wants to be one.
 
-use std::net::IpAddr;
+use std::net::{IpAddr, SocketAddr};
 
 use serde::{Deserialize, Serialize};
 
-use super::{Addresses, Assurance, Digest, MachineId, NodeId, NodeName, Role, WireguardKey};
+use super::{Addresses, Assurance, Digest, Endpoint, MachineId, NodeId, NodeName, Role, WireguardKey, ports};
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Record {
@@ -61,6 +61,11 @@ impl Record {
         self.node.as_ref().map(|node| node.status)
     }
 
+    /// Where other nodes reach its agent.
+    pub fn agent(&self) -> Option<Endpoint> {
+        Some(SocketAddr::new(self.status()?.address, ports::AGENT).into())
+    }
+
     pub fn is_control_plane(&self) -> bool {
         self.role() == Some(Role::ControlPlane)
     }
@@ -95,4 +100,6 @@ pub enum Outcome {
     Waiting,
     Approved,
     Refused(String),
+    /// The owner removed it before it had joined. It may still be pristine, and hold an approval.
+    Removed,
 }
