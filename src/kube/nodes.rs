@@ -5,9 +5,10 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, bail};
 use k8s_openapi::api::core::v1::{Node, Pod};
-use kube::api::{Api, DeleteParams, EvictParams, ListParams, Preconditions};
+use kube::api::{Api, DeleteParams, EvictParams, ListParams, Patch, PatchParams, Preconditions};
 use kube::{Client, Resource, ResourceExt};
 use serde::de::DeserializeOwned;
+use serde_json::json;
 use tokio::time::{Instant, sleep};
 
 use super::joining_node::Fence;
@@ -48,7 +49,7 @@ pub async fn drain(client: &Client, name: &NodeName, alive: bool, limit: Duratio
     if found(Api::<Node>::all(client.clone()).cordon(name.as_str()).await).context("cannot cordon it")?.is_none() {
         return Ok(());
     }
-    let on_node = ListParams::default().fields(&format!("spec.nodeName={name}"));
+    let on_node = pods_on(name);
     loop {
         let mut obstacle = None;
         for pod in Api::<Pod>::all(client.clone()).list_metadata(&on_node).await? {
@@ -82,21 +83,38 @@ pub async fn drain(client: &Client, name: &NodeName, alive: bool, limit: Duratio
     }
 }
 
+/// Deletes a Node with its pods, whose tokens would otherwise go on working.
 pub async fn delete(client: &Client, name: &NodeName, fence: &Fence) -> Result<()> {
     let nodes = Api::<Node>::all(client.clone());
-    let Some(node) = nodes.get_opt(name.as_str()).await? else { return Ok(()) };
-    fence().await?;
-    delete_exactly(&nodes, &node).await
+    if let Some(node) = nodes.get_opt(name.as_str()).await? {
+        fence().await?;
+        delete_exactly(&nodes, &node).await?;
+    }
+    for pod in Api::<Pod>::all(client.clone()).list(&pods_on(name)).await? {
+        fence().await?;
+        delete_exactly(&Api::namespaced(client.clone(), &pod.namespace().unwrap_or_default()), &pod).await?;
+    }
+    // A kubelet can put a finalizer on its own Node.
+    if let Some(node) = nodes.get_opt(name.as_str()).await?.filter(|node| node.metadata.deletion_timestamp.is_some()) {
+        let patch = json!({ "metadata": { "resourceVersion": node.resource_version(), "finalizers": null } });
+        fence().await?;
+        found(nodes.patch(name.as_str(), &PatchParams::default(), &Patch::Merge(patch)).await)?;
+    }
+    Ok(())
 }
 
-/// Deletes this object and not a later one of the same name, however late the request arrives.
+/// Deletes this object at once, and not a later one of the same name, however late the request arrives.
 pub(super) async fn delete_exactly<K>(api: &Api<K>, object: &K) -> Result<()>
 where
     K: Resource + Clone + DeserializeOwned + Debug,
 {
     let seen = Preconditions { uid: object.uid(), resource_version: object.resource_version() };
-    found(api.delete(&object.name_any(), &DeleteParams::default().preconditions(seen)).await)?;
+    found(api.delete(&object.name_any(), &DeleteParams::default().grace_period(0).preconditions(seen)).await)?;
     Ok(())
+}
+
+fn pods_on(name: &NodeName) -> ListParams {
+    ListParams::default().fields(&format!("spec.nodeName={name}"))
 }
 
 fn found<T>(result: kube::Result<T>) -> kube::Result<Option<T>> {

@@ -43,6 +43,9 @@ pub enum Decision {
 impl Application {
     pub fn decide(&self, ranges: &Ranges, view: &View, writes: &mut Writes) -> Decision {
         let source = self.node.machine.to_string();
+        if view.attempts.get(&source).is_some_and(|last| last.outcome == Outcome::Removed && is_from(last, self.id)) {
+            return Decision::Refused(Status::permission_denied("this node was removed; reboot it to ask again"));
+        }
         let decision = self.judge(ranges, view, writes).unwrap_or_else(Decision::Refused);
         let outcome = match &decision {
             Decision::Admitted(_) => {
@@ -130,6 +133,9 @@ pub fn approve(ids: &[NodeId], view: &View, writes: &mut Writes) -> Result<(), S
             Some((_, Attempt { outcome: Outcome::Refused(reason), .. })) => {
                 return Err(Status::failed_precondition(format!("node {id} was refused: {reason}")));
             }
+            Some((_, Attempt { outcome: Outcome::Removed, .. })) => {
+                return Err(Status::failed_precondition(format!("node {id} was removed; reboot it to ask again")));
+            }
             Some((source, attempt)) => {
                 keep(view, writes, source, Attempt { outcome: Outcome::Approved, ..attempt.clone() });
             }
@@ -145,7 +151,9 @@ pub fn note_refusal(address: IpAddr, reason: &str, now: i64, view: &View, writes
 }
 
 pub fn forget_old_attempts(now: i64, view: &View, writes: &mut Writes) {
-    let old = view.attempts.iter().filter(|(_, attempt)| now.saturating_sub(attempt.time) > ATTEMPT_SECONDS);
+    let old = view.attempts.iter().filter(|(_, attempt)| {
+        attempt.outcome != Outcome::Removed && now.saturating_sub(attempt.time) > ATTEMPT_SECONDS
+    });
     old.take(Writes::BATCH).for_each(|(source, _)| writes.delete_attempt(source));
 }
 

@@ -8,7 +8,7 @@ use futures::future::join_all;
 use tonic::Status;
 
 use super::etcd::Etcd;
-use super::{Store, Term};
+use super::{Store, Term, membership};
 use crate::model::{Phase, Record, ports};
 
 #[derive(Clone, Debug)]
@@ -105,6 +105,13 @@ impl Store {
             return Ok(());
         }
         self.etcd.probe(&mut members).await;
+        // It was healthy when it was added. Waiting for its deadline would expire those in line behind it, too.
+        let is_dead_learner = |record: &&Arc<Record>| {
+            !record.healthy && members.iter().any(|member| member.is(record) && member.learner && !member.reachable)
+        };
+        if let Some(dead) = planes.iter().find(is_dead_learner) {
+            return self.transact(Some(term), |view, writes| membership::dismiss(dead.id, view, writes)).await;
+        }
         let Some(change) = plan(&planes, &members) else { return Ok(()) };
         self.confirm(term).await?;
         let mut cluster = self.client.cluster_client();

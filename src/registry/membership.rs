@@ -5,7 +5,7 @@ use std::net::IpAddr;
 use tonic::Status;
 
 use super::{View, Writes};
-use crate::model::{Invalid, NodeId, NodeStatus, Phase, Ranges, Record};
+use crate::model::{Applicant, Attempt, Invalid, NodeId, NodeStatus, Outcome, Phase, Ranges, Record};
 
 /// Refuses an address that would turn a peer's tunnel on itself.
 pub fn check_address(address: IpAddr, ranges: &Ranges) -> Result<(), Invalid> {
@@ -52,6 +52,18 @@ pub fn dismiss(id: NodeId, view: &View, writes: &mut Writes) -> Result<(), Statu
         writes.put(&Record { phase: Phase::Leaving, ..Record::clone(&record) });
     }
     Ok(())
+}
+
+/// The owner's [`dismiss`]. A node that has not joined may never have got its ticket, and must not get another.
+pub fn remove(id: NodeId, now: i64, view: &View, writes: &mut Writes) -> Result<(), Status> {
+    if let Some(record) = view.live(id).filter(|record| record.phase != Phase::Member)
+        && let Some(node) = &record.node
+    {
+        let applicant = Some(Applicant { id, name: record.name.clone(), machine: node.machine });
+        let mark = Attempt { address: node.status.address, time: now, applicant, outcome: Outcome::Removed };
+        writes.put_attempt(&node.machine.to_string(), &mark);
+    }
+    dismiss(id, view, writes)
 }
 
 pub fn expire_joins(now: i64, view: &View, writes: &mut Writes) {

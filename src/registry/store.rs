@@ -8,7 +8,7 @@ use std::sync::Arc;
 use anyhow::{Result, bail};
 use etcd_client::{Client, Compare, CompareOp, EventType, GetOptions, KeyValue, Txn, TxnOp, WatchOptions};
 use tokio::sync::{Mutex, watch};
-use tokio::time::{sleep, timeout};
+use tokio::time::{Instant, sleep, timeout};
 use tonic::Status;
 
 use super::etcd::Etcd;
@@ -29,6 +29,8 @@ pub struct Store {
     /// Whether the last check reached a quorum and found the copy current.
     pub(super) in_sync: watch::Sender<bool>,
     writing: Mutex<()>,
+    /// When the last read for [`Store::live`] began, and how it went.
+    lookup: Mutex<Option<(Instant, Result<i64, Status>)>>,
 }
 
 /// What one transaction changes. The last write to a key stands, since etcd refuses a key that comes twice.
@@ -70,7 +72,7 @@ impl Store {
     pub async fn new(etcd: Etcd, member: Ipv4Addr, timing: Timing) -> Result<Self, Status> {
         let client = etcd.client(member).await?;
         let (view, in_sync) = (watch::Sender::default(), watch::Sender::default());
-        Ok(Self { etcd, timing, client, view, in_sync, writing: Mutex::default() })
+        Ok(Self { etcd, timing, client, view, in_sync, writing: Mutex::default(), lookup: Mutex::default() })
     }
 
     /// Keeps the copy current. `on_departure` hears of each node whose credentials stop working.
@@ -117,7 +119,13 @@ impl Store {
     /// The record of a node whose credentials work. Only a copy that is known to be current says yes.
     pub async fn live(&self, id: NodeId) -> Result<Option<Arc<Record>>, Status> {
         if self.require_quorum().is_err() || !self.view().records.contains_key(&id) {
-            self.catch_up().await?;
+            // Removed nodes can cause this at will, so all who wait share one read.
+            let asked = Instant::now();
+            let mut last = self.lookup.lock().await;
+            if last.as_ref().is_none_or(|(began, _)| *began < asked) {
+                *last = Some((Instant::now(), self.catch_up().await));
+            }
+            last.as_ref().map(|(_, outcome)| outcome.clone()).transpose()?;
         }
         Ok(self.view().live(id))
     }

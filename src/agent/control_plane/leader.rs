@@ -2,7 +2,6 @@
 
 use std::collections::HashMap;
 use std::convert::Infallible;
-use std::net::SocketAddr;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -18,7 +17,7 @@ use crate::channel::api::{self, registry_client::RegistryClient};
 use crate::channel::{self, Expect};
 use crate::kube::joining_node::{self, Fence};
 use crate::kube::nodes;
-use crate::model::{NodeId, Record, ports};
+use crate::model::{NodeId, Record};
 use crate::registry::{Term, admission, membership, now};
 
 /// For clearing away one node, however slow Kubernetes is.
@@ -109,7 +108,7 @@ async fn watch_health(plane: &ControlPlane, term: &Term) {
 }
 
 async fn gather(plane: &ControlPlane, other: &Record, channel: Option<Channel>) -> Result<Channel> {
-    let endpoint = SocketAddr::new(other.status().context("it has no address")?.address, ports::AGENT).into();
+    let endpoint = other.agent().context("it has no address")?;
     let channel = match channel {
         Some(channel) => channel,
         None => channel::dial_member(&endpoint, &plane.member.credentials, Expect::Node(other.id)).await?,

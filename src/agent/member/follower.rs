@@ -42,20 +42,23 @@ impl Follower {
     }
 
     pub async fn apply(&mut self, event: api::WatchEvent, member: &Member) -> Result<()> {
-        match event.event {
-            Some(Event::Chunk(chunk)) => {
+        // A later release's kind of event.
+        let Some(kind) = event.event else { return Ok(()) };
+        // If this is cut short, only a snapshot can tell what the link has.
+        self.start_over();
+        match kind {
+            Event::Chunk(chunk) => {
                 self.snapshot.extend(api::NodeRecord::check_all(chunk.nodes)?.into_iter().map(|node| (node.id, node)));
                 ensure!(self.snapshot.len() <= MAX_RECORDS, "the snapshot has no end");
-                return Ok(());
             }
-            Some(Event::SnapshotEnd(_)) => {
+            Event::SnapshotEnd(_) => {
                 let records = std::mem::take(&mut self.snapshot);
                 let peers = records.values().filter_map(|record| Some((record.id, peer(record)?)));
                 self.mesh.replace_peers(peers.collect()).await?;
                 member.roster.send_replace(records);
                 publish_control_planes(member);
             }
-            Some(Event::Changes(changes)) => {
+            Event::Changes(changes) => {
                 // Removals first: a new node may have the addresses of one that is gone.
                 let removed = api::fields::<NodeId>("removed", &changes.removed)?.into_iter().map(|id| (id, None));
                 let updated =
@@ -64,8 +67,6 @@ impl Follower {
                     self.change(id, record, member).await?;
                 }
             }
-            // A later release's kind of event.
-            None => return Ok(()),
         }
         self.revision = event.revision;
         Ok(())

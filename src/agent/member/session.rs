@@ -1,7 +1,7 @@
 //! A member's one connection to a control plane, with the watch and the heartbeats on it. It runs outside the mesh.
 
 use std::convert::Infallible;
-use std::net::SocketAddr;
+use std::net::{Ipv4Addr, SocketAddr};
 use std::sync::Arc;
 
 use anyhow::{Context, Result};
@@ -47,7 +47,11 @@ fn candidates(member: &Member) -> Vec<Record> {
 }
 
 async fn serve(agent: &Agent, member: &Member, follower: &mut Follower, record: &Record) -> Result<Infallible> {
-    let endpoint = SocketAddr::new(record.status().context("it has no address")?.address, ports::AGENT).into();
+    let endpoint = match record.id == member.id {
+        // The address in its own record may be the very thing that it has to correct.
+        true => SocketAddr::from((Ipv4Addr::LOCALHOST, ports::AGENT)).into(),
+        false => record.agent().context("it has no address")?,
+    };
     let dialling = channel::dial_member(&endpoint, &member.credentials, Expect::Node(record.id));
     let channel = timeout(agent.environment.timing.etcd, dialling).await.context("no answer")??;
     tokio::select! {

@@ -1,6 +1,5 @@
 //! The service that control planes add.
 
-use std::net::SocketAddr;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -15,8 +14,8 @@ use crate::agent::control_plane::ControlPlane;
 use crate::channel::api::{self, field, fields, node_client::NodeClient, registry_server, required};
 use crate::channel::{self, Expect, Principal, Who};
 use crate::kube::nodes;
-use crate::model::{NodeId, NodeStatus, Phase, Record, Role, ports};
-use crate::registry::{Writes, admission, membership, watch};
+use crate::model::{NodeId, NodeStatus, Phase, Record, Role};
+use crate::registry::{Writes, admission, membership, now, watch};
 
 const DEFAULT_DRAIN: Duration = Duration::from_secs(300);
 /// From the end of a node's credentials until the leader has cleared it away.
@@ -130,7 +129,7 @@ impl registry_server::Registry for RegistryService {
                 // Another control plane may have failed meanwhile.
                 check_removable(plane, &record).await?;
             }
-            store.transact(None, |view, writes| membership::dismiss(id, view, writes)).await?;
+            store.transact(None, |view, writes| membership::remove(id, now(), view, writes)).await?;
         }
         if id == plane.member.id {
             return Err(Status::unavailable("this control plane is leaving; ask another whether it is gone"));
@@ -199,7 +198,7 @@ async fn drain(plane: &ControlPlane, record: &Record, seconds: u32) -> Result<()
 
 async fn sync(plane: Arc<ControlPlane>, record: Arc<Record>) -> api::SyncResult {
     let refresh = async {
-        let endpoint = SocketAddr::new(record.status().context("it runs no agent")?.address, ports::AGENT).into();
+        let endpoint = record.agent().context("it runs no agent")?;
         let channel = channel::dial_member(&endpoint, &plane.member.credentials, Expect::Node(record.id)).await?;
         let reply = NodeClient::new(channel).refresh_peers(api::RefreshPeersRequest {}).await;
         Ok(reply.map_err(|status| anyhow!(api::explain(&status)))?.into_inner().peers)

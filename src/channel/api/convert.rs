@@ -175,6 +175,7 @@ impl From<&Attempt> for api::JoinAttempt {
             Outcome::Waiting => {}
             Outcome::Approved => message.approved = true,
             Outcome::Refused(reason) => message.refusal.clone_from(reason),
+            Outcome::Removed => "it was removed while joining".clone_into(&mut message.refusal),
         }
         message
     }
