@@ -27,7 +27,6 @@ fn a_deposed_leader_changes_nothing_and_another_is_elected() {
         fenced_put(new, &next, 2).await.unwrap();
         assert_eq!(records(old).await.into_keys().collect::<Vec<_>>(), [id(0), id(2)]);
         assert_eq!(old.view().leader, Some(id(2)));
-        old.hold(&term).await;
 
         // A term also ends with its key, and does not return when the same node leads again.
         let mut etcd = lab.client(0).await;
@@ -35,6 +34,7 @@ fn a_deposed_leader_changes_nothing_and_another_is_elected() {
         assert!(held.is_ok() && deleted.is_ok());
         elect(new, 2).await;
         assert_eq!(fenced_put(new, &next, 3).await.unwrap_err().code(), Code::Aborted);
+        old.hold(&term).await;
     });
 }
 
