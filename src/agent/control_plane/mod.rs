@@ -10,18 +10,19 @@ use std::time::Duration;
 use anyhow::{Context, Result, anyhow};
 use futures::FutureExt;
 use futures::future::select_ok;
-use tokio::sync::mpsc;
+use tokio::sync::{Notify, mpsc};
 use tokio::time::sleep;
 
 use super::Agent;
 use super::member::{self, Member, listen_on_loopback};
 use super::ticket::Issuer;
 use crate::channel::api;
+use crate::host::net::sockets;
 use crate::host::tpm::Measured;
 use crate::kube::kubeadm::{Setup, Stage};
 use crate::kube::pki::Subject;
 use crate::kube::{addons, api_server, authorizer, client, joining_node};
-use crate::model::{Record, ports};
+use crate::model::{Ranges, Record, ports};
 use crate::registry::etcd::Etcd;
 use crate::registry::etcd_members::peer_url;
 use crate::registry::{Heartbeats, Store, admission, now};
@@ -123,11 +124,26 @@ async fn serve(agent: &Agent, plane: &Arc<ControlPlane>) -> Result<()> {
 }
 
 async fn mirror(agent: Arc<Agent>, plane: Arc<ControlPlane>) -> Infallible {
+    let departed = Notify::new();
     let on_departure = |id| {
         agent.server.disconnect(id);
         plane.heartbeats.forget(id);
+        departed.notify_one();
     };
-    plane.store.run(on_departure).await
+    tokio::select! {
+        never = plane.store.run(on_departure) => never,
+        never = end_outside_watches(&departed, &plane.issuer.spec.ranges) => never,
+    }
+}
+
+/// Kubernetes authorises a watch only at its start, and a removed node can hold one through the underlay.
+async fn end_outside_watches(departed: &Notify, ranges: &Ranges) -> Infallible {
+    loop {
+        departed.notified().await;
+        if let Err(error) = sockets::close_from_outside(ports::KUBERNETES_API, ranges).await {
+            tracing::error!("a removed node may still be watching the Kubernetes API: {error:#}");
+        }
+    }
 }
 
 async fn keep_refusals(plane: Arc<ControlPlane>, mut queue: mpsc::Receiver<(IpAddr, String)>) {

@@ -16,6 +16,8 @@ mod resolver;
 #[cfg(feature = "agent")]
 mod settings;
 #[cfg(feature = "agent")]
+pub mod sockets;
+#[cfg(feature = "agent")]
 pub mod underlay;
 
 #[cfg(feature = "agent")]

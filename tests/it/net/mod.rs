@@ -10,4 +10,6 @@ mod namespaces;
 mod probes;
 mod resolver;
 #[cfg(feature = "agent")]
+mod sockets;
+#[cfg(feature = "agent")]
 mod underlay;
