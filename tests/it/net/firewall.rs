@@ -1,6 +1,6 @@
 use std::fs;
 use std::io::ErrorKind;
-use std::net::UdpSocket;
+use std::net::{SocketAddr, UdpSocket};
 
 use cairn::host::net::firewall::Firewall;
 use cairn::model::{Invalid, Ranges};
@@ -113,6 +113,30 @@ fn plaintext_does_not_enter_even_as_part_of_an_established_flow() {
     open.assert_silent();
     Datagrams::bind(outside, "192.0.2.1:67").send("proper", "192.0.2.10:68");
     open.assert_receives("proper");
+}
+
+#[test]
+fn a_plaintext_fragment_is_not_joined_to_one_from_the_mesh() {
+    let Cluster { a, b, outside, .. } = &Cluster::new();
+    outside.run("ip route add 10.0.0.0/8 via 192.0.2.10");
+    // Its connection tracking would hold a lone fragment back.
+    b.host.run("nft delete table inet cairn");
+    let receiver = Datagrams::bind(&a.host, "10.64.0.1:7");
+    let send = |host: &Host, flags_and_offset: [u8; 2], data: &[u8]| {
+        let header = [[0x45, 0, 0, 0, 0, 1].as_slice(), &flags_and_offset, &[64, 17, 0, 0, 10, 64, 0, 2, 10, 64, 0, 1]];
+        let raw = host.enter(|| Socket::new(Domain::IPV4, Type::RAW, Some(nix::libc::IPPROTO_RAW.into())).unwrap());
+        raw.send_to(&[&header.concat(), data].concat(), &SocketAddr::from(([10, 64, 0, 1], 0)).into()).unwrap();
+    };
+    // From port 7 to port 7, 20 bytes in all, with no checksum.
+    let first = |text: &[u8; 8]| [&[0, 7, 0, 7, 0, 20, 0, 0], text.as_slice()].concat();
+    let (more_follow, at_byte_16) = ([0x20, 0], [0, 2]);
+
+    send(outside, more_follow, &first(b"forged, "));
+    receiver.assert_silent();
+    send(&b.host, at_byte_16, b"real");
+    receiver.assert_silent();
+    send(&b.host, more_follow, &first(b"honest, "));
+    receiver.assert_receives("honest, real");
 }
 
 #[test]
