@@ -10,7 +10,7 @@ use tokio::net::TcpStream;
 use tokio::time::timeout;
 use tokio_rustls::LazyConfigAcceptor;
 
-use super::connections::Slot;
+use super::connections::{Machine, Slot};
 use super::{Shared, lock};
 use crate::channel::exchange::{self, EXCHANGE_TIME, HANDSHAKE_TIME};
 use crate::channel::trust::{Certified, Dates, Trust};
@@ -80,8 +80,9 @@ impl Shared {
         let connection = stream.get_ref().1;
         let (binding, tls_key) = (tls::binding(connection, Purpose::Join)?, tls::peer_key(connection)?);
         let outcome = exchange::verify(stream, &policy, binding, tls_key).await.and_then(|verdict| {
+            let machine = Machine { id: verdict.machine(), ours: verdict.ours() };
             let pristine = verdict.pristine(&self.owner)?;
-            slot.prove(Some(tls_key.node_id()))?;
+            slot.prove_candidate(tls_key.node_id(), machine)?;
             Ok(Who::Candidate(pristine.into()))
         });
         if let Some(refusal) = outcome.as_ref().err().and_then(|error| error.downcast_ref()) {

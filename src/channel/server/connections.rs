@@ -12,10 +12,14 @@ use tokio_util::sync::CancellationToken;
 use super::limits::{Room, Unproven};
 use super::lock;
 use crate::channel::ConnectionId;
-use crate::model::NodeId;
+use crate::model::{MachineId, NodeId};
 
 /// A node needs a handful. The limit keeps one that was taken over from using up descriptors.
 const MAX_PER_NODE: usize = 64;
+/// A candidate chooses its own node ID, but not its TPM. It needs one connection, and a reboot may leave another.
+const MAX_PER_MACHINE: usize = 8;
+/// Anyone can buy more TPMs of a manufacturer's CA.
+const MAX_FOREIGN_CANDIDATES: usize = 256;
 /// How often a full server looks for room again.
 const ROOM_POLL: Duration = Duration::from_millis(10);
 
@@ -37,6 +41,13 @@ struct Entry {
     close: CancellationToken,
     attested: bool,
     node: Option<NodeId>,
+    candidate: Option<Machine>,
+}
+
+#[derive(Clone, Copy)]
+pub struct Machine {
+    pub id: MachineId,
+    pub ours: bool,
 }
 
 /// A connection's place in the table. Each of its tasks holds a clone, and the last to end frees the place.
@@ -74,7 +85,7 @@ impl Connections {
         let id = ConnectionId(table.next_id);
         table.next_id += 1;
         table.unproven.insert(id, from, now);
-        table.open.insert(id, Entry { close: close.clone(), attested: false, node: None });
+        table.open.insert(id, Entry { close: close.clone(), attested: false, node: None, candidate: None });
         Some(id)
     }
 
@@ -141,6 +152,22 @@ impl Slot {
         table.open.entry(self.id()).and_modify(|entry| entry.node = node);
         Ok(())
     }
+
+    /// Like [`Self::prove`], for a node that has shown evidence and no certificate.
+    pub fn prove_candidate(&self, node: NodeId, machine: Machine) -> Result<()> {
+        let mut table = lock(&self.0.connections.table);
+        let candidates = || table.open.values().filter_map(|entry| entry.candidate);
+        let open = candidates().filter(|other| other.id == machine.id).count();
+        ensure!(open < MAX_PER_MACHINE, "machine {} already has {open} connections", machine.id);
+        let foreign = candidates().filter(|other| !other.ours).count();
+        ensure!(
+            machine.ours || foreign < MAX_FOREIGN_CANDIDATES,
+            "machines that are not ours already have {foreign} connections"
+        );
+        table.unproven.prove(self.id());
+        table.open.entry(self.id()).and_modify(|entry| (entry.node, entry.candidate) = (Some(node), Some(machine)));
+        Ok(())
+    }
 }
 
 impl Drop for Place {
@@ -155,5 +182,28 @@ impl Drop for Place {
 impl Drop for Paused {
     fn drop(&mut self) {
         lock(&self.0.table).pauses -= 1;
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[tokio::test]
+    async fn foreign_candidates_share_one_limit_that_spares_ours() -> Result<()> {
+        let connections = Arc::<Connections>::default();
+        let join = async |n: usize, ours| {
+            let slot = connections.open([192, 0, 2, 1].into(), CancellationToken::new()).await;
+            let id = MachineId(crate::model::Digest::of(n.to_be_bytes()).0);
+            slot.prove_candidate(NodeId([0; 16]), Machine { id, ours }).map(|()| slot)
+        };
+        let mut held = vec![join(1000, true).await?];
+        for n in 0..MAX_FOREIGN_CANDIDATES {
+            held.push(join(n, false).await?);
+        }
+        assert!(join(1001, false).await.is_err());
+        join(1002, true).await?;
+        held.pop();
+        join(1001, false).await.map(drop)
     }
 }

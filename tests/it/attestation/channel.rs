@@ -1,7 +1,7 @@
 //! The three protocols, between our own client and server.
 
-use cairn::channel::{Credentials, Expect, Principal, Via, Who, dial_attested, dial_join, dial_member};
-use cairn::model::{ClusterId, Role, SigningKey};
+use cairn::channel::{Attester, Credentials, Expect, Principal, Via, Who, dial_attested, dial_join, dial_member};
+use cairn::model::{ClusterId, Role, Secret, SigningKey};
 use tokio::net::TcpListener;
 
 use super::fixture::{Node, World, assert_refused, assert_unreachable, call, eventually};
@@ -74,6 +74,25 @@ async fn only_a_pristine_node_of_our_owner_gets_through_join() {
     let node = node.reboot(&world.image.boot(), &World::new().configuration());
     assert_refused(join(&node).await, "names another owner key");
     assert_eq!(serving.refusals.lock().unwrap().len(), 2);
+}
+
+#[tokio::test]
+async fn one_tpm_holds_few_join_connections_under_any_number_of_keys() {
+    let world = World::new();
+    let (control_plane, node, other) = (world.node(), world.node(), world.node());
+    let serving = world.serve_member(&control_plane, Role::ControlPlane);
+    let join = async |node: &Node| {
+        let attester = Attester::new(node.tpm.clone(), SigningKey::random(), Secret::random().wireguard_key());
+        dial_join(&serving.endpoint, &attester, world.owner.public(), world.cluster()).await
+    };
+    let mut held = Vec::new();
+    for _ in 0..8 {
+        held.push(join(&node).await.unwrap());
+    }
+    assert_unreachable(join(&node).await);
+    join(&other).await.unwrap();
+    held.pop();
+    eventually(async || join(&node).await.is_ok()).await;
 }
 
 #[tokio::test]
