@@ -7,6 +7,7 @@ use rsa::traits::PublicKeyParts;
 use rsa::{BigUint, RsaPublicKey};
 use rustls_pki_types::{CertificateDer, UnixTime};
 use webpki::{EndEntityCert, KeyUsage};
+use x509_parser::prelude::{GeneralName, X509Certificate};
 
 use super::public::{Key, PublicArea};
 use crate::evidence::{Endorsement, Refusal, refuse};
@@ -15,6 +16,8 @@ use crate::model::{Digest, MachineId, text};
 const KEY_BITS: usize = 2048;
 /// tcg-kp-EKCertificate, 2.23.133.8.1.
 const EK_CERTIFICATE: &[u8] = &[0x67, 0x81, 0x05, 0x08, 0x01];
+/// tcg-at-tpmManufacturer, 2.23.133.2.1.
+const TPM_MANUFACTURER: &[u8] = &[0x67, 0x81, 0x05, 0x02, 0x01];
 /// Manufacturers' chains have up to four below the root.
 const MAX_CERTIFICATES: usize = 6;
 /// A virtual TPM is certified moments before it boots, by a host whose clock may be ahead.
@@ -74,6 +77,10 @@ impl EndorsementKey {
         if Digest::of(leaf.subject_public_key_info()).0 != self.machine.0 {
             refuse!("its certificate is for another key");
         }
+        // A CA may also certify keys that are in no TPM. The usage, if there is one, is checked with the chain.
+        if !matches!(parsed.extended_key_usage(), Ok(Some(_))) && !names_tpm_manufacturer(&parsed) {
+            refuse!("its certificate is not a TPM's: it has no extended key usage and names no TPM manufacturer");
+        }
         let intermediates: Vec<CertificateDer> = intermediates.iter().map(|der| der.as_slice().into()).collect();
         let now = now.duration_since(SystemTime::UNIX_EPOCH).unwrap_or_default();
         let issued = Duration::from_secs(parsed.validity().not_before.timestamp().try_into().unwrap_or(0));
@@ -107,4 +114,12 @@ impl EndorsementKey {
             None => refuse!("its certificate from \"{issuer:.200}\" leads to no CA in the policy"),
         }
     }
+}
+
+fn names_tpm_manufacturer(certificate: &X509Certificate) -> bool {
+    let Ok(Some(names)) = certificate.subject_alternative_name() else { return false };
+    names.value.general_names.iter().any(|name| {
+        matches!(name, GeneralName::DirectoryName(name)
+            if name.iter_attributes().any(|attribute| attribute.attr_type().as_bytes() == TPM_MANUFACTURER))
+    })
 }

@@ -147,6 +147,39 @@ fn an_endorsement_key_needs_a_pin_or_a_ca_of_the_policy() {
 }
 
 #[test]
+fn a_certificate_must_say_that_it_is_a_tpms() {
+    use rcgen::ExtendedKeyUsagePurpose::{Other, ServerAuth};
+
+    let world = World::new();
+    let node = world.node();
+    let read = |name| fs::read_to_string(world.ek_ca.file(name)).unwrap();
+    let ca_key = rcgen::KeyPair::from_pem(&read("signkey.pem")).unwrap();
+    let ca = rcgen::Issuer::from_ca_cert_pem(&read("issuercert.pem"), ca_key).unwrap();
+    let hello = node.attester.hello();
+    let (_, real) = x509_parser::parse_x509_certificate(&hello.certificates[0]).unwrap();
+    let key = rcgen::SubjectPublicKeyInfo::from_der(real.public_key().raw).unwrap();
+    let verify = |usage: Option<_>, names: Option<&[u8]>| {
+        let mut params = rcgen::CertificateParams::default();
+        params.extended_key_usages.extend(usage);
+        let extension = |der: &[u8]| rcgen::CustomExtension::from_oid_content(&[2, 5, 29, 17], der.to_vec());
+        params.custom_extensions.extend(names.map(extension));
+        let certificate = params.signed_by(&key, &ca).unwrap().der().to_vec();
+        node.verify_changed(&world.policy, |hello| hello.certificates = vec![certificate], |_| {})
+    };
+    let tpm_names = real.get_extension_unique(&x509_parser::oid_registry::OID_X509_EXT_SUBJECT_ALT_NAME);
+    let tpm_names = tpm_names.unwrap().unwrap().value;
+    let mut no_manufacturer = tpm_names.to_vec();
+    no_manufacturer[tpm_names.windows(5).position(|oid| oid == [0x67, 0x81, 5, 2, 1]).unwrap() + 4] = 9;
+
+    verify(None, Some(tpm_names)).unwrap();
+    verify(Some(Other(vec![2, 23, 133, 8, 1])), None).unwrap();
+    for names in [None, Some(b"\x30\x06\x82\x04host".as_slice()), Some(&no_manufacturer)] {
+        assert_refused(verify(None, names), "names no TPM manufacturer");
+    }
+    assert_refused(verify(Some(ServerAuth), Some(tpm_names)), "unknown endorsement key");
+}
+
+#[test]
 fn a_tpm_without_a_certificate_can_be_pinned() {
     let mut world = World::new();
     let swtpm = Swtpm::manufacture(None);
