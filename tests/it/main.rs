@@ -4,6 +4,9 @@
 
 #[cfg(feature = "agent")]
 mod attestation;
+mod cli;
+#[cfg(feature = "agent")]
+mod cluster;
 mod image_build;
 mod measure;
 mod net;

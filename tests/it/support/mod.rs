@@ -3,6 +3,8 @@
 #![allow(dead_code)]
 
 #[cfg(feature = "agent")]
+pub mod cluster;
+#[cfg(feature = "agent")]
 pub mod dhcp;
 pub mod netns;
 #[cfg(feature = "agent")]

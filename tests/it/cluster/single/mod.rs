@@ -1,0 +1,60 @@
+//! All that one control plane and one worker can show. The checks share them, and each leaves them as members.
+
+mod access;
+mod admission;
+mod commands;
+mod kubernetes;
+mod registry;
+mod removal;
+
+use crate::support::cluster::{Lab, Node, run_checks};
+use crate::support::tpm::{EkCa, Image};
+
+struct Cluster {
+    first: Node,
+    worker: Node,
+    /// The policy knows its TPMs, but not as ours.
+    vendor: EkCa,
+    /// The policy does not let it be a control plane.
+    worker_image: Image,
+    lab: Lab,
+}
+
+macro_rules! checks {
+    ($($check:path),* $(,)?) => { &[$((stringify!($check), $check)),*] };
+}
+
+#[test]
+fn a_cluster_with_one_control_plane() {
+    let (vendor, worker_image) = (EkCa::new(), Image::new("workers"));
+    let lab = Lab::with(&format!("--vendor-ca {}", vendor.file("issuercert.pem").display()));
+    lab.edit_policy(|policy| {
+        policy.images.push(cairn::evidence::AcceptedImage { control_plane: false, ..worker_image.accepted() });
+    });
+    let cluster = Cluster { first: lab.founder("first"), worker: lab.worker("worker"), vendor, worker_image, lab };
+    run_checks(
+        &cluster,
+        checks![
+            commands::list_status_and_logs_describe_the_cluster,
+            registry::an_idle_cluster_writes_nothing,
+            registry::a_node_reports_only_a_whole_status_of_its_own,
+            registry::a_watch_checks_its_request_and_waits_for_an_absent_node,
+            commands::sync_repairs_a_peer_that_was_deleted_by_hand,
+            commands::load_hands_over_the_whole_archive,
+            commands::wg_quick_takes_the_vpn_file_and_packets_pass,
+            kubernetes::pod_security_is_baseline,
+            kubernetes::a_kubelet_states_only_its_own_name_and_address,
+            access::every_rpc_serves_only_its_callers,
+            access::grpcurl_lists_and_calls_with_a_certificate_only,
+            access::a_worker_holds_no_secret_of_the_cluster,
+            admission::only_the_owner_and_the_policy_make_a_control_plane,
+            admission::a_worker_that_poses_as_a_control_plane_gets_no_evidence,
+            admission::ours_enter_at_once_and_others_wait_for_approval,
+            admission::refusals_are_listed_with_their_reasons,
+            removal::a_removed_worker_loses_everything_at_once,
+            removal::the_last_control_plane_stays,
+            access::no_log_or_console_holds_a_secret,
+            removal::a_learner_that_dies_expires,
+        ],
+    );
+}

@@ -1,0 +1,83 @@
+//! A node's process: the test binary, run again to be one agent.
+
+use std::fs::{self, OpenOptions};
+use std::io::Write;
+use std::path::{Path, PathBuf};
+use std::process::Command;
+use std::sync::Arc;
+use std::time::Duration;
+use std::{env, thread};
+
+use cairn::agent::{self, Environment, Logs};
+use cairn::registry::Timing;
+use serde::{Deserialize, Serialize};
+use wireguard_control::Backend;
+
+use super::machine::Double;
+use crate::support::netns::Host;
+
+/// Quick, yet with room for a loaded machine.
+pub const TIMING: Timing = Timing {
+    heartbeat: Duration::from_secs(1),
+    silence: Duration::from_secs(8),
+    lease: Duration::from_secs(5),
+    round: Duration::from_millis(500),
+    etcd: Duration::from_secs(4),
+    join: Duration::from_secs(600),
+};
+const VARIABLE: &str = "CAIRN_TEST_NODE";
+
+#[derive(Serialize, Deserialize)]
+pub struct Settings {
+    pub root: PathBuf,
+    pub tcti: String,
+    pub firmware_log: PathBuf,
+    pub join: Duration,
+}
+
+impl Settings {
+    pub fn command(&self, host: &Host) -> Command {
+        let mut command = host.command(env::current_exe().unwrap());
+        command.args([
+            "--exact",
+            "support::cluster::process::be_a_node",
+            "--ignored",
+            "--nocapture",
+            "--test-threads=1",
+        ]);
+        command.env(VARIABLE, serde_json::to_string(self).unwrap());
+        command
+    }
+}
+
+#[test]
+#[ignore = "not a test: the entry point of a node's process"]
+fn be_a_node() {
+    let Ok(settings) = env::var(VARIABLE) else { return };
+    let Settings { root, tcti, firmware_log, join } = serde_json::from_str(&settings).unwrap();
+    let link = |process| fs::read_link(format!("/proc/{process}/ns/net")).unwrap();
+    let parent = std::os::unix::process::parent_id().to_string();
+    assert_ne!(link("self"), link(&parent), "an agent takes over the network, so it needs one of its own");
+
+    let logs = Logs::install();
+    let (copied, file) = (logs.clone(), root.join("logs/agent"));
+    thread::spawn(move || copy_log(&copied, &file));
+    let machine = Arc::new(Double::new(&root));
+    let timing = Timing { join, ..TIMING };
+    let environment = Environment { root, tcti, firmware_log, wireguard: Backend::Userspace, timing };
+    let runtime = tokio::runtime::Builder::new_multi_thread().worker_threads(2).enable_all().build().unwrap();
+    let Err(error) = runtime.block_on(agent::run(environment, machine, logs));
+    panic!("the agent ended: {error:#}");
+}
+
+/// The log is in memory, and a test wants it even from an agent that it killed.
+fn copy_log(logs: &Logs, path: &Path) {
+    let mut file = OpenOptions::new().create(true).append(true).open(path).unwrap();
+    let mut copied = 0;
+    loop {
+        let text = logs.read("agent");
+        file.write_all(text.as_bytes().get(copied..).unwrap_or_default()).unwrap();
+        copied = text.len();
+        thread::sleep(Duration::from_millis(200));
+    }
+}

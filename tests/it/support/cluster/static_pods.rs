@@ -1,0 +1,94 @@
+//! Real etcd and kube-apiserver, set up as kubeadm would, from the CAs that the agent wrote.
+//!
+//! Like static pods, they are started again when they end, and outlive the agent. They die with the node's host.
+
+use std::fs::{self, File};
+use std::net::{IpAddr, Ipv4Addr};
+use std::path::{Path, PathBuf};
+use std::process::{Command, Stdio};
+
+use anyhow::Result;
+use cairn::kube::kubeadm::Setup;
+use cairn::kube::pki::{Authority, Certified, Subject};
+use cairn::kube::{Paths, api_server};
+use cairn::model::ports::{ETCD_CLIENT, ETCD_PEER, KUBERNETES_API};
+use cairn::registry::etcd_members::peer_url;
+
+use super::{KUBERNETES, TOOLS};
+
+pub fn etcd(root: &Path, setup: &Setup) -> Result<()> {
+    let (mesh, name) = (setup.record.addresses.mesh, &setup.record.name);
+    certify(setup.paths, "etcd/ca", "etcd/server", &[mesh.into(), Ipv4Addr::LOCALHOST.into()])?;
+    let file = |name| setup.paths.pki(name).display().to_string();
+    let flags = [
+        ("name", name.to_string()),
+        ("data-dir", root.join("etcd").display().to_string()),
+        ("listen-client-urls", format!("https://127.0.0.1:{ETCD_CLIENT},https://{mesh}:{ETCD_CLIENT}")),
+        ("advertise-client-urls", format!("https://{mesh}:{ETCD_CLIENT}")),
+        ("listen-peer-urls", format!("https://{mesh}:{ETCD_PEER}")),
+        ("initial-advertise-peer-urls", peer_url(mesh)),
+        ("initial-cluster", setup.etcd_members.clone().unwrap_or_else(|| format!("{name}={}", peer_url(mesh)))),
+        ("initial-cluster-state", if setup.etcd_members.is_some() { "existing" } else { "new" }.into()),
+        ("client-cert-auth", "true".into()),
+        ("cert-file", file("etcd/server.crt")),
+        ("key-file", file("etcd/server.key")),
+        ("trusted-ca-file", file("etcd/ca.crt")),
+        ("peer-client-cert-auth", "true".into()),
+        ("peer-cert-file", file("etcd/server.crt")),
+        ("peer-key-file", file("etcd/server.key")),
+        ("peer-trusted-ca-file", file("etcd/ca.crt")),
+        ("heartbeat-interval", "200".into()),
+        ("election-timeout", "2000".into()),
+        // No test restores a disk, and another test's writes would stall the leader.
+        ("unsafe-no-fsync", "true".into()),
+        ("log-level", "warn".into()),
+    ];
+    keep_alive(root, "etcd", TOOLS.path("usr/bin/etcd"), flags)
+}
+
+pub fn api_server(root: &Path, setup: &Setup) -> Result<()> {
+    let mesh = setup.record.addresses.mesh;
+    let endpoint = setup.spec.endpoint.host.to_string().parse()?;
+    certify(setup.paths, "ca", "apiserver", &[mesh.into(), Ipv4Addr::LOCALHOST.into(), endpoint])?;
+    let file = |name| setup.paths.pki(name).display().to_string();
+    let flags = [
+        ("advertise-address", mesh.to_string()),
+        ("secure-port", KUBERNETES_API.to_string()),
+        ("allow-privileged", "true".into()),
+        ("client-ca-file", file("ca.crt")),
+        ("tls-cert-file", file("apiserver.crt")),
+        ("tls-private-key-file", file("apiserver.key")),
+        ("etcd-servers", format!("https://127.0.0.1:{ETCD_CLIENT}")),
+        ("etcd-cafile", file("etcd/ca.crt")),
+        ("etcd-certfile", file("etcd/server.crt")),
+        ("etcd-keyfile", file("etcd/server.key")),
+        ("service-account-issuer", "https://kubernetes.default.svc.cluster.local".into()),
+        ("service-account-key-file", file("sa.pub")),
+        ("service-account-signing-key-file", file("sa.key")),
+        ("service-cluster-ip-range", setup.spec.ranges.services.to_string()),
+    ];
+    let flags = flags.into_iter().chain(api_server::flags(setup.paths));
+    keep_alive(root, "kube-apiserver", KUBERNETES.join("kube-apiserver"), flags)
+}
+
+fn certify(paths: &Paths, ca: &str, name: &str, addresses: &[IpAddr]) -> Result<()> {
+    let read = |ending| fs::read_to_string(paths.pki(&format!("{ca}.{ending}")));
+    let authority = Authority(Certified { certificate: read("crt")?, key: read("key")?.into() });
+    authority.issue(&Subject { name, client: true, addresses, ..Subject::default() })?.write(paths, name)
+}
+
+fn keep_alive(
+    root: &Path,
+    name: &str,
+    program: PathBuf,
+    flags: impl IntoIterator<Item = (&'static str, String)>,
+) -> Result<()> {
+    let log = File::create(root.join("logs").join(name))?;
+    let mut command = Command::new("sh");
+    command.args(["-c", r#"while :; do "$@"; sleep 2; done"#, "static-pod"]).arg(program);
+    command.args(flags.into_iter().map(|(flag, value)| format!("--{flag}={value}")));
+    // Collecting garbage is a third of an API server's start.
+    command.env_clear().env("PATH", "/usr/bin:/bin").env("GOGC", "400");
+    command.stdin(Stdio::null()).stdout(log.try_clone()?).stderr(log).spawn()?;
+    Ok(())
+}
