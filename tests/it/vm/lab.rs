@@ -41,7 +41,11 @@ impl Lab {
 
     /// Makes the workspace and the machine of one node, and leaves it off.
     pub fn prepare_one_node(&self) -> Cluster {
-        let options = Options { workers: Some(0), image: Some(image()), ..Options::default() };
+        self.prepare(Options { workers: Some(0), image: Some(image()), ..Options::default() })
+    }
+
+    /// Makes the machines that are missing, and leaves them off.
+    pub fn prepare(&self, options: Options) -> Cluster {
         let cairn = Cairn(CAIRN.into());
         cairn::cli::block_on(local::prepare(&cairn, &self.workspace, &options, &|_| ())).unwrap().0
     }
@@ -52,6 +56,13 @@ impl Lab {
 
     pub fn cairn(&self, arguments: &[&str]) -> Command {
         cairn_in(&self.workspace, arguments)
+    }
+
+    pub fn kubectl(&self, arguments: &[&str]) -> Command {
+        let mut command = Command::new("kubectl");
+        command.arg("--kubeconfig").arg(self.workspace.join("kubeconfig"));
+        command.arg("--cache-dir").arg(self.scratch.path().join("kubectl")).args(arguments);
+        command
     }
 
     /// A command that runs on the host's files, but on the cluster's bridge. It needs root.

@@ -3,4 +3,5 @@
 mod boot;
 mod boot_image;
 mod cluster;
+mod failover;
 mod lab;

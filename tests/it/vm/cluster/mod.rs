@@ -71,7 +71,6 @@ fn down_leaves_nothing(TwoNodes { lab, .. }: &TwoNodes) {
 
 struct TwoNodes {
     lab: Lab,
-    kubeconfig: String,
     control_plane: Node,
     worker: Node,
 }
@@ -84,14 +83,12 @@ impl TwoNodes {
         let result = up.json();
         let [control_plane, worker] = lab.cluster().plan.nodes[..] else { panic!("not two nodes: {result}") };
         assert_eq!([&result["nodes"][0]["name"], &result["nodes"][1]["name"]], ["control-plane-1", "worker-1"]);
-        Self { kubeconfig: result["kubeconfig"].as_str().unwrap().into(), lab, control_plane, worker }
+        assert_eq!(result["kubeconfig"].as_str(), lab.workspace.join("kubeconfig").to_str());
+        Self { lab, control_plane, worker }
     }
 
     fn kubectl(&self, arguments: &[&str]) -> Command {
-        let mut command = Command::new("kubectl");
-        command.args(["--kubeconfig", &self.kubeconfig, "--cache-dir"]).arg(self.lab.scratch.path().join("kubectl"));
-        command.args(arguments);
-        command
+        self.lab.kubectl(arguments)
     }
 
     #[track_caller]
