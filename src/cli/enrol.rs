@@ -61,7 +61,7 @@ pub struct Enrolled {
 
 impl Enrolment<'_> {
     /// `start` makes the call that the node then works on. It is made again after a broken connection.
-    pub async fn run<S>(&self, start: impl AsyncFn(NodeClient<Channel>, NodeId) -> Result<S>) -> Result<Enrolled>
+    pub async fn run<S>(&self, start: impl AsyncFn(NodeClient<Channel>, &Verdict) -> Result<S>) -> Result<Enrolled>
     where
         S: Stream<Item = Result<api::Progress, Status>> + Unpin,
     {
@@ -71,8 +71,8 @@ impl Enrolment<'_> {
         let mut last_cause = String::new();
         loop {
             let attempt = async {
-                let (client, node) = self.connect().await?;
-                let progress = start(client.clone(), node).await?;
+                let (client, verdict) = self.connect().await?;
+                let (progress, node) = (start(client.clone(), &verdict).await?, verdict.node_id());
                 let followed = timeout_at(follow_until, self.follow(progress, node)).await;
                 give_up = Instant::now() + patience;
                 match followed.unwrap_or_else(|_| Err(Status::aborted("the node has not finished in an hour"))) {
@@ -99,10 +99,10 @@ impl Enrolment<'_> {
     }
 
     /// A client that secrets may be given to: of a pristine node, or of one that is ours in this role already.
-    async fn connect(&self) -> Result<(NodeClient<Channel>, NodeId)> {
+    async fn connect(&self) -> Result<(NodeClient<Channel>, Verdict)> {
         let (endpoint, credentials) = (&self.target.endpoint, &self.owner.credentials);
         let (attested, verdict) = channel::dial_attested(endpoint, self.policy, Some(credentials)).await?;
-        let node = verdict.keys().identity.node_id();
+        let node = verdict.node_id();
         let channel = match verdict.identity() {
             Some(identity) if identity == self.identity(node) => {
                 channel::dial_member(endpoint, credentials, Expect::Node(node)).await?
@@ -116,7 +116,7 @@ impl Enrolment<'_> {
                 attested
             }
         };
-        Ok((NodeClient::new(channel), node))
+        Ok((NodeClient::new(channel), verdict))
     }
 
     /// Anyone can boot the image and the configuration, and the network decides who answers at an address.

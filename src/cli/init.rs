@@ -15,8 +15,9 @@ use super::enrol::{Enrolled, Enrolment, Target};
 use super::workspace::{Founding, NODES_FILE, Workspace};
 use crate::channel::api::{self, init_event::Event};
 use crate::channel::certify_cluster_ca;
+use crate::evidence::Verdict;
 use crate::host::files;
-use crate::model::Role;
+use crate::model::{Endpoint, Role};
 
 #[derive(Serialize)]
 struct Initialised {
@@ -58,8 +59,8 @@ pub async fn run(target: Target, context: &Context) -> Result<()> {
         policy: &policy,
         output: &context.output,
     };
-    let start = async |mut client: api::node_client::NodeClient<_>, id| {
-        let earlier = reserve(&workspace, Founding { id, endpoint: target.endpoint.clone() })?;
+    let start = async |mut client: api::node_client::NodeClient<_>, verdict: &Verdict| {
+        let earlier = reserve(&workspace, verdict, &target.endpoint)?;
         let reply = client.init(request.clone()).await;
         // A refusal changes nothing on the node. After a broken connection there is no telling.
         if reply.as_ref().is_err_and(|status| status.source().is_none()) {
@@ -86,9 +87,9 @@ pub async fn run(target: Target, context: &Context) -> Result<()> {
 /// Notes which node is to found the cluster, and returns the earlier note.
 ///
 /// Two nodes with one cluster ID would be two registries that honour each other's certificates.
-fn reserve(workspace: &Workspace, founding: Founding) -> Result<Option<Founding>> {
+fn reserve(workspace: &Workspace, verdict: &Verdict, endpoint: &Endpoint) -> Result<Option<Founding>> {
     let (known, earlier) = (workspace.contacts()?, workspace.founding()?);
-    if known.iter().any(|contact| contact.id == founding.id) {
+    if known.iter().any(|contact| contact.id == verdict.node_id()) {
         return Ok(earlier);
     }
     ensure!(
@@ -96,14 +97,14 @@ fn reserve(workspace: &Workspace, founding: Founding) -> Result<Option<Founding>
         "this workspace has a cluster already; add the node with `cairn node add`, \
          or make another cluster with `cairn new`"
     );
-    // A new ID at the same endpoint is that machine after a reset.
-    if let Some(Founding { id, endpoint }) = &earlier {
+    // By its TPM, since the network decides who answers at an endpoint. Pristine again, it has lost the earlier Init.
+    if let Some(Founding { machine, endpoint }) = &earlier {
         ensure!(
-            *id == founding.id || *endpoint == founding.endpoint,
-            "this workspace has begun a cluster at {endpoint}; resume with `cairn init {endpoint}`, \
+            *machine == verdict.machine(),
+            "this workspace has begun a cluster at {endpoint}, on another machine than this; resume it there, \
              or destroy that machine and delete [founding] from {NODES_FILE}"
         );
     }
-    workspace.set_founding(Some(founding))?;
+    workspace.set_founding(Some(Founding { machine: verdict.machine(), endpoint: endpoint.clone() }))?;
     Ok(earlier)
 }

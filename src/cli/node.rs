@@ -15,6 +15,7 @@ use super::workspace::Workspace;
 use super::{Context, status};
 use crate::channel::api::{self, node_client::NodeClient};
 use crate::channel::{self, Expect};
+use crate::evidence::Verdict;
 use crate::model::{Approval, Endpoint, Invalid, JoinConfig, Phase, Role, ports};
 
 /// Beyond the drain: etcd's checks, and the leader's work.
@@ -92,11 +93,11 @@ async fn add(cluster: &Cluster, target: &Target, role: Role, context: &Context) 
     let endpoints: Vec<_> = agents.map(|endpoint| endpoint.to_string()).collect();
 
     let cluster_id = owner.secrets.cluster_id();
-    let start = async |mut client: NodeClient<_>, node| {
+    let start = async |mut client: NodeClient<_>, verdict: &Verdict| {
         let request = api::ActivateRequest {
             cluster_id: cluster_id.to_string(),
             endpoints: endpoints.clone(),
-            approval: Some((&Approval::sign(&owner.key, cluster_id, node, role)).into()),
+            approval: Some((&Approval::sign(&owner.key, cluster_id, verdict.node_id(), role)).into()),
         };
         Ok(client.activate(request).await.map_err(|status| error_of(&status))?.into_inner())
     };

@@ -13,7 +13,7 @@ use crate::channel::Credentials;
 use crate::evidence::Policy;
 use crate::host::files;
 use crate::model::{
-    ClusterFile, ClusterSecrets, Endpoint, Invalid, NodeId, NodeName, Role, Secret, SigningKey, ports, text,
+    ClusterFile, ClusterSecrets, Endpoint, Invalid, MachineId, NodeId, NodeName, Role, Secret, SigningKey, ports, text,
 };
 
 pub const CLUSTER_FILE: &str = "cluster.toml";
@@ -45,11 +45,11 @@ pub struct Contact {
     pub endpoint: Endpoint,
 }
 
-/// The node that was sent an Init, and has not been seen to finish it.
+/// The machine that was sent an Init, and has not been seen to finish it.
 #[derive(Clone, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct Founding {
-    pub id: NodeId,
+    pub machine: MachineId,
     pub endpoint: Endpoint,
 }
 

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use super::{AcceptedImage, Refusal, refuse};
-use crate::model::{Assurance, Digest, Identity, MachineId, NodeConfig, NodeKeys, PublicKey};
+use crate::model::{Assurance, Digest, Identity, MachineId, NodeConfig, NodeId, NodeKeys, PublicKey};
 
 /// What verified evidence says about the other end of one connection. Only the verifier makes one.
 #[derive(Clone, Debug)]
@@ -28,6 +28,10 @@ pub struct Pristine {
 impl Verdict {
     pub fn keys(&self) -> NodeKeys {
         self.keys
+    }
+
+    pub fn node_id(&self) -> NodeId {
+        self.keys.identity.node_id()
     }
 
     pub fn machine(&self) -> MachineId {

@@ -53,7 +53,7 @@ pub async fn admit(
 /// Keys, machine and image come from the evidence, and the role from the owner. The request says only the rest.
 fn application(plane: &ControlPlane, candidate: &Pristine, request: api::JoinRequest) -> Result<Application, Status> {
     let (verdict, issuer, credentials) = (candidate.verdict(), &plane.issuer, &plane.member.credentials);
-    let id = verdict.keys().identity.node_id();
+    let id = verdict.node_id();
     let underlay: Ipv4Net = field("underlay", &request.underlay)?;
     let version: String = field("kubernetes_version", &request.kubernetes_version)?;
     let approval = request.approval.map(Approval::try_from).transpose()?;

@@ -102,6 +102,16 @@ pub fn ours_enter_at_once_and_others_wait_for_approval(Cluster { lab, first, wor
     }
 }
 
+pub fn a_machine_that_may_be_anyones_is_added_only_by_its_key(Cluster { lab, vendor, .. }: &Cluster) {
+    let bought = lab.machine("bought", Swtpm::booted(vendor, &lab.image), "").started();
+    let add = |more: &str| lab.cairn(&format!("node add {} {more}", bought.address));
+    add("").assert_failed(3, "nothing proves that this machine is yours");
+    add(&format!("--machine {}", "0".repeat(64))).assert_failed(3, "this machine is");
+    lab.assert_untouched(&bought);
+    add(&format!("--machine {}", lab.attest(&bought, None).1.machine())).json();
+    lab.cairn("node remove bought").json();
+}
+
 pub fn refusals_are_listed_with_their_reasons(Cluster { lab, first, worker, .. }: &Cluster) {
     let namesake = lab.applicant("worker", lab.tpm(), first);
     let altered = lab.applicant("altered", Swtpm::booted(&lab.ek_ca, &Image::new("altered")), first);

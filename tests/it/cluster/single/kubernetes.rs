@@ -4,6 +4,7 @@ use serde_json::json;
 
 use super::Cluster;
 use crate::cluster::create_privileged_pod;
+use crate::support::cluster::Node;
 
 pub fn pod_security_is_baseline(Cluster { lab, .. }: &Cluster) {
     create_privileged_pod(lab).assert_failed(1, "violates PodSecurity \"baseline");
@@ -26,4 +27,28 @@ pub fn a_kubelet_states_only_its_own_name_and_address(Cluster { lab, first, work
     let impostor = json!({ "apiVersion": "v1", "kind": "Node", "metadata": { "name": "impostor" } });
     kubelet("create --validate=false --filename=-", &impostor.to_string()).assert_failed(1, "not allowed to modify");
     kubelet("label node first taken=yes", "").assert_failed(1, "Forbidden");
+    kubelet("label node worker --overwrite kubernetes.io/hostname=worker", "").text();
+    kubelet("label node worker --overwrite kubernetes.io/hostname=first", "").assert_failed(1, "only its own name");
+}
+
+pub fn only_a_control_plane_has_mirror_pods(Cluster { lab, first, worker, .. }: &Cluster) {
+    let create = |node: &Node| {
+        let uid = &lab.kubectl(&format!("get node {} -o json", node.name), "").json()["metadata"]["uid"];
+        let pod = json!({
+            "apiVersion": "v1",
+            "kind": "Pod",
+            "metadata": {
+                "name": "dns",
+                "namespace": "kube-system",
+                "labels": { "k8s-app": "kube-dns" },
+                "annotations": { "kubernetes.io/config.mirror": "1" },
+                "ownerReferences": [{ "apiVersion": "v1", "kind": "Node", "name": node.name, "uid": uid, "controller": true }],
+            },
+            "spec": { "nodeName": node.name, "containers": [{ "name": "dns", "image": "none" }] },
+        });
+        let line = "create --validate=false --dry-run=server --filename=-";
+        lab.kubectl_on(&node.host, &node.kubernetes().kubelet_kubeconfig(), line, &pod.to_string())
+    };
+    create(first).text();
+    create(worker).assert_failed(1, "a worker may not create pods");
 }

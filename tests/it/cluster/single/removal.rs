@@ -1,12 +1,17 @@
 //! Leaving, by the owner's word or by a deadline.
 
+use std::io::{ErrorKind, Read};
+use std::net::TcpStream;
 use std::time::Duration;
 
+use cairn::channel::api;
+use cairn::model::{Approval, Role, ports};
 use serde_json::{Value, json};
+use tonic::Code;
 
 use super::Cluster;
 use crate::cluster::{await_peers, watch_all};
-use crate::support::cluster::{Fault, TIMING};
+use crate::support::cluster::{Candidate, Fault, assert_code};
 use crate::support::netns::eventually;
 
 pub fn a_removed_worker_loses_everything_at_once(Cluster { lab, first, worker, .. }: &Cluster) {
@@ -17,11 +22,19 @@ pub fn a_removed_worker_loses_everything_at_once(Cluster { lab, first, worker, .
     as_old_kubelet().text();
     let mut events = lab.run(lab.registry(first, &old.credentials()).watch(watch_all(0))).unwrap().into_inner();
     await_peers(first, &[first, worker]);
+    // What a kubelet that was taken over can do to stay.
+    let finalizer = r#"patch node leaver --patch={"metadata":{"finalizers":["example.org/stay"]}}"#;
+    lab.kubectl_on(&old.host, &old.kubernetes().kubelet_kubeconfig(), finalizer, "").text();
+    lab.kubectl(r#"run tenant --image=none --overrides={"spec":{"nodeName":"leaver"}}"#, "").text();
+    let mut held = lab.desk.enter(|| TcpStream::connect((first.address, ports::KUBERNETES_API)).unwrap());
 
-    assert_eq!(lab.cairn("node remove leaver").json(), json!({ "name": "leaver", "id": old.id() }));
+    assert_eq!(lab.cairn("node remove leaver --skip-drain").json(), json!({ "name": "leaver", "id": old.id() }));
     as_old_kubelet().assert_failed(1, "not in Cairn's registry");
     lab.run(async { while let Ok(Some(_)) = events.message().await {} });
     lab.kubectl("get node leaver", "").assert_failed(1, "NotFound");
+    lab.kubectl("get pod tenant", "").assert_failed(1, "NotFound");
+    // A server that only tired of waiting would close it in good order.
+    assert_eq!(held.read(&mut [0]).map_err(|error| error.kind()), Err(ErrorKind::ConnectionReset));
     assert!(!first.stored().contains_key(&old.id()));
     await_peers(first, &[first, worker]);
     old.await_console("no longer in the cluster");
@@ -33,7 +46,25 @@ pub fn a_removed_worker_loses_everything_at_once(Cluster { lab, first, worker, .
     lab.kubectl("get node leaver", "").text();
     as_old_kubelet().assert_failed(1, "not in Cairn's registry");
     await_peers(first, &[first, worker, &new]);
-    lab.cairn("node remove leaver --skip-drain").json();
+    lab.cairn("node remove leaver").json();
+}
+
+pub fn a_node_removed_while_joining_gets_no_second_ticket(Cluster { lab, first, .. }: &Cluster) {
+    let (candidate, owner) = (Candidate::new(lab, lab.tpm()), lab.owner());
+    let approval = Approval::sign(&owner.key, owner.cluster(), candidate.id, Role::Worker);
+    let request = api::JoinRequest { approval: Some((&approval).into()), ..Candidate::request("unheard") };
+    candidate.join(lab, first, request.clone()).unwrap();
+    lab.cairn("node remove unheard").json();
+    assert_code(candidate.join(lab, first, request), Code::PermissionDenied, "was removed");
+}
+
+pub fn a_join_that_never_finishes_expires(Cluster { lab, first, .. }: &Cluster) {
+    first.restart_agent_with(Duration::from_secs(5));
+    let stuck = lab.machine("stuck", lab.tpm(), &format!("--join {}", first.address));
+    stuck.inject("kubeadm-Join", Fault::Hang);
+    let stuck = stuck.started();
+    stuck.await_console("no longer in the cluster");
+    eventually("its record goes", || !first.stored().contains_key(&stuck.id()));
 }
 
 pub fn the_last_control_plane_stays(Cluster { lab, .. }: &Cluster) {
@@ -43,11 +74,8 @@ pub fn the_last_control_plane_stays(Cluster { lab, .. }: &Cluster) {
 }
 
 pub fn a_learner_that_dies_expires(Cluster { lab, first, worker, .. }: &Cluster) {
-    // Long enough to become a learner, for which the new leader must first outwait the old one's lease.
-    first.restart_agent_with(TIMING.lease + Duration::from_secs(15));
     let learner = lab.pristine("learner");
     learner.inject("kubeadm-Etcd", Fault::Hang);
-    eventually("the agent serves again", || lab.cairn("status").succeeded());
     let client = lab.start(&format!("node add {} --role control-plane", learner.address));
     learner.await_call("kubeadm-Etcd");
     assert_eq!(first.etcd_members(), (vec!["first".into()], 1));
