@@ -11,15 +11,19 @@ use anyhow::{Context, Result};
 use tokio::io::{AsyncRead, empty};
 use tokio::net::{TcpStream, UnixStream};
 
-use super::supervisor::Supervisor;
+use super::supervisor::{Conditions, Supervisor};
 use super::{Logs, blocking};
+use crate::host::cgroup::Cgroup;
 use crate::host::tpm::Measured;
-use crate::host::{files, state_disk};
+use crate::host::{cpu, files, state_disk};
 use crate::kube::kubeadm::{Setup, Stage};
-use crate::kube::{containerd, kubelet};
+use crate::kube::{containerd, emulation, kubelet};
 use crate::model::NodeName;
 
 const CONTAINERD_CONFIG: &str = "/run/cairn/containerd.toml";
+/// In the root group, each thread of the kubelet would weigh as much as all pods together.
+const RUNTIME_CGROUP: &str = "runtime";
+const RUNTIME_CPU_WEIGHT: u16 = 100;
 const POD_LOGS: &str = "/var/log/pods";
 /// Only the system's pods: a workload's log is not the node's to give out.
 const SYSTEM_PODS: &str = "kube-system_";
@@ -47,7 +51,12 @@ pub struct Linux {
 
 impl Linux {
     pub fn new(logs: Logs) -> Self {
-        Self { supervisor: Supervisor::new(logs) }
+        let (environment, weight) = match cpu::is_emulated() {
+            true => (emulation::GO_ENVIRONMENT, emulation::RUNTIME_CPU_WEIGHT),
+            false => (&[][..], RUNTIME_CPU_WEIGHT),
+        };
+        let conditions = Conditions { environment, cgroup: Some(Cgroup::new(RUNTIME_CGROUP, weight)) };
+        Self { supervisor: Supervisor::new(logs, conditions) }
     }
 
     /// Stops the kubelet and containerd. PID 1 stops the containers.
@@ -87,7 +96,7 @@ impl Machine for Linux {
         // The kubelet watches this folder only if it is there at its start.
         fs::create_dir_all(setup.paths.manifests())?;
         let listens = || async { TcpStream::connect((Ipv4Addr::LOCALHOST, kubelet::HEALTH_PORT)).await.is_ok() };
-        self.supervisor.start("kubelet", kubelet::arguments(setup.paths, setup.record), listens).await
+        self.supervisor.start("kubelet", kubelet::arguments(setup.paths, setup.record, setup.emulated), listens).await
     }
 
     async fn import_image(&self, archive: Archive) -> Result<()> {

@@ -21,7 +21,9 @@ const FIRST_RETRY: Duration = Duration::from_secs(1);
 const LAST_RETRY: Duration = Duration::from_secs(30);
 /// A wait that takes longer is reported as a failure, and begins again. Emulated machines need minutes.
 const WAIT_LIMIT: Duration = Duration::from_secs(15 * 60);
-const WAIT_POLL: Duration = Duration::from_millis(500);
+/// Checks slow down as a wait goes on, since they take time from what is awaited.
+const FIRST_POLL: Duration = Duration::from_millis(200);
+const LAST_POLL: Duration = Duration::from_secs(3);
 /// A follower that is further behind misses some steps.
 const BACKLOG: usize = 64;
 const MAX_CONSOLE_CHARS: usize = 600;
@@ -133,7 +135,8 @@ impl Status {
     /// A step whose check is expected to fail at first.
     pub async fn wait<T, F: Future<Output = Result<T>>>(&self, name: &str, check: impl Fn() -> F) -> T {
         let patiently = || async {
-            let deadline = Instant::now() + WAIT_LIMIT;
+            let began = Instant::now();
+            let deadline = began + WAIT_LIMIT;
             let mut cause = anyhow!("no answer");
             while Instant::now() < deadline {
                 match timeout_at(deadline, check()).await {
@@ -141,7 +144,7 @@ impl Status {
                     Ok(Err(error)) => cause = error,
                     Err(_) => break,
                 }
-                sleep(WAIT_POLL).await;
+                sleep((began.elapsed() / 10).clamp(FIRST_POLL, LAST_POLL)).await;
             }
             Err(cause.context(format!("still not there after {} minutes", WAIT_LIMIT.as_secs() / 60)))
         };

@@ -2,19 +2,22 @@
 
 use std::collections::BTreeMap;
 use std::ffi::{OsStr, OsString};
-use std::process::Stdio;
+use std::io;
+use std::process::{ExitStatus, Stdio};
 use std::sync::{Mutex, PoisonError};
 use std::time::Duration;
 
 use anyhow::{Context, Result, bail};
 use tokio::io::AsyncRead;
-use tokio::process::Command;
+use tokio::net::unix::pipe::Receiver;
+use tokio::process::{Child, Command};
 use tokio::sync::watch;
 use tokio::time::{Instant, sleep, timeout};
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
 
 use super::Logs;
+use crate::host::cgroup::Cgroup;
 use crate::host::child;
 
 const FIRST_RESTART: Duration = Duration::from_secs(1);
@@ -27,8 +30,16 @@ const STOP_GRACE: Duration = Duration::from_secs(15);
 /// For kubeadm, or for the import of a large image, on an emulated machine.
 const TOOL_LIMIT: Duration = Duration::from_secs(30 * 60);
 
+/// What every child is started with.
+#[derive(Clone, Default)]
+pub struct Conditions {
+    pub environment: &'static [(&'static str, &'static str)],
+    pub cgroup: Option<Cgroup>,
+}
+
 pub struct Supervisor {
     logs: Logs,
+    conditions: Conditions,
     /// Each is marked as changed when its service ends.
     services: Mutex<BTreeMap<&'static str, watch::Sender<()>>>,
     stopping: CancellationToken,
@@ -36,8 +47,14 @@ pub struct Supervisor {
 }
 
 impl Supervisor {
-    pub fn new(logs: Logs) -> Self {
-        Self { logs, services: Mutex::default(), stopping: CancellationToken::new(), tasks: TaskTracker::new() }
+    pub fn new(logs: Logs, conditions: Conditions) -> Self {
+        Self {
+            logs,
+            conditions,
+            services: Mutex::default(),
+            stopping: CancellationToken::new(),
+            tasks: TaskTracker::new(),
+        }
     }
 
     /// Starts a service, unless it was started before, and waits until it `is_up`.
@@ -73,12 +90,12 @@ impl Supervisor {
     }
 
     fn keep_alive(&self, program: &'static str, arguments: Vec<OsString>, ends: watch::Sender<()>) {
-        let (logs, stopping) = (self.logs.clone(), self.stopping.clone());
+        let (logs, conditions, stopping) = (self.logs.clone(), self.conditions.clone(), self.stopping.clone());
         self.tasks.spawn(async move {
             let mut pause = FIRST_RESTART;
             while !stopping.is_cancelled() {
                 let began = Instant::now();
-                match serve(program, &arguments, &logs, &stopping).await {
+                match serve(program, &arguments, &conditions, &logs, &stopping).await {
                     Ok(status) => tracing::warn!("{program} ended ({status})"),
                     Err(error) => logs.append(program, format!("cannot run it: {error}\n").as_bytes()),
                 }
@@ -99,7 +116,9 @@ impl Supervisor {
         arguments: &[impl AsRef<OsStr>],
         mut input: impl AsyncRead + Unpin,
     ) -> Result<()> {
-        let (mut child, output) = child::spawn(command(program, arguments), Stdio::piped())
+        let (mut child, output) = self
+            .conditions
+            .spawn(program, arguments, Stdio::piped())
             .with_context(|| format!("cannot run {program}"))?;
         let stdin = child.stdin.take();
         let feed = async move {
@@ -133,10 +152,11 @@ impl Supervisor {
 async fn serve(
     program: &'static str,
     arguments: &[OsString],
+    conditions: &Conditions,
     logs: &Logs,
     stopping: &CancellationToken,
-) -> std::io::Result<std::process::ExitStatus> {
-    let (mut child, output) = child::spawn(command(program, arguments), Stdio::null())?;
+) -> io::Result<ExitStatus> {
+    let (mut child, output) = conditions.spawn(program, arguments, Stdio::null())?;
     let logs = logs.clone();
     // On its own, since the service's children may hold the pipe for longer.
     let collecting = tokio::spawn(async move { logs.collect(program, output).await });
@@ -148,10 +168,16 @@ async fn serve(
     status
 }
 
-fn command(program: &str, arguments: &[impl AsRef<OsStr>]) -> Command {
-    let mut command = Command::new(program);
-    command.args(arguments);
-    command
+impl Conditions {
+    fn spawn(&self, program: &str, arguments: &[impl AsRef<OsStr>], stdin: Stdio) -> io::Result<(Child, Receiver)> {
+        let mut command = Command::new(program);
+        command.args(arguments).envs(self.environment.iter().copied());
+        let (child, output) = child::spawn(command, stdin)?;
+        if let Some((cgroup, id)) = self.cgroup.as_ref().zip(child.id()) {
+            cgroup.add(id)?;
+        }
+        Ok((child, output))
+    }
 }
 
 #[cfg(test)]
@@ -160,7 +186,7 @@ mod tests {
 
     #[tokio::test]
     async fn a_service_that_ends_gives_its_reason_and_is_restarted() {
-        let supervisor = Supervisor::new(Logs::default());
+        let supervisor = Supervisor::new(Logs::default(), Conditions::default());
         let error = supervisor.start("echo", vec!["no config".into()], || async { false }).await.unwrap_err();
         assert_eq!(error.to_string(), "echo ended: no config");
         let twice = async {
@@ -175,7 +201,10 @@ mod tests {
     #[tokio::test]
     async fn a_failed_tool_gives_its_reason() {
         let script = ["-c", "cat >&2; echo 'run with --v=5'; exit 3"];
-        let error = Supervisor::new(Logs::default()).run("sh", &script, b"no space\n".as_slice()).await.unwrap_err();
+        let error = Supervisor::new(Logs::default(), Conditions::default())
+            .run("sh", &script, b"no space\n".as_slice())
+            .await
+            .unwrap_err();
         assert_eq!(error.to_string(), "sh failed (exit status: 3): no space");
     }
 }

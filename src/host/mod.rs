@@ -4,6 +4,8 @@
 pub mod button;
 pub mod cache;
 #[cfg(feature = "agent")]
+pub mod cgroup;
+#[cfg(feature = "agent")]
 pub mod child;
 #[cfg(feature = "agent")]
 pub mod cpu;

@@ -13,7 +13,7 @@ const AUTHORIZATION: &str = "authorization.json";
 const AUTHORIZER_KUBECONFIG: &str = "authorizer.json";
 
 pub fn flags(paths: &Paths) -> Vec<(&'static str, String)> {
-    let file = |name: &str| paths.api_server().join(name).display().to_string();
+    let file = |name: &str| paths.control_plane().join(name).display().to_string();
     vec![
         ("admission-control-config-file", file(ADMISSION)),
         ("authorization-config", file(AUTHORIZATION)),
@@ -35,7 +35,7 @@ pub fn write_files(paths: &Paths, spec: &ClusterSpec) -> Result<()> {
     ];
     contents
         .iter()
-        .try_for_each(|(name, value)| files::write(&paths.api_server().join(name), value.to_string(), files::PUBLIC))
+        .try_for_each(|(name, value)| files::write(&paths.control_plane().join(name), value.to_string(), files::PUBLIC))
 }
 
 fn admission(spec: &ClusterSpec) -> Value {
@@ -74,7 +74,7 @@ fn authorization(paths: &Paths) -> Value {
                     "failurePolicy": "Deny",
                     "connectionInfo": {
                         "type": "KubeConfigFile",
-                        "kubeConfigFile": paths.api_server().join(AUTHORIZER_KUBECONFIG),
+                        "kubeConfigFile": paths.control_plane().join(AUTHORIZER_KUBECONFIG),
                     },
                     "matchConditions": [{ "expression": format!("'{NODES_GROUP}' in request.groups") }],
                 },

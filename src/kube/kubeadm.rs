@@ -6,11 +6,12 @@ use std::net::Ipv4Addr;
 use anyhow::Result;
 use serde_json::{Value, json};
 
-use super::{Paths, api_server, client, containerd, host_program, kubelet, merged};
+use super::{Paths, api_server, client, containerd, emulation, host_program, kubelet, merged};
 use crate::host::files;
 use crate::model::{ClusterSpec, Record, ports};
 
 const API_VERSION: &str = "kubeadm.k8s.io/v1beta4";
+const CONTROLLER_TLS: [&str; 2] = ["controllers.crt", "controllers.key"];
 
 /// One run of kubeadm. The control plane starts in order, since parts that start together crash on each other.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -61,7 +62,7 @@ pub struct Setup<'a> {
     pub founder: bool,
     /// For a control plane that joins: etcd's `--initial-cluster`.
     pub etcd_members: Option<String>,
-    /// Under emulation the usual leases and probes expire on a healthy node.
+    /// Whether to use the settings of [`emulation`].
     pub emulated: bool,
 }
 
@@ -73,6 +74,9 @@ impl Setup<'_> {
             (vec![self.join()], ["join", "phase", "kubelet-start"].map(Into::into).into())
         } else {
             self.write_patches()?;
+            if stage == Stage::Controllers {
+                self.write_controller_certificate()?;
+            }
             let documents = vec![self.init(), self.cluster(), kubelet::configuration(self.paths, self.spec)];
             (documents, vec!["init".into(), format!("--skip-phases={}", self.skipped(stage).join(",")).into()])
         };
@@ -114,22 +118,22 @@ impl Setup<'_> {
     fn cluster(&self) -> Value {
         let spec = self.spec;
         let sans = spec.api_server_sans.iter().chain([&spec.endpoint.host]).map(ToString::to_string);
-        let mut common = vec![("profiling", "false")];
+        let files = self.paths.control_plane();
+        let volumes = json!([{ "name": "cairn", "hostPath": files, "mountPath": files, "readOnly": true }]);
+        let [certificate, key] = CONTROLLER_TLS.map(|name| files.join(name).display().to_string());
+        let mut common = vec![("profiling", "false"), ("tls-cert-file", &certificate), ("tls-private-key-file", &key)];
+        // The registry allots pod ranges. Kubernetes would allot them a second time.
+        let mut manager = vec![("allocate-node-cidrs", "false"), ("flex-volume-plugin-dir", kubelet::VOLUME_PLUGINS)];
         let mut etcd = Vec::new();
         if self.emulated {
-            common.extend([
-                ("leader-elect-lease-duration", "120s"),
-                ("leader-elect-renew-deadline", "100s"),
-                ("leader-elect-retry-period", "10s"),
-            ]);
-            etcd.extend([("heartbeat-interval", "500"), ("election-timeout", "5000")]);
+            common.extend(emulation::CONTROLLER_FLAGS);
+            manager.extend(emulation::CONTROLLER_MANAGER_FLAGS);
+            etcd.extend(emulation::ETCD_FLAGS);
         }
+        manager.extend(&common);
         if let Some(members) = self.etcd_members.as_deref() {
             etcd.extend([("initial-cluster", members), ("initial-cluster-state", "existing")]);
         }
-        // The registry allots pod ranges. Kubernetes would allot them a second time.
-        let controllers = [("allocate-node-cidrs", "false"), ("flex-volume-plugin-dir", kubelet::VOLUME_PLUGINS)];
-        let files = self.paths.api_server();
         json!({
             "apiVersion": API_VERSION,
             "kind": "ClusterConfiguration",
@@ -141,10 +145,10 @@ impl Setup<'_> {
             "apiServer": {
                 "certSANs": sans.chain([Ipv4Addr::LOCALHOST.to_string()]).collect::<Vec<_>>(),
                 "extraArgs": extra_args(&api_server::flags(self.paths)),
-                "extraVolumes": [{ "name": "cairn", "hostPath": files, "mountPath": files, "readOnly": true }],
+                "extraVolumes": volumes,
             },
-            "controllerManager": { "extraArgs": extra_args(&[common.as_slice(), &controllers].concat()) },
-            "scheduler": { "extraArgs": extra_args(&common) },
+            "controllerManager": { "extraArgs": extra_args(&manager), "extraVolumes": volumes },
+            "scheduler": { "extraArgs": extra_args(&common), "extraVolumes": volumes },
             // kubeadm picks etcd's flags by this tag.
             "etcd": { "local": { "imageTag": format!("{}-0", self.etcd_version), "extraArgs": extra_args(&etcd) } },
             "dns": { "disabled": true },
@@ -152,12 +156,19 @@ impl Setup<'_> {
         })
     }
 
+    /// For their probes on loopback. Left alone, each would first search for an RSA key.
+    fn write_controller_certificate(&self) -> Result<()> {
+        let made = rcgen::generate_simple_self_signed(["localhost".to_owned()])?;
+        let [certificate, key] = CONTROLLER_TLS.map(|name| self.paths.control_plane().join(name));
+        files::write(&certificate, made.cert.pem(), files::PUBLIC)?;
+        files::write(&key, made.signing_key.serialize_pem(), files::SECRET)
+    }
+
     fn write_patches(&self) -> Result<()> {
         for name in ["etcd", "kube-apiserver", "kube-controller-manager", "kube-scheduler"] {
             let mut spec = host_program(name);
             if self.emulated {
-                let probe = json!({ "failureThreshold": 90 });
-                spec = merged(spec, json!({ "containers": [{ "startupProbe": probe, "livenessProbe": probe }] }));
+                spec = merged(spec, emulation::static_pod(name));
             }
             let file = self.paths.patches().join(format!("{name}+strategic.json"));
             files::write(&file, json!({ "spec": spec }).to_string(), files::PUBLIC)?;

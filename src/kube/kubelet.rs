@@ -9,7 +9,7 @@ use serde_json::{Value, json};
 use zeroize::Zeroizing;
 
 use super::pki::{Certified, Pki, Subject};
-use super::{CONTROL_PLANE_ROLE, Paths, client, containerd};
+use super::{CONTROL_PLANE_ROLE, Paths, client, containerd, emulation};
 use crate::channel::api;
 use crate::host::files;
 use crate::model::{ClusterSpec, Invalid, NodeId, Record, ports};
@@ -93,7 +93,7 @@ pub(super) fn configuration(paths: &Paths, spec: &ClusterSpec) -> Value {
     })
 }
 
-pub fn arguments(paths: &Paths, record: &Record) -> Vec<OsString> {
+pub fn arguments(paths: &Paths, record: &Record, emulated: bool) -> Vec<OsString> {
     let mut arguments = vec![
         "--config=/var/lib/kubelet/config.yaml".into(),
         "--kubeconfig".into(),
@@ -107,6 +107,9 @@ pub fn arguments(paths: &Paths, record: &Record) -> Vec<OsString> {
     if record.is_control_plane() {
         // From the first moment, so that no workload lands here before kubeadm marks the node.
         arguments.push(format!("--register-with-taints={CONTROL_PLANE_ROLE}:NoSchedule").into());
+    }
+    if emulated {
+        arguments.extend(emulation::KUBELET_FLAGS.map(Into::into));
     }
     arguments
 }

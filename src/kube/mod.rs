@@ -5,6 +5,7 @@ pub mod api_server;
 pub mod authorizer;
 pub mod client;
 pub mod containerd;
+pub mod emulation;
 pub mod joining_node;
 pub mod kubeadm;
 pub mod kubelet;

@@ -26,9 +26,9 @@ impl Paths {
         self.folder.join("kubelet.conf")
     }
 
-    /// The files that the API server reads beside its keys.
-    pub fn api_server(&self) -> PathBuf {
-        self.folder.join("api-server")
+    /// The files that the control plane's pods read beside their keys.
+    pub fn control_plane(&self) -> PathBuf {
+        self.folder.join("cairn")
     }
 
     pub fn kubeadm_config(&self) -> PathBuf {

@@ -49,8 +49,9 @@ impl Accelerator {
     pub fn arguments(self) -> [&'static str; 4] {
         match self {
             Self::Kvm => ["-accel", "kvm", "-cpu", "host"],
+            // A control plane fills the default cache of translated code.
             // Emulated vector instructions are slower than the plain code that programs fall back on.
-            Self::Emulation => ["-accel", "tcg,thread=multi", "-cpu", "qemu64"],
+            Self::Emulation => ["-accel", "tcg,thread=multi,tb-size=2047", "-cpu", "qemu64"],
         }
     }
 

@@ -1,0 +1,40 @@
+//! Settings for a processor that QEMU emulates. With the usual ones, a control plane spends its time on idling and on
+//! restarts.
+
+use serde_json::{Value, json};
+
+/// Waking a thread on another processor is dear, and so is Go's collector. Memory is not.
+pub const GO_ENVIRONMENT: &[(&str, &str)] = &[("GOMAXPROCS", "1"), ("GOGC", "300")];
+/// For the kubelet and containerd, where all pods of a node with two processors have 79.
+pub const RUNTIME_CPU_WEIGHT: u16 = 30;
+
+pub(super) const KUBELET_FLAGS: [&str; 1] = ["--housekeeping-interval=50s"];
+pub(super) const ETCD_FLAGS: [(&str, &str); 2] = [("heartbeat-interval", "1000"), ("election-timeout", "10000")];
+pub(super) const CONTROLLER_FLAGS: [(&str, &str); 3] = [
+    ("leader-elect-lease-duration", "120s"),
+    ("leader-elect-renew-deadline", "100s"),
+    ("leader-elect-retry-period", "15s"),
+];
+pub(super) const CONTROLLER_MANAGER_FLAGS: [(&str, &str); 1] = [("node-monitor-grace-period", "120s")];
+
+/// A patch for the static pod of this name.
+pub(super) fn static_pod(name: &str) -> Value {
+    // A request is also a weight, and everything waits for etcd. Together they fit one processor.
+    let cpu = match name {
+        "etcd" | "kube-apiserver" => "350m",
+        "kube-controller-manager" => "100m",
+        _ => "50m",
+    };
+    let environment = GO_ENVIRONMENT.iter().map(|(name, value)| json!({ "name": name, "value": value }));
+    let probe = json!({ "periodSeconds": 30, "timeoutSeconds": 30, "failureThreshold": 30 });
+    let mut container = json!({
+        "env": environment.collect::<Vec<_>>(),
+        "resources": { "requests": { "cpu": cpu } },
+        "startupProbe": probe,
+        "livenessProbe": probe,
+    });
+    if name != "kube-controller-manager" {
+        container["readinessProbe"] = probe;
+    }
+    json!({ "containers": [container] })
+}
