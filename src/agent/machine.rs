@@ -51,11 +51,15 @@ pub struct Linux {
 
 impl Linux {
     pub fn new(logs: Logs) -> Self {
-        let (environment, weight) = match cpu::is_emulated() {
-            true => (emulation::GO_ENVIRONMENT, emulation::RUNTIME_CPU_WEIGHT),
-            false => (&[][..], RUNTIME_CPU_WEIGHT),
+        let cgroup = |weight| Some(Cgroup::new(RUNTIME_CGROUP, weight));
+        let conditions = match cpu::is_emulated() {
+            true => Conditions {
+                environment: emulation::GO_ENVIRONMENT,
+                timer_slack: Some(emulation::TIMER_SLACK),
+                cgroup: cgroup(emulation::RUNTIME_CPU_WEIGHT),
+            },
+            false => Conditions { cgroup: cgroup(RUNTIME_CPU_WEIGHT), ..Conditions::default() },
         };
-        let conditions = Conditions { environment, cgroup: Some(Cgroup::new(RUNTIME_CGROUP, weight)) };
         Self { supervisor: Supervisor::new(logs, conditions) }
     }
 

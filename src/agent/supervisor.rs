@@ -34,6 +34,7 @@ const TOOL_LIMIT: Duration = Duration::from_secs(30 * 60);
 #[derive(Clone, Default)]
 pub struct Conditions {
     pub environment: &'static [(&'static str, &'static str)],
+    pub timer_slack: Option<Duration>,
     pub cgroup: Option<Cgroup>,
 }
 
@@ -172,7 +173,7 @@ impl Conditions {
     fn spawn(&self, program: &str, arguments: &[impl AsRef<OsStr>], stdin: Stdio) -> io::Result<(Child, Receiver)> {
         let mut command = Command::new(program);
         command.args(arguments).envs(self.environment.iter().copied());
-        let (child, output) = child::spawn(command, stdin)?;
+        let (child, output) = child::spawn(command, stdin, self.timer_slack)?;
         if let Some((cgroup, id)) = self.cgroup.as_ref().zip(child.id()) {
             cgroup.add(id)?;
         }

@@ -70,11 +70,12 @@ impl Enrolment<'_> {
         let (mut give_up, follow_until) = (Instant::now() + patience, Instant::now() + patience + FOLLOW_LIMIT);
         let mut last_cause = String::new();
         loop {
+            let mut was_following = false;
             let attempt = async {
                 let (client, verdict) = self.connect().await?;
                 let (progress, node) = (start(client.clone(), &verdict).await?, verdict.node_id());
                 let followed = timeout_at(follow_until, self.follow(progress, node)).await;
-                give_up = Instant::now() + patience;
+                (give_up, was_following) = (Instant::now() + patience, true);
                 match followed.unwrap_or_else(|_| Err(Status::aborted("the node has not finished in an hour"))) {
                     Ok(name) => self.confirm(name.parse()?, node).await,
                     Err(status) if status.code() == Code::Aborted => Err(self.explain(client, node, &status).await),
@@ -90,7 +91,8 @@ impl Enrolment<'_> {
                 return Err(error.context(format!("the node was not ready in {} seconds; {advice}", self.target.wait)));
             }
             let cause = error.root_cause().to_string();
-            if cause != last_cause {
+            // A joining node closes its attested connections when it measures its identity.
+            if cause != last_cause && !was_following {
                 self.output.step(format_args!("Waiting for the node: {cause}"));
                 last_cause = cause;
             }

@@ -15,12 +15,17 @@ use tokio::process::{Child, Command};
 /// Starts a child whose standard output and error share the returned pipe.
 ///
 /// The kernel kills it when the calling thread ends, so call this on a runtime's worker, not on its blocking pool.
-pub fn spawn(mut command: Command, stdin: Stdio) -> io::Result<(Child, Receiver)> {
+/// With a `timer_slack`, its timers and its descendants' may be that late.
+pub fn spawn(mut command: Command, stdin: Stdio, timer_slack: Option<Duration>) -> io::Result<(Child, Receiver)> {
     let (reader, writer) = io::pipe()?;
     command.stdin(stdin).stdout(writer.try_clone()?).stderr(writer).kill_on_drop(true);
-    // SAFETY: between fork and exec the closure makes one system call, and neither allocates nor takes a lock.
+    let slack = timer_slack.and_then(|slack| slack.as_nanos().try_into().ok());
+    // SAFETY: between fork and exec the closure makes only system calls, and neither allocates nor takes a lock.
     unsafe {
-        command.pre_exec(|| Ok(prctl::set_pdeathsig(Signal::SIGKILL)?));
+        command.pre_exec(move || {
+            slack.map(prctl::set_timerslack).transpose()?;
+            Ok(prctl::set_pdeathsig(Signal::SIGKILL)?)
+        });
     }
     Ok((command.spawn()?, Receiver::from_owned_fd(reader.into())?))
 }
@@ -49,7 +54,7 @@ mod tests {
     async fn a_child_that_ignores_the_request_is_killed() {
         let mut command = Command::new("sh");
         command.args(["-c", "trap '' TERM; echo >&2; exec sleep 600"]);
-        let (mut child, mut output) = spawn(command, Stdio::null()).unwrap();
+        let (mut child, mut output) = spawn(command, Stdio::null(), None).unwrap();
         output.read_u8().await.unwrap();
         let status = terminate(&mut child, Duration::from_millis(50)).await.unwrap();
         assert_eq!(status.signal(), Some(Signal::SIGKILL as i32));

@@ -1,10 +1,14 @@
 //! Settings for a processor that QEMU emulates. With the usual ones, a control plane spends its time on idling and on
 //! restarts.
 
+use std::time::Duration;
+
 use serde_json::{Value, json};
 
 /// Waking a thread on another processor is dear, and so is Go's collector. Memory is not.
 pub const GO_ENVIRONMENT: &[(&str, &str)] = &[("GOMAXPROCS", "1"), ("GOGC", "300")];
+/// Go's monitor thread sleeps for 20 µs at a time, and an emulated wake-up takes longer than that.
+pub const TIMER_SLACK: Duration = Duration::from_millis(4);
 /// For the kubelet and containerd, where all pods of a node with two processors have 79.
 pub const RUNTIME_CPU_WEIGHT: u16 = 30;
 
