@@ -102,6 +102,7 @@ fn kube_proxy(spec: &ClusterSpec) -> Vec<Value> {
                 { "name": "KUBERNETES_SERVICE_HOST", "value": "127.0.0.1" },
                 { "name": "KUBERNETES_SERVICE_PORT", "value": ports::API_BALANCER.to_string() },
             ],
+            "resources": { "requests": { "cpu": "50m" } },
             "securityContext": { "privileged": true },
         }],
     });

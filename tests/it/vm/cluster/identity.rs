@@ -40,7 +40,7 @@ pub fn a_second_init_is_refused(nodes: &TwoNodes) {
     let other = nodes.lab.scratch.path().join("other");
     let mut new = cairn_in(&other, &["new", "local", "--endpoint", "127.0.0.1:6443", "--image"]);
     run(new.arg(image()).arg("--endorsement-ca").arg(nodes.lab.cluster().folder().join("ca/certificate.pem"))).text();
-    run(&mut cairn_in(&other, &["init", &endpoint])).assert_fails(3, "owner");
+    run(&mut cairn_in(&other, &["init", &endpoint])).assert_fails(3, "not pristine: it is already control-plane");
 
     assert!(!other.join("kubeconfig").exists());
     assert_eq!(cluster_id(), before);
