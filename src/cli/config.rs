@@ -12,7 +12,7 @@ use super::Context;
 use super::workspace::{Workspace, read};
 use crate::evidence::Policy;
 use crate::host::files;
-use crate::model::{ClusterFile, Endpoint, JoinConfig, NodeConfig, NodeName, StaticNetwork, text};
+use crate::model::{ClusterFile, Endpoint, Invalid, JoinConfig, NodeConfig, NodeName, StaticNetwork, text};
 
 #[derive(Subcommand)]
 pub enum Command {
@@ -64,7 +64,9 @@ fn check(path: &Path, context: &Context) -> Result<()> {
         let table: toml::Table = text::parse_toml(bytes)?;
         let has_any = |keys: &[&str]| keys.iter().any(|key| table.contains_key(*key));
         // Several keys for each kind, so that one misspelt key is reported as that.
-        if has_any(&["kubernetes", "ranges", "endpoint", "api_server_sans", "conformance"]) {
+        if table.is_empty() {
+            Err(Invalid("the file sets nothing".into()))
+        } else if has_any(&["kubernetes", "ranges", "endpoint", "api_server_sans", "conformance"]) {
             ClusterFile::parse(bytes).map(File::Cluster)
         } else if has_any(&["version", "images", "endorsement", "admission"]) {
             Policy::parse(bytes).map(File::Policy)

@@ -10,7 +10,7 @@ use serde_json::json;
 use super::Context;
 use crate::evidence::AcceptedImage;
 use crate::host::files;
-use crate::image::measure::measure;
+use crate::image::measure::{image_file, measure};
 use crate::model::{AgentEvent, Digest, NodeConfig};
 
 pub fn run(file: &Path, config: Option<&Path>, context: &Context) -> Result<()> {
@@ -23,12 +23,10 @@ pub fn run(file: &Path, config: Option<&Path>, context: &Context) -> Result<()> 
     struct PolicyEntry {
         images: [AcceptedImage; 1],
     }
-    let name = format!("cairn-{:.12}", image.measurements.uki);
-    let accepted = AcceptedImage { name, control_plane: true, measurements: image.measurements.clone() };
+    let accepted = AcceptedImage::new(image.measurements.clone());
     let comments: String = pcrs.iter().map(|(index, value)| format!("# PCR {index:2}: {value}\n")).collect();
     let text = comments + &toml::to_string(&PolicyEntry { images: [accepted] })?;
-    let value =
-        json!({ "pcrs": { "sha256": pcrs }, "measurements": image.measurements, "kubernetes": image.kubernetes });
+    let value = json!({ "file": image_file(file)?.to_string_lossy(), "pcrs": { "sha256": pcrs }, "measurements": image.measurements, "kubernetes": image.kubernetes });
     context.output.result(&value, text)
 }
 

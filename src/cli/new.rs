@@ -53,8 +53,7 @@ pub fn run(arguments: Arguments, context: &Context) -> Result<()> {
     let mut components = Components { version: kubernetes::VERSION.into(), components: Default::default() };
     if let Some(path) = &arguments.image {
         let image = measure::measure(path)?;
-        let name = format!("image-{:.12}", image.measurements.uki);
-        policy.images.push(AcceptedImage { name, control_plane: true, measurements: image.measurements });
+        policy.images.push(AcceptedImage::new(image.measurements));
         components = image.kubernetes.unwrap_or(components);
     }
     policy.endorsement.keys.clone_from(&arguments.endorsement_key);

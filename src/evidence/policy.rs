@@ -141,6 +141,11 @@ fn known_version<'de, D: serde::Deserializer<'de>>(deserializer: D) -> Result<u3
 }
 
 impl AcceptedImage {
+    /// An entry for any role, named after its UKI.
+    pub fn new(measurements: ImageMeasurements) -> Self {
+        Self { name: format!("cairn-{:.12}", measurements.uki), control_plane: true, measurements }
+    }
+
     pub fn check_role(&self, role: Role) -> Result<(), Refusal> {
         if role == Role::ControlPlane && !self.control_plane {
             return Err(Refusal(format!("the policy does not let the image {:?} be a control plane", self.name)));

@@ -13,8 +13,7 @@ use super::control::Tether;
 use super::{Cairn, Cluster, Node, Progress, Size, machine, power};
 use crate::host::cache;
 use crate::host::tools::Tools;
-use crate::image::measure;
-use crate::model::{Digest, Invalid, Role};
+use crate::model::{Digest, ImageMeasurements, Invalid, Role};
 
 /// Emulated nodes that share a few cores take minutes to start their first pods.
 const READY_TIME: Duration = Duration::from_secs(900);
@@ -61,9 +60,9 @@ pub async fn prepare(
         Cluster::check_vacant(workspace)?;
     }
     let image = match &options.image {
-        Some(path) => Some(disk_image(path)?),
+        Some(path) => Some(disk_image(cairn, workspace, path).await?),
         None if existing.as_ref().is_some_and(|cluster| cluster.plan.image.is_some()) => None,
-        None => Some(disk_image(&build_image(cairn, workspace, progress).await?)?),
+        None => Some(disk_image(cairn, workspace, &build_image(cairn, workspace, progress).await?).await?),
     };
     let tools = Tools::ensure(progress)?;
     let accelerator = Accelerator::choose(&tools, progress)?;
@@ -99,9 +98,15 @@ pub async fn prepare(
 }
 
 /// The image's file, and the hash of its UKI.
-fn disk_image(path: &Path) -> Result<(PathBuf, Digest)> {
-    let file = measure::image_file(path)?;
-    let measurements = measure::measure(&file)?.measurements;
+async fn disk_image(cairn: &Cairn, workspace: &Path, path: &Path) -> Result<(PathBuf, Digest)> {
+    #[derive(Deserialize)]
+    struct Measured {
+        file: PathBuf,
+        measurements: ImageMeasurements,
+    }
+
+    let measured = cairn.run(workspace, &[&"image", &"measure", &std::path::absolute(path)?], &|_| ()).await?;
+    let Measured { file, measurements } = serde_json::from_value(measured)?;
     if measurements.loader.is_none() {
         let file = file.display();
         return Err(Invalid(format!("{file} has no boot loader; give the disk image, cairn.raw, or its folder")).into());
