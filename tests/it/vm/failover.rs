@@ -15,7 +15,7 @@ const FIRST: &str = "control-plane-1";
 #[ignore = "boots five VMs"]
 fn the_cluster_outlives_its_first_control_plane() {
     let lab = Lab::new_or_kept();
-    let mut up = lab.cairn(&["local", "up", "--control-planes", "3", "--workers", "1", "--image"]);
+    let mut up = lab.cairn(&["local", "up", "--control-planes", "3", "--workers", "1", "--cpus", "1", "--image"]);
     let up = Running::start(up.arg(image())).finish(UP_TIME);
     eprintln!("{}", up.stderr);
     up.text();
