@@ -16,7 +16,7 @@ const FIRST_RETRY: Duration = Duration::from_millis(500);
 /// Each try costs a quote, and the control plane a verification.
 const LAST_RETRY: Duration = Duration::from_secs(15);
 /// A control plane holds the call for a while, in case an approval comes.
-const CALL_LIMIT: Duration = Duration::from_secs(120);
+const CALL_LIMIT: Duration = Duration::from_secs(420);
 
 #[derive(Clone)]
 pub struct Invitation {

@@ -28,7 +28,8 @@ use wireguard_control::Backend;
 use crate::channel::{Attester, ConnectionId, Server};
 use crate::host::net::underlay::Underlay;
 use crate::host::tpm::{RegisterMismatch, Tpm};
-use crate::host::{button, power};
+use crate::host::{button, cpu, power};
+use crate::kube::emulation;
 use crate::model::{Components, NodeConfig, NodeName};
 use crate::registry::Timing;
 pub use boot::run;
@@ -77,7 +78,7 @@ async fn run_in_image() -> Result<u8> {
         tcti: "device:/dev/tpmrm0".into(),
         firmware_log: "/sys/kernel/security/tpm0/binary_bios_measurements".into(),
         wireguard: Backend::Kernel,
-        timing: Timing::default(),
+        timing: Timing::default().stretched(if cpu::is_emulated() { emulation::PATIENCE } else { 1 }),
     };
     let pressed = async {
         if let Err(error) = button::pressed().await {

@@ -127,7 +127,7 @@ fn coredns(spec: &ClusterSpec, upstream: bool) -> Vec<Value> {
             "command": [NAME, "-conf", "/etc/coredns/Corefile"],
             "volumeMounts": [{}, { "name": "config", "mountPath": "/etc/coredns", "readOnly": true }],
             "resources": { "requests": { "cpu": "50m", "memory": "70Mi" } },
-            "readinessProbe": { "httpGet": { "path": "/ready", "port": 8181 }, "periodSeconds": 5, "timeoutSeconds": 15 },
+            "readinessProbe": { "httpGet": { "path": "/ready", "port": 8181 }, "periodSeconds": 10, "timeoutSeconds": 15 },
             "securityContext": {
                 "allowPrivilegeEscalation": false,
                 "capabilities": { "drop": ["ALL"] },

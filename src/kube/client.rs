@@ -18,7 +18,7 @@ use crate::model::{ClusterSpec, ports};
 pub(super) const ADMIN_GROUP: &str = "cairn:admins";
 
 /// A busy API server may take this long to say that it is ready.
-const PROBE_TIMEOUT: Duration = Duration::from_secs(15);
+const PROBE_TIMEOUT: Duration = Duration::from_secs(30);
 
 /// A kubeconfig, as the JSON subset of YAML.
 pub fn kubeconfig(name: &str, endpoint: &str, ca: &str, user: &Certified) -> Zeroizing<String> {

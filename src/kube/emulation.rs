@@ -9,15 +9,33 @@ use serde_json::{Value, json};
 pub const GO_ENVIRONMENT: &[(&str, &str)] = &[("GOMAXPROCS", "1"), ("GOGC", "300")];
 /// Go's monitor thread sleeps for 20 µs at a time, and an emulated wake-up takes longer than that.
 pub const TIMER_SLACK: Duration = Duration::from_millis(4);
+/// How many times longer the registry waits, and rests between its rounds.
+pub const PATIENCE: u32 = 3;
 /// For the kubelet and containerd, where all pods of a node with two processors have 79.
 pub const RUNTIME_CPU_WEIGHT: u16 = 30;
 
-pub(super) const KUBELET_FLAGS: [&str; 1] = ["--housekeeping-interval=50s"];
-pub(super) const ETCD_FLAGS: [(&str, &str); 2] = [("heartbeat-interval", "1000"), ("election-timeout", "10000")];
+pub(super) const KUBELET_FLAGS: [&str; 2] = ["--housekeeping-interval=50s", "--node-status-update-frequency=20s"];
+/// With nothing to evict for, a kubelet stops gathering statistics every ten seconds. No workload runs there.
+pub(super) const CONTROL_PLANE_KUBELET_FLAGS: [&str; 2] =
+    ["--eviction-hard=", "--local-storage-capacity-isolation=false"];
+pub(super) const ETCD_FLAGS: [(&str, &str); 5] = [
+    ("heartbeat-interval", "2000"),
+    ("election-timeout", "20000"),
+    ("backend-batch-interval", "2s"),
+    ("experimental-watch-progress-notify-interval", "2m"),
+    // It would warn of each slow request, and so slow the next.
+    ("log-level", "error"),
+];
+pub(super) const API_SERVER_FLAGS: [(&str, &str); 4] = [
+    ("enable-priority-and-fairness", "false"),
+    ("etcd-count-metric-poll-period", "0"),
+    ("etcd-healthcheck-timeout", "25s"),
+    ("etcd-readycheck-timeout", "25s"),
+];
 pub(super) const CONTROLLER_FLAGS: [(&str, &str); 3] = [
     ("leader-elect-lease-duration", "120s"),
     ("leader-elect-renew-deadline", "100s"),
-    ("leader-elect-retry-period", "15s"),
+    ("leader-elect-retry-period", "20s"),
 ];
 pub(super) const CONTROLLER_MANAGER_FLAGS: [(&str, &str); 1] = [("node-monitor-grace-period", "120s")];
 
@@ -30,7 +48,7 @@ pub(super) fn static_pod(name: &str) -> Value {
         _ => "50m",
     };
     let environment = GO_ENVIRONMENT.iter().map(|(name, value)| json!({ "name": name, "value": value }));
-    let probe = json!({ "periodSeconds": 30, "timeoutSeconds": 30, "failureThreshold": 30 });
+    let probe = json!({ "periodSeconds": 45, "timeoutSeconds": 30, "failureThreshold": 30 });
     let mut container = json!({
         "env": environment.collect::<Vec<_>>(),
         "resources": { "requests": { "cpu": cpu } },

@@ -124,10 +124,14 @@ impl Setup<'_> {
         let mut common = vec![("profiling", "false"), ("tls-cert-file", &certificate), ("tls-private-key-file", &key)];
         // The registry allots pod ranges. Kubernetes would allot them a second time.
         let mut manager = vec![("allocate-node-cidrs", "false"), ("flex-volume-plugin-dir", kubelet::VOLUME_PLUGINS)];
-        let mut etcd = Vec::new();
+        // With plain HTTP out of the way, etcd serves gRPC natively and not through Go's slower HTTP server.
+        let http = format!("https://{}", client::loopback(ports::ETCD_HTTP));
+        let mut etcd = vec![("listen-client-http-urls", http.as_str())];
+        let mut api = api_server::flags(self.paths);
         if self.emulated {
             common.extend(emulation::CONTROLLER_FLAGS);
             manager.extend(emulation::CONTROLLER_MANAGER_FLAGS);
+            api.extend(emulation::API_SERVER_FLAGS.map(|(name, value)| (name, value.into())));
             etcd.extend(emulation::ETCD_FLAGS);
         }
         manager.extend(&common);
@@ -144,7 +148,7 @@ impl Setup<'_> {
             "networking": { "serviceSubnet": spec.ranges.services, "podSubnet": spec.ranges.pods },
             "apiServer": {
                 "certSANs": sans.chain([Ipv4Addr::LOCALHOST.to_string()]).collect::<Vec<_>>(),
-                "extraArgs": extra_args(&api_server::flags(self.paths)),
+                "extraArgs": extra_args(&api),
                 "extraVolumes": volumes,
             },
             "controllerManager": { "extraArgs": extra_args(&manager), "extraVolumes": volumes },

@@ -110,6 +110,9 @@ pub fn arguments(paths: &Paths, record: &Record, emulated: bool) -> Vec<OsString
     }
     if emulated {
         arguments.extend(emulation::KUBELET_FLAGS.map(Into::into));
+        if record.is_control_plane() {
+            arguments.extend(emulation::CONTROL_PLANE_KUBELET_FLAGS.map(Into::into));
+        }
     }
     arguments
 }

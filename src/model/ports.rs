@@ -11,4 +11,6 @@ pub const AUTHORIZER: u16 = 7446;
 pub const ETCD_CLIENT: u16 = 2379;
 pub const ETCD_PEER: u16 = 2380;
 pub const ETCD_METRICS: u16 = 2381;
+/// On loopback.
+pub const ETCD_HTTP: u16 = 2382;
 pub const NODE_PORTS: std::ops::RangeInclusive<u16> = 30000..=32767;

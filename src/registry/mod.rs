@@ -52,6 +52,15 @@ impl Default for Timing {
     }
 }
 
+impl Timing {
+    /// For slow machines. A join has time enough already.
+    pub fn stretched(self, factor: u32) -> Self {
+        let [heartbeat, silence, lease, round, etcd] =
+            [self.heartbeat, self.silence, self.lease, self.round, self.etcd].map(|time| time * factor);
+        Self { heartbeat, silence, lease, round, etcd, ..self }
+    }
+}
+
 /// Unix seconds.
 pub fn now() -> i64 {
     time::OffsetDateTime::now_utc().unix_timestamp()

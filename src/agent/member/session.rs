@@ -33,7 +33,7 @@ pub async fn run(agent: Arc<Agent>, member: Arc<Member>, mut follower: Follower)
                 last_cause = cause;
             }
         }
-        sleep(timing.round / 2).await;
+        sleep(timing.round / 4).await;
     }
 }
 
