@@ -5,10 +5,12 @@ use std::time::Duration;
 use cairn::local::Options;
 use serde_json::Value;
 
-use super::lab::{Lab, Running, eventually, image, run};
+use super::lab::{Lab, Running, image, run, within};
 
 /// Four emulated machines on two cores, with room to spare.
 const UP_TIME: Duration = Duration::from_secs(60 * 60);
+/// Emulated nodes take minutes to give up on one another.
+const SETTLE_TIME: Duration = Duration::from_secs(15 * 60);
 const FIRST: &str = "control-plane-1";
 
 #[test]
@@ -27,7 +29,9 @@ fn the_cluster_outlives_its_first_control_plane() {
         let new_leader = status["leader"].as_str().is_some_and(|leader| leader != FIRST);
         first["healthy"] == false && new_leader && voters_that_answer(status) == 2
     });
-    eventually(|| run(&mut lab.kubectl(&["label", "--overwrite", "namespace", "default", "written=later"])).result());
+    within(SETTLE_TIME, || {
+        run(&mut lab.kubectl(&["label", "--overwrite", "namespace", "default", "written=later"])).result()
+    });
 
     // Not by `local up`, which would power the first control plane on again.
     let cluster = lab.prepare(Options { workers: Some(2), ..Options::default() });
@@ -37,15 +41,15 @@ fn the_cluster_outlives_its_first_control_plane() {
     eprintln!("{}", added.stderr);
     assert_eq!(added.json()["name"], "worker-2");
     let ready = ["wait", "--for=condition=Ready", "--timeout=30s", "node/worker-1", "node/worker-2"];
-    eventually(|| run(&mut lab.kubectl(&ready)).result());
+    within(SETTLE_TIME, || run(&mut lab.kubectl(&ready)).result());
 
-    run(&mut lab.cairn(&["node", "remove", FIRST])).text();
+    within(SETTLE_TIME, || Running::start(&mut lab.cairn(&["node", "remove", FIRST])).finish(SETTLE_TIME).result());
     until_status(&lab, |status| status["etcd"]["members"].as_array().unwrap().len() == 2);
     run(&mut lab.kubectl(&["get", "node", FIRST])).assert_fails(1, "NotFound");
 }
 
 fn until_status(lab: &Lab, holds: impl Fn(&Value) -> bool) {
-    eventually(|| {
+    within(SETTLE_TIME, || {
         let status = run(&mut lab.cairn(&["status"])).result()?;
         if holds(&serde_json::from_str(&status).unwrap()) { Ok(()) } else { Err(status) }
     });

@@ -122,12 +122,17 @@ pub fn read_text(path: &Path) -> String {
 
 /// Tries until `attempt` succeeds, and fails with its last error after [`STEP_TIME`].
 #[track_caller]
-pub fn eventually<T>(mut attempt: impl FnMut() -> Result<T, String>) -> T {
-    let (deadline, mut pause) = (Instant::now() + STEP_TIME, Duration::from_millis(10));
+pub fn eventually<T>(attempt: impl FnMut() -> Result<T, String>) -> T {
+    within(STEP_TIME, attempt)
+}
+
+#[track_caller]
+pub fn within<T>(limit: Duration, mut attempt: impl FnMut() -> Result<T, String>) -> T {
+    let (deadline, mut pause) = (Instant::now() + limit, Duration::from_millis(10));
     loop {
         match attempt() {
             Ok(value) => return value,
-            Err(cause) => assert!(Instant::now() < deadline, "still after {STEP_TIME:?}: {cause}"),
+            Err(cause) => assert!(Instant::now() < deadline, "still after {limit:?}: {cause}"),
         }
         thread::sleep(pause);
         pause = (pause * 2).min(Duration::from_secs(3));
