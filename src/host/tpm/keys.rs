@@ -58,16 +58,20 @@ impl Keys {
         Ok(context.context_load(self.attestation_key.clone())?.into())
     }
 
+    pub fn load_endorsement_key(&self, context: &mut Context) -> Result<KeyHandle> {
+        Ok(match &self.endorsement_key {
+            Some(saved) => context.context_load(saved.clone())?.into(),
+            None => context.tr_from_tpm_public(EK_HANDLE.try_into()?)?.into(),
+        })
+    }
+
     pub fn activate(&self, context: &mut Context, credential: &[u8], seed: &[u8]) -> Result<Zeroizing<Vec<u8>>> {
         let (credential, seed) = (credential.try_into()?, seed.try_into()?);
         let attestation_key = self.load_attestation_key(context)?;
-        let endorsement_key = match &self.endorsement_key {
-            Some(saved) => context.context_load(saved.clone())?,
-            None => context.tr_from_tpm_public(EK_HANDLE.try_into()?)?,
-        };
+        let endorsement_key = self.load_endorsement_key(context)?;
         let sessions = (Some(AuthSession::Password), Some(endorsement_session(context)?), None);
         let secret = context.execute_with_sessions(sessions, |context| {
-            context.activate_credential(attestation_key, endorsement_key.into(), credential, seed)
+            context.activate_credential(attestation_key, endorsement_key, credential, seed)
         })?;
         Ok(Zeroizing::new(secret.to_vec()))
     }
@@ -102,7 +106,7 @@ fn certificate(context: &mut Context) -> Result<Option<Vec<u8>>> {
 }
 
 /// Asks first, since the library logs a missing handle as an error.
-fn find(context: &mut Context, handle: u32) -> Result<Option<ObjectHandle>> {
+pub fn find(context: &mut Context, handle: u32) -> Result<Option<ObjectHandle>> {
     let (CapabilityData::Handles(next), _) = context.get_capability(CapabilityType::Handles, handle, 1)? else {
         bail!("the TPM did not list its handles");
     };

@@ -1,4 +1,4 @@
-//! The node's TPM: its keys, its quotes, and the agent's measurements.
+//! The node's TPM: its keys, its quotes, the sealed disk key, and the agent's measurements.
 //!
 //! Every method blocks. Each command sequence opens the TPM anew and unloads what it loaded,
 //! so nothing leaks even without a resource manager.
@@ -6,6 +6,7 @@
 mod keys;
 mod log;
 mod pcrs;
+mod seal;
 
 use std::collections::BTreeMap;
 use std::path::Path;

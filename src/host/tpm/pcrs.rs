@@ -108,7 +108,7 @@ fn read(context: &mut Context, bank: HashingAlgorithm, indices: &[u8]) -> Result
     Ok(values.value().iter().map(|value| value.to_vec()).collect())
 }
 
-fn select(bank: HashingAlgorithm, indices: &[u8]) -> Result<PcrSelectionList> {
+pub fn select(bank: HashingAlgorithm, indices: &[u8]) -> Result<PcrSelectionList> {
     let slots = indices.iter().copied().map(slot).collect::<Result<Vec<_>>>()?;
     Ok(PcrSelectionList::builder().with_selection(bank, &slots).build()?)
 }

@@ -1,10 +1,12 @@
 //! Evidence, the TPM and the channel, against real software TPMs.
 
+mod bus;
 mod certificates;
 mod channel;
 mod fixture;
 mod parsers;
 mod peers;
 mod policy;
+mod seal;
 mod tpm;
 mod verifier;

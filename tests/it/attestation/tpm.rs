@@ -1,9 +1,7 @@
 //! The node's use of its TPM, and agreement with tpm2-tools.
 
-use std::fs::{self, File};
-use std::io::{Read, Write};
-use std::sync::Arc;
-use std::sync::atomic::{AtomicUsize, Ordering};
+use std::fs;
+use std::sync::atomic::Ordering;
 
 use cairn::evidence::tpm::{AttestationKey, Quote};
 use cairn::evidence::{Challenge, Verifier};
@@ -11,8 +9,9 @@ use cairn::host::tpm::{RegisterMismatch, Tpm};
 use cairn::model::{AgentEvent, Digest, Role};
 use sha2::{Digest as _, Sha384};
 
+use super::bus::{Bus, QUOTE};
 use super::fixture::{BINDING, World, assert_refused};
-use crate::support::tpm::{Swtpm, Terminal};
+use crate::support::tpm::Swtpm;
 
 fn reopen(swtpm: &Swtpm) -> anyhow::Result<Tpm> {
     Tpm::open(&swtpm.tcti(), &swtpm.firmware_log(), &swtpm.run_dir())
@@ -123,39 +122,15 @@ fn power_cuts_cause_no_lockout() {
 #[test]
 fn a_pcr_that_moves_before_the_quote_is_read_again_a_few_times() {
     let node = World::new().node();
-    let (terminal, moves) = (Terminal::new(), Arc::new(AtomicUsize::new(2)));
-    let mut agent = File::from(terminal.master.try_clone().unwrap());
-    let mut device = node.swtpm.terminal().slave.try_clone().unwrap();
-    let moves_left = moves.clone();
-    // Passes commands on, and slips an extend of PCR 10 in ahead of a quote.
-    std::thread::spawn(move || {
-        let extend =
-            hex::decode(format!("80020000004100000182{:08x}00000009400000090000000000{:08x}000b{:064x}", 10, 1, 7));
-        let mut run = |command: &[u8]| device.write_all(command).and_then(|()| read_message(&mut device)).unwrap();
-        while let Ok(command) = read_message(&mut agent) {
-            let is_quote = command[6..10] == [0, 0, 1, 0x58];
-            if is_quote && moves_left.load(Ordering::SeqCst) > 0 {
-                moves_left.fetch_sub(1, Ordering::SeqCst);
-                assert_eq!(run(extend.as_ref().unwrap())[6..10], [0; 4]);
-            }
-            agent.write_all(&run(&command)).unwrap();
-        }
-    });
-    let tpm = Tpm::open(&terminal.tcti(), &node.swtpm.firmware_log(), &node.swtpm.run_dir()).unwrap();
+    let bus = Bus::to(&node.swtpm, QUOTE);
+    let (tpm, moves) = (&bus.tpm, &bus.moves);
+    moves.store(2, Ordering::SeqCst);
     let quoted = tpm.quote(Digest::ZERO).unwrap();
     assert_ne!(quoted.pcrs[&10], Digest::ZERO);
     assert_eq!(quoted.pcrs, node.tpm.quote(Digest::ZERO).unwrap().pcrs);
 
     moves.store(100, Ordering::SeqCst);
     assert!(tpm.quote(Digest::ZERO).is_err_and(|error| format!("{error:#}").contains("the PCRs changed")));
-}
-
-/// A TPM command or reply.
-fn read_message(from: &mut File) -> std::io::Result<Vec<u8>> {
-    let mut message = vec![0; 6];
-    from.read_exact(&mut message)?;
-    message.resize(u32::from_be_bytes(message[2..].try_into().unwrap()) as usize, 0);
-    from.read_exact(&mut message[6..]).map(|()| message)
 }
 
 #[test]

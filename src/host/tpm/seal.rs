@@ -1,0 +1,215 @@
+//! Seals a key to this TPM, this image and this configuration, before any identity.
+
+use anyhow::{Context as _, Result, anyhow, bail, ensure};
+use tss_esapi::attributes::{ObjectAttributesBuilder, SessionAttributesBuilder};
+use tss_esapi::constants::{SessionType, Tss2ResponseCode, Tss2ResponseCodeKind};
+use tss_esapi::handles::{KeyHandle, ObjectHandle, PersistentTpmHandle};
+use tss_esapi::interface_types::algorithm::{HashingAlgorithm, PublicAlgorithm};
+use tss_esapi::interface_types::dynamic_handles::Persistent;
+use tss_esapi::interface_types::ecc::EccCurve;
+use tss_esapi::interface_types::resource_handles::{Hierarchy, Provision};
+use tss_esapi::interface_types::session_handles::AuthSession;
+use tss_esapi::structures::{
+    EccPoint, KeyedHashScheme, Private, Public, PublicBuilder, PublicEccParametersBuilder, PublicKeyedHashParameters,
+    SymmetricDefinition, SymmetricDefinitionObject,
+};
+use tss_esapi::traits::Marshall;
+use tss_esapi::{Context, Error};
+
+use super::{QUOTE_ATTEMPTS, Tpm, keys, pcrs};
+use crate::model::{AgentEvent, Digest, Secret};
+
+/// In the owner's range, clear of the handles that the TCG reserves and that other software favours.
+const PARENT_HANDLE: u32 = 0x8100_ca12;
+/// The firmware, drivers, the image, what a host could add to it, and the agent's register.
+const SEALED_PCRS: [u8; 9] = [0, 2, 4, 8, 9, 11, 12, 13, AgentEvent::PCR];
+const SHA256: HashingAlgorithm = HashingAlgorithm::Sha256;
+
+const VERSION: u8 = 1;
+/// Thrice what a TPM makes of a key.
+const MAX_PRIVATE: usize = 512;
+const DAMAGED: &str = "the seal is damaged";
+
+/// What is stored. The object's type and attributes are not, so the disk cannot choose them.
+struct Sealed {
+    /// Of the parent's public area, only to tell a replaced parent from damage.
+    parent: Digest,
+    policy: Digest,
+    unique: Digest,
+    private: Private,
+}
+
+impl Tpm {
+    /// Seals `key` to the state that this boot had before its identity. Every earlier seal stops working.
+    pub fn seal(&self, key: &Secret) -> Result<Vec<u8>> {
+        self.sequence(|context| {
+            let events = self.events();
+            let policy = pristine_policy(context, events.get(..1).context("the configuration is not measured")?)?;
+            let session = self.salted_session(context, SessionType::Hmac)?;
+            let (template, unique) = (parent_template()?, Default::default());
+            let parent = with_password(context, |context| {
+                context.create_primary(Hierarchy::Owner, template, None, None, None, None)
+            })
+            .context("the TPM makes no storage key; its owner hierarchy must be on and have no password")?;
+
+            let (template, key) = (object_template(policy, unique)?, key.expose().as_slice().try_into()?);
+            let object = context.execute_with_session(Some(session), |context| {
+                context.create(parent.key_handle, template, None, Some(key), None, None)
+            })?;
+            let Public::KeyedHash { unique, .. } = object.out_public else { bail!("the TPM made another object") };
+
+            // Last, so that a failure above leaves the earlier seal working.
+            delete_parent(context)?;
+            toggle_persistence(context, parent.key_handle.into()).context("the TPM does not keep the storage key")?;
+            let (parent, unique) = (Digest::of(parent.out_public.marshall()?), Digest(unique.value().try_into()?));
+            Ok(Sealed { parent, policy, unique, private: object.out_private }.encode())
+        })
+        .context("cannot seal the disk key")
+    }
+
+    /// Anyone who can use the TPM can seal a key of their own, so the result proves nothing about its origin.
+    pub fn unseal(&self, blob: &[u8]) -> Result<Secret> {
+        self.sequence(|context| {
+            let object = Sealed::decode(blob)?.load(context)?;
+            let session = self.salted_session(context, SessionType::Policy)?;
+            for _ in 0..QUOTE_ATTEMPTS {
+                context.policy_pcr(session.try_into()?, Default::default(), pcrs::select(SHA256, &SEALED_PCRS)?)?;
+                let error = match context.execute_with_session(Some(session), |context| context.unseal(object.into())) {
+                    Ok(key) => return Secret::try_from(key.value()).context(DAMAGED),
+                    Err(error) => error,
+                };
+                match kind(error) {
+                    // Any PCR counts here, sealed to or not.
+                    Some(Tss2ResponseCodeKind::PcrChanged) => context.policy_restart(session.try_into()?)?,
+                    Some(Tss2ResponseCodeKind::PolicyFail) if self.events().len() > 1 => {
+                        bail!("the measurements changed: this boot has measured its identity")
+                    }
+                    Some(Tss2ResponseCodeKind::PolicyFail) => {
+                        bail!("the measurements changed: the firmware, the image or the configuration is another")
+                    }
+                    _ => return Err(error.into()),
+                }
+            }
+            bail!("the PCRs changed during each of {QUOTE_ATTEMPTS} attempts")
+        })
+        .context("cannot unseal the disk key")
+    }
+
+    /// Makes every copy of the seal useless. It is no error if there is none.
+    pub fn destroy_seal(&self) -> Result<()> {
+        self.sequence(delete_parent).context("cannot destroy the disk key's seal")
+    }
+
+    /// A session that encrypts the first parameter on the bus: a command's if it is an HMAC session, else a reply's.
+    fn salted_session(&self, context: &mut Context, kind: SessionType) -> Result<AuthSession> {
+        let salt_key = self.0.keys.load_endorsement_key(context)?;
+        let session = start_session(context, Some(salt_key), kind)?;
+        let (attributes, mask) = SessionAttributesBuilder::new()
+            .with_continue_session(true)
+            .with_decrypt(kind == SessionType::Hmac)
+            .with_encrypt(kind != SessionType::Hmac)
+            .build();
+        context.tr_sess_set_attributes(session, attributes, mask)?;
+        Ok(session)
+    }
+}
+
+impl Sealed {
+    fn encode(&self) -> Vec<u8> {
+        [&[VERSION][..], &self.parent.0, &self.policy.0, &self.unique.0, self.private.value()].concat()
+    }
+
+    fn decode(blob: &[u8]) -> Result<Self> {
+        let (&version, mut rest) = blob.split_first().context(DAMAGED)?;
+        ensure!(version == VERSION, "{DAMAGED}, or a newer Cairn made it: its version is {version}, not {VERSION}");
+        let mut digest = || anyhow::Ok(Digest(rest.split_off(..32).context(DAMAGED)?.try_into()?));
+        let (parent, policy, unique) = (digest()?, digest()?, digest()?);
+        ensure!(rest.len() <= MAX_PRIVATE, DAMAGED);
+        Ok(Self { parent, policy, unique, private: rest.try_into()? })
+    }
+
+    fn load(self, context: &mut Context) -> Result<KeyHandle> {
+        let gone = "the seal's parent key is gone: the seal was destroyed or replaced, or this is another TPM";
+        let parent = keys::find(context, PARENT_HANDLE)?.context(gone)?.into();
+        ensure!(Digest::of(context.read_public(parent)?.0.marshall()?) == self.parent, gone);
+        let public = object_template(self.policy, self.unique.0.as_slice().try_into()?)?;
+        with_password(context, |context| context.load(parent, self.private, public)).map_err(|error| match error {
+            // The format of the codes that blame a parameter.
+            Error::Tss2Error(Tss2ResponseCode::FormatOne(_)) => anyhow!(error).context(DAMAGED),
+            _ => error.into(),
+        })
+    }
+}
+
+/// The policy that holds while the PCRs are as now, and the agent's register holds only `events`.
+fn pristine_policy(context: &mut Context, events: &[AgentEvent]) -> Result<Digest> {
+    let mut values = pcrs::read_quoted(context)?;
+    values.insert(AgentEvent::PCR, AgentEvent::replay(events));
+    values.retain(|index, _| SEALED_PCRS.contains(index));
+    let expected = Digest::of(values.values().flat_map(|value| value.0).collect::<Vec<_>>());
+    let trial = start_session(context, None, SessionType::Trial)?.try_into()?;
+    context.policy_pcr(trial, expected.0.as_slice().try_into()?, pcrs::select(SHA256, &SEALED_PCRS)?)?;
+    Ok(Digest(context.policy_get_digest(trial)?.value().try_into()?))
+}
+
+/// A primary key derives from its template. This one's is random and then forgotten, so deleting the key is final.
+fn parent_template() -> Result<Public> {
+    let attributes = fixed_attributes()
+        .with_sensitive_data_origin(true)
+        .with_user_with_auth(true)
+        .with_restricted(true)
+        .with_decrypt(true);
+    let cipher = SymmetricDefinitionObject::AES_128_CFB;
+    let parameters = PublicEccParametersBuilder::new_restricted_decryption_key(cipher, EccCurve::NistP256).build()?;
+    let unique = EccPoint::new(Secret::random().expose().as_slice().try_into()?, Default::default());
+    Ok(PublicBuilder::new()
+        .with_public_algorithm(PublicAlgorithm::Ecc)
+        .with_name_hashing_algorithm(SHA256)
+        .with_object_attributes(attributes.build()?)
+        .with_ecc_parameters(parameters)
+        .with_ecc_unique_identifier(unique)
+        .build()?)
+}
+
+/// Without `userWithAuth`, so that only the policy opens it.
+fn object_template(policy: Digest, unique: tss_esapi::structures::Digest) -> Result<Public> {
+    Ok(Public::KeyedHash {
+        object_attributes: fixed_attributes().with_admin_with_policy(true).build()?,
+        name_hashing_algorithm: SHA256,
+        auth_policy: policy.0.as_slice().try_into()?,
+        parameters: PublicKeyedHashParameters::new(KeyedHashScheme::Null),
+        unique,
+    })
+}
+
+/// Without `noDA` each power cut counts as a wrong password.
+fn fixed_attributes() -> ObjectAttributesBuilder {
+    ObjectAttributesBuilder::new().with_fixed_tpm(true).with_fixed_parent(true).with_no_da(true)
+}
+
+fn delete_parent(context: &mut Context) -> Result<()> {
+    keys::find(context, PARENT_HANDLE)?.map_or(Ok(()), |parent| toggle_persistence(context, parent))
+}
+
+/// Stores a loaded key at our handle, or deletes the one that is stored there.
+fn toggle_persistence(context: &mut Context, key: ObjectHandle) -> Result<()> {
+    let handle = Persistent::Persistent(PersistentTpmHandle::new(PARENT_HANDLE)?);
+    with_password(context, |context| context.evict_control(Provision::Owner, key, handle))?;
+    Ok(())
+}
+
+fn start_session(context: &mut Context, salt_key: Option<KeyHandle>, kind: SessionType) -> Result<AuthSession> {
+    let session = context.start_auth_session(salt_key, None, None, kind, SymmetricDefinition::AES_128_CFB, SHA256)?;
+    session.context("the TPM started no session")
+}
+
+fn with_password<T>(context: &mut Context, command: impl FnOnce(&mut Context) -> T) -> T {
+    context.execute_with_session(Some(AuthSession::Password), command)
+}
+
+fn kind(error: Error) -> Option<Tss2ResponseCodeKind> {
+    match error {
+        Error::Tss2Error(code) => code.kind(),
+        Error::WrapperError(_) => None,
+    }
+}

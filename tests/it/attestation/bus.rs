@@ -1,0 +1,56 @@
+//! The wire between an agent and its TPM.
+
+use std::fs::File;
+use std::io::{Read, Write};
+use std::sync::atomic::{AtomicUsize, Ordering};
+use std::sync::{Arc, Mutex};
+
+use cairn::host::tpm::Tpm;
+
+use crate::support::tpm::{Swtpm, Terminal};
+
+pub const QUOTE: u32 = 0x158;
+pub const UNSEAL: u32 = 0x15e;
+
+pub struct Bus {
+    pub tpm: Tpm,
+    /// How many more times an extend of PCR 10 slips in ahead of the chosen command.
+    pub moves: Arc<AtomicUsize>,
+    /// The agent's commands and their replies.
+    pub traffic: Arc<Mutex<Vec<u8>>>,
+    _terminal: Terminal,
+}
+
+impl Bus {
+    pub fn to(swtpm: &Swtpm, chosen: u32) -> Self {
+        let (terminal, moves, traffic) =
+            (Terminal::new(), Arc::<AtomicUsize>::default(), Arc::<Mutex<Vec<u8>>>::default());
+        let mut agent = File::from(terminal.master.try_clone().unwrap());
+        let mut device = swtpm.terminal().slave.try_clone().unwrap();
+        let (moves_left, seen) = (moves.clone(), traffic.clone());
+        std::thread::spawn(move || {
+            let extend =
+                hex::decode(format!("80020000004100000182{:08x}00000009400000090000000000{:08x}000b{:064x}", 10, 1, 7));
+            let mut run = |command: &[u8]| device.write_all(command).and_then(|()| read_message(&mut device)).unwrap();
+            while let Ok(command) = read_message(&mut agent) {
+                if command[6..10] == chosen.to_be_bytes() && moves_left.load(Ordering::SeqCst) > 0 {
+                    moves_left.fetch_sub(1, Ordering::SeqCst);
+                    assert_eq!(run(extend.as_ref().unwrap())[6..10], [0; 4]);
+                }
+                let reply = run(&command);
+                seen.lock().unwrap().extend(command.iter().chain(&reply));
+                agent.write_all(&reply).unwrap();
+            }
+        });
+        let tpm = Tpm::open(&terminal.tcti(), &swtpm.firmware_log(), &swtpm.run_dir()).unwrap();
+        Self { tpm, moves, traffic, _terminal: terminal }
+    }
+}
+
+/// A TPM command or reply.
+fn read_message(from: &mut File) -> std::io::Result<Vec<u8>> {
+    let mut message = vec![0; 6];
+    from.read_exact(&mut message)?;
+    message.resize(u32::from_be_bytes(message[2..].try_into().unwrap()) as usize, 0);
+    from.read_exact(&mut message[6..]).map(|()| message)
+}
