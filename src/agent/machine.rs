@@ -14,11 +14,12 @@ use tokio::net::{TcpStream, UnixStream};
 use super::supervisor::{Conditions, Supervisor};
 use super::{Logs, blocking};
 use crate::host::cgroup::Cgroup;
+use crate::host::state_disk::Volume;
 use crate::host::tpm::Measured;
 use crate::host::{cpu, files, state_disk};
 use crate::kube::kubeadm::{Setup, Stage};
 use crate::kube::{containerd, emulation, kubelet};
-use crate::model::NodeName;
+use crate::model::{NodeName, Secret};
 
 const CONTAINERD_CONFIG: &str = "/run/cairn/containerd.toml";
 /// In the root group, each thread of the kubelet would weigh as much as all pods together.
@@ -77,7 +78,7 @@ impl Machine for Linux {
 
     async fn mount_state(&self, measured: &Measured) -> Result<()> {
         let measured = measured.clone();
-        blocking(move || state_disk::prepare(&measured)).await
+        blocking(move || state_disk::mount(&measured, &state_disk::find()?, &Secret::random(), Volume::Format)).await
     }
 
     async fn start_runtime(&self, _: &Measured, name: &NodeName) -> Result<()> {

@@ -5,6 +5,7 @@ use std::os::fd::AsRawFd;
 use std::path::PathBuf;
 
 use anyhow::{Context, Result, ensure};
+use nix::errno::Errno;
 use nix::libc;
 use zeroize::Zeroize;
 
@@ -12,6 +13,8 @@ const CONTROL: &str = "/dev/mapper/control";
 const INTERFACE_VERSION: [u32; 3] = [4, 0, 0];
 const IOCTL_TYPE: u8 = 0xfd;
 const FLAG_READ_ONLY: u32 = 1;
+/// Asks for the table instead of the status.
+const FLAG_TABLE: u32 = 1 << 4;
 /// Makes the kernel wipe its copies of a request, since a table may hold a key.
 const FLAG_SECURE_DATA: u32 = 1 << 15;
 /// Where `Request::target` begins: the size of `struct dm_ioctl`.
@@ -20,6 +23,7 @@ const HEADER_BYTES: u32 = 312;
 #[derive(Clone, Copy)]
 enum Operation {
     Create = 3,
+    Remove = 4,
     Resume = 6,
     LoadTable = 9,
     TableStatus = 12,
@@ -44,7 +48,7 @@ pub struct Mapping {
 
 impl Mapping {
     pub fn create(name: &str, target: &Target) -> Result<Self> {
-        let control = File::open(CONTROL).with_context(|| format!("cannot open {CONTROL}"))?;
+        let control = open_control()?;
         let failed = || format!("cannot set up the {} device {name}", target.kind);
 
         let mut create = Request::new(name)?;
@@ -62,16 +66,38 @@ impl Mapping {
         Ok(Self { control, name: name.into(), minor: libc::minor(create.device) })
     }
 
+    /// Removes a device, even a half-made one. It is no error if there is none, but it is if it is in use.
+    pub fn remove(name: &str) -> Result<()> {
+        match Request::new(name)?.send(&open_control()?, Operation::Remove) {
+            Err(Errno::ENXIO) => Ok(()),
+            other => other.with_context(|| format!("cannot remove the device {name}")),
+        }
+    }
+
     pub fn path(&self) -> PathBuf {
         format!("/dev/dm-{}", self.minor).into()
     }
 
     /// The target's own status line.
     pub fn status(&self) -> Result<String> {
+        self.query(0)
+    }
+
+    /// The parameters that the target really uses. Not for a target with a key, since the text is not wiped.
+    pub fn table(&self) -> Result<String> {
+        self.query(FLAG_TABLE)
+    }
+
+    fn query(&self, flags: u32) -> Result<String> {
         let mut request = Request::new(&self.name)?;
+        request.flags |= flags;
         request.send(&self.control, Operation::TableStatus).with_context(|| format!("cannot query {}", self.name))?;
         Ok(request.parameters.iter().take_while(|&&byte| byte != 0).map(|&byte| char::from(byte)).collect())
     }
+}
+
+fn open_control() -> Result<File> {
+    File::open(CONTROL).with_context(|| format!("cannot open {CONTROL}"))
 }
 
 /// `struct dm_ioctl`, followed by room for one target.
@@ -132,7 +158,7 @@ impl Request {
         // SAFETY: the kernel reads and writes at most `data_size` bytes, which is never more than the size of
         // `self`. We borrow it exclusively, and any bytes are valid for its fields.
         let result = unsafe { libc::ioctl(control.as_raw_fd(), code, std::ptr::from_mut(self)) };
-        nix::errno::Errno::result(result).map(drop)
+        Errno::result(result).map(drop)
     }
 }
 

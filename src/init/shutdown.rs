@@ -11,13 +11,13 @@ use nix::unistd::{Pid, sync};
 
 use super::say;
 use super::supervisor::{TICK, reap};
+use crate::host::state_disk::{self, MOUNT_POINT};
 
 /// Time for etcd to finish a write. With the next, it fits in the half minute that clouds allow.
 const TERM_DEADLINE: Duration = Duration::from_secs(15);
 /// Only a process that is stuck in the kernel outlasts this.
 const KILL_DEADLINE: Duration = Duration::from_secs(5);
 const EVERY_PROCESS: Pid = Pid::from_raw(-1);
-const STATE: &str = "/var";
 
 pub fn stop_machine(mode: RebootMode) -> ! {
     signal_all(Signal::SIGTERM, TERM_DEADLINE);
@@ -47,7 +47,7 @@ fn signal_all(signal: Signal, deadline: Duration) {
 fn close_state() {
     let table = fs::read_to_string("/proc/self/mounts").unwrap_or_default();
     let places: Vec<_> = table.lines().filter_map(|line| line.split(' ').nth(1)).collect();
-    if !places.contains(&STATE) {
+    if !places.contains(&MOUNT_POINT) {
         return;
     }
     // Containers' roots, under /run, are overlays that keep the state disk busy.
@@ -55,8 +55,10 @@ fn close_state() {
         let _ = umount(*place);
     }
     let none = None::<&str>;
-    let read_only = mount(none, STATE, none, MsFlags::MS_REMOUNT | MsFlags::MS_RDONLY, none);
-    if let Err(errno) = umount(STATE).or(read_only) {
+    let read_only = mount(none, MOUNT_POINT, none, MsFlags::MS_REMOUNT | MsFlags::MS_RDONLY, none);
+    if let Err(errno) = umount(MOUNT_POINT).or(read_only) {
         say(format_args!("cannot close the state disk ({errno}); its journal is replayed at the next boot"));
     }
+    // Wipes the key from the kernel. It fails only while the disk is in use, and what was written is durable by now.
+    let _ = state_disk::close();
 }

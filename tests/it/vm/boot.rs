@@ -137,7 +137,7 @@ fn assert_nothing_was_given(cluster: &Cluster) {
     assert!(!cluster.kubeconfig().exists());
 }
 
-fn edit_machine(cluster: &Cluster, edit: impl FnOnce(String) -> String) {
+pub fn edit_machine(cluster: &Cluster, edit: impl FnOnce(String) -> String) {
     let path = cluster.node_folder(&cluster.plan.nodes[0]).join("machine.args");
     fs::write(&path, edit(read_text(&path))).unwrap();
 }

@@ -3,5 +3,6 @@
 mod boot;
 mod boot_image;
 mod cluster;
+mod disk;
 mod failover;
 mod lab;
