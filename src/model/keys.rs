@@ -134,28 +134,66 @@ impl ClusterSecrets {
     }
 
     pub fn cluster_id(&self) -> ClusterId {
-        ClusterId(*self.derive("cluster id").expose())
+        ClusterId(*self.derive("cluster id", Self::EPOCH, &[]).expose())
     }
 
     /// Derived, so that the owner can certify it without asking a node for it.
     pub fn ca_key(&self) -> SigningKey {
-        SigningKey(self.derive("cluster ca"))
+        SigningKey(self.derive("cluster ca", Self::EPOCH, &[]))
     }
 
+    /// A purpose holds no NUL, and is used with only one of the two forms. `context` must be read in only one way.
     #[expect(clippy::expect_used, reason = "HKDF refuses only outputs of more than 255 blocks")]
-    fn derive(&self, purpose: &str) -> Secret {
-        let info = [b"cairn ", purpose.as_bytes(), b"\0", &Self::EPOCH.to_be_bytes()];
+    pub(super) fn derive(&self, purpose: &str, epoch: u32, context: &[u8]) -> Secret {
         let mut key = Zeroizing::new([0; 32]);
-        Hkdf::<Sha256>::new(Some(&self.salt.0), self.master.expose())
-            .expand_multi_info(&info, key.as_mut())
-            .expect("one block of output");
+        self.fill(purpose, epoch, context, key.as_mut()).expect("one block of output");
         Secret(key)
     }
+
+    /// The length is part of the derivation, so a short key is no prefix of a long one.
+    pub(super) fn derive_bytes(
+        &self,
+        purpose: &str,
+        epoch: u32,
+        context: &[u8],
+        length: u16,
+    ) -> Result<Zeroizing<Vec<u8>>, Invalid> {
+        let mut key = Zeroizing::new(vec![0; length.into()]);
+        self.fill(purpose, epoch, &[&length.to_be_bytes(), context].concat(), &mut key)?;
+        Ok(key)
+    }
+
+    fn fill(&self, purpose: &str, epoch: u32, context: &[u8], key: &mut [u8]) -> Result<(), Invalid> {
+        let info = [b"cairn ", purpose.as_bytes(), b"\0", &epoch.to_be_bytes(), context];
+        hkdf(&self.salt.0, self.master.expose(), &info, key)
+    }
+}
+
+fn hkdf(salt: &[u8], secret: &[u8], info: &[&[u8]], key: &mut [u8]) -> Result<(), Invalid> {
+    let expanded = Hkdf::<Sha256>::new(Some(salt), secret).expand_multi_info(info, key);
+    expanded.map_err(|_| Invalid(format!("no key of {} bytes can be derived", key.len())))
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn hkdf_matches_the_sha256_vectors_of_rfc_5869() {
+        let check = |salt: &[u8], secret: &[u8], info: &[u8], expected: &str| {
+            let (mut key, (head, tail)) = (vec![0; expected.len() / 2], info.split_at(info.len() / 2));
+            hkdf(salt, secret, &[head, tail], &mut key).unwrap();
+            assert_eq!(hex::encode(key), expected);
+        };
+        let run = |first: u8, last: u8| (first..=last).collect::<Vec<_>>();
+        let basic = "3cb25f25faacd57a90434f64d0362f2a2d2d0a90cf1a5a4c5db02d56ecc4c5bf34007208d5b887185865";
+        check(&run(0x00, 0x0c), &[0x0b; 22], &run(0xf0, 0xf9), basic);
+        let long = "b11e398dc80327a1c8e7f78c596a49344f012eda2d4efad8a050cc4c19afa97c59045a99cac7827271\
+                    cb41c65e590e09da3275600c2f09b8367793a9aca3db71cc30c58179ec3e87c14c01d5c1f3434f1d87";
+        check(&run(0x60, 0xaf), &run(0x00, 0x4f), &run(0xb0, 0xff), long);
+        let empty = "8da4e775a563c18f715f802a063c5a31b8a11f5c5ee1879ec3454e5f3c738d2d9d201395faa4b61a96c8";
+        check(&[], &[0x0b; 22], &[], empty);
+    }
 
     #[test]
     fn derived_keys_differ_by_purpose_and_salt() {

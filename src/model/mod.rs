@@ -2,6 +2,7 @@
 
 mod approval;
 mod components;
+mod data_keys;
 mod endpoint;
 mod identity;
 mod ids;
@@ -17,6 +18,7 @@ pub mod text;
 
 pub use approval::Approval;
 pub use components::Components;
+pub use data_keys::{DataKeyId, DataKeyLength, KeyScope};
 pub use endpoint::{Endpoint, Host};
 pub use identity::{AgentEvent, Assurance, Identity, NodeKeys, Role};
 pub use ids::{ClusterId, Digest, MachineId, NodeId, OwnerId, PublicKey, Salt, WireguardKey};

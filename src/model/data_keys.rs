@@ -1,0 +1,146 @@
+//! Keys for data: those that callers ask for, and those that wrap Kubernetes' own.
+
+use std::str::FromStr;
+
+use zeroize::Zeroizing;
+
+use super::{ClusterSecrets, Invalid, NodeId, Secret};
+
+/// Whose keys these are. The same ID gives each a different key.
+#[derive(Clone, Copy, Debug)]
+pub enum KeyScope {
+    Owner,
+    Node(NodeId),
+}
+
+/// The caller's name for a key, taken byte for byte.
+#[derive(Clone, Debug)]
+pub struct DataKeyId(String);
+
+/// In bytes.
+#[derive(Clone, Copy, Debug)]
+pub struct DataKeyLength(u16);
+
+impl ClusterSecrets {
+    pub fn data_key(
+        &self,
+        scope: KeyScope,
+        id: &DataKeyId,
+        length: DataKeyLength,
+    ) -> Result<Zeroizing<Vec<u8>>, Invalid> {
+        // The first byte fixes where the ID begins, so no ID reaches into another scope.
+        let context = match scope {
+            KeyScope::Owner => [&[0], id.0.as_bytes()].concat(),
+            KeyScope::Node(node) => [&[1], node.0.as_slice(), id.0.as_bytes()].concat(),
+        };
+        self.derive_bytes("data key", 0, &context, length.0)
+    }
+
+    /// Wraps the seeds with which API servers encrypt Secrets.
+    pub fn kms_key(&self, epoch: u32) -> Secret {
+        self.derive("kms key", epoch, &[])
+    }
+}
+
+impl DataKeyId {
+    const MAX_BYTES: usize = 256;
+
+    pub fn as_str(&self) -> &str {
+        &self.0
+    }
+}
+
+impl FromStr for DataKeyId {
+    type Err = Invalid;
+
+    fn from_str(text: &str) -> Result<Self, Invalid> {
+        if !(1..=Self::MAX_BYTES).contains(&text.len()) {
+            return Err(Invalid(format!("a key's ID has 1 to {} bytes, not {}", Self::MAX_BYTES, text.len())));
+        }
+        // A stray line end would silently give another key.
+        if text.contains(char::is_control) {
+            return Err(Invalid("a key's ID may not hold a line end or another control character".into()));
+        }
+        Ok(Self(text.into()))
+    }
+}
+
+impl DataKeyLength {
+    const MIN: u16 = 16;
+    const MAX: u16 = 1024;
+}
+
+impl TryFrom<u32> for DataKeyLength {
+    type Error = Invalid;
+
+    fn try_from(bytes: u32) -> Result<Self, Invalid> {
+        let length = u16::try_from(bytes).ok().filter(|length| (Self::MIN..=Self::MAX).contains(length));
+        let wrong = || Invalid(format!("a key's length is {} to {} bytes, not {bytes}", Self::MIN, Self::MAX));
+        length.map(Self).ok_or_else(wrong)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::model::Salt;
+
+    const NODE: NodeId = NodeId([7; 16]);
+
+    fn secrets() -> ClusterSecrets {
+        let bytes: Vec<u8> = (0..64).collect();
+        ClusterSecrets { master: bytes[..32].try_into().unwrap(), salt: Salt::try_from(&bytes[32..]).unwrap() }
+    }
+
+    fn key(scope: KeyScope, id: &str, length: u32) -> String {
+        hex::encode(secrets().data_key(scope, &id.parse().unwrap(), length.try_into().unwrap()).unwrap())
+    }
+
+    /// Stored data depends on these. They were computed with `openssl kdf`, from the table in `docs/keys.md`.
+    #[test]
+    fn derivations_never_change() {
+        let secrets = secrets();
+        let known = [
+            (secrets.cluster_id().to_string(), "2c53a364975b2af18ba8c25b15f382436832cc2e18fe43e9939354cc3bd1bf61"),
+            (
+                hex::encode(&secrets.ca_key().to_pkcs8()[16..]),
+                "60ff356315c819b5828b4a7ed426570ed7e176990fe558f1d670cf5c831dabe0",
+            ),
+            (key(KeyScope::Owner, "volume", 32), "875c768498459b2e4a2fce8664d4eca6db65f3e72d4c9ba636036896a7e15c61"),
+            (key(KeyScope::Owner, "volume", 16), "8c182ce224d97eee765a43d8e46bc277"),
+            (
+                key(KeyScope::Node(NODE), "volume", 32),
+                "b5961471d8209712a5edccf605f67853509a82fae6fd6344376a7ffd788a2556",
+            ),
+            (
+                hex::encode(secrets.kms_key(0).expose()),
+                "8bb65f005eb8e44ee7f5a0222fdc1f975fe0de1d74edeb9b7025446832366494",
+            ),
+            (
+                hex::encode(secrets.kms_key(1).expose()),
+                "4e49946e18174f1450c75f957b99dfd7b9baa2a0f5ae78bba13ffcbef626d317",
+            ),
+        ];
+        for (derived, expected) in known {
+            assert_eq!(derived, expected);
+        }
+    }
+
+    #[test]
+    fn no_id_reaches_another_scope() {
+        let node = KeyScope::Node(NodeId([b'a'; 16]));
+        assert_ne!(key(KeyScope::Owner, &"a".repeat(17), 32), key(node, "a", 32));
+        assert_ne!(key(KeyScope::Node(NODE), "a", 32), key(node, "a", 32));
+    }
+
+    #[test]
+    fn ids_and_lengths_are_bounded() {
+        for id in ["", "volume\n", &"a".repeat(257)] {
+            assert!(id.parse::<DataKeyId>().is_err(), "{id:?}");
+        }
+        for length in [0, 15, 1025, 65_536 + 32] {
+            assert!(DataKeyLength::try_from(length).is_err(), "{length}");
+        }
+        assert_eq!(key(KeyScope::Owner, &"é".repeat(128), 1024).len(), 2048);
+    }
+}
