@@ -3,6 +3,7 @@
 mod cluster;
 mod config;
 mod enrol;
+mod evidence;
 mod image;
 mod init;
 mod local;
@@ -61,6 +62,9 @@ enum Command {
     /// Build node images, and predict their measurements
     #[command(subcommand)]
     Image(image::Command),
+    /// Verify saved evidence, and replay event logs
+    #[command(subcommand)]
+    Evidence(Box<evidence::Command>),
     /// Run a cluster under QEMU on this machine
     #[command(subcommand)]
     Local(local::Command),
@@ -96,6 +100,7 @@ fn run(command: Command, context: &Context) -> Result<()> {
         Command::Vpn(arguments) => block_on(vpn::run(arguments, context)),
         Command::Config(command) => config::run(command, context),
         Command::Image(command) => image::run(command, context),
+        Command::Evidence(command) => evidence::run(*command, context),
         Command::Local(command) => local::run(command, context),
     }
 }

@@ -9,7 +9,7 @@ pub mod tpm;
 mod verdict;
 mod verifier;
 
-pub use eventlog::{Bank, Event, EventLog};
+pub use eventlog::{Bank, Banks, Comparison, Event, EventLog};
 pub use exchange::{Binding, Challenge, Evidence, Hello, Purpose};
 pub use policy::{AcceptedImage, Admission, Endorsement, EndorsementCa, Firmware, Policy};
 pub use verdict::{Pristine, Verdict};

@@ -49,6 +49,16 @@ impl<'a> Reader<'a> {
         self.array().map(u32::from_le_bytes)
     }
 
+    pub fn le64(&mut self) -> Result<u64, Refusal> {
+        self.array().map(u64::from_le_bytes)
+    }
+
+    /// Bytes after their little-endian 32-bit length.
+    pub fn le32_sized(&mut self) -> Result<&'a [u8], Refusal> {
+        let length = self.le32()?;
+        self.take(length as usize)
+    }
+
     /// A TPM2B: bytes after their big-endian 16-bit length.
     pub fn sized(&mut self) -> Result<&'a [u8], Refusal> {
         let length = self.be16()?;

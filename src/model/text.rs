@@ -49,6 +49,13 @@ pub fn printable(text: &str) -> String {
     shown
 }
 
+/// A stranger's text as one short line.
+pub fn one_line(text: &str) -> String {
+    const MAX_CHARACTERS: usize = 200;
+    let line = printable(&text.replace(['\n', '\t'], " "));
+    if line.chars().count() > MAX_CHARACTERS { format!("{line:.MAX_CHARACTERS$}...") } else { line }
+}
+
 /// Decodes exactly `N` bytes of hex in either case, with or without `0x`, `sha256:` or colons.
 pub fn parse_hex<const N: usize>(text: &str, what: &str) -> Result<[u8; N], Invalid> {
     let lower = zeroize::Zeroizing::new(text.trim().to_ascii_lowercase());

@@ -4,6 +4,7 @@
 
 #[cfg(feature = "agent")]
 mod attestation;
+mod captures;
 mod cli;
 #[cfg(feature = "agent")]
 mod cluster;

@@ -9,7 +9,8 @@ use rustls_pki_types::{CertificateDer, UnixTime};
 use webpki::{EndEntityCert, KeyUsage};
 use x509_parser::prelude::{GeneralName, X509Certificate};
 
-use super::public::{Key, PublicArea};
+use super::Key;
+use super::public::PublicArea;
 use crate::evidence::{Endorsement, Refusal, refuse};
 use crate::model::{Digest, MachineId, text};
 

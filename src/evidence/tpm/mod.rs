@@ -2,12 +2,14 @@
 
 mod credential;
 mod endorsement;
+mod key;
 mod public;
 mod quote;
 
 pub use endorsement::EndorsementKey;
+pub use key::Key;
 pub use public::AttestationKey;
-pub use quote::Quote;
+pub use quote::{AnyQuote, Quote};
 
 /// Values of TPM_ALG_ID.
 mod algorithm {

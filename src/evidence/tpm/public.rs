@@ -1,8 +1,6 @@
 //! Public areas, and what makes a key fit to attest.
 
-use ring::signature::{ECDSA_P256_SHA256_FIXED, RSA_PKCS1_2048_8192_SHA256, RsaPublicKeyComponents, UnparsedPublicKey};
-
-use super::algorithm;
+use super::{Key, algorithm};
 use crate::evidence::reader::Reader;
 use crate::evidence::{Refusal, refuse};
 use crate::model::Digest;
@@ -34,11 +32,6 @@ pub(super) struct PublicArea {
     attributes: u32,
 }
 
-pub(super) enum Key {
-    Rsa { modulus: Vec<u8>, exponent: u32 },
-    P256 { point: Vec<u8> },
-}
-
 impl AttestationKey {
     pub fn parse(public_area: &[u8]) -> Result<Self, Refusal> {
         let PublicArea { key, attributes } = PublicArea::parse(public_area, "the attestation key")?;
@@ -56,27 +49,11 @@ impl AttestationKey {
     pub(super) fn name(&self) -> &[u8] {
         &self.name
     }
+}
 
-    /// Checks a TPMT_SIGNATURE.
-    pub(super) fn check_signature(&self, message: &[u8], signature: &[u8]) -> Result<(), Refusal> {
-        let mut reader = Reader::new(signature, "the quote's signature");
-        let checked = match (&self.key, reader.be16()?, reader.be16()?) {
-            (Key::P256 { point }, algorithm::ECDSA, algorithm::SHA256) => {
-                let pair = [p256_number(&mut reader)?, p256_number(&mut reader)?].concat();
-                UnparsedPublicKey::new(&ECDSA_P256_SHA256_FIXED, point).verify(message, &pair)
-            }
-            (Key::Rsa { modulus, exponent }, algorithm::RSASSA, algorithm::SHA256) => {
-                let e: Vec<u8> = exponent.to_be_bytes().into_iter().skip_while(|byte| *byte == 0).collect();
-                let key = RsaPublicKeyComponents { n: modulus, e: &e };
-                key.verify(&RSA_PKCS1_2048_8192_SHA256, message, reader.sized()?)
-            }
-            (_, scheme, hash) => refuse!(
-                "the quote is signed with scheme {scheme:#06x} and hash {hash:#06x}, \
-                 not with its key's ECDSA or RSASSA and SHA-256"
-            ),
-        };
-        reader.finish()?;
-        checked.map_err(|_| Refusal("the quote's signature is not the attestation key's".into()))
+impl AsRef<Key> for AttestationKey {
+    fn as_ref(&self) -> &Key {
+        &self.key
     }
 }
 
@@ -117,7 +94,7 @@ fn skip_scheme(reader: &mut Reader) -> Result<(), Refusal> {
 }
 
 /// Some TPMs drop leading zeros.
-fn p256_number(reader: &mut Reader) -> Result<Vec<u8>, Refusal> {
+pub(super) fn p256_number(reader: &mut Reader) -> Result<Vec<u8>, Refusal> {
     let number = reader.sized()?;
     let Some(zeros) = P256_BYTES.checked_sub(number.len()) else {
         refuse!("a P-256 number in the evidence has {} bytes", number.len());

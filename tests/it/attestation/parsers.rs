@@ -4,11 +4,9 @@ use std::time::SystemTime;
 
 use cairn::evidence::{Bank, EventLog, Evidence, Hello, Verifier};
 use cairn::model::Digest;
-use proptest::prelude::*;
-use proptest::sample::Index;
-use proptest::test_runner::{Config, RngSeed, TestRunner};
 
 use super::fixture::{BINDING, World};
+use crate::support::damage::for_any_damage;
 use crate::support::tpm::{Image, firmware_log};
 
 #[test]
@@ -25,23 +23,6 @@ fn padding_and_informative_records_are_not_extended() {
         let padded = [&log.concat(), padding].concat();
         assert_eq!(EventLog::parse(&padded).unwrap().replay(Bank::Sha256), [(0, expected.0.to_vec())].into());
     }
-}
-
-/// A few overwritten bytes, and perhaps a cut.
-type Damage = (Vec<(Index, u8)>, Option<Index>);
-
-fn for_any_damage(cases: u32, check: impl Fn(Index, &dyn Fn(&mut Vec<u8>))) {
-    let byte = prop_oneof![Just(0), Just(0xff), any::<u8>()];
-    let damage = (prop::collection::vec((any::<Index>(), byte), 1..4), prop::option::weighted(0.2, any::<Index>()));
-    let config = Config { cases, rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..Config::default() };
-    let test = |(field, (writes, cut)): (Index, Damage)| {
-        check(field, &|bytes| {
-            writes.iter().for_each(|(at, byte)| *at.get_mut(bytes) = *byte);
-            cut.iter().for_each(|at| bytes.truncate(at.index(bytes.len())));
-        });
-        Ok(())
-    };
-    TestRunner::new(config).run(&(any::<Index>(), damage), test).unwrap();
 }
 
 #[test]

@@ -4,6 +4,7 @@
 
 #[cfg(feature = "agent")]
 pub mod cluster;
+pub mod damage;
 #[cfg(feature = "agent")]
 pub mod dhcp;
 pub mod netns;

@@ -1,0 +1,33 @@
+//! The files and values that `cairn evidence` is given.
+
+use std::path::Path;
+use std::str::FromStr;
+
+use anyhow::{Context as _, Result};
+
+use crate::host::files;
+use crate::model::Invalid;
+
+/// A CCEL comes with its whole buffer, of a MiB or so.
+const MAX_FILE_BYTES: usize = 4 * 1024 * 1024;
+
+/// Bytes of any length, written in hex.
+#[derive(Clone)]
+pub struct HexBytes(pub Vec<u8>);
+
+impl FromStr for HexBytes {
+    type Err = Invalid;
+
+    fn from_str(text: &str) -> Result<Self, Invalid> {
+        let digits = text.trim().trim_start_matches("0x");
+        hex::decode(digits).map(Self).map_err(|_| Invalid("give two hexadecimal digits for each byte".into()))
+    }
+}
+
+pub fn bytes(path: &Path) -> Result<Vec<u8>> {
+    Ok(files::read(path, MAX_FILE_BYTES).map_err(|error| Invalid(format!("{error:#}")))?)
+}
+
+pub fn parsed<T>(path: &Path, parse: impl FnOnce(&[u8]) -> Result<T, Invalid>) -> Result<T> {
+    parse(&bytes(path)?).with_context(|| path.display().to_string())
+}

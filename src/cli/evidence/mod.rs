@@ -1,0 +1,51 @@
+//! `cairn evidence`: verifies saved evidence. It needs no workspace and no network.
+
+mod eventlog;
+mod input;
+mod quote;
+
+use std::collections::BTreeMap;
+
+use anyhow::Result;
+use clap::Subcommand;
+use serde_json::Value;
+
+use super::Context;
+use crate::evidence::Banks;
+use crate::model::text;
+
+#[derive(Subcommand)]
+pub enum Command {
+    /// List and replay a TPM's firmware log, or a TDX guest's CCEL
+    Eventlog(eventlog::Arguments),
+    /// Verify a TPM quote with a key that you trust
+    Quote(quote::Arguments),
+}
+
+pub fn run(command: Command, context: &Context) -> Result<()> {
+    let verified = match command {
+        Command::Eventlog(arguments) => return eventlog::run(&arguments, context),
+        Command::Quote(arguments) => quote::run(&arguments, context)?,
+    };
+    context.output.result(&verified, lines("", &verified))
+}
+
+/// One `name.name: value` line for each leaf, in the order of the names, with numbered ones by number.
+fn lines(path: &str, value: &Value) -> String {
+    match value {
+        Value::Null => String::new(),
+        Value::Object(fields) => {
+            let mut fields: Vec<_> = fields.iter().collect();
+            fields.sort_by_key(|(name, _)| name.parse::<u32>().ok());
+            let dot = if path.is_empty() { "" } else { "." };
+            fields.into_iter().map(|(name, value)| lines(&format!("{path}{dot}{name}"), value)).collect()
+        }
+        Value::String(string) => format!("{}: {}\n", text::one_line(path), string.replace('\n', " ")),
+        other => format!("{}: {other}\n", text::one_line(path)),
+    }
+}
+
+fn hex_banks(banks: &Banks) -> BTreeMap<&'static str, BTreeMap<u32, String>> {
+    let in_hex = |pcrs: &BTreeMap<u32, Vec<u8>>| pcrs.iter().map(|(pcr, value)| (*pcr, hex::encode(value))).collect();
+    banks.iter().map(|(bank, pcrs)| (bank.name(), in_hex(pcrs))).collect()
+}

@@ -1,0 +1,110 @@
+//! Finds the captures, and runs `cairn evidence` on them.
+
+use std::fmt::Debug;
+use std::io::Write;
+use std::path::{Path, PathBuf};
+use std::process::{Command, Output};
+use std::{env, fs, io, thread};
+
+use cairn::evidence::Refusal;
+use serde_json::Value;
+use tempfile::TempDir;
+
+/// A folder with an `expected.json`.
+#[derive(Debug)]
+pub struct Case {
+    pub folder: PathBuf,
+    /// What a separate implementation found.
+    pub expected: Value,
+}
+
+impl Case {
+    /// The cases that have this file: at least one, unless the test is skipped.
+    pub fn with(file: &str) -> Vec<Self> {
+        let Some(root) = root() else { return Vec::new() };
+        let entries = |folder: &Path| fs::read_dir(folder).into_iter().flatten().map(|entry| entry.unwrap().path());
+        let mut folders: Vec<_> = entries(&root).flat_map(|kind| entries(&kind).collect::<Vec<_>>()).collect();
+        folders.retain(|folder| folder.join(file).exists());
+        folders.sort();
+        assert!(!folders.is_empty(), "no case in {root:?} has {file}");
+        folders.into_iter().map(Self::open).collect()
+    }
+
+    pub fn named(name: &str) -> Option<Self> {
+        Some(Self::open(root()?.join(name)))
+    }
+
+    fn open(folder: PathBuf) -> Self {
+        let expected: Value = serde_json::from_slice(&fs::read(folder.join("expected.json")).unwrap()).unwrap();
+        Self { folder, expected: expected["from_independent_check"].clone() }
+    }
+
+    pub fn read(&self, file: &str) -> Vec<u8> {
+        fs::read(self.folder.join(file)).unwrap()
+    }
+
+    pub fn json(&self, file: &str) -> Value {
+        serde_json::from_slice(&self.read(file)).unwrap()
+    }
+
+    pub fn run(&self, line: &str) -> Output {
+        evidence(&self.folder, line)
+    }
+
+    /// Runs a line in which `GIVEN` names a file with these bytes.
+    pub fn run_with(&self, line: &str, given: impl AsRef<[u8]>) -> Output {
+        let folder = TempDir::new().unwrap();
+        let path = folder.path().join("given");
+        fs::write(&path, given).unwrap();
+        self.run(&line.replace("GIVEN", path.to_str().unwrap()))
+    }
+}
+
+fn root() -> Option<PathBuf> {
+    let root = env::var_os("CAIRN_EVIDENCE").filter(|root| !root.is_empty());
+    if root.is_none() {
+        // The harness hides what `eprintln!` prints in a test that passes.
+        let test = thread::current().name().unwrap_or_default().to_owned();
+        let _ = writeln!(io::stderr(), "SKIPPED {test}: CAIRN_EVIDENCE does not name the folder of captures");
+    }
+    root.map(PathBuf::from)
+}
+
+pub fn evidence(folder: &Path, line: &str) -> Output {
+    let mut command = Command::new(env!("CARGO_BIN_EXE_cairn"));
+    command.current_dir(folder).arg("evidence").args(line.split(' ')).output().unwrap()
+}
+
+/// The JSON of a command that succeeded.
+#[track_caller]
+pub fn accepted(output: Output) -> Value {
+    assert!(output.status.success(), "{}", String::from_utf8_lossy(&output.stderr));
+    serde_json::from_slice(&output.stdout).unwrap()
+}
+
+#[track_caller]
+pub fn assert_exit(output: Output, status: i32, cause: &str) {
+    let error = String::from_utf8_lossy(&output.stderr);
+    assert!(output.status.code() == Some(status) && error.contains(cause), "not {cause:?}: {} {error}", output.status);
+    assert!(output.stdout.is_empty());
+}
+
+#[track_caller]
+pub fn assert_refusal<T>(outcome: Result<T, Refusal>, cause: &str) {
+    let refusal = outcome.map(drop).expect_err(cause);
+    assert!(refusal.0.contains(cause), "not {cause:?}: {refusal}");
+}
+
+/// Each of these fields is expected, and has the expected value.
+#[track_caller]
+pub fn assert_fields(got: &Value, expected: &Value, fields: &str, case: impl Debug) {
+    for field in fields.split(' ') {
+        assert_eq!(Some(&got[field]), expected.get(field), "{field} of {case:?}");
+    }
+}
+
+pub fn flipped(bytes: &[u8], at: usize) -> Vec<u8> {
+    let mut bytes = bytes.to_vec();
+    bytes[at] ^= 1;
+    bytes
+}
