@@ -42,7 +42,7 @@ pub fn format(device: &Path) -> Result<()> {
     Ok(())
 }
 
-/// The kernel replays the journal. e2fsck is never run: it reads unused blocks, and would "repair" what a host damaged.
+/// The kernel replays the journal. e2fsck is never run: it may read unused blocks, and would "repair" what a host damaged.
 pub fn mount(device: &Path) -> Result<()> {
     nix::mount::mount(Some(device), MOUNT_POINT, Some("ext4"), MsFlags::MS_NOATIME, Some(MOUNT_OPTIONS))
         .context("its file system is damaged or cut short; attach a good copy of the disk, or reset the node")
