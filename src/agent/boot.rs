@@ -1,32 +1,46 @@
-//! From the agent's start to a node that serves evidence, and on to membership.
+//! From the agent's start to a node that serves evidence.
 
-use std::convert::Infallible;
 use std::net::Ipv4Addr;
 use std::sync::{Arc, OnceLock};
+use std::time::Duration;
 
 use anyhow::{Context, Result, bail};
 use futures::FutureExt;
+use prost::Message;
 use tokio::sync::watch;
 
-use super::joining::{self, Invitation};
+use super::joining::Invitation;
 use super::saved::Saved;
-use super::status::{State, Status};
+use super::status::Status;
 use super::ticket::Ticket;
-use super::{Agent, Environment, Image, Logs, Machine, blocking, filled, member, rpc};
-use crate::channel::{self, Attester, Server};
+use super::{Agent, Environment, Exit, Image, Logs, Machine, Next, blocking, filled, life, rpc};
+use crate::channel::{self, Attester, Deed, Server, api};
 use crate::host::net::firewall::Firewall;
 use crate::host::net::{mesh, underlay};
 use crate::host::tpm::Tpm;
+use crate::kube::Paths;
 use crate::model::{AgentEvent, Components, NodeConfig, ports};
 use crate::platform;
 
 const ETCD_VERSION_KEY: &str = "CAIRN_ETCD_VERSION=";
+/// For the reply to the call that ends an agent. The caller copes if it is lost.
+const LAST_REPLY: Duration = Duration::from_millis(250);
 
-/// Runs the agent. It returns only an error that calls for a fresh start, and can be run again in the same boot.
-pub async fn run(environment: Environment, machine: Arc<dyn Machine>, logs: Logs) -> Result<Infallible> {
-    let agent = Arc::new(start(environment, machine, logs).await?);
+/// Runs the agent until the machine is to stop. After an error it can be run again in the same boot.
+pub async fn run(environment: Environment, machine: Arc<dyn Machine>, logs: Logs) -> Result<Exit> {
+    let mut tpm = None;
+    loop {
+        let agent = Arc::new(start(environment.clone(), machine.clone(), logs.clone(), tpm).await?);
+        match serve(&agent).await? {
+            Next::Exit(exit) => return Ok(exit),
+            Next::Unlocked => tpm = Some(agent.tpm.clone()),
+        }
+    }
+}
+
+async fn serve(agent: &Arc<Agent>) -> Result<Next> {
     let listener = channel::listen((Ipv4Addr::UNSPECIFIED, ports::AGENT).into())?;
-    let routes = rpc::routes(&agent)?;
+    let routes = rpc::routes(agent)?;
     let resolv_conf = agent.saved.resolv_conf();
     let show_address = async {
         let mut changes = agent.underlay.subscribe();
@@ -34,22 +48,31 @@ pub async fn run(environment: Environment, machine: Arc<dyn Machine>, logs: Logs
             agent.status.set_address(changes.borrow().as_ref().map(|underlay| underlay.address.addr()));
         }
     };
+    let end = async {
+        filled(&agent.next).await;
+        tokio::time::sleep(LAST_REPLY).await;
+        // No connection that saw a pristine node may outlast the next agent's extend.
+        let _paused = agent.server.pause_attested(None).await;
+        filled(&agent.next).await
+    };
     tokio::select! {
+        next = end => Ok(next),
         Err(error) = underlay::run(agent.config.network.clone(), &resolv_conf, &agent.underlay).boxed() => Err(error),
-        Err(error) = live(&agent).boxed() => Err(error),
+        Err(error) = life::live(agent).boxed() => Err(error),
         _ = futures::future::join(agent.server.serve(listener, routes), show_address) => bail!("the server stopped"),
     }
 }
 
-async fn start(environment: Environment, machine: Arc<dyn Machine>, logs: Logs) -> Result<Agent> {
+async fn start(environment: Environment, machine: Arc<dyn Machine>, logs: Logs, tpm: Option<Tpm>) -> Result<Agent> {
     let status = Status::new();
     let image = read_image(&environment)?;
     let saved = Saved::under(&environment.root)?;
-    let (tcti, firmware_log, folder) = (environment.tcti.clone(), environment.firmware_log.clone(), saved.folder());
-    let opening = blocking(move || Tpm::open(&tcti, &firmware_log, &folder));
+    let (tcti, firmware_log) = (environment.tcti.clone(), environment.firmware_log.clone());
+    let folder = saved.folder.0.clone();
+    let opening = blocking(move || tpm.map_or_else(|| Tpm::open(&tcti, &firmware_log, &folder), Ok));
     // Before any link is up. A restarted agent leaves the rules of the earlier one.
     let closing = async {
-        if saved.ticket()?.is_some() {
+        if saved.folder.ticket()?.is_some() {
             return Ok(());
         }
         Firewall { mesh_link: mesh::LINK.into(), ranges: None, kubernetes_api: false, node_ports: false }.apply().await
@@ -71,14 +94,30 @@ async fn start(environment: Environment, machine: Arc<dyn Machine>, logs: Logs) 
         }
     };
 
-    let keys = saved.keys()?;
+    let (keys, deed, returning) = match saved.unlocked()? {
+        None => (saved.new_keys()?, None, None),
+        // Before anything is served, so that a member's keys never appear in a pristine node's evidence.
+        Some(unlocked) => {
+            let deed = Deed::read(api::Deed::decode(unlocked.deed.as_slice())?, config.owner_key)?;
+            let (tpm, identity) = (tpm.clone(), deed.identity);
+            (unlocked.keys, Some(deed), Some(blocking(move || tpm.measure_identity(identity)).await?))
+        }
+    };
     let attester = Attester::new(tpm.clone(), keys.identity.clone(), keys.wireguard.wireguard_key());
-    let ticket = saved.ticket()?.map(|message| Ticket::check(message, config.owner_key, &keys)).transpose()?;
+    let ticket = saved.folder.ticket()?.map(|message| Ticket::check(message, config.owner_key, &keys)).transpose()?;
     let agent = Agent {
         server: Server::new(attester.clone(), config.owner_key)?,
         invitation: watch::Sender::new(config.join.clone().map(|cluster| Invitation { cluster, approval: None })),
         underlay: watch::Sender::default(),
         claim: watch::Sender::default(),
+        paths: Paths::under(&environment.root),
+        boot: saved.boot()?,
+        header: OnceLock::new(),
+        deed: watch::Sender::new(deed),
+        disk_turn: Default::default(),
+        hints: watch::Sender::default(),
+        next: watch::Sender::default(),
+        returning,
         member: OnceLock::new(),
         control_plane: OnceLock::new(),
         environment,
@@ -97,38 +136,6 @@ async fn start(environment: Environment, machine: Arc<dyn Machine>, logs: Logs) 
         agent.claim(ticket, None);
     }
     Ok(agent)
-}
-
-async fn live(agent: &Arc<Agent>) -> Result<Infallible> {
-    filled(&agent.underlay).await;
-    if agent.claimed().is_none() {
-        if !agent.status.step("looking at the state disk", || agent.machine.is_disk_blank()).await {
-            agent.status.set_state(State::Locked);
-            agent.status.fail(super::status::LOCKED);
-            return std::future::pending().await;
-        }
-        agent.status.set_state(State::Pristine);
-    }
-    // If Init comes first, this drops the Join with its connection.
-    let claim = tokio::select! {
-        biased;
-        claim = filled(&agent.claim) => claim,
-        ticket = joining::obtain_ticket(agent) => agent.claim(ticket, None),
-    };
-
-    agent.status.set_state(State::Joining);
-    agent.status.progress("measuring the node's identity");
-    // First, so that an agent that dies during the extend still knows who it was becoming.
-    agent.saved.save_ticket(&claim.ticket.message)?;
-    let paused = agent.server.pause_attested(claim.connection).await;
-    let (tpm, identity) = (agent.tpm.clone(), claim.ticket.identity());
-    let measured = blocking(move || tpm.measure_identity(identity)).await?;
-    agent.server.set_credentials(claim.ticket.credentials.clone());
-    drop(paused);
-
-    member::bring_up(agent, &claim.ticket, &measured).await?;
-    agent.status.set_state(State::Member);
-    std::future::pending().await
 }
 
 fn read_configuration(environment: &Environment) -> Result<Vec<u8>> {

@@ -39,9 +39,11 @@ pub async fn first_ticket(agent: &Arc<Agent>, issuer: &Issuer) -> Result<Ticket>
             image: verdict.image().name.clone(),
             components: agent.image.kubernetes.reference(),
             status: NodeStatus { address: underlay.address.addr().into(), api_ready: false },
+            boot: None,
         }),
     };
     let kubelet_key = kubelet::parse_public_key(&agent.keys.kubelet.public()?)?;
-    let message = issuer.issue(&record, &verdict.keys().identity, &kubelet_key, vec![(&record).into()])?;
+    let (key, lifetime) = (verdict.keys().identity, agent.environment.timing.certificate);
+    let message = issuer.issue(&record, &key, &kubelet_key, vec![(&record).into()], lifetime)?;
     Ticket::check(message, agent.config.owner_key, &agent.keys)
 }

@@ -3,11 +3,10 @@
 use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
-use tokio::time::{sleep, timeout};
-use tonic::Code;
+use tokio::time::sleep;
 
 use super::ticket::Ticket;
-use super::{Agent, filled};
+use super::{Agent, calling, filled};
 use crate::channel::api::{self, registry_client::RegistryClient};
 use crate::channel::{self, Unreachable};
 use crate::model::{Approval, Endpoint, JoinConfig, Role};
@@ -72,14 +71,7 @@ async fn ask(agent: &Agent, invitation: &Invitation, endpoint: &Endpoint) -> Res
         approval: invitation.approval.as_ref().map(Into::into),
     };
     let mut client = RegistryClient::new(channel::dial_join(endpoint, &agent.attester, owner, cluster).await?);
-    let response = match timeout(CALL_LIMIT, client.join(request)).await {
-        Ok(Ok(response)) => response.into_inner(),
-        Ok(Err(status)) if api::is_transient(&status) || status.code() == Code::Internal => {
-            return Err(Unreachable(api::explain(&status)).into());
-        }
-        Ok(Err(status)) => anyhow::bail!(api::explain(&status)),
-        Err(_) => return Err(Unreachable(format!("{endpoint} does not answer")).into()),
-    };
+    let response = calling::reply(CALL_LIMIT, client.join(request)).await?;
     let Some(message) = response.ticket else { return Ok(None) };
     let ticket = Ticket::check(message, owner, &agent.keys).context("the ticket is not valid")?;
     let role = invitation.approval.as_ref().map_or(Role::Worker, |approval| approval.role);

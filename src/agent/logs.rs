@@ -8,6 +8,7 @@ use tokio::io::{AsyncRead, AsyncReadExt};
 use tracing::Level;
 use tracing_subscriber::filter::Targets;
 use tracing_subscriber::prelude::*;
+use tracing_subscriber::{Layer, Registry};
 
 const BYTES_PER_SERVICE: usize = 256 << 10;
 
@@ -18,13 +19,18 @@ impl Logs {
     /// Sends this process's own log to the service `agent`.
     pub fn install() -> Self {
         let logs = Self::default();
-        let writer = logs.clone();
+        // Where the program has a subscriber already, that one stays.
+        let _ = tracing_subscriber::registry().with(logs.layer()).try_init();
+        logs
+    }
+
+    /// For a program that sets up its own subscriber.
+    pub fn layer(&self) -> impl Layer<Registry> + use<> {
+        let writer = self.clone();
         // Libraries stay out: at some levels they print requests, and those hold secrets.
         let own = Targets::new().with_target("cairn", Level::INFO);
         let layer = tracing_subscriber::fmt::layer().with_target(false).with_writer(move || AgentLog(writer.clone()));
-        // Where the program has a subscriber already, that one stays.
-        let _ = tracing_subscriber::registry().with(layer.with_filter(own)).try_init();
-        logs
+        layer.with_filter(own)
     }
 
     pub fn append(&self, service: &'static str, bytes: &[u8]) {

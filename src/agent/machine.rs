@@ -6,6 +6,7 @@ use std::io::{Read, Seek, SeekFrom};
 use std::net::Ipv4Addr;
 use std::path::{Path, PathBuf};
 use std::pin::Pin;
+use std::time::SystemTime;
 
 use anyhow::{Context, Result};
 use tokio::io::{AsyncRead, empty};
@@ -36,11 +37,14 @@ pub type Archive = Pin<Box<dyn AsyncRead + Send>>;
 /// Every method can be repeated. Those that mount or run anything take the proof that the identity is measured.
 #[tonic::async_trait]
 pub trait Machine: Send + Sync {
-    async fn is_disk_blank(&self) -> Result<bool>;
-    async fn mount_state(&self, measured: &Measured) -> Result<()>;
+    async fn state_disk(&self) -> Result<PathBuf>;
+    async fn mount_state(&self, measured: &Measured, key: &Secret, volume: Volume) -> Result<()>;
+    async fn set_clock(&self, time: SystemTime) -> Result<()>;
     async fn start_runtime(&self, measured: &Measured, name: &NodeName) -> Result<()>;
     async fn kubeadm(&self, measured: &Measured, setup: &Setup<'_>, stage: Stage) -> Result<()>;
     async fn start_kubelet(&self, measured: &Measured, setup: &Setup<'_>) -> Result<()>;
+    /// Does nothing unless it was started.
+    async fn restart_kubelet(&self) -> Result<()>;
     async fn import_image(&self, archive: Archive) -> Result<()>;
     /// The end of each system pod's log, by the pod's name.
     async fn pod_logs(&self) -> Result<BTreeMap<String, String>>;
@@ -72,13 +76,18 @@ impl Linux {
 
 #[tonic::async_trait]
 impl Machine for Linux {
-    async fn is_disk_blank(&self) -> Result<bool> {
-        blocking(state_disk::is_blank).await
+    async fn state_disk(&self) -> Result<PathBuf> {
+        blocking(state_disk::find).await
     }
 
-    async fn mount_state(&self, measured: &Measured) -> Result<()> {
-        let measured = measured.clone();
-        blocking(move || state_disk::mount(&measured, &state_disk::find()?, &Secret::random(), Volume::Format)).await
+    async fn mount_state(&self, measured: &Measured, key: &Secret, volume: Volume) -> Result<()> {
+        let (measured, key) = (measured.clone(), key.clone());
+        blocking(move || state_disk::mount(&measured, &state_disk::find()?, &key, volume)).await
+    }
+
+    async fn set_clock(&self, time: SystemTime) -> Result<()> {
+        let time = time.duration_since(SystemTime::UNIX_EPOCH)?.into();
+        nix::time::ClockId::CLOCK_REALTIME.set_time(time).context("cannot set the clock")
     }
 
     async fn start_runtime(&self, _: &Measured, name: &NodeName) -> Result<()> {
@@ -102,6 +111,11 @@ impl Machine for Linux {
         fs::create_dir_all(setup.paths.manifests())?;
         let listens = || async { TcpStream::connect((Ipv4Addr::LOCALHOST, kubelet::HEALTH_PORT)).await.is_ok() };
         self.supervisor.start("kubelet", kubelet::arguments(setup.paths, setup.record, setup.emulated), listens).await
+    }
+
+    async fn restart_kubelet(&self) -> Result<()> {
+        self.supervisor.restart("kubelet");
+        Ok(())
     }
 
     async fn import_image(&self, archive: Archive) -> Result<()> {

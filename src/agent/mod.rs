@@ -1,20 +1,27 @@
 //! The node: its lifecycle, supervised tasks and RPC services.
 //!
-//! [`boot`] leads to a pristine node that serves evidence. [`founding`] or [`joining`] gets it a [`ticket`], and
-//! [`member`] takes it from there.
+//! [`boot`] leads to a node that serves evidence. In its first [`life`], [`founding`] or [`joining`] gets it a
+//! [`ticket`]. In later ones, [`unlocking`] opens the [`disk`] that has it. [`member`] takes it from there.
 
 mod boot;
+mod calling;
 mod control_plane;
+mod disk;
+mod folder;
 mod founding;
+mod header;
 mod joining;
+mod life;
 mod logs;
 mod machine;
 mod member;
 mod rpc;
 mod saved;
 mod status;
+mod stored;
 mod supervisor;
 mod ticket;
+mod unlocking;
 
 use std::path::PathBuf;
 use std::process::ExitCode;
@@ -22,23 +29,24 @@ use std::sync::{Arc, OnceLock};
 
 use anyhow::{Context, Result};
 use clap::Parser;
-use tokio::sync::watch;
+use tokio::sync::{Mutex, watch};
 use wireguard_control::Backend;
 
-use crate::channel::{Attester, ConnectionId, Server};
+use crate::channel::{Attester, ConnectionId, Deed, Server};
 use crate::host::net::underlay::Underlay;
-use crate::host::tpm::{RegisterMismatch, Tpm};
+use crate::host::tpm::{Measured, RegisterMismatch, Tpm};
 use crate::host::{button, cpu, power};
-use crate::kube::emulation;
-use crate::model::{Components, NodeConfig, NodeName};
+use crate::kube::{Paths, emulation};
+use crate::model::{BootId, Components, Endpoint, NodeConfig, NodeName};
 use crate::registry::Timing;
 pub use boot::run;
 pub use logs::Logs;
 pub use machine::{Archive, Machine};
-use status::Status;
+use status::{State, Status};
 use ticket::Ticket;
 
 /// Where the agent finds its surroundings.
+#[derive(Clone)]
 pub struct Environment {
     /// What `/etc`, `/run`, `/sys` and `/usr` are under.
     pub root: PathBuf,
@@ -46,6 +54,21 @@ pub struct Environment {
     pub firmware_log: PathBuf,
     pub wireguard: Backend,
     pub timing: Timing,
+}
+
+/// What the agent wants of the machine.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Exit {
+    PowerOff,
+    Reboot,
+}
+
+/// Why one [`Agent`] ends.
+#[derive(Clone, Copy)]
+enum Next {
+    /// Another follows, with the keys that the disk held.
+    Unlocked,
+    Exit(Exit),
 }
 
 /// Cairn's node agent. It belongs in a node image, where it is also PID 1.
@@ -86,14 +109,16 @@ async fn run_in_image() -> Result<u8> {
             std::future::pending::<()>().await;
         }
     };
-    tokio::select! {
-        Err(error) = run(environment, machine.clone(), logs) => Err(error),
-        () = pressed => {
-            status::console("shutting down");
-            machine.stop().await;
-            Ok(power::EXIT_POWER_OFF)
-        }
-    }
+    let exit = tokio::select! {
+        exit = run(environment, machine.clone(), logs) => exit?,
+        () = pressed => Exit::PowerOff,
+    };
+    status::console("shutting down");
+    machine.stop().await;
+    Ok(match exit {
+        Exit::PowerOff => power::EXIT_POWER_OFF,
+        Exit::Reboot => power::EXIT_REBOOT,
+    })
 }
 
 /// What the agent's tasks share, from the moment that the configuration is measured.
@@ -104,8 +129,21 @@ struct Agent {
     status: Status,
     image: Image,
     config: NodeConfig,
+    paths: Paths,
     saved: saved::Saved,
+    boot: BootId,
     keys: saved::Keys,
+    /// The identity of a node that has been unlocked.
+    returning: Option<Measured>,
+    /// What a locked node found on its disk.
+    header: OnceLock<header::Header>,
+    /// Whose disk this is, or is to be.
+    deed: watch::Sender<Option<Deed>>,
+    /// Held to write the header or the seal.
+    disk_turn: Mutex<()>,
+    /// Where others have said that control planes are.
+    hints: watch::Sender<Vec<Endpoint>>,
+    next: watch::Sender<Option<Next>>,
     tpm: Tpm,
     attester: Attester,
     server: Server,
@@ -134,12 +172,29 @@ impl Agent {
     /// Takes this ticket, unless the node has one. Returns the one that holds.
     fn claim(&self, ticket: Ticket, connection: Option<ConnectionId>) -> Arc<Claim> {
         let mut claim = Arc::new(Claim { ticket, connection });
-        self.claim.send_modify(|held| claim = held.get_or_insert(claim.clone()).clone());
+        self.claim.send_modify(|held| match held {
+            Some(held) => claim = held.clone(),
+            None => {
+                self.deed.send_replace(Some(claim.ticket.deed.clone()));
+                *held = Some(claim.clone());
+            }
+        });
         claim
+    }
+
+    /// The first reason stands, unless a later one stops the machine.
+    fn end(&self, next: Next) {
+        self.next.send_modify(|held| *held = held.filter(|held| matches!(held, Next::Exit(_))).or(Some(next)));
     }
 
     fn claimed(&self) -> Option<Arc<Claim>> {
         self.claim.borrow().clone()
+    }
+
+    /// Enters a state that only others can end, once they can reach the node.
+    async fn wait_in(&self, state: State) {
+        self.status.set_address(Some(filled(&self.underlay).await.address.addr()));
+        self.status.set_state(state);
     }
 
     fn underlay(&self) -> Result<Underlay> {

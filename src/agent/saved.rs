@@ -4,35 +4,40 @@ use std::fs::{self, Permissions};
 use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 
-use anyhow::{Context, Result, anyhow};
-use prost::Message;
+use anyhow::{Context, Result};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
-use zeroize::Zeroizing;
 
-use crate::channel::api;
-use crate::host::files;
-use crate::kube::kubeadm::Stage;
+use super::folder::Folder;
 use crate::kube::kubelet::KubeletKey;
-use crate::model::{NodeId, Record, Secret, SigningKey};
+use crate::model::{BootId, NodeId, Secret, SigningKey};
 
-/// A ticket with the largest policy fits.
-const MAX_BYTES: usize = 4 << 20;
 const KEYS: &str = "keys.json";
-const TICKET: &str = "ticket.pb";
-const CONTROL_PLANES: &str = "control-planes.json";
-const INSTALLED: &str = "addons.done";
+const UNLOCKED: &str = "unlocked.json";
+const BOOT: &str = "boot.json";
+const SEAL: &str = "seal.json";
 
 pub struct Saved {
-    folder: PathBuf,
+    pub folder: Folder,
 }
 
-/// The node's private keys. They are made at boot and never leave it.
+/// The node's private keys. They are made at its first boot, and leave its memory only under its disk key.
 #[derive(Serialize, Deserialize)]
 pub struct Keys {
     pub identity: SigningKey,
     pub wireguard: Secret,
     pub kubelet: KubeletKey,
+    pub volume: Secret,
+}
+
+/// What a checked disk key gave. One file, so that no agent has a member's keys without the duty to measure them.
+#[derive(Serialize, Deserialize)]
+pub struct Unlocked {
+    /// An encoded [`Deed`](crate::channel::api::Deed).
+    pub deed: Vec<u8>,
+    pub keys: Keys,
+    /// The seal, if that is what opened.
+    pub sealed_key: Option<Vec<u8>>,
 }
 
 impl Keys {
@@ -48,76 +53,48 @@ impl Saved {
             // Others may reach resolv.conf, but not look around.
             .and_then(|()| fs::set_permissions(&folder, Permissions::from_mode(0o711)))
             .with_context(|| format!("cannot make {}", folder.display()))?;
-        Ok(Self { folder })
-    }
-
-    pub fn folder(&self) -> PathBuf {
-        self.folder.clone()
+        Ok(Self { folder: Folder(folder) })
     }
 
     pub fn resolv_conf(&self) -> PathBuf {
-        self.folder.join("resolv.conf")
+        self.folder.0.join("resolv.conf")
     }
 
-    pub fn keys(&self) -> Result<Keys> {
-        if let Some(keys) = self.read_json(KEYS)? {
-            return Ok(keys);
+    /// A locked node uses these only until it has its own again.
+    pub fn new_keys(&self) -> Result<Keys> {
+        self.once(KEYS, || {
+            let (identity, kubelet) = (SigningKey::random(), KubeletKey::generate()?);
+            Ok(Keys { identity, wireguard: Secret::random(), kubelet, volume: Secret::random() })
+        })
+    }
+
+    pub fn boot(&self) -> Result<BootId> {
+        self.once(BOOT, || Ok(Secret::random().expose()[..size_of::<BootId>()].try_into()?))
+    }
+
+    pub fn unlocked(&self) -> Result<Option<Unlocked>> {
+        self.folder.read_json(UNLOCKED)
+    }
+
+    pub fn save_unlocked(&self, unlocked: &Unlocked) -> Result<()> {
+        self.folder.write_json(UNLOCKED, unlocked)
+    }
+
+    /// The seal that is known to open. A new one would end it.
+    pub fn sealed_key(&self) -> Result<Option<Vec<u8>>> {
+        Ok(self.folder.read_json(SEAL)?.or(self.unlocked()?.and_then(|unlocked| unlocked.sealed_key)))
+    }
+
+    pub fn save_sealed_key(&self, sealed: &[u8]) -> Result<()> {
+        self.folder.write_json(SEAL, sealed)
+    }
+
+    fn once<T: Serialize + DeserializeOwned>(&self, name: &str, make: impl FnOnce() -> Result<T>) -> Result<T> {
+        if let Some(value) = self.folder.read_json(name)? {
+            return Ok(value);
         }
-        let keys =
-            Keys { identity: SigningKey::random(), wireguard: Secret::random(), kubelet: KubeletKey::generate()? };
-        self.write(KEYS, serde_json::to_vec(&keys)?)?;
-        Ok(keys)
+        let value = make()?;
+        self.folder.write_json(name, &value)?;
+        Ok(value)
     }
-
-    pub fn ticket(&self) -> Result<Option<api::Ticket>> {
-        Ok(self.read(TICKET)?.map(|bytes| api::Ticket::decode(bytes.as_slice())).transpose()?)
-    }
-
-    pub fn save_ticket(&self, ticket: &api::Ticket) -> Result<()> {
-        self.write(TICKET, ticket.encode_to_vec())
-    }
-
-    /// As last seen. Those in the ticket may all have been replaced since.
-    pub fn control_planes(&self) -> Result<Option<Vec<Record>>> {
-        self.read_json(CONTROL_PLANES)
-    }
-
-    pub fn save_control_planes(&self, records: &[Record]) -> Result<()> {
-        self.write(CONTROL_PLANES, serde_json::to_vec(records)?)
-    }
-
-    pub fn is_done(&self, stage: Stage) -> bool {
-        self.folder.join(marker(stage)).exists()
-    }
-
-    pub fn mark_done(&self, stage: Stage) -> Result<()> {
-        self.write(&marker(stage), Vec::new())
-    }
-
-    /// Whether the first node has installed the add-ons.
-    pub fn is_installed(&self) -> bool {
-        self.folder.join(INSTALLED).exists()
-    }
-
-    pub fn mark_installed(&self) -> Result<()> {
-        self.write(INSTALLED, Vec::new())
-    }
-
-    fn read_json<T: DeserializeOwned>(&self, name: &str) -> Result<Option<T>> {
-        // serde's error could quote a key.
-        let parsed = self.read(name)?.map(|bytes| serde_json::from_slice(&bytes)).transpose();
-        parsed.map_err(|_| anyhow!("{} is damaged", self.folder.join(name).display()))
-    }
-
-    fn read(&self, name: &str) -> Result<Option<Zeroizing<Vec<u8>>>> {
-        Ok(files::read_optional(&self.folder.join(name), MAX_BYTES)?.map(Zeroizing::new))
-    }
-
-    fn write(&self, name: &str, bytes: Vec<u8>) -> Result<()> {
-        files::write(&self.folder.join(name), Zeroizing::new(bytes), files::SECRET)
-    }
-}
-
-fn marker(stage: Stage) -> String {
-    format!("kubeadm-{stage:?}.done")
 }

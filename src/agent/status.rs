@@ -1,5 +1,6 @@
 //! The node's state and progress, for the console and for whoever follows an Init or a Join.
 
+use std::fmt;
 use std::io::Write;
 use std::net::Ipv4Addr;
 use std::sync::{Mutex, MutexGuard, PoisonError};
@@ -13,9 +14,7 @@ use tokio_stream::wrappers::BroadcastStream;
 
 use crate::model::text::printable;
 
-pub const LOCKED: &str = "the state disk is not blank, and a node cannot reopen one; \
-    run `cairn node remove` for the node that used it, then boot with a blank disk";
-pub const REMOVED: &str = "this node is no longer in the cluster; boot it with a blank disk to join again";
+pub const REMOVED: &str = "this node is no longer in the cluster; `cairn node reset` lets it join again";
 
 const FIRST_RETRY: Duration = Duration::from_secs(1);
 const LAST_RETRY: Duration = Duration::from_secs(30);
@@ -34,11 +33,19 @@ pub enum State {
     Pristine,
     /// The state disk holds something.
     Locked,
-    /// It has an identity.
+    /// It has a new identity.
     Joining,
+    /// It has its identity again.
+    Rejoining,
     Member,
     /// Final: the registry has dropped it.
     Removed,
+}
+
+impl fmt::Display for State {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&format!("{self:?}").to_lowercase())
+    }
 }
 
 #[derive(Clone, Debug)]
@@ -71,10 +78,16 @@ impl Status {
         self.current().state
     }
 
-    pub fn why_not_ready(&self) -> String {
-        match self.current().error.as_str() {
-            "" => "the node is still starting".into(),
-            error => format!("the node is still starting: {error}"),
+    /// The last failure in this state, or nothing.
+    pub fn error(&self) -> String {
+        self.current().error.clone()
+    }
+
+    /// Adds the last failure to a statement.
+    pub fn explain(&self, statement: &str) -> String {
+        match self.error().as_str() {
+            "" => statement.into(),
+            error => format!("{statement}: {error}"),
         }
     }
 
@@ -85,6 +98,7 @@ impl Status {
         }
         current.state = state;
         current.step.clear();
+        current.error.clear();
         current.show();
         if state == State::Member {
             self.publish(Event::Member);
@@ -156,7 +170,7 @@ impl Status {
         let current = self.current();
         let now = match current.state {
             State::Member => Some(Event::Member),
-            State::Joining => Some(Event::Step(current.step.clone())),
+            State::Joining | State::Rejoining => Some(Event::Step(current.step.clone())),
             _ => None,
         };
         let next = BroadcastStream::new(self.events.subscribe()).filter_map(async |event| event.ok());
@@ -176,7 +190,7 @@ impl Status {
 impl Current {
     fn show(&self) {
         let address = self.address.map_or("none".into(), |address| address.to_string());
-        let line = format!("{}, address {address}", format!("{:?}", self.state).to_lowercase());
+        let line = format!("{}, address {address}", self.state);
         tracing::info!("{line}");
         console(&line);
     }

@@ -41,10 +41,17 @@ pub struct Conditions {
 pub struct Supervisor {
     logs: Logs,
     conditions: Conditions,
-    /// Each is marked as changed when its service ends.
-    services: Mutex<BTreeMap<&'static str, watch::Sender<()>>>,
+    services: Mutex<BTreeMap<&'static str, Service>>,
     stopping: CancellationToken,
     tasks: TaskTracker,
+}
+
+#[derive(Clone, Default)]
+struct Service {
+    /// Marked as changed when it ends by itself.
+    ends: watch::Sender<()>,
+    /// Marked as changed to have it started again.
+    outdated: watch::Sender<()>,
 }
 
 impl Supervisor {
@@ -70,12 +77,12 @@ impl Supervisor {
         let mut ends = {
             let mut services = self.services.lock().unwrap_or_else(PoisonError::into_inner);
             match services.get(program) {
-                Some(ends) => ends.subscribe(),
+                Some(service) => service.ends.subscribe(),
                 None => {
-                    let (sender, receiver) = watch::channel(());
-                    services.insert(program, sender.clone());
-                    self.keep_alive(program, arguments, sender);
-                    receiver
+                    let service = services.entry(program).or_default();
+                    let ends = service.ends.subscribe();
+                    self.keep_alive(program, arguments, service.clone());
+                    ends
                 }
             }
         };
@@ -90,17 +97,26 @@ impl Supervisor {
         }
     }
 
-    fn keep_alive(&self, program: &'static str, arguments: Vec<OsString>, ends: watch::Sender<()>) {
+    /// Has a service read its files again.
+    pub fn restart(&self, program: &str) {
+        if let Some(service) = self.services.lock().unwrap_or_else(PoisonError::into_inner).get(program) {
+            service.outdated.send_replace(());
+        }
+    }
+
+    fn keep_alive(&self, program: &'static str, arguments: Vec<OsString>, service: Service) {
         let (logs, conditions, stopping) = (self.logs.clone(), self.conditions.clone(), self.stopping.clone());
         self.tasks.spawn(async move {
             let mut pause = FIRST_RESTART;
             while !stopping.is_cancelled() {
-                let began = Instant::now();
-                match serve(program, &arguments, &conditions, &logs, &stopping).await {
+                let (began, mut outdated, mut wanted) = (Instant::now(), service.outdated.subscribe(), false);
+                let stop = async { wanted = stopping.run_until_cancelled(outdated.changed()).await.is_some() };
+                match serve(program, &arguments, &conditions, &logs, stop).await {
+                    Ok(_) if wanted => continue,
                     Ok(status) => tracing::warn!("{program} ended ({status})"),
                     Err(error) => logs.append(program, format!("cannot run it: {error}\n").as_bytes()),
                 }
-                ends.send_replace(());
+                service.ends.send_replace(());
                 if began.elapsed() > LAST_RESTART {
                     pause = FIRST_RESTART;
                 }
@@ -155,15 +171,15 @@ async fn serve(
     arguments: &[OsString],
     conditions: &Conditions,
     logs: &Logs,
-    stopping: &CancellationToken,
+    stop: impl Future<Output = ()>,
 ) -> io::Result<ExitStatus> {
     let (mut child, output) = conditions.spawn(program, arguments, Stdio::null())?;
     let logs = logs.clone();
     // On its own, since the service's children may hold the pipe for longer.
     let collecting = tokio::spawn(async move { logs.collect(program, output).await });
-    let status = match stopping.run_until_cancelled(child.wait()).await {
-        Some(status) => status,
-        None => child::terminate(&mut child, STOP_GRACE).await,
+    let status = tokio::select! {
+        status = child.wait() => status,
+        () = stop => child::terminate(&mut child, STOP_GRACE).await,
     };
     let _ = timeout(LAST_WORDS, collecting).await;
     status
@@ -197,6 +213,17 @@ mod tests {
             supervisor.stop().await;
         };
         timeout(Duration::from_secs(60), twice).await.unwrap();
+    }
+
+    #[tokio::test]
+    async fn a_restart_ends_a_service_and_is_no_failure() {
+        let supervisor = Supervisor::new(Logs::default(), Conditions::default());
+        let starts = || supervisor.logs.read("sh").lines().count();
+        let script = vec!["-c".into(), "echo up; exec sleep 600".into()];
+        supervisor.start("sh", script, || async { starts() == 1 }).await.unwrap();
+        supervisor.restart("sh");
+        supervisor.start("sh", Vec::new(), || async { starts() == 2 }).await.unwrap();
+        supervisor.stop().await;
     }
 
     #[tokio::test]

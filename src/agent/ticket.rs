@@ -1,6 +1,7 @@
 //! Tickets: all that a node needs to become a member. A control plane issues them, and the node checks its own.
 
 use std::sync::Arc;
+use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
 use rcgen::SubjectPublicKeyInfo;
@@ -8,7 +9,7 @@ use zeroize::Zeroizing;
 
 use super::saved::Keys;
 use crate::channel::api::{self, field, missing, required};
-use crate::channel::{Chain, ClusterCa, Credentials, Principal};
+use crate::channel::{Chain, ClusterCa, Credentials, Deed, Principal};
 use crate::evidence::Policy;
 use crate::kube::kubelet;
 use crate::kube::pki::Pki;
@@ -18,6 +19,8 @@ pub struct Ticket {
     pub record: Record,
     pub role: Role,
     pub credentials: Credentials,
+    pub disk_key: Secret,
+    pub deed: Deed,
     pub spec: ClusterSpec,
     /// The control planes when it was issued.
     pub peers: Vec<Record>,
@@ -52,6 +55,13 @@ impl Ticket {
                 && record.wireguard == keys.wireguard.wireguard_key(),
             "the ticket's record and certificate are not both this node's"
         );
+        let disk_key = required("disk_key", parts.disk_key)?;
+        let deed = Deed::read(parts.deed.ok_or_else(|| missing("deed"))?, owner)?;
+        ensure!(
+            deed.covers(&disk_key)
+                && deed.identity == Identity { owner: owner.owner_id(), cluster, node: record.id, role },
+            "the cluster has not signed the ticket's disk key for this node"
+        );
         let issuer = match role {
             Role::Worker => None,
             Role::ControlPlane => {
@@ -60,12 +70,17 @@ impl Ticket {
         };
         let peers = api::NodeRecord::check_all(parts.peers)?;
         let kubernetes = parts.kubernetes.ok_or_else(|| missing("kubernetes"))?;
-        Ok(Self { record, role, credentials, spec, peers, kubernetes, issuer, message })
+        Ok(Self { record, role, credentials, disk_key, deed, spec, peers, kubernetes, issuer, message })
+    }
+
+    pub fn renewed(&self, renewal: api::Renewal, keys: &Keys) -> Result<Self> {
+        let api::Renewal { certificates, peers, kubernetes, deed } = renewal;
+        let message = api::Ticket { certificates, peers, kubernetes, deed, ..self.message.clone() };
+        Self::check(message, self.credentials.owner(), keys)
     }
 
     pub fn identity(&self) -> Identity {
-        let (owner, cluster) = (self.credentials.owner().owner_id(), self.credentials.cluster());
-        Identity { owner, cluster, node: self.record.id, role: self.role }
+        self.deed.identity
     }
 
     /// Whether it came from Init: no other control plane was there.
@@ -102,19 +117,41 @@ impl Issuer {
         key: &PublicKey,
         kubelet_key: &SubjectPublicKeyInfo,
         control_planes: Vec<api::NodeRecord>,
+        lifetime: Duration,
     ) -> Result<api::Ticket> {
-        let role = record.role().context("only a node gets a ticket")?;
-        let trusted = role == Role::ControlPlane;
+        let api::Renewal { certificates, peers, kubernetes, deed } =
+            self.renewal(record, key, kubelet_key, control_planes, lifetime)?;
+        let trusted = record.is_control_plane();
         Ok(api::Ticket {
             record: Some(record.into()),
             cluster_id: self.secrets.cluster_id().to_string(),
-            certificates: self.ca.issue_node(key, role)?.to_der(),
             spec: Some((&self.spec).into()),
-            peers: control_planes,
-            kubernetes: Some(kubelet::join_arguments(&self.pki, record, kubelet_key)?),
+            disk_key: Some((&self.secrets.disk_key(record.id)).into()),
             secrets: trusted
                 .then(|| api::ClusterSecrets::new(&self.secrets, self.ca.certificate().to_vec(), &self.policy)),
             pki: trusted.then(|| (&self.pki).into()),
+            certificates,
+            peers,
+            kubernetes,
+            deed,
+        })
+    }
+
+    /// The part of a ticket that holds no secret, and that ages.
+    pub fn renewal(
+        &self,
+        record: &Record,
+        key: &PublicKey,
+        kubelet_key: &SubjectPublicKeyInfo,
+        control_planes: Vec<api::NodeRecord>,
+        lifetime: Duration,
+    ) -> Result<api::Renewal> {
+        let node = record.node.as_ref().context("only a node gets a ticket")?;
+        Ok(api::Renewal {
+            certificates: self.ca.issue_node(key, node.role, lifetime)?.to_der(),
+            peers: control_planes,
+            kubernetes: Some(kubelet::join_arguments(&self.pki, record, kubelet_key, lifetime)?),
+            deed: Some(self.ca.deed(&self.secrets.disk_key(record.id), record.id, node.role, node.machine)),
         })
     }
 }

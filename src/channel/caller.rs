@@ -4,7 +4,7 @@ use std::net::SocketAddr;
 use std::sync::Arc;
 
 use super::Principal;
-use crate::evidence::Pristine;
+use crate::evidence::{Pristine, Verdict};
 use crate::model::ClusterId;
 
 /// An extension of every request. Each RPC is authorised from it.
@@ -25,8 +25,10 @@ pub struct ConnectionId(pub(super) u64);
 pub enum Via {
     /// The server gave evidence.
     Attested,
-    /// The client gave evidence.
+    /// The client gave evidence, and has no identity.
     Join,
+    /// The client gave evidence of its identity.
+    Renew,
     /// Both showed certificates.
     Mutual,
 }
@@ -41,6 +43,8 @@ pub enum Who {
     },
     /// A node whose evidence passed the policy, and that has no identity yet.
     Candidate(Arc<Pristine>),
+    /// A node whose evidence passed the policy, and shows an identity in this cluster.
+    Attested(Arc<Verdict>),
 }
 
 impl Via {
@@ -48,6 +52,7 @@ impl Via {
         match self {
             Self::Attested => b"cairn-attest/1",
             Self::Join => b"cairn-join/1",
+            Self::Renew => b"cairn-renew/1",
             Self::Mutual => b"h2",
         }
     }

@@ -1,6 +1,7 @@
 //! Issuing certificates: owner key, then cluster CA, then nodes. This CA is not Kubernetes'.
 
 use std::fmt;
+use std::time::Duration;
 
 use anyhow::{Context, Result};
 use rcgen::{
@@ -9,16 +10,15 @@ use rcgen::{
 };
 use rustls_pki_types::CertificateDer;
 use serde::{Deserialize, Serialize};
-use time::{Duration, OffsetDateTime};
+use time::OffsetDateTime;
 
 use super::tls::CONTROL_PLANE_NAME;
-use super::trust::{Dates, Trust};
+use super::trust::{Dates, Trust, verify_authority};
 use crate::model::{ClusterId, ClusterSecrets, Invalid, NodeId, PublicKey, Role, Secret, SigningKey};
 
 pub(super) const ROOT_NAME: &str = "Cairn owner key";
 const CA_NAME: &str = "Cairn cluster CA";
 const URI_PREFIX: &str = "cairn://cluster/";
-const NODE_LIFETIME: Duration = Duration::days(365);
 
 /// Whom a certificate names.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -36,22 +36,36 @@ pub struct Chain(Vec<Vec<u8>>);
 /// The cluster's CA, as every control plane holds it.
 #[derive(Clone, Debug)]
 pub struct ClusterCa {
-    key: SigningKey,
-    cluster: ClusterId,
+    pub(super) key: SigningKey,
+    pub(super) cluster: ClusterId,
+    generation: u32,
     certificate: Vec<u8>,
 }
 
-/// What a certificate's URI says. A CA has no principal.
+/// What a certificate's URI says.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(super) struct Subject {
     pub cluster: ClusterId,
-    pub principal: Option<Principal>,
+    pub kind: Kind,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Kind {
+    /// Each restore raises the generation.
+    Ca {
+        generation: u32,
+    },
+    Holder(Principal),
 }
 
 /// Lets `ca` certify the nodes and operators of one cluster, and no further CA.
 pub fn certify_cluster_ca(owner: &SigningKey, cluster: ClusterId, ca: &PublicKey) -> Result<Vec<u8>> {
+    certify_generation(owner, cluster, ca, 0)
+}
+
+fn certify_generation(owner: &SigningKey, cluster: ClusterId, ca: &PublicKey, generation: u32) -> Result<Vec<u8>> {
     let mut params = authority(CA_NAME, 0);
-    params.subject_alt_names = vec![Subject { cluster, principal: None }.uri()?];
+    params.subject_alt_names = vec![Subject { cluster, kind: Kind::Ca { generation } }.uri()?];
     sign(&params, ca, ROOT_NAME, owner)
 }
 
@@ -75,22 +89,39 @@ pub(super) fn self_signed(key: &SigningKey) -> Result<Chain> {
 impl ClusterCa {
     /// Fails unless the owner certified exactly the key and cluster that `secrets` give.
     pub fn new(owner: PublicKey, secrets: &ClusterSecrets, certificate: Vec<u8>) -> Result<Self> {
-        let ca = Self { key: secrets.ca_key(), cluster: secrets.cluster_id(), certificate };
+        let refused =
+            |cause| Invalid(format!("the CA certificate is not the owner's for this cluster's key and ID: {cause}"));
+        let generation = verify_authority(&certificate, &owner).map_err(refused)?.generation;
+        let ca = Self { key: secrets.ca_key_of(generation), cluster: secrets.cluster_id(), generation, certificate };
         // The surest test of a CA is whether peers would accept what it issues.
-        let trial = ca.issue_node(&SigningKey::random().public(), Role::Worker)?;
-        Trust { owner, cluster: Some(ca.cluster), dates: Dates::Ignored }.verify(&trial.to_rustls()).map_err(
-            |cause| Invalid(format!("the CA certificate is not the owner's for this cluster's key and ID: {cause}")),
-        )?;
+        let trial = ca.issue_node(&SigningKey::random().public(), Role::Worker, Duration::ZERO)?;
+        let trust = Trust { owner, cluster: Some(ca.cluster), generation, dates: Dates::Ignored };
+        trust.verify(&trial.to_rustls()).map_err(refused)?;
         Ok(ca)
+    }
+
+    /// The owner's side of [`Self::new`]. Nodes that have seen this generation refuse all lower ones.
+    pub fn certify(owner: &SigningKey, secrets: &ClusterSecrets, generation: u32) -> Result<Self> {
+        let (key, cluster) = (secrets.ca_key_of(generation), secrets.cluster_id());
+        Ok(Self {
+            certificate: certify_generation(owner, cluster, &key.public(), generation)?,
+            key,
+            cluster,
+            generation,
+        })
     }
 
     pub fn certificate(&self) -> &[u8] {
         &self.certificate
     }
 
-    pub fn issue_node(&self, key: &PublicKey, role: Role) -> Result<Chain> {
+    pub fn generation(&self) -> u32 {
+        self.generation
+    }
+
+    pub fn issue_node(&self, key: &PublicKey, role: Role, lifetime: Duration) -> Result<Chain> {
         let mut params = leaf(self.cluster, Principal::Node { id: key.node_id(), role })?;
-        params.not_after = OffsetDateTime::now_utc().saturating_add(NODE_LIFETIME);
+        params.not_after = OffsetDateTime::now_utc().saturating_add(lifetime.try_into()?);
         if role == Role::ControlPlane {
             params.subject_alt_names.push(SanType::DnsName(CONTROL_PLANE_NAME.try_into()?));
         }
@@ -107,7 +138,7 @@ fn authority(name: &str, path_length: u8) -> CertificateParams {
 
 fn leaf(cluster: ClusterId, principal: Principal) -> Result<CertificateParams> {
     let mut params = named(&principal.to_string());
-    params.subject_alt_names = vec![Subject { cluster, principal: Some(principal) }.uri()?];
+    params.subject_alt_names = vec![Subject { cluster, kind: Kind::Holder(principal) }.uri()?];
     params.key_usages = vec![KeyUsagePurpose::DigitalSignature];
     params.extended_key_usages = vec![ExtendedKeyUsagePurpose::ClientAuth];
     if matches!(principal, Principal::Node { .. }) {
@@ -146,27 +177,25 @@ impl PublicKeyData for Ed25519<'_> {
 
 impl Subject {
     fn uri(&self) -> Result<SanType> {
-        let kind = match self.principal {
-            None => "ca".into(),
-            Some(Principal::Owner) => "owner".into(),
-            Some(Principal::Operator) => "operator".into(),
-            Some(Principal::Node { id, role }) => format!("{role}/{id}"),
+        let kind = match self.kind {
+            Kind::Ca { generation } => format!("ca/{generation}"),
+            Kind::Holder(Principal::Owner) => "owner".into(),
+            Kind::Holder(Principal::Operator) => "operator".into(),
+            Kind::Holder(Principal::Node { id, role }) => format!("{role}/{id}"),
         };
         Ok(SanType::URI(format!("{URI_PREFIX}{}/{kind}", self.cluster).try_into()?))
     }
 
     pub fn from_uri(uri: &str) -> Option<Self> {
         let (cluster, kind) = uri.strip_prefix(URI_PREFIX)?.split_once('/')?;
-        let principal = match kind {
-            "ca" => None,
-            "owner" => Some(Principal::Owner),
-            "operator" => Some(Principal::Operator),
-            node => {
-                let (role, id) = node.split_once('/')?;
-                Some(Principal::Node { id: id.parse().ok()?, role: role.parse().ok()? })
-            }
+        let kind = match (kind, kind.split_once('/')) {
+            ("owner", _) => Kind::Holder(Principal::Owner),
+            ("operator", _) => Kind::Holder(Principal::Operator),
+            (_, Some(("ca", generation))) => Kind::Ca { generation: generation.parse().ok()? },
+            (_, Some((role, id))) => Kind::Holder(Principal::Node { id: id.parse().ok()?, role: role.parse().ok()? }),
+            (_, None) => return None,
         };
-        Some(Self { cluster: cluster.parse().ok()?, principal })
+        Some(Self { cluster: cluster.parse().ok()?, kind })
     }
 }
 
@@ -193,6 +222,12 @@ impl Chain {
     pub fn to_pem(&self) -> String {
         let unix = pem::EncodeConfig::new().set_line_ending(pem::LineEnding::LF);
         self.0.iter().map(|der| pem::encode_config(&pem::Pem::new("CERTIFICATE", der.clone()), unix)).collect()
+    }
+
+    /// When the holder's certificate expires.
+    pub fn expiry(&self) -> Option<OffsetDateTime> {
+        let (_, leaf) = x509_parser::parse_x509_certificate(self.0.first()?).ok()?;
+        Some(leaf.validity().not_after.to_datetime())
     }
 
     pub(super) fn to_rustls(&self) -> Vec<CertificateDer<'static>> {

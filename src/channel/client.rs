@@ -66,12 +66,43 @@ pub async fn dial_join(
     owner: crate::model::PublicKey,
     cluster: crate::model::ClusterId,
 ) -> Result<Channel> {
+    let trust = Trust { owner, cluster: Some(cluster), generation: 0, dates: super::trust::Dates::Ignored };
+    give_evidence(endpoint, attester, trust, Via::Join, Purpose::Join).await
+}
+
+/// Like [`dial_join`], for a locked node: to the cluster that its disk names.
+#[cfg(feature = "agent")]
+pub async fn dial_rejoin(
+    endpoint: &Endpoint,
+    attester: &super::Attester,
+    owner: crate::model::PublicKey,
+    deed: &super::Deed,
+) -> Result<Channel> {
+    let (cluster, generation) = (Some(deed.identity.cluster), deed.generation());
+    let trust = Trust { owner, cluster, generation, dates: super::trust::Dates::Ignored };
+    give_evidence(endpoint, attester, trust, Via::Join, Purpose::Join).await
+}
+
+/// Gives a member's evidence to a control plane. Its certificate is not shown, so it may have expired.
+#[cfg(feature = "agent")]
+pub async fn dial_renew(endpoint: &Endpoint, attester: &super::Attester, own: &Credentials) -> Result<Channel> {
+    let trust = Trust { dates: super::trust::Dates::Ignored, ..own.trust() };
+    give_evidence(endpoint, attester, trust, Via::Renew, Purpose::Renew).await
+}
+
+#[cfg(feature = "agent")]
+async fn give_evidence(
+    endpoint: &Endpoint,
+    attester: &super::Attester,
+    trust: Trust,
+    via: Via,
+    purpose: Purpose,
+) -> Result<Channel> {
     explained(endpoint, async {
         let chain = super::certificates::self_signed(attester.key())?;
-        let mut stream = connect(endpoint, Via::Join, Some((attester.key(), &chain))).await?;
-        let trust = Trust { owner, cluster: Some(cluster), dates: super::trust::Dates::Ignored };
+        let mut stream = connect(endpoint, via, Some((attester.key(), &chain))).await?;
         check_server(&stream, trust, Expect::ControlPlane)?;
-        let binding = tls::binding(stream.get_ref().1, Purpose::Join)?;
+        let binding = tls::binding(stream.get_ref().1, purpose)?;
         within(EXCHANGE_TIME, "the exchange of evidence", attester.attest(&mut stream, binding, async {})).await?;
         http2(stream).await
     })
@@ -170,7 +201,8 @@ fn sort(error: &io::Error) -> anyhow::Error {
             Unreachable("the node is not a member of a cluster yet".into()).into()
         }
         Some(AlertReceived(AlertDescription::AccessDenied)) => {
-            Refusal("the node does not accept our certificate; it may have expired by the node's clock".into()).into()
+            let cause = "it may have expired by the node's clock, or be from before a restore";
+            Refusal(format!("the node does not accept our certificate; {cause}")).into()
         }
         Some(InvalidCertificate(cause)) => Refusal(format!("the server did not prove its TLS key: {cause}")).into(),
         Some(cause) => Unreachable(format!("TLS failed: {cause}")).into(),

@@ -17,26 +17,32 @@ struct Held {
     owner: PublicKey,
     cluster: ClusterId,
     principal: Principal,
+    generation: u32,
     key: SigningKey,
     chain: Chain,
 }
 
 impl Credentials {
     pub fn for_owner(key: &SigningKey, cluster: ClusterId) -> Result<Self> {
-        let chain = certify_owner(key, cluster)?;
-        Ok(Self(Arc::new(Held { owner: key.public(), cluster, principal: Principal::Owner, key: key.clone(), chain })))
+        Self::for_owner_since(key, cluster, 0)
+    }
+
+    /// They accept no node of a lower generation.
+    pub fn for_owner_since(key: &SigningKey, cluster: ClusterId, generation: u32) -> Result<Self> {
+        let (chain, principal) = (certify_owner(key, cluster)?, Principal::Owner);
+        Ok(Self(Arc::new(Held { owner: key.public(), cluster, principal, generation, key: key.clone(), chain })))
     }
 
     /// Checks that the chain is for this key and cluster. Dates are ignored, since a new node's clock may be wrong.
     pub fn for_node(owner: PublicKey, cluster: ClusterId, key: SigningKey, chain: Chain) -> Result<Self> {
-        let trust = Trust { owner, cluster: Some(cluster), dates: Dates::Ignored };
+        let trust = Trust { owner, cluster: Some(cluster), generation: 0, dates: Dates::Ignored };
         let certified = trust.verify(&chain.to_rustls()).context("cannot use the node's certificate")?;
         let principal = certified.principal;
         ensure!(
             certified.key == key.public() && matches!(principal, Principal::Node { .. }),
             Refusal(format!("the certificate is for {principal}, not for node {}", key.public().node_id()))
         );
-        Ok(Self(Arc::new(Held { owner, cluster, principal, key, chain })))
+        Ok(Self(Arc::new(Held { owner, cluster, principal, generation: certified.generation, key, chain })))
     }
 
     pub fn owner(&self) -> PublicKey {
@@ -51,6 +57,11 @@ impl Credentials {
         self.0.principal
     }
 
+    /// The holder refuses all lower ones.
+    pub fn generation(&self) -> u32 {
+        self.0.generation
+    }
+
     pub fn chain(&self) -> &Chain {
         &self.0.chain
     }
@@ -61,6 +72,11 @@ impl Credentials {
 
     /// The peers that the holder accepts.
     pub(super) fn trust(&self) -> Trust {
-        Trust { owner: self.owner(), cluster: Some(self.cluster()), dates: Dates::Checked }
+        Trust {
+            owner: self.owner(),
+            cluster: Some(self.cluster()),
+            generation: self.generation(),
+            dates: Dates::Checked,
+        }
     }
 }

@@ -5,6 +5,7 @@ mod caller;
 mod certificates;
 mod client;
 mod credentials;
+mod deed;
 mod exchange;
 #[cfg(feature = "agent")]
 mod server;
@@ -18,10 +19,11 @@ mod attester;
 pub use attester::Attester;
 pub use caller::{Caller, ConnectionId, Via, Who};
 pub use certificates::{Chain, ClusterCa, Principal, certify_cluster_ca, owner_root_pem};
-#[cfg(feature = "agent")]
-pub use client::dial_join;
 pub use client::{Expect, dial_attested, dial_member};
+#[cfg(feature = "agent")]
+pub use client::{dial_join, dial_rejoin, dial_renew};
 pub use credentials::Credentials;
+pub use deed::Deed;
 #[cfg(feature = "agent")]
 pub use server::{OnRefusal, Paused, Server, listen};
 pub use tls::{CONTROL_PLANE_NAME, EXPORTER_LABEL};

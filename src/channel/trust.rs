@@ -2,10 +2,11 @@
 
 use std::time::Duration;
 
+use ring::signature::{ED25519, UnparsedPublicKey};
 use rustls_pki_types::{CertificateDer, TrustAnchor, UnixTime};
 use webpki::{Cert, EndEntityCert, KeyUsage};
 
-use super::certificates::{Principal, ROOT_NAME, Subject};
+use super::certificates::{Kind, Principal, ROOT_NAME, Subject};
 use crate::evidence::{Refusal, refuse};
 use crate::model::{ClusterId, PublicKey};
 
@@ -20,6 +21,8 @@ pub struct Trust {
     pub owner: PublicKey,
     /// `None` accepts any of the owner's clusters.
     pub cluster: Option<ClusterId>,
+    /// The lowest that a CA may have.
+    pub generation: u32,
     pub dates: Dates,
 }
 
@@ -37,6 +40,16 @@ pub struct Certified {
     pub cluster: ClusterId,
     pub principal: Principal,
     pub key: PublicKey,
+    /// Of its CA. The owner's has none, and counts as 0.
+    pub generation: u32,
+}
+
+/// A cluster's CA, as the owner certified it.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Authority {
+    pub cluster: ClusterId,
+    pub generation: u32,
+    pub key: PublicKey,
 }
 
 impl Trust {
@@ -44,28 +57,31 @@ impl Trust {
         let ([der] | [der, _]) = chain else { refuse!("the chain has {} certificates, not 1 or 2", chain.len()) };
         let leaf = parse(der)?;
         let issuer = self.verify_path(&leaf, &chain[1..])?;
-        let Subject { cluster, principal: Some(principal) } = subject(&leaf)? else {
+        let Subject { cluster, kind: Kind::Holder(principal) } = subject(&leaf)? else {
             refuse!("the certificate is a CA's, and names no holder");
         };
-        match (principal, issuer) {
-            (Principal::Owner, None) => {}
+        let generation = match (principal, issuer) {
+            (Principal::Owner, None) => 0,
             (Principal::Owner, Some(_)) => {
                 refuse!("the certificate names the owner, but the owner key did not sign it")
             }
-            (_, Some(Subject { cluster: of_ca, principal: None })) if of_ca == cluster => {}
-            (_, Some(Subject { cluster: of_ca, principal: None })) => {
+            (_, Some(Subject { cluster: of_ca, kind: Kind::Ca { generation } })) if of_ca == cluster => generation,
+            (_, Some(Subject { cluster: of_ca, kind: Kind::Ca { .. } })) => {
                 refuse!("the certificate names cluster {cluster}, but its CA is that of cluster {of_ca}")
             }
             _ => refuse!("the certificate of {principal} was not issued by a cluster's CA"),
-        }
+        };
         if let Some(ours) = self.cluster.filter(|ours| *ours != cluster) {
             refuse!("the certificate belongs to another cluster: {cluster}, not {ours}");
+        }
+        if issuer.is_some() && generation < self.generation {
+            refuse!("the certificate is from before a restore: generation {generation}, not {}", self.generation);
         }
         let key = key_of(der)?;
         if matches!(principal, Principal::Node { id, .. } if id != key.node_id()) {
             refuse!("the certificate names {principal}, but its key belongs to node {}", key.node_id());
         }
-        Ok(Certified { cluster, principal, key })
+        Ok(Certified { cluster, principal, key, generation })
     }
 
     /// Returns the CA on the verified path, or `None` if the owner key signed the leaf.
@@ -82,6 +98,21 @@ impl Trust {
             Err(error @ webpki::Error::CertExpired { .. }) => refuse!("the certificate has expired ({error})"),
             Err(error) => refuse!("the certificate does not lead to the owner key {} ({error})", self.owner),
         }
+    }
+}
+
+/// Verifies a CA's certificate alone, which webpki does only as part of a path.
+pub fn verify_authority(certificate: &[u8], owner: &PublicKey) -> Result<Authority, Refusal> {
+    let der = CertificateDer::from(certificate);
+    let (subject, key) = (subject(&*parse(&der)?)?, key_of(&der)?);
+    let signed = x509_parser::parse_x509_certificate(certificate).is_ok_and(|(_, parsed)| {
+        let (statement, signature) = (parsed.tbs_certificate.as_ref(), parsed.signature_value.as_ref());
+        UnparsedPublicKey::new(&ED25519, owner.0).verify(statement, signature).is_ok()
+    });
+    match subject {
+        _ if !signed => refuse!("the certificate does not lead to the owner key {owner}"),
+        Subject { cluster, kind: Kind::Ca { generation } } => Ok(Authority { cluster, generation, key }),
+        _ => refuse!("the certificate is not that of a cluster's CA"),
     }
 }
 

@@ -13,7 +13,7 @@ use super::Context;
 use super::workspace::{Owner, Workspace};
 use crate::channel::api::{self, registry_client::RegistryClient};
 use crate::channel::{self, Expect, Unreachable};
-use crate::model::{Endpoint, Invalid, NodeId, Record, Role};
+use crate::model::{Endpoint, Invalid, NodeId, NodeName, Record, Role};
 
 /// For a call that does not wait on nodes or pods.
 pub const CALL_LIMIT: Duration = Duration::from_secs(90);
@@ -113,6 +113,14 @@ pub async fn locate(node: &str, context: &Context) -> Result<(NodeId, Endpoint)>
     let overview = Cluster::open(context)?.overview().await?;
     let record = overview.find(node)?;
     Ok((record.id, record.agent().ok_or_else(|| Invalid(format!("{} runs no agent", record.name)))?))
+}
+
+/// Like [`locate`] for a name or an ID. Anything else is an endpoint, where any node may answer.
+pub async fn address_of(node: &str, context: &Context) -> Result<(Option<NodeId>, Endpoint)> {
+    match node.parse::<NodeName>() {
+        Ok(_) => locate(node, context).await.map(|(id, endpoint)| (Some(id), endpoint)),
+        Err(_) => Ok((None, node.parse()?)),
+    }
 }
 
 impl Overview {

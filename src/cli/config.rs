@@ -66,7 +66,7 @@ fn check(path: &Path, context: &Context) -> Result<()> {
         // Several keys for each kind, so that one misspelt key is reported as that.
         if table.is_empty() {
             Err(Invalid("the file sets nothing".into()))
-        } else if has_any(&["kubernetes", "ranges", "endpoint", "api_server_sans", "conformance"]) {
+        } else if has_any(&["kubernetes", "ranges", "endpoint", "api_server_sans", "conformance", "unlock"]) {
             ClusterFile::parse(bytes).map(File::Cluster)
         } else if has_any(&["version", "images", "endorsement", "admission"]) {
             Policy::parse(bytes).map(File::Policy)

@@ -10,7 +10,7 @@ use serde_json::json;
 
 use super::{Context, Output, block_on};
 use crate::local::{self, Cairn, Cluster, Node, Options, Size};
-use crate::model::Role;
+use crate::model::{Role, Unlock};
 
 const DEFAULT_WORKSPACE: &str = "local";
 /// The UKI and its initrd need this much to start at all.
@@ -48,6 +48,9 @@ pub struct Up {
     /// Let the nodes reach the host's networks, to pull images
     #[arg(long)]
     online: bool,
+    /// What opens the control planes' disks after `cairn local stop`: tpm or recover [default: tpm]
+    #[arg(long, value_name = "WAY")]
+    unlock: Option<Unlock>,
     /// The memory of each new node [default: 2048]
     #[arg(long, value_name = "MIB", value_parser = value_parser!(u32).range(MIN_MEMORY_MIB..))]
     memory: Option<u32>,
@@ -66,8 +69,9 @@ pub fn run(command: Command, context: &Context) -> Result<()> {
         Ok((cluster, nodes))
     };
     match command {
-        Command::Up(Up { control_planes, workers, image, online, memory, cpus }) => {
-            let options = Options { control_planes, workers, image, online, size: Size { memory_mib: memory, cpus } };
+        Command::Up(Up { control_planes, workers, image, online, unlock, memory, cpus }) => {
+            let options =
+                Options { control_planes, workers, image, online, unlock, size: Size { memory_mib: memory, cpus } };
             show_cluster(output, &block_on(local::up(&cairn, workspace, &options, progress))?)
         }
         Command::Down => {

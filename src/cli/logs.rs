@@ -4,15 +4,14 @@ use std::collections::BTreeMap;
 
 use anyhow::Result;
 use clap::Args;
-use tokio::time::timeout;
 use tonic::transport::Channel;
 
-use super::Context;
-use super::cluster::{CALL_LIMIT, error_of, locate};
+use super::cluster::address_of;
 use super::workspace::Workspace;
+use super::{Context, direct};
+use crate::channel;
 use crate::channel::api::{self, node_client::NodeClient};
-use crate::channel::{self, Unreachable};
-use crate::model::{Invalid, NodeName};
+use crate::model::Invalid;
 
 #[derive(Args)]
 pub struct Arguments {
@@ -25,10 +24,7 @@ pub struct Arguments {
 pub async fn run(arguments: Arguments, context: &Context) -> Result<()> {
     let workspace = Workspace::open(context)?;
     let owner = workspace.owner()?;
-    let endpoint = match arguments.node.parse::<NodeName>() {
-        Ok(_) => locate(&arguments.node, context).await?.1,
-        Err(_) => arguments.node.parse()?,
-    };
+    let (_, endpoint) = address_of(&arguments.node, context).await?;
     // Attested, since a node that failed to join has no certificate.
     let (channel, _) = channel::dial_attested(&endpoint, &workspace.policy()?, Some(&owner.credentials)).await?;
     let mut logs = fetch(NodeClient::new(channel)).await?;
@@ -45,9 +41,7 @@ pub async fn run(arguments: Arguments, context: &Context) -> Result<()> {
 
 pub async fn fetch(client: NodeClient<Channel>) -> Result<BTreeMap<String, String>> {
     let mut client = client.max_decoding_message_size(api::MAX_REPLY_BYTES);
-    let reply = timeout(CALL_LIMIT, client.get_logs(api::GetLogsRequest {})).await;
-    let reply = reply.map_err(|_| Unreachable("the node does not answer".into()))?;
-    Ok(reply.map_err(|status| error_of(&status))?.into_inner().logs)
+    Ok(direct::reply(client.get_logs(api::GetLogsRequest {})).await?.logs)
 }
 
 pub fn concatenate(logs: &BTreeMap<String, String>) -> String {

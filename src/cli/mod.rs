@@ -2,6 +2,7 @@
 
 mod cluster;
 mod config;
+mod direct;
 mod enrol;
 mod evidence;
 mod image;
@@ -12,6 +13,8 @@ mod measure;
 mod new;
 mod node;
 mod output;
+mod power;
+mod recover;
 mod status;
 mod vpn;
 mod workspace;
@@ -47,9 +50,11 @@ enum Command {
     New(new::Arguments),
     /// Attest a pristine node and make it the first control plane. Run it again to resume
     Init(enrol::Target),
-    /// Add, list, approve and remove nodes
+    /// Add, list, approve, reboot and remove nodes
     #[command(subcommand)]
     Node(node::Command),
+    /// Unlock control planes that wait for their disk keys
+    Recover(recover::Arguments),
     /// Show the nodes, the leader and etcd
     Status,
     /// Print the recent logs of a node
@@ -95,6 +100,7 @@ fn run(command: Command, context: &Context) -> Result<()> {
         Command::New(arguments) => new::run(arguments, context),
         Command::Init(target) => block_on(init::run(target, context)),
         Command::Node(command) => block_on(node::run(command, context)),
+        Command::Recover(arguments) => block_on(recover::run(arguments, context)),
         Command::Status => block_on(status::run(context)),
         Command::Logs(arguments) => block_on(logs::run(arguments, context)),
         Command::Vpn(arguments) => block_on(vpn::run(arguments, context)),

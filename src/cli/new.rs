@@ -11,7 +11,7 @@ use super::workspace::{CLUSTER_FILE, POLICY_FILE, Workspace, read};
 use crate::evidence::{AcceptedImage, Admission, EndorsementCa, Policy};
 use crate::host::files;
 use crate::image::{kubernetes, measure};
-use crate::model::{ClusterName, Components, Endpoint, Invalid, MachineId, Ranges};
+use crate::model::{ClusterName, Components, Endpoint, Invalid, MachineId, Ranges, Unlock};
 
 const POLICY_HEADER: &str = "\
 # Which images and machines may be part of this cluster. It holds nothing secret.
@@ -41,6 +41,9 @@ pub struct Arguments {
     /// Lift Pod Security, default seccomp and the block on NodePorts, as the conformance tests need
     #[arg(long)]
     conformance: bool,
+    /// What opens the control planes' disks after all have lost power: recover (you) or tpm (also their TPMs)
+    #[arg(long, value_name = "WAY", default_value = "recover")]
+    unlock: Unlock,
 }
 
 pub fn run(arguments: Arguments, context: &Context) -> Result<()> {
@@ -111,6 +114,10 @@ api_server_sans = []
 # true lifts Pod Security `baseline`, the default seccomp profile and the block on NodePorts.
 conformance = {conformance}
 
+# What opens the control planes' disks after all have lost power. \"recover\": you, with `cairn recover`.
+# \"tpm\": also their TPMs, unattended. Whoever can read a TPM's storage can then read that disk.
+unlock = \"{unlock}\"
+
 # These must not overlap each other or the nodes' own network. Each node takes a /24 of `pods`.
 [ranges]
 mesh = \"{mesh}\"
@@ -125,6 +132,7 @@ version = {version}
 {components}",
         name = arguments.name,
         conformance = arguments.conformance,
+        unlock = arguments.unlock.as_str(),
         version = toml::Value::from(kubernetes.version.as_str()),
         components = toml::to_string(&kubernetes.components)?,
     ))

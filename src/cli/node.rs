@@ -4,19 +4,19 @@ use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use anyhow::{Context as _, Result, bail};
-use clap::Subcommand;
+use clap::{Args, Subcommand};
 use futures::StreamExt;
 use serde_json::json;
 use tokio_util::io::ReaderStream;
 
-use super::cluster::{CALL_LIMIT, Cluster, error_of, locate};
+use super::cluster::{CALL_LIMIT, Cluster, Overview, error_of, locate};
 use super::enrol::{Enrolment, Target};
 use super::workspace::Workspace;
-use super::{Context, status};
+use super::{Context, power, status};
 use crate::channel::api::{self, node_client::NodeClient};
 use crate::channel::{self, Expect};
 use crate::evidence::Verdict;
-use crate::model::{Approval, Endpoint, Invalid, JoinConfig, Phase, Role, ports};
+use crate::model::{Approval, Endpoint, Invalid, JoinConfig, NodeId, NodeName, Phase, Role, ports};
 
 /// Beyond the drain: etcd's checks, and the leader's work.
 const REMOVAL_LIMIT: Duration = Duration::from_secs(300);
@@ -54,12 +54,20 @@ pub enum Command {
     Remove {
         /// Its name or ID
         node: String,
-        /// Do not wait for its pods to be evicted
+        #[command(flatten)]
+        drain: Drain,
+    },
+    /// Shut a node down in order, and follow it back into the cluster. Its pods are not drained
+    Reboot(power::Target),
+    /// Remove a node, destroy its disk's keys, and boot it pristine
+    Reset {
+        #[command(flatten)]
+        target: power::Target,
+        #[command(flatten)]
+        drain: Drain,
+        /// Go on if it cannot be removed: the cluster is down, or this is its last control plane
         #[arg(long)]
-        skip_drain: bool,
-        /// How long the drain may take
-        #[arg(long, value_name = "SECONDS", default_value_t = 300, value_parser = clap::value_parser!(u32).range(1..))]
-        drain_timeout: u32,
+        force: bool,
     },
     /// Put an OCI archive on nodes
     Load {
@@ -70,6 +78,16 @@ pub enum Command {
     },
 }
 
+#[derive(Args, Clone, Copy)]
+pub struct Drain {
+    /// Do not wait for its pods to be evicted
+    #[arg(long)]
+    skip_drain: bool,
+    /// How long the drain may take
+    #[arg(long, value_name = "SECONDS", default_value_t = 300, value_parser = clap::value_parser!(u32).range(1..))]
+    drain_timeout: u32,
+}
+
 pub async fn run(command: Command, context: &Context) -> Result<()> {
     let cluster = || Cluster::open(context);
     match command {
@@ -77,9 +95,9 @@ pub async fn run(command: Command, context: &Context) -> Result<()> {
         Command::List => status::list(&cluster()?, context).await,
         Command::Approve { nodes, .. } => approve(&cluster()?, &nodes, context).await,
         Command::Sync { nodes } => sync(&cluster()?, &nodes, context).await,
-        Command::Remove { node, skip_drain, drain_timeout } => {
-            remove(&cluster()?, &node, skip_drain, drain_timeout, context).await
-        }
+        Command::Remove { node, drain } => remove(&cluster()?, &node, drain, context).await,
+        Command::Reboot(target) => power::reboot(&target, context).await,
+        Command::Reset { target, drain, force } => power::reset(&target, drain, force, context).await,
         Command::Load { file, nodes } => load(&file, &nodes, context).await,
     }
 }
@@ -162,7 +180,7 @@ async fn sync(cluster: &Cluster, nodes: &[String], context: &Context) -> Result<
     }
 }
 
-async fn remove(cluster: &Cluster, node: &str, skip_drain: bool, drain_seconds: u32, context: &Context) -> Result<()> {
+async fn remove(cluster: &Cluster, node: &str, drain: Drain, context: &Context) -> Result<()> {
     let overview = cluster.overview().await?;
     // An earlier run may have lost its reply, and left the node known only here.
     let known = cluster.workspace.contact(node)?;
@@ -170,6 +188,18 @@ async fn remove(cluster: &Cluster, node: &str, skip_drain: bool, drain_seconds: 
         Ok(record) => (record.id, record.name.clone()),
         Err(unknown) => known.map(|contact| (contact.id, contact.name)).ok_or(unknown)?,
     };
+    take_out(cluster, &overview, id, &name, drain, context).await?;
+    context.output.result(&json!({ "name": name, "id": id }), format_args!("Removed {name}."))
+}
+
+pub async fn take_out(
+    cluster: &Cluster,
+    overview: &Overview,
+    id: NodeId,
+    name: &NodeName,
+    Drain { skip_drain, drain_timeout: drain_seconds }: Drain,
+    context: &Context,
+) -> Result<()> {
     context.output.step(format_args!("{} {name}", if skip_drain { "Removing" } else { "Draining and removing" }));
     let request = api::RemoveNodeRequest { node_id: id.to_string(), skip_drain, drain_seconds };
     let limit = REMOVAL_LIMIT + Duration::from_secs(drain_seconds.into());
@@ -178,7 +208,7 @@ async fn remove(cluster: &Cluster, node: &str, skip_drain: bool, drain_seconds: 
     if overview.records.iter().any(|record| record.node.is_none() && record.id != id) {
         context.output.note(format_args!("Run `cairn vpn` again for each operator: their files still trust {name}."));
     }
-    context.output.result(&json!({ "name": name, "id": id }), format_args!("Removed {name}."))
+    Ok(())
 }
 
 async fn load(file: &Path, nodes: &[String], context: &Context) -> Result<()> {

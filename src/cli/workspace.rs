@@ -56,6 +56,9 @@ pub struct Founding {
 #[derive(Default, Serialize, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 struct Contacts {
+    /// Neither `cairn recover` nor a restore brings these back.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    removed: Vec<NodeId>,
     #[serde(skip_serializing_if = "Vec::is_empty")]
     nodes: Vec<Contact>,
     founding: Option<Founding>,
@@ -133,7 +136,7 @@ impl Workspace {
     }
 
     pub fn remember(&self, contact: Contact) -> Result<()> {
-        self.change_contacts(|Contacts { nodes, founding }| {
+        self.change_contacts(|Contacts { nodes, founding, .. }| {
             *founding = None;
             nodes.retain(|known| known.name != contact.name && known.endpoint != contact.endpoint);
             nodes.push(contact);
@@ -141,7 +144,14 @@ impl Workspace {
     }
 
     pub fn forget(&self, id: NodeId) -> Result<()> {
-        self.change_contacts(|contacts| contacts.nodes.retain(|known| known.id != id))
+        self.change_contacts(|Contacts { nodes, removed, .. }| {
+            nodes.retain(|known| known.id != id);
+            removed.extend((!removed.contains(&id)).then_some(id));
+        })
+    }
+
+    pub fn removed(&self) -> Result<Vec<NodeId>> {
+        Ok(self.read_contacts()?.removed)
     }
 
     /// A node that was added from here, by its name or endpoint.

@@ -63,6 +63,8 @@ pub enum Purpose {
     Attest,
     /// A node asks a control plane to admit it.
     Join,
+    /// A member shows a control plane that it is still what it was.
+    Renew,
 }
 
 /// The connection that evidence belongs to. Each end works it out for itself.
@@ -95,12 +97,13 @@ impl Binding {
 }
 
 impl Purpose {
-    pub(super) const ALL: [Self; 2] = [Self::Attest, Self::Join];
+    pub(super) const ALL: [Self; 3] = [Self::Attest, Self::Join, Self::Renew];
 
     pub fn as_str(self) -> &'static str {
         match self {
             Self::Attest => "attest",
             Self::Join => "join",
+            Self::Renew => "renew",
         }
     }
 }

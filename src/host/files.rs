@@ -61,5 +61,8 @@ fn place(
         rename(file)?;
         File::open(folder)?.sync_all()
     };
-    attempt().with_context(|| format!("cannot write {}", path.display()))
+    tracing::trace!("writing {}", path.display());
+    attempt().with_context(|| format!("cannot write {}", path.display()))?;
+    tracing::trace!("wrote {}", path.display());
+    Ok(())
 }

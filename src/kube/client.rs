@@ -52,7 +52,7 @@ pub fn loopback(port: u16) -> String {
 
 /// A client of this control plane's own API server. It connects on first use.
 pub async fn local(pki: &Pki) -> Result<Client> {
-    let user = pki.kubernetes.issue(&Subject::client("cairn:agent", "system:masters"))?;
+    let user = pki.kubernetes.issue(&Subject::agent("system:masters"))?;
     let text = kubeconfig("local", &loopback(ports::KUBERNETES_API), pki.kubernetes.certificate(), &user);
     from_kubeconfig(text.as_bytes()).await
 }

@@ -2,6 +2,7 @@
 
 use std::ffi::OsString;
 use std::net::Ipv4Addr;
+use std::os::unix::fs::MetadataExt;
 
 use anyhow::Result;
 use serde_json::{Value, json};
@@ -21,6 +22,14 @@ pub enum Stage {
     Controllers,
     /// A worker's only stage.
     Join,
+    /// New certificates for a control plane's programs.
+    Renew,
+}
+
+impl Stage {
+    pub fn name(self) -> String {
+        format!("kubeadm-{self:?}")
+    }
 }
 
 /// The phases of `kubeadm init`, each with the stage that runs it.
@@ -42,13 +51,14 @@ const INIT_PHASES: [(&str, Option<Stage>); 20] = [
     ("wait-control-plane", None),
     (UPLOAD_CONFIG, Some(Stage::Controllers)),
     ("upload-certs", None),
-    ("mark-control-plane", Some(Stage::Controllers)),
+    (MARK_NODE, Some(Stage::Controllers)),
     ("bootstrap-token", None),
     ("kubelet-finalize", None),
     ("addon", None),
     ("show-join-command", None),
 ];
 const UPLOAD_CONFIG: &str = "upload-config";
+const MARK_NODE: &str = "mark-control-plane";
 
 /// All that kubeadm is told about one node.
 pub struct Setup<'a> {
@@ -60,6 +70,8 @@ pub struct Setup<'a> {
     pub etcd_version: &'a str,
     /// Whether this is the cluster's first node.
     pub founder: bool,
+    /// Whether kubeadm has told the cluster of this control plane before. The owner may have changed that since.
+    pub enrolled: bool,
     /// For a control plane that joins: etcd's `--initial-cluster`.
     pub etcd_members: Option<String>,
     /// Whether to use the settings of [`emulation`].
@@ -78,7 +90,12 @@ impl Setup<'_> {
                 self.write_controller_certificate()?;
             }
             let documents = vec![self.init(), self.cluster(), kubelet::configuration(self.paths, self.spec)];
-            (documents, vec!["init".into(), format!("--skip-phases={}", self.skipped(stage).join(",")).into()])
+            match stage {
+                Stage::Renew => (documents, ["certs", "renew", "all"].map(Into::into).into()),
+                _ => {
+                    (documents, vec!["init".into(), format!("--skip-phases={}", self.skipped(stage).join(",")).into()])
+                }
+            }
         };
         // JSON is YAML, and keeps every name a string.
         let text: Vec<String> = documents.iter().map(|document| format!("{document:#}\n")).collect();
@@ -88,8 +105,12 @@ impl Setup<'_> {
     }
 
     fn skipped(&self, stage: Stage) -> Vec<&'static str> {
-        let uploaded = |phase: &str| phase == UPLOAD_CONFIG && !self.founder;
-        let skipped = INIT_PHASES.iter().filter(|(phase, runs_in)| *runs_in != Some(stage) || uploaded(phase));
+        let done = |phase: &str| match phase {
+            UPLOAD_CONFIG => self.enrolled || !self.founder,
+            MARK_NODE => self.enrolled,
+            _ => false,
+        };
+        let skipped = INIT_PHASES.iter().filter(|(phase, runs_in)| *runs_in != Some(stage) || done(phase));
         skipped.map(|(phase, _)| *phase).collect()
     }
 
@@ -174,8 +195,14 @@ impl Setup<'_> {
             if self.emulated {
                 spec = merged(spec, emulation::static_pod(name));
             }
+            let mut patch = json!({ "spec": spec });
+            // The two that have a kubeconfig read it only at their start, so a new one must make a new pod.
+            let kubeconfig = std::fs::metadata(self.paths.kubeconfig(name.trim_start_matches("kube-")));
+            if let Ok(kubeconfig) = kubeconfig {
+                patch["metadata"] = json!({ "annotations": { "cairn.io/certified": kubeconfig.mtime().to_string() } });
+            }
             let file = self.paths.patches().join(format!("{name}+strategic.json"));
-            files::write(&file, json!({ "spec": spec }).to_string(), files::PUBLIC)?;
+            files::write(&file, patch.to_string(), files::PUBLIC)?;
         }
         Ok(())
     }

@@ -1,12 +1,13 @@
 //! The kubelet's identity and settings. Its certificates come with the ticket, never from a token or a CSR.
 
 use std::ffi::OsString;
+use std::time::Duration;
 
 use anyhow::{Context, Result};
 use rcgen::{KeyPair, PublicKeyData, SubjectPublicKeyInfo};
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
-use zeroize::Zeroizing;
+use zeroize::{Zeroize, Zeroizing};
 
 use super::pki::{Certified, Pki, Subject};
 use super::{CONTROL_PLANE_ROLE, Paths, client, containerd, emulation};
@@ -28,6 +29,12 @@ pub(super) const VOLUME_PLUGINS: &str = "/var/lib/kubelet/volumeplugins";
 #[serde(transparent)]
 pub struct KubeletKey(String);
 
+impl Drop for KubeletKey {
+    fn drop(&mut self) {
+        self.0.zeroize();
+    }
+}
+
 impl KubeletKey {
     pub fn generate() -> Result<Self> {
         Ok(Self(KeyPair::generate()?.serialize_pem()))
@@ -48,13 +55,19 @@ pub fn parse_public_key(der: &[u8]) -> Result<SubjectPublicKeyInfo, Invalid> {
 }
 
 /// Certifies a kubelet for the name and address in its record.
-pub fn join_arguments(pki: &Pki, record: &Record, key: &SubjectPublicKeyInfo) -> Result<api::KubernetesJoin> {
+pub fn join_arguments(
+    pki: &Pki,
+    record: &Record,
+    key: &SubjectPublicKeyInfo,
+    lifetime: Duration,
+) -> Result<api::KubernetesJoin> {
     let user = format!("{USER_PREFIX}{}", record.name);
     let role = record.role().context("only a node has a kubelet")?;
     let identity = format!("{IDENTITY_GROUP_PREFIX}{}:{}:{role}", record.id, record.addresses.mesh);
-    let client = Subject { second_group: Some(&identity), ..Subject::client(&user, NODES_GROUP) };
+    let lifetime = Some(lifetime);
+    let client = Subject { second_group: Some(&identity), lifetime, ..Subject::client(&user, NODES_GROUP) };
     // No DNS name: a node called "kubernetes" could otherwise pass for the API server.
-    let server = Subject { name: &user, addresses: &[record.addresses.mesh.into()], ..Subject::default() };
+    let server = Subject { name: &user, addresses: &[record.addresses.mesh.into()], lifetime, ..Subject::default() };
     Ok(api::KubernetesJoin {
         endpoint: client::loopback(if record.is_control_plane() { ports::KUBERNETES_API } else { ports::API_BALANCER }),
         ca_certificate: pki.kubernetes.certificate().to_owned(),
@@ -77,16 +90,29 @@ pub fn write_credentials(paths: &Paths, join: &api::KubernetesJoin, key: &Kubele
     files::write(&paths.kubelet_kubeconfig(), &kubeconfig, files::SECRET)
 }
 
-/// The settings that all kubelets share. kubeadm keeps them in the cluster and writes them on each node.
+/// kubeadm's own copy is on the state disk, where a node that was taken over could have changed it.
+pub fn write_configuration(paths: &Paths, spec: &ClusterSpec) -> Result<()> {
+    files::write(&paths.kubelet_config(), configuration(paths, spec).to_string(), files::PUBLIC)
+}
+
+/// The settings that all kubelets share.
 pub(super) fn configuration(paths: &Paths, spec: &ClusterSpec) -> Value {
     json!({
         "apiVersion": "kubelet.config.k8s.io/v1beta1",
         "kind": "KubeletConfiguration",
+        "authentication": {
+            "anonymous": { "enabled": false },
+            "webhook": { "enabled": true },
+            "x509": { "clientCAFile": paths.pki("ca.crt") },
+        },
+        "authorization": { "mode": "Webhook" },
         "cgroupDriver": "cgroupfs",
         "clusterDNS": [spec.ranges.dns()],
+        "clusterDomain": "cluster.local",
         "containerRuntimeEndpoint": containerd::ENDPOINT,
         "makeIPTablesUtilChains": false,
         "seccompDefault": !spec.conformance,
+        "staticPodPath": paths.manifests(),
         "tlsCertFile": paths.pki("kubelet.crt"),
         "tlsPrivateKeyFile": paths.pki("kubelet.key"),
         "volumePluginDir": VOLUME_PLUGINS,
@@ -95,14 +121,13 @@ pub(super) fn configuration(paths: &Paths, spec: &ClusterSpec) -> Value {
 
 pub fn arguments(paths: &Paths, record: &Record, emulated: bool) -> Vec<OsString> {
     let mut arguments = vec![
-        "--config=/var/lib/kubelet/config.yaml".into(),
+        "--config".into(),
+        paths.kubelet_config().into(),
         "--kubeconfig".into(),
         paths.kubelet_kubeconfig().into(),
         format!("--hostname-override={}", record.name).into(),
         format!("--node-ip={}", record.addresses.mesh).into(),
         format!("--address={}", record.addresses.mesh).into(),
-        // kubeadm turns rotation on in the file, and nothing here approves a kubelet's CSR.
-        "--rotate-certificates=false".into(),
     ];
     if record.is_control_plane() {
         // From the first moment, so that no workload lands here before kubeadm marks the node.

@@ -2,7 +2,7 @@
 
 use std::path::{Path, PathBuf};
 
-/// `/etc/kubernetes` is in memory, so no private key reaches the state disk.
+/// `/etc/kubernetes` is in memory, so each boot makes it anew.
 #[derive(Clone)]
 pub struct Paths {
     folder: PathBuf,
@@ -22,8 +22,17 @@ impl Paths {
         self.folder.join("manifests")
     }
 
+    pub fn kubelet_config(&self) -> PathBuf {
+        self.folder.join("kubelet.json")
+    }
+
+    /// Such as `scheduler`.
+    pub fn kubeconfig(&self, name: &str) -> PathBuf {
+        self.folder.join(format!("{name}.conf"))
+    }
+
     pub fn kubelet_kubeconfig(&self) -> PathBuf {
-        self.folder.join("kubelet.conf")
+        self.kubeconfig("kubelet")
     }
 
     /// The files that the control plane's pods read beside their keys.

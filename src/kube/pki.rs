@@ -1,13 +1,14 @@
 //! Kubernetes' certificate authorities. They are apart from the CA of port 9000.
 
 use std::net::IpAddr;
+use std::time::Duration;
 
 use anyhow::{Context, Result};
 use rcgen::{
     BasicConstraints, CertificateParams, DistinguishedName, DnType, ExtendedKeyUsagePurpose, IsCa, Issuer, KeyPair,
     KeyUsagePurpose, PublicKeyData, SanType, SerialNumber,
 };
-use time::{Duration, OffsetDateTime};
+use time::OffsetDateTime;
 use zeroize::Zeroizing;
 
 use super::Paths;
@@ -15,10 +16,8 @@ use crate::channel::api;
 use crate::host::files;
 use crate::model::{Invalid, Secret};
 
-const CA_LIFE: Duration = Duration::days(3650);
-const LEAF_LIFE: Duration = Duration::days(365);
-/// No node's clock is trusted to agree with the issuer's.
-const BACKDATE: Duration = Duration::days(1);
+const LEAF_LIFE: Duration = Duration::from_secs(365 * 24 * 3600);
+const FOR_EVER: Duration = Duration::MAX;
 
 /// The keys that all control planes share.
 #[derive(Clone)]
@@ -48,11 +47,18 @@ pub struct Subject<'a> {
     pub client: bool,
     /// With any, the certificate is good for a server.
     pub addresses: &'a [IpAddr],
+    /// Without it, a year.
+    pub lifetime: Option<Duration>,
 }
 
 impl<'a> Subject<'a> {
     pub fn client(name: &'a str, group: &'a str) -> Self {
         Self { name, group: Some(group), client: true, ..Self::default() }
+    }
+
+    /// Its key never leaves the memory that holds the CA's, so an expiry would protect nothing.
+    pub fn agent(group: &'a str) -> Self {
+        Self { lifetime: Some(FOR_EVER), ..Self::client("cairn:agent", group) }
     }
 }
 
@@ -80,7 +86,7 @@ impl Pki {
 impl Authority {
     fn generate(name: &str) -> Result<Self> {
         let key = KeyPair::generate()?;
-        let mut params = params(name, CA_LIFE);
+        let mut params = params(name, FOR_EVER);
         params.is_ca = IsCa::Ca(BasicConstraints::Unconstrained);
         params.key_usages.push(KeyUsagePurpose::KeyCertSign);
         Ok(Self(Certified { certificate: params.self_signed(&key)?.pem(), key: key.serialize_pem().into() }))
@@ -97,7 +103,7 @@ impl Authority {
     }
 
     pub fn certify(&self, subject: &Subject, key: &impl PublicKeyData) -> Result<String> {
-        let mut params = params(subject.name, LEAF_LIFE);
+        let mut params = params(subject.name, subject.lifetime.unwrap_or(LEAF_LIFE));
         // A name holds each type once, so the second group goes under the OID of the same attribute.
         let slots = [DnType::OrganizationName, DnType::CustomDnType(vec![2, 5, 4, 10])];
         for (slot, group) in slots.into_iter().zip([subject.group, subject.second_group].into_iter().flatten()) {
@@ -128,8 +134,9 @@ fn params(name: &str, life: Duration) -> CertificateParams {
     let mut params = CertificateParams::default();
     params.distinguished_name = DistinguishedName::new();
     params.distinguished_name.push(DnType::CommonName, name);
-    let now = OffsetDateTime::now_utc();
-    (params.not_before, params.not_after) = (now - BACKDATE, now + life);
+    // No node's clock is trusted to agree with the issuer's.
+    params.not_before = OffsetDateTime::UNIX_EPOCH;
+    params.not_after = OffsetDateTime::now_utc().saturating_add(life.try_into().unwrap_or(time::Duration::MAX));
     // The default comes from the public key, and a kubelet has two certificates for one.
     params.serial_number = Some(SerialNumber::from_slice(&Secret::random().expose()[..16]));
     params.key_usages = vec![KeyUsagePurpose::DigitalSignature];

@@ -13,7 +13,7 @@ use super::control::Tether;
 use super::{Cairn, Cluster, Node, Progress, Size, machine, power};
 use crate::host::cache;
 use crate::host::tools::Tools;
-use crate::model::{Digest, ImageMeasurements, Invalid, Role};
+use crate::model::{Digest, ImageMeasurements, Invalid, Role, Unlock};
 
 /// Emulated nodes that share a few cores take minutes to start their first pods.
 const READY_TIME: Duration = Duration::from_secs(900);
@@ -27,6 +27,8 @@ pub struct Options {
     /// Without it, a new cluster builds one.
     pub image: Option<PathBuf>,
     pub online: bool,
+    /// For a new cluster. Without it, the TPMs.
+    pub unlock: Option<Unlock>,
     /// For nodes that do not exist yet.
     pub size: Size,
 }
@@ -84,7 +86,7 @@ pub async fn prepare(
         made.with_context(|| format!("cannot make {}", node.name()))?;
         // A node enters the plan only when it is whole, and the first one brings the CA that the policy needs.
         if cluster.plan.nodes.is_empty() {
-            new_workspace(cairn, &mut cluster, progress).await?;
+            new_workspace(cairn, &mut cluster, options.unlock.unwrap_or(Unlock::Tpm), progress).await?;
         }
         let config = cluster.node_folder(&node).join(machine::CONFIG);
         cairn
@@ -149,7 +151,7 @@ fn missing_nodes(nodes: &[Node], options: &Options) -> Result<Vec<Node>, Invalid
     Ok(missing)
 }
 
-async fn new_workspace(cairn: &Cairn, cluster: &mut Cluster, progress: Progress<'_>) -> Result<()> {
+async fn new_workspace(cairn: &Cairn, cluster: &mut Cluster, unlock: Unlock, progress: Progress<'_>) -> Result<()> {
     progress("Making the cluster's secrets and policy");
     cluster.claim_workspace_files()?;
     let (workspace, image, ca) = (cluster.workspace(), cluster.image(), machine::endorsement_ca(cluster));
@@ -157,7 +159,18 @@ async fn new_workspace(cairn: &Cairn, cluster: &mut Cluster, progress: Progress<
     cairn
         .run(
             workspace,
-            &[&"new", &"local", &"--image", &image, &"--endpoint", &api, &"--endorsement-ca", &ca],
+            &[
+                &"new",
+                &"local",
+                &"--image",
+                &image,
+                &"--endpoint",
+                &api,
+                &"--endorsement-ca",
+                &ca,
+                &"--unlock",
+                &unlock.as_str(),
+            ],
             progress,
         )
         .await?;

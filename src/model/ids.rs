@@ -71,6 +71,10 @@ hex_value!(
     NodeId, 16, "a node ID"
 );
 hex_value!(
+    /// Tells one boot of a node from another. It is random.
+    BootId, 16, "a boot ID"
+);
+hex_value!(
     /// The machine under a node: SHA-256 of the TPM endorsement key's SubjectPublicKeyInfo.
     MachineId, 32, "an endorsement key digest"
 );

@@ -10,7 +10,7 @@ use serde::{Deserialize, Serialize};
 use sha2::Sha256;
 use zeroize::Zeroizing;
 
-use super::{ClusterId, Digest, Invalid, PublicKey, Salt, WireguardKey, text};
+use super::{ClusterId, Digest, Invalid, NodeId, PublicKey, Salt, WireguardKey, text};
 
 /// 32 secret bytes, wiped on drop. It has no `Display`, and its `Debug` shows nothing.
 #[derive(Clone)]
@@ -139,7 +139,16 @@ impl ClusterSecrets {
 
     /// Derived, so that the owner can certify it without asking a node for it.
     pub fn ca_key(&self) -> SigningKey {
-        SigningKey(self.derive("cluster ca", Self::EPOCH, &[]))
+        self.ca_key_of(0)
+    }
+
+    /// Each generation has its own, or an old certificate would pass under the new CA.
+    pub fn ca_key_of(&self, generation: u32) -> SigningKey {
+        SigningKey(self.derive("cluster ca", generation, &[]))
+    }
+
+    pub fn disk_key(&self, node: NodeId) -> Secret {
+        self.derive("disk", Self::EPOCH, &node.0)
     }
 
     /// A purpose holds no NUL, and is used with only one of the two forms. `context` must be read in only one way.

@@ -21,14 +21,14 @@ pub use components::Components;
 pub use data_keys::{DataKeyId, DataKeyLength, KeyScope};
 pub use endpoint::{Endpoint, Host};
 pub use identity::{AgentEvent, Assurance, Identity, NodeKeys, Role};
-pub use ids::{ClusterId, Digest, MachineId, NodeId, OwnerId, PublicKey, Salt, WireguardKey};
+pub use ids::{BootId, ClusterId, Digest, MachineId, NodeId, OwnerId, PublicKey, Salt, WireguardKey};
 pub use keys::{ClusterSecrets, Secret, SigningKey};
 pub use measurements::ImageMeasurements;
 pub use names::{ClusterName, NodeName};
 pub use node_config::{JoinConfig, NodeConfig, StaticNetwork};
 pub use ranges::{Addresses, Ranges};
 pub use record::{Applicant, Attempt, Node, NodeStatus, Outcome, Phase, Record};
-pub use spec::{ClusterFile, ClusterSpec};
+pub use spec::{ClusterFile, ClusterSpec, Unlock};
 
 /// Input that is wrong as given. The text names the cause and, where there is one, the next step.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]

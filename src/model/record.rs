@@ -4,7 +4,7 @@ use std::net::{IpAddr, SocketAddr};
 
 use serde::{Deserialize, Serialize};
 
-use super::{Addresses, Assurance, Digest, Endpoint, MachineId, NodeId, NodeName, Role, WireguardKey, ports};
+use super::{Addresses, Assurance, BootId, Digest, Endpoint, MachineId, NodeId, NodeName, Role, WireguardKey, ports};
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Record {
@@ -31,7 +31,7 @@ pub enum Phase {
     Leaving,
 }
 
-/// All but the status is fixed for life.
+/// All but the status and the boot is fixed for life.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Node {
     pub role: Role,
@@ -42,6 +42,8 @@ pub struct Node {
     /// The reference of its Kubernetes components.
     pub components: Digest,
     pub status: NodeStatus,
+    /// The boot that holds this identity, once one has reported.
+    pub boot: Option<BootId>,
 }
 
 /// What a node says of itself.
@@ -68,6 +70,10 @@ impl Record {
 
     pub fn is_control_plane(&self) -> bool {
         self.role() == Some(Role::ControlPlane)
+    }
+
+    pub fn is_joining(&self) -> bool {
+        matches!(self.phase, Phase::Joining { .. })
     }
 
     /// Whether its credentials work.

@@ -1,5 +1,7 @@
 //! What the owner decides about a cluster: the content of `cluster.toml`.
 
+use std::str::FromStr;
+
 use serde::{Deserialize, Serialize};
 
 use super::{ClusterName, Components, Endpoint, Host, Invalid, Ranges, text};
@@ -13,8 +15,38 @@ pub struct ClusterSpec {
     pub api_server_sans: Vec<Host>,
     /// Lifts Pod Security `baseline`, the default seccomp profile and the block on NodePorts.
     pub conformance: bool,
+    pub unlock: Unlock,
     pub ranges: Ranges,
     pub kubernetes: Components,
+}
+
+/// What opens a control plane's disk when no other control plane is up.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum Unlock {
+    /// The owner, with `cairn recover`.
+    #[default]
+    Recover,
+    /// Also its own TPM.
+    Tpm,
+}
+
+impl Unlock {
+    pub fn as_str(self) -> &'static str {
+        match self {
+            Self::Recover => "recover",
+            Self::Tpm => "tpm",
+        }
+    }
+}
+
+impl FromStr for Unlock {
+    type Err = Invalid;
+
+    fn from_str(text: &str) -> Result<Self, Invalid> {
+        let found = [Self::Recover, Self::Tpm].into_iter().find(|way| way.as_str() == text);
+        found.ok_or_else(|| Invalid(format!("{text:.80?} is no way to unlock: write recover or tpm")))
+    }
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -27,6 +59,8 @@ pub struct ClusterFile {
     pub api_server_sans: Vec<Host>,
     #[serde(default)]
     pub conformance: bool,
+    #[serde(default)]
+    pub unlock: Unlock,
     #[serde(default)]
     pub ranges: Ranges,
     pub kubernetes: Components,
@@ -49,9 +83,9 @@ impl ClusterFile {
 
     /// Where the file names no endpoint, the first control plane is it.
     pub fn into_spec(self, first_node: &Host) -> ClusterSpec {
-        let Self { name, endpoint, api_server_sans, conformance, ranges, kubernetes } = self;
+        let Self { name, endpoint, api_server_sans, conformance, unlock, ranges, kubernetes } = self;
         let endpoint = endpoint.unwrap_or_else(|| Endpoint { host: first_node.clone(), port: None });
-        ClusterSpec { name, endpoint, api_server_sans, conformance, ranges, kubernetes }
+        ClusterSpec { name, endpoint, api_server_sans, conformance, unlock, ranges, kubernetes }
     }
 }
 

@@ -5,7 +5,17 @@ use std::net::IpAddr;
 use tonic::Status;
 
 use super::{View, Writes};
-use crate::model::{Applicant, Attempt, Invalid, NodeId, NodeStatus, Outcome, Phase, Ranges, Record};
+use crate::model::{Applicant, Attempt, BootId, Invalid, NodeId, NodeStatus, Outcome, Phase, Ranges, Record};
+
+/// What a heartbeat says.
+#[derive(Clone, Copy)]
+pub struct Report {
+    pub status: NodeStatus,
+    pub joined: bool,
+    pub boot: Option<BootId>,
+    /// The newest boot takes the identity over, so that of two copies of a machine only one stays.
+    pub first_of_boot: bool,
+}
 
 /// Refuses an address that would turn a peer's tunnel on itself.
 pub fn check_address(address: IpAddr, ranges: &Ranges) -> Result<(), Invalid> {
@@ -18,11 +28,16 @@ pub fn check_address(address: IpAddr, ranges: &Ranges) -> Result<(), Invalid> {
 }
 
 /// The record after a node's report, if the report changes it.
-pub fn reported(id: NodeId, status: NodeStatus, joined: bool, view: &View) -> Result<Option<Record>, Status> {
+pub fn reported(id: NodeId, report: Report, view: &View) -> Result<Option<Record>, Status> {
     let before = view.live(id).ok_or_else(|| unknown(id))?;
     let mut after = Record::clone(&before);
-    after.node.as_mut().ok_or_else(|| unknown(id))?.status = status;
-    if joined {
+    let node = after.node.as_mut().ok_or_else(|| unknown(id))?;
+    if !report.first_of_boot && node.boot.zip(report.boot).is_some_and(|(holder, boot)| holder != boot) {
+        let address = node.status.address;
+        return Err(Status::already_exists(format!("a later boot, at {address}, holds this node's identity")));
+    }
+    (node.status, node.boot) = (report.status, report.boot.or(node.boot));
+    if report.joined {
         after.phase = Phase::Member;
     }
     Ok((after != *before).then_some(after))

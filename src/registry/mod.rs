@@ -34,6 +34,8 @@ pub struct Timing {
     pub etcd: Duration,
     /// From admission until a join must have finished.
     pub join: Duration,
+    /// How long a node's and a kubelet's certificates last.
+    pub certificate: Duration,
 }
 
 impl Default for Timing {
@@ -48,6 +50,7 @@ impl Default for Timing {
             etcd: Duration::from_secs(10),
             // Control planes join one after the other, and take minutes each under emulation.
             join: Duration::from_secs(3600),
+            certificate: Duration::from_secs(365 * 24 * 3600),
         }
     }
 }

@@ -12,7 +12,7 @@ use tokio::time::{Instant, sleep, timeout};
 use tonic::Status;
 use tonic::transport::Channel;
 
-use super::ControlPlane;
+use super::{ControlPlane, outreach};
 use crate::channel::api::{self, registry_client::RegistryClient};
 use crate::channel::{self, Expect};
 use crate::kube::joining_node::{self, Fence};
@@ -61,6 +61,7 @@ async fn lead(plane: &Arc<ControlPlane>, term: Term) {
         repeat("expiring joins", round, expire),
         repeat("reconciling etcd", round, || async { Ok(store.reconcile_etcd(&term).await?) }),
         repeat("removing nodes", round, || finish_removals(plane, &term, &fence)),
+        repeat("calling absent nodes", store.timing.silence / 2, || outreach::call_absent_nodes(plane)),
         joining_node::control(plane.kubernetes.clone(), fence.clone()),
     );
 }
@@ -111,7 +112,7 @@ async fn gather(plane: &ControlPlane, other: &Record, channel: Option<Channel>) 
     let endpoint = other.agent().context("it has no address")?;
     let channel = match channel {
         Some(channel) => channel,
-        None => channel::dial_member(&endpoint, &plane.member.credentials, Expect::Node(other.id)).await?,
+        None => channel::dial_member(&endpoint, &plane.member.credentials(), Expect::Node(other.id)).await?,
     };
     let heard = RegistryClient::new(channel.clone()).list_heartbeats(api::ListHeartbeatsRequest {}).await?;
     for (id, age) in heard.into_inner().ages {

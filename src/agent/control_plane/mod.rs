@@ -1,6 +1,7 @@
 //! What a control plane runs beyond a worker: etcd, the registry, and Kubernetes' own control plane.
 
 mod leader;
+mod outreach;
 
 use std::convert::Infallible;
 use std::net::{IpAddr, Ipv4Addr};
@@ -15,7 +16,7 @@ use tokio::time::sleep;
 
 use super::Agent;
 use super::member::{self, Member, listen_on_loopback};
-use super::ticket::Issuer;
+use super::ticket::{Issuer, Ticket};
 use crate::channel::api;
 use crate::host::net::sockets;
 use crate::host::tpm::Measured;
@@ -26,10 +27,12 @@ use crate::model::{Ranges, Record, ports};
 use crate::registry::etcd::Etcd;
 use crate::registry::etcd_members::peer_url;
 use crate::registry::{Heartbeats, Store, admission, now};
+pub use outreach::find_control_planes;
 
 /// Strangers cause refusals, so they reach etcd no faster than this, and those beyond the queue are only logged.
 const REFUSAL_PACE: Duration = Duration::from_millis(500);
 const REFUSAL_QUEUE: usize = 16;
+const ADDONS: &str = "addons";
 
 pub struct ControlPlane {
     pub issuer: Arc<Issuer>,
@@ -39,24 +42,53 @@ pub struct ControlPlane {
     pub kubernetes: kube::Client,
 }
 
+impl ControlPlane {
+    /// The control planes, for a ticket.
+    pub fn peers(&self) -> Vec<api::NodeRecord> {
+        self.store.view().control_planes().map(|peer| peer.as_ref().into()).collect()
+    }
+}
+
+/// A control plane that takes evidence. Refusals wait here until it has a registry to note them in.
+pub struct Door {
+    issuer: Arc<Issuer>,
+    refusals: mpsc::Receiver<(IpAddr, String)>,
+}
+
+impl Door {
+    pub fn open(agent: &Agent, issuer: &Arc<Issuer>) -> Self {
+        let (queue, refusals) = mpsc::channel(REFUSAL_QUEUE);
+        agent.server.set_admission(
+            issuer.policy.clone(),
+            Arc::new(move |from, refusal| {
+                if queue.try_send((from.ip(), refusal.to_string())).is_err() {
+                    tracing::debug!("refused the evidence from {from}: {refusal}");
+                }
+            }),
+        );
+        Self { issuer: issuer.clone(), refusals }
+    }
+}
+
 pub async fn bring_up(
     agent: &Arc<Agent>,
     member: &Arc<Member>,
-    issuer: &Arc<Issuer>,
+    Door { issuer, refusals }: Door,
     measured: &Measured,
     mut setup: Setup<'_>,
 ) -> Result<()> {
     let (status, timing, record) = (&agent.status, agent.environment.timing, setup.record);
     issuer.pki.write(setup.paths)?;
     api_server::write_files(setup.paths, setup.spec)?;
-    let own = issuer.pki.etcd.issue(&Subject::client("cairn:agent", "cairn"))?;
+    let own = issuer.pki.etcd.issue(&Subject::agent("cairn"))?;
     let etcd = Etcd::new(issuer.pki.etcd.certificate(), &own.certificate, &own.key, timing.etcd);
 
-    if !setup.founder && !agent.saved.is_done(Stage::Etcd) {
+    if !setup.founder && setup.etcd_members.is_none() {
         let members = status.wait("waiting for a place in etcd", || initial_cluster(&etcd, member, record)).await;
+        member.stored.save_etcd_members(&members)?;
         setup.etcd_members = Some(members);
     }
-    member::kubeadm(agent, measured, &setup, Stage::Etcd, "making certificates and etcd's manifest").await;
+    member::kubeadm(agent, member, measured, &setup, Stage::Etcd, "making certificates and etcd's manifest").await;
     status.step("starting the kubelet", || agent.machine.start_kubelet(measured, &setup)).await;
 
     let plane = Arc::new(ControlPlane {
@@ -79,13 +111,14 @@ pub async fn bring_up(
     };
     status.wait("waiting for etcd", enter).await;
     serve(agent, &plane).await?;
+    tokio::spawn(keep_refusals(plane.clone(), refusals));
 
-    member::kubeadm(agent, measured, &setup, Stage::ApiServer, "starting the API server").await;
+    member::kubeadm(agent, member, measured, &setup, Stage::ApiServer, "starting the API server").await;
     status.wait("waiting for the API server", || client::check_ready(&plane.kubernetes)).await;
     tokio::spawn(probe_api_server(plane.clone()));
     // After a restart the add-ons are left as the owner may have changed them.
-    let install = setup.founder && !agent.saved.is_installed();
-    member::kubeadm(agent, measured, &setup, Stage::Controllers, "starting the controllers").await;
+    let install = setup.founder && !member.stored.folder.is_done(ADDONS)?;
+    member::kubeadm(agent, member, measured, &setup, Stage::Controllers, "starting the controllers").await;
     if install {
         let upstream_dns =
             std::fs::read_to_string(agent.saved.resolv_conf()).is_ok_and(|text| text.contains("nameserver"));
@@ -95,7 +128,19 @@ pub async fn bring_up(
         let announce =
             || joining_node::create(&plane.kubernetes, &record.name, agent.image.kubernetes.reference(), None);
         status.wait("installing kube-proxy and CoreDNS", announce).await;
-        agent.saved.mark_installed()?;
+        member.stored.folder.mark_done(ADDONS)?;
+    }
+    Ok(())
+}
+
+/// Renews the certificates that kubeadm has made in this boot. etcd and the API server read theirs again by themselves.
+pub async fn renew(agent: &Agent, member: &Member, ticket: &Ticket, measured: &Measured) -> Result<()> {
+    let _turn = member.kubeadm_turn.lock().await;
+    let setup = member::setup(agent, member, ticket)?;
+    for (after, stage) in [(Stage::Etcd, Stage::Renew), (Stage::Controllers, Stage::Controllers)] {
+        if agent.saved.folder.is_done(&after.name())? {
+            agent.machine.kubeadm(measured, &setup, stage).await?;
+        }
     }
     Ok(())
 }
@@ -108,17 +153,6 @@ async fn serve(agent: &Agent, plane: &Arc<ControlPlane>) -> Result<()> {
         async move { Some(plane.store.live(id).await.ok()??.name.clone()) }
     }));
     agent.control_plane.get_or_init(|| plane.clone());
-
-    let (refusals, queue) = mpsc::channel(REFUSAL_QUEUE);
-    tokio::spawn(keep_refusals(plane.clone(), queue));
-    agent.server.set_admission(
-        plane.issuer.policy.clone(),
-        Arc::new(move |from, refusal| {
-            if refusals.try_send((from.ip(), refusal.to_string())).is_err() {
-                tracing::debug!("refused the evidence from {from}: {refusal}");
-            }
-        }),
-    );
     tokio::spawn(leader::run(plane.clone()));
     Ok(())
 }

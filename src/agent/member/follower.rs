@@ -21,14 +21,20 @@ pub struct Follower {
 }
 
 impl Follower {
-    /// Adds the control planes to whatever peers the link has, since the first snapshot may need them.
-    pub async fn new(mut mesh: Mesh, control_planes: &[Record]) -> Result<Self> {
+    pub async fn new(mesh: Mesh, control_planes: &[Record]) -> Result<Self> {
+        let mut follower = Self { mesh, revision: 0, snapshot: BTreeMap::new() };
+        follower.meet(control_planes).await?;
+        Ok(follower)
+    }
+
+    /// Adds the control planes to whatever peers the link has, since etcd needs them before there is a snapshot.
+    pub async fn meet(&mut self, control_planes: &[Record]) -> Result<()> {
         for record in control_planes {
             if let Some(peer) = peer(record) {
-                mesh.set_peer(record.id, peer).await?;
+                self.mesh.set_peer(record.id, peer).await?;
             }
         }
-        Ok(Self { mesh, revision: 0, snapshot: BTreeMap::new() })
+        Ok(())
     }
 
     /// The request for a watch that goes on where the last one ended.

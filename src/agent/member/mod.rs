@@ -1,19 +1,26 @@
-//! From a measured identity to a running member. Every step can be repeated, so a restarted agent takes them all again.
+//! From a mounted state disk to a running member. Every step can be repeated, so each agent takes them all again.
 
 mod balancer;
 mod follower;
+mod renewal;
 mod session;
+mod upkeep;
 
 use std::collections::BTreeMap;
-use std::net::Ipv4Addr;
+use std::convert::Infallible;
+use std::net::{IpAddr, Ipv4Addr};
 use std::sync::Arc;
 
 use anyhow::{Context, Result, ensure};
+use futures::FutureExt;
 use tokio::net::TcpListener;
-use tokio::sync::{Notify, watch};
+use tokio::sync::{Mutex, Notify, watch};
+use tokio::time::Instant;
 
+use super::status::State;
+use super::stored::Stored;
 use super::ticket::Ticket;
-use super::{Agent, control_plane, filled};
+use super::{Agent, control_plane, disk, filled};
 use crate::channel::Credentials;
 use crate::host::net::firewall::Firewall;
 use crate::host::net::mesh::{self, Mesh};
@@ -21,22 +28,29 @@ use crate::host::net::{self, cni};
 use crate::host::tpm::Measured;
 use crate::host::{cpu, files};
 use crate::kube::kubeadm::{Setup, Stage};
-use crate::kube::{Paths, client, kubelet, nodes};
-use crate::model::{NodeId, Phase, Record, Role, ports};
+use crate::kube::{client, kubelet, nodes};
+use crate::model::{Endpoint, NodeId, Phase, Record, Role, ports};
+use crate::registry::Timing;
 use follower::Follower;
+use renewal::Renewer;
 
 const CNI_CONFIG: &str = "etc/cni/net.d/10-cairn.conflist";
 
 /// What a member knows of the cluster, and what it reports.
 pub struct Member {
     pub id: NodeId,
-    pub credentials: Credentials,
+    pub stored: Stored,
     /// Every record, from the watch. It is marked as changed only by a snapshot.
     pub roster: watch::Sender<BTreeMap<NodeId, Record>>,
     pub control_planes: watch::Sender<Vec<Record>>,
     /// Asks for a new snapshot.
     pub refresh: Notify,
     pub report: watch::Sender<Report>,
+    /// Held to run kubeadm, whose runs share their files.
+    pub kubeadm_turn: Mutex<()>,
+    credentials: watch::Sender<Credentials>,
+    /// When a control plane last took a report.
+    heard: watch::Sender<Option<Instant>>,
 }
 
 #[derive(Clone, Copy, Default, PartialEq, Eq)]
@@ -45,48 +59,86 @@ pub struct Report {
     pub joined: bool,
 }
 
-pub async fn bring_up(agent: &Arc<Agent>, ticket: &Ticket, measured: &Measured) -> Result<()> {
-    let (status, machine) = (&agent.status, &agent.machine);
-    let paths = Paths::under(&agent.environment.root);
-    let control_planes = agent.saved.control_planes()?.unwrap_or_else(|| ticket.peers.clone());
-    let member = Arc::new(Member {
-        id: ticket.record.id,
-        credentials: ticket.credentials.clone(),
-        roster: watch::Sender::default(),
-        control_planes: watch::Sender::new(control_planes),
-        refresh: Notify::new(),
-        report: watch::Sender::default(),
-    });
-    let member = agent.member.get_or_init(|| member);
+impl Member {
+    pub fn credentials(&self) -> Credentials {
+        self.credentials.borrow().clone()
+    }
 
-    status.step("preparing the state disk", || machine.mount_state(measured)).await;
+    /// Whether no control plane takes its reports.
+    pub fn is_lost(&self, timing: Timing) -> bool {
+        self.heard.borrow().is_none_or(|heard| heard.elapsed() > timing.heartbeat + timing.etcd)
+    }
+
+    pub fn other_control_planes(&self) -> Vec<Endpoint> {
+        self.control_planes.borrow().iter().filter(|record| record.id != self.id).filter_map(Record::agent).collect()
+    }
+
+    /// Corrects a control plane's address ahead of the registry, which may need that to come back.
+    pub fn relocate(&self, id: NodeId, address: IpAddr) {
+        self.control_planes.send_if_modified(|records| {
+            let node = records.iter_mut().find(|record| record.id == id).and_then(|record| record.node.as_mut());
+            node.is_some_and(|node| std::mem::replace(&mut node.status.address, address) != address)
+        });
+    }
+}
+
+pub async fn run(agent: &Arc<Agent>, ticket: &Ticket, measured: &Measured, stored: Stored) -> Result<Infallible> {
+    let control_planes = stored.control_planes()?.unwrap_or_else(|| ticket.peers.clone());
+    let member = agent.member.get_or_init(|| {
+        Arc::new(Member {
+            id: ticket.record.id,
+            stored,
+            roster: watch::Sender::default(),
+            control_planes: watch::Sender::new(control_planes),
+            refresh: Notify::new(),
+            report: watch::Sender::default(),
+            kubeadm_turn: Mutex::default(),
+            credentials: watch::Sender::new(ticket.credentials.clone()),
+            heard: watch::Sender::default(),
+        })
+    });
+    let hints = member.other_control_planes();
+    agent.status.step("writing the disk's header", || disk::write_header(agent, ticket, hints.clone())).await;
+    kubelet::write_credentials(&agent.paths, &ticket.kubernetes, &agent.keys.kubelet)?;
+
+    let become_member = async {
+        bring_up(agent, member, ticket, measured).await?;
+        agent.status.set_state(State::Member);
+        anyhow::Ok(())
+    };
+    let renewer = Renewer { agent, member, measured, ticket };
+    tokio::select! {
+        Err(error) = become_member.boxed() => Err(error),
+        // A node that returns may have been off past its expiry.
+        never = renewer.run(agent.returning.is_some()).boxed() => Ok(never),
+        never = control_plane::find_control_planes(agent, member, ticket).boxed() => Ok(never),
+        never = upkeep::follow_cluster(agent, member, ticket, hints) => Ok(never),
+        never = upkeep::save_clock(member) => Ok(never),
+    }
+}
+
+async fn bring_up(agent: &Arc<Agent>, member: &Arc<Member>, ticket: &Ticket, measured: &Measured) -> Result<()> {
+    let (status, machine) = (&agent.status, &agent.machine);
     let follower = status.step("joining the mesh", || join_mesh(agent, ticket, member)).await;
     tokio::spawn(session::run(agent.clone(), member.clone(), follower));
     tokio::spawn(balancer::serve(listen_on_loopback(ports::API_BALANCER).await?, member.control_planes.subscribe()));
+    // Early, since other control planes may be waiting for their disk keys.
+    let door = ticket.issuer.as_ref().map(|issuer| control_plane::Door::open(agent, issuer));
     status.step("starting containerd", || machine.start_runtime(measured, &ticket.record.name)).await;
 
-    kubelet::write_credentials(&paths, &ticket.kubernetes, &agent.keys.kubelet)?;
-    let setup = Setup {
-        paths: &paths,
-        spec: &ticket.spec,
-        record: &ticket.record,
-        kubernetes_version: &agent.image.kubernetes.version,
-        etcd_version: &agent.image.etcd_version,
-        founder: ticket.founds_cluster(),
-        etcd_members: None,
-        emulated: cpu::is_emulated(),
-    };
-    match &ticket.issuer {
-        Some(issuer) => control_plane::bring_up(agent, member, issuer, measured, setup).await?,
+    let setup = setup(agent, member, ticket)?;
+    kubelet::write_configuration(&agent.paths, &ticket.spec)?;
+    match door {
+        Some(door) => control_plane::bring_up(agent, member, door, measured, setup).await?,
         None => {
-            kubeadm(agent, measured, &setup, Stage::Join, "running kubeadm join").await;
+            kubeadm(agent, member, measured, &setup, Stage::Join, "running kubeadm join").await;
             status.step("starting the kubelet", || machine.start_kubelet(measured, &setup)).await;
         }
     }
-    let as_kubelet = client::as_kubelet(&paths).await?;
-    status
-        .wait("waiting for the kubelet to register", || nodes::check_registered(&as_kubelet, &ticket.record.name))
-        .await;
+    // A new client each time, since the certificate may be renewed meanwhile.
+    let registered =
+        || async { nodes::check_registered(&client::as_kubelet(&agent.paths).await?, &ticket.record.name).await };
+    status.wait("waiting for the kubelet to register", registered).await;
 
     member.report.send_modify(|report| report.joined = true);
     let acknowledged = || async {
@@ -98,12 +150,29 @@ pub async fn bring_up(agent: &Arc<Agent>, ticket: &Ticket, measured: &Measured) 
     Ok(())
 }
 
-/// Runs a stage of kubeadm, once in a boot.
-pub async fn kubeadm(agent: &Agent, measured: &Measured, setup: &Setup<'_>, stage: Stage, step: &str) {
+pub fn setup<'a>(agent: &'a Agent, member: &Member, ticket: &'a Ticket) -> Result<Setup<'a>> {
+    Ok(Setup {
+        paths: &agent.paths,
+        spec: &ticket.spec,
+        record: &ticket.record,
+        kubernetes_version: &agent.image.kubernetes.version,
+        etcd_version: &agent.image.etcd_version,
+        founder: ticket.founds_cluster(),
+        enrolled: member.stored.folder.is_done(&Stage::Controllers.name())?,
+        etcd_members: member.stored.etcd_members()?,
+        emulated: cpu::is_emulated(),
+    })
+}
+
+/// Runs a stage of kubeadm: a worker's once in its life, and those that write static pods once in each boot.
+pub async fn kubeadm(agent: &Agent, member: &Member, measured: &Measured, setup: &Setup<'_>, stage: Stage, step: &str) {
+    let (this_boot, ever, name) = (&agent.saved.folder, &member.stored.folder, stage.name());
     let run = || async {
-        if !agent.saved.is_done(stage) {
+        let _turn = member.kubeadm_turn.lock().await;
+        if !(if stage == Stage::Join { ever } else { this_boot }).is_done(&name)? {
             agent.machine.kubeadm(measured, setup, stage).await?;
-            agent.saved.mark_done(stage)?;
+            ever.mark_done(&name)?;
+            this_boot.mark_done(&name)?;
         }
         Ok(())
     };

@@ -5,35 +5,54 @@ use std::net::{Ipv4Addr, SocketAddr};
 use std::sync::Arc;
 
 use anyhow::{Context, Result};
-use tokio::time::{sleep, timeout};
+use tokio::time::{Instant, sleep, timeout};
 use tonic::transport::Channel;
 use tonic::{Code, Status};
 
 use super::{Follower, Member};
 use crate::agent::status::{REMOVED, State};
-use crate::agent::{Agent, filled};
+use crate::agent::{Agent, Exit, Next, filled};
 use crate::channel::api::{self, registry_client::RegistryClient};
 use crate::channel::{self, Expect};
 use crate::model::{Digest, NodeStatus, Record, ports};
 
+/// Marks that the registry knows this boot.
+const REPORTED: &str = "report";
+
 pub async fn run(agent: Arc<Agent>, member: Arc<Member>, mut follower: Follower) -> Infallible {
-    let timing = agent.environment.timing;
-    let mut last_cause = String::new();
+    let (mut credentials, mut last_cause) = (member.credentials.subscribe(), String::new());
     loop {
-        for record in candidates(&member) {
-            let Err(error) = serve(&agent, &member, &mut follower, &record).await;
-            let status = error.downcast_ref::<Status>();
-            let cause = format!("{}: {}", record.name, status.map_or_else(|| format!("{error:#}"), api::explain));
-            if status.is_some_and(|status| matches!(status.code(), Code::NotFound | Code::PermissionDenied)) {
+        tokio::select! {
+            () = try_each(&agent, &member, &mut follower, &mut last_cause) => {}
+            // They may be of a restored cluster, with another history.
+            _ = credentials.changed() => follower.start_over(),
+        }
+        sleep(agent.environment.timing.round / 4).await;
+    }
+}
+
+async fn try_each(agent: &Agent, member: &Member, follower: &mut Follower, last_cause: &mut String) {
+    for record in candidates(member) {
+        let Err(error) = serve(agent, member, follower, &record).await;
+        let status = error.downcast_ref::<Status>();
+        let cause = format!("{}: {}", record.name, status.map_or_else(|| format!("{error:#}"), api::explain));
+        match status.map(Status::code) {
+            Some(Code::NotFound | Code::PermissionDenied) => {
                 agent.status.set_state(State::Removed);
                 agent.status.fail(REMOVED);
-                sleep(timing.silence).await;
-            } else if cause != last_cause {
-                tracing::info!("no session with {cause}");
-                last_cause = cause;
+                sleep(agent.environment.timing.silence).await;
             }
+            Some(Code::AlreadyExists) => {
+                agent.status.fail(&format!("{cause}; this copy of the machine powers off"));
+                agent.end(Next::Exit(Exit::PowerOff));
+                std::future::pending().await
+            }
+            _ if cause != *last_cause => {
+                tracing::info!("no session with {cause}");
+                *last_cause = cause;
+            }
+            _ => {}
         }
-        sleep(timing.round / 4).await;
     }
 }
 
@@ -47,25 +66,23 @@ fn candidates(member: &Member) -> Vec<Record> {
 }
 
 async fn serve(agent: &Agent, member: &Member, follower: &mut Follower, record: &Record) -> Result<Infallible> {
+    let control_planes = member.control_planes.borrow().clone();
+    follower.meet(&control_planes).await?;
     let endpoint = match record.id == member.id {
         // The address in its own record may be the very thing that it has to correct.
         true => SocketAddr::from((Ipv4Addr::LOCALHOST, ports::AGENT)).into(),
         false => record.agent().context("it has no address")?,
     };
-    let dialling = channel::dial_member(&endpoint, &member.credentials, Expect::Node(record.id));
+    let credentials = member.credentials();
+    let dialling = channel::dial_member(&endpoint, &credentials, Expect::Node(record.id));
     let channel = timeout(agent.environment.timing.etcd, dialling).await.context("no answer")??;
     tokio::select! {
-        ended = follow(RegistryClient::new(channel.clone()), agent, member, follower) => ended,
+        ended = follow(RegistryClient::new(channel.clone()), member, follower) => ended,
         ended = report(RegistryClient::new(channel), agent, member) => ended,
     }
 }
 
-async fn follow(
-    mut client: RegistryClient<Channel>,
-    agent: &Agent,
-    member: &Member,
-    follower: &mut Follower,
-) -> Result<Infallible> {
+async fn follow(mut client: RegistryClient<Channel>, member: &Member, follower: &mut Follower) -> Result<Infallible> {
     loop {
         let mut events = client.watch(follower.resume()).await?.into_inner();
         loop {
@@ -73,11 +90,7 @@ async fn follow(
                 event = events.message() => event?.context("the watch ended")?,
                 () = member.refresh.notified() => break follower.start_over(),
             };
-            let control_planes = member.control_planes.subscribe();
             follower.apply(event, member).await?;
-            if control_planes.has_changed()? {
-                agent.saved.save_control_planes(&control_planes.borrow())?;
-            }
         }
     }
 }
@@ -88,16 +101,21 @@ async fn report(mut client: RegistryClient<Channel>, agent: &Agent, member: &Mem
     loop {
         let address = filled(&agent.underlay).await.address.addr().into();
         let report = *reports.borrow_and_update();
+        let first_of_boot = !agent.saved.folder.is_done(REPORTED)?;
         let request = api::UpdateNodeStatusRequest {
             node_id: member.id.to_string(),
             status: Some(NodeStatus { address, api_ready: report.api_ready }.into()),
             joined: report.joined,
+            boot_id: agent.boot.to_string(),
+            first_of_boot,
         };
         // This is also how a control plane that lost power is noticed.
         match timeout(timing.etcd, client.update_node_status(request)).await.context("no answer to a heartbeat")? {
             Err(status) if status.code() != Code::ResourceExhausted => return Err(status.into()),
+            Ok(_) if first_of_boot => agent.saved.folder.mark_done(REPORTED)?,
             _ => {}
         }
+        member.heard.send_replace(Some(Instant::now()));
         tokio::select! {
             () = sleep(timing.heartbeat) => {}
             _ = underlay.changed() => {}

@@ -19,15 +19,26 @@ enum Access {
     OwnNode,
     /// A pristine node, on the connection that carried its evidence.
     Candidate,
+    /// A node of this cluster, on the connection that carried its evidence.
+    Attested,
+    /// The owner or any control plane's certificate, on any channel. The RPC is for when no registry can be asked.
+    Herald,
 }
 
 const RULES: &[(&str, Access)] = &[
     ("/cairn.v1.Node/Init", Access::Owner),
     ("/cairn.v1.Node/Activate", Access::Owner),
+    ("/cairn.v1.Node/Recover", Access::Owner),
+    ("/cairn.v1.Node/Announce", Access::Herald),
+    ("/cairn.v1.Node/Describe", Access::Owner),
+    ("/cairn.v1.Node/Reboot", Access::Owner),
+    ("/cairn.v1.Node/Reset", Access::Owner),
     ("/cairn.v1.Node/GetLogs", Access::Owner),
     ("/cairn.v1.Node/LoadImage", Access::Owner),
     ("/cairn.v1.Node/RefreshPeers", Access::Trusted),
     ("/cairn.v1.Registry/Join", Access::Candidate),
+    ("/cairn.v1.Registry/Rejoin", Access::Candidate),
+    ("/cairn.v1.Registry/Renew", Access::Attested),
     ("/cairn.v1.Registry/Watch", Access::Member),
     ("/cairn.v1.Registry/UpdateNodeStatus", Access::OwnNode),
     ("/cairn.v1.Registry/ListHeartbeats", Access::ControlPlane),
@@ -53,6 +64,7 @@ pub async fn check(agent: &Agent, path: &str, caller: Option<Caller>) -> Result<
     };
     let allowed = match who {
         Who::Candidate(_) => access == Access::Candidate && via == Via::Join,
+        Who::Attested(_) => access == Access::Attested && via == Via::Renew,
         // A pristine node lets in its owner's certificates of any cluster, and that connection may outlast the Init.
         Who::Certified { cluster, .. }
             if agent.claimed().is_some_and(|claim| claim.ticket.credentials.cluster() != cluster) =>
@@ -60,13 +72,16 @@ pub async fn check(agent: &Agent, path: &str, caller: Option<Caller>) -> Result<
             return Err(Status::failed_precondition("this node belongs to another cluster"));
         }
         Who::Certified { principal: Principal::Owner, .. } => {
-            matches!(access, Access::Owner | Access::Trusted | Access::Member)
+            matches!(access, Access::Owner | Access::Trusted | Access::Member | Access::Herald)
+        }
+        Who::Certified { principal: Principal::Node { role, .. }, .. } if access == Access::Herald => {
+            role == Role::ControlPlane
         }
         Who::Certified { principal: Principal::Node { id, role }, .. } if via == Via::Mutual => match access {
             Access::OwnNode => true,
             Access::Member => check_live(agent, id).await?,
             Access::Trusted | Access::ControlPlane => role == Role::ControlPlane && check_live(agent, id).await?,
-            Access::Owner | Access::Candidate => false,
+            _ => false,
         },
         _ => false,
     };
@@ -87,11 +102,12 @@ impl Access {
     fn words(self) -> &'static str {
         match self {
             Self::Owner => "the owner",
-            Self::Trusted => "the owner or a control plane",
+            Self::Trusted | Self::Herald => "the owner or a control plane",
             Self::Member => "the owner or a member",
             Self::ControlPlane => "a control plane",
             Self::OwnNode => "a node",
             Self::Candidate => "a pristine node that has given evidence",
+            Self::Attested => "a member that has given evidence",
         }
     }
 }

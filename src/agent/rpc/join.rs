@@ -45,14 +45,17 @@ pub async fn admit(
         }
     }
     tracing::info!("admitted {} ({}) as a {}", record.name, record.id, application.node.role);
-    let peers = store.view().control_planes().map(|peer| peer.as_ref().into()).collect();
     let key = candidate.verdict().keys().identity;
-    plane.issuer.issue(&record, &key, &kubelet_key, peers).map(Some).map_err(status_of)
+    plane
+        .issuer
+        .issue(&record, &key, &kubelet_key, plane.peers(), store.timing.certificate)
+        .map(Some)
+        .map_err(status_of)
 }
 
 /// Keys, machine and image come from the evidence, and the role from the owner. The request says only the rest.
 fn application(plane: &ControlPlane, candidate: &Pristine, request: api::JoinRequest) -> Result<Application, Status> {
-    let (verdict, issuer, credentials) = (candidate.verdict(), &plane.issuer, &plane.member.credentials);
+    let (verdict, issuer, credentials) = (candidate.verdict(), &plane.issuer, plane.member.credentials());
     let id = verdict.node_id();
     let underlay: Ipv4Net = field("underlay", &request.underlay)?;
     let version: String = field("kubernetes_version", &request.kubernetes_version)?;
@@ -92,6 +95,7 @@ fn application(plane: &ControlPlane, candidate: &Pristine, request: api::JoinReq
             image: verdict.image().name.clone(),
             components: field("components", &request.components)?,
             status: NodeStatus { address: underlay.addr().into(), api_ready: false },
+            boot: None,
         },
         cleared: approval.is_some() || (issuer.policy.admission == Admission::Automatic && verdict.ours()),
         objection: objection().err(),

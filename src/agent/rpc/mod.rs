@@ -2,8 +2,10 @@
 
 mod access;
 mod join;
+mod lifecycle;
 mod node;
 mod registry;
+mod rejoin;
 
 use std::convert::Infallible;
 use std::sync::Arc;

@@ -8,17 +8,18 @@ use tokio::time::timeout;
 use tokio_util::io::StreamReader;
 use tonic::{Request, Response, Status, Streaming};
 
-use super::{open, status_of};
+use super::{lifecycle, open, status_of};
 use crate::agent::joining::Invitation;
-use crate::agent::status::{Event, LOCKED, REMOVED, State};
+use crate::agent::status::{Event, REMOVED, State};
 use crate::agent::ticket::Issuer;
 use crate::agent::{Agent, Claim, founding};
 use crate::channel::api::{self, field, fields, init_event, node_server, required};
 use crate::channel::{Caller, Who};
 use crate::kube::client;
 use crate::kube::pki::Pki;
-use crate::model::{Approval, ClusterId, JoinConfig};
+use crate::model::{Approval, ClusterId, JoinConfig, Role};
 
+type Reply<T> = Result<Response<T>, Status>;
 type Replies<T> = BoxStream<'static, Result<T, Status>>;
 
 pub struct NodeService(pub Arc<Agent>);
@@ -32,6 +33,13 @@ impl node_server::Node for NodeService {
         let (agent, (caller, request)) = (&self.0, open(request)?);
         let (spec, pki) = (required("spec", request.spec)?, Pki::generate().map_err(status_of)?);
         let asked = Issuer::new(agent.config.owner_key, spec, request.secrets, pki)?;
+        // An Init that a power cut interrupted goes on with the same command.
+        if let Some(header) = agent.header.get()
+            && let identity = header.deed.identity
+            && (identity.cluster, identity.role) == (asked.secrets.cluster_id(), Role::ControlPlane)
+        {
+            lifecycle::unlock(agent, header, &asked.secrets.disk_key(identity.node))?;
+        }
         let progress = self.follow();
         let claim = match self.check_state(&caller, asked.secrets.cluster_id())? {
             Some(claim) => claim,
@@ -74,6 +82,7 @@ impl node_server::Node for NodeService {
         if !approval.holds(&agent.config.owner_key, cluster_id, agent.keys.id()) {
             return Err(Status::invalid_argument("the approval is not the owner's for this node, cluster and role"));
         }
+        agent.hint(cluster.endpoints.clone());
         let (role, progress) = (approval.role, self.follow());
         match self.check_state(&caller, cluster_id)? {
             Some(claim) if claim.ticket.role != role => return Err(already(&claim)),
@@ -81,6 +90,27 @@ impl node_server::Node for NodeService {
             None => drop(agent.invitation.send_replace(Some(Invitation { cluster, approval: Some(approval) }))),
         }
         Ok(Response::new(progress))
+    }
+
+    async fn recover(&self, request: Request<api::DiskKey>) -> Reply<api::RecoverResponse> {
+        lifecycle::recover(&self.0, request.into_inner()).map(|()| Response::new(api::RecoverResponse {}))
+    }
+
+    async fn announce(&self, request: Request<api::AnnounceRequest>) -> Reply<api::AnnounceResponse> {
+        let (caller, request) = open(request)?;
+        lifecycle::announce(&self.0, &caller, request).map(Response::new)
+    }
+
+    async fn describe(&self, _: Request<api::DescribeRequest>) -> Reply<api::Description> {
+        Ok(Response::new(lifecycle::describe(&self.0)))
+    }
+
+    async fn reboot(&self, request: Request<api::PowerRequest>) -> Reply<api::PowerResponse> {
+        lifecycle::reboot(&self.0, request.get_ref()).map(|()| Response::new(api::PowerResponse {}))
+    }
+
+    async fn reset(&self, request: Request<api::PowerRequest>) -> Reply<api::PowerResponse> {
+        lifecycle::reset(&self.0, request.get_ref()).await.map(|()| Response::new(api::PowerResponse {}))
     }
 
     async fn get_logs(&self, _: Request<api::GetLogsRequest>) -> Result<Response<api::GetLogsResponse>, Status> {
@@ -130,10 +160,18 @@ impl NodeService {
         if let Some(claim) = agent.claimed() {
             return if claim.ticket.credentials.cluster() == cluster { Ok(Some(claim)) } else { Err(already(&claim)) };
         }
-        match agent.status.state() {
-            State::Starting => return Err(Status::unavailable(agent.status.why_not_ready())),
-            State::Locked => return Err(Status::failed_precondition(LOCKED)),
-            _ => {}
+        let on_disk = agent.deed.borrow().as_ref().map(|deed| deed.identity.cluster);
+        match (agent.status.state(), on_disk) {
+            (State::Pristine, _) => {}
+            (State::Locked, None) => return Err(Status::failed_precondition(agent.status.error())),
+            (_, None) => return Err(Status::unavailable(agent.status.explain("the node is still starting"))),
+            (_, Some(on_disk)) if on_disk == cluster => {
+                return Err(Status::unavailable(agent.status.explain("the node is returning with its state disk")));
+            }
+            (_, Some(other)) => {
+                let message = format!("the state disk belongs to cluster {other}; `cairn node reset` wipes it");
+                return Err(Status::failed_precondition(message));
+            }
         }
         if !matches!(caller.who, Who::Certified { cluster: certified, .. } if certified == cluster) {
             return Err(Status::invalid_argument("the request and the caller's certificate are of different clusters"));

@@ -8,13 +8,14 @@ use futures::StreamExt;
 use tokio::time::timeout;
 use tonic::{Request, Response, Status};
 
-use super::{join, open};
+use super::{join, open, rejoin};
 use crate::agent::Agent;
 use crate::agent::control_plane::ControlPlane;
-use crate::channel::api::{self, field, fields, node_client::NodeClient, registry_server, required};
+use crate::channel::api::{self, field, fields, node_client::NodeClient, optional, registry_server, required};
 use crate::channel::{self, Expect, Principal, Who};
 use crate::kube::nodes;
 use crate::model::{NodeId, NodeStatus, Phase, Record, Role};
+use crate::registry::membership::Report;
 use crate::registry::{Writes, admission, membership, now, watch};
 
 const DEFAULT_DRAIN: Duration = Duration::from_secs(300);
@@ -34,6 +35,18 @@ impl registry_server::Registry for RegistryService {
         let (caller, request) = open(request)?;
         let Who::Candidate(candidate) = caller.who else { return Err(Status::permission_denied("no evidence")) };
         Ok(Response::new(api::JoinResponse { ticket: join::admit(self.plane()?, &candidate, request).await? }))
+    }
+
+    async fn rejoin(&self, request: Request<api::RejoinRequest>) -> Reply<api::DiskKey> {
+        let (caller, request) = open(request)?;
+        let Who::Candidate(candidate) = caller.who else { return Err(Status::permission_denied("no evidence")) };
+        rejoin::release_key(&self.0, &candidate, request).await.map(Response::new)
+    }
+
+    async fn renew(&self, request: Request<api::RenewRequest>) -> Reply<api::Renewal> {
+        let (caller, request) = open(request)?;
+        let Who::Attested(verdict) = caller.who else { return Err(Status::permission_denied("no evidence")) };
+        rejoin::renew(self.plane()?, &verdict, request).await.map(Response::new)
     }
 
     async fn watch(&self, request: Request<api::WatchRequest>) -> Reply<Self::WatchStream> {
@@ -61,10 +74,13 @@ impl registry_server::Registry for RegistryService {
 
         plane.store.live(id).await?.ok_or_else(|| membership::unknown(id))?;
         plane.heartbeats.hear(id, Duration::ZERO);
-        if membership::reported(id, status, request.joined, &plane.store.view())?.is_some() {
+        let (joined, first_of_boot) = (request.joined, request.first_of_boot);
+        let report = Report { status, joined, boot: optional("boot_id", &request.boot_id)?, first_of_boot };
+        // The copy may be behind, so only a transaction refuses.
+        if !matches!(membership::reported(id, report, &plane.store.view()), Ok(None)) {
             plane.heartbeats.count_change(id)?;
             let update = plane.store.transact(None, |view, writes| {
-                membership::reported(id, status, request.joined, view)?.inspect(|record| writes.put(record));
+                membership::reported(id, report, view)?.inspect(|record| writes.put(record));
                 Ok(())
             });
             update.await?;
@@ -199,7 +215,7 @@ async fn drain(plane: &ControlPlane, record: &Record, seconds: u32) -> Result<()
 async fn sync(plane: Arc<ControlPlane>, record: Arc<Record>) -> api::SyncResult {
     let refresh = async {
         let endpoint = record.agent().context("it runs no agent")?;
-        let channel = channel::dial_member(&endpoint, &plane.member.credentials, Expect::Node(record.id)).await?;
+        let channel = channel::dial_member(&endpoint, &plane.member.credentials(), Expect::Node(record.id)).await?;
         let reply = NodeClient::new(channel).refresh_peers(api::RefreshPeersRequest {}).await;
         Ok(reply.map_err(|status| anyhow!(api::explain(&status)))?.into_inner().peers)
     };

@@ -1,10 +1,10 @@
 //! Between messages and the model. Towards the model, every field is checked.
 
-use super::{self as api, field, fields, missing, required};
+use super::{self as api, field, fields, missing, optional, required};
 use crate::evidence::Policy;
 use crate::model::{
     Addresses, Approval, Attempt, ClusterSecrets, ClusterSpec, Components, Invalid, Node, NodeStatus, Outcome, Phase,
-    Ranges, Record, Role,
+    Ranges, Record, Role, Secret,
 };
 
 impl From<Role> for api::Role {
@@ -53,6 +53,7 @@ impl From<&ClusterSpec> for api::ClusterSpec {
             pod_range: spec.ranges.pods.to_string(),
             service_range: spec.ranges.services.to_string(),
             conformance: spec.conformance,
+            unlock: spec.unlock.as_str().into(),
             kubernetes_version: spec.kubernetes.version.clone(),
             components: components.map(|(name, digest)| (name.clone(), digest.to_string())).collect(),
         }
@@ -69,6 +70,7 @@ impl TryFrom<api::ClusterSpec> for ClusterSpec {
             endpoint: field("endpoint", &spec.endpoint)?,
             api_server_sans: fields("api_server_sans", &spec.api_server_sans)?,
             conformance: spec.conformance,
+            unlock: field("unlock", &spec.unlock)?,
             ranges: Ranges {
                 mesh: field("mesh_range", &spec.mesh_range)?,
                 pods: field("pod_range", &spec.pod_range)?,
@@ -116,6 +118,7 @@ impl From<&Record> for api::NodeRecord {
             mesh_address: record.addresses.mesh.to_string(),
             pod_range: record.addresses.pods.to_string(),
             status: record.status().map(Into::into),
+            boot_id: record.node.as_ref().and_then(|node| Some(node.boot?.to_string())).unwrap_or_default(),
             provenance: record.node.as_ref().map(|node| api::Provenance {
                 machine: node.machine.to_string(),
                 assurance: node.assurance.to_string(),
@@ -146,6 +149,7 @@ impl TryFrom<api::NodeRecord> for Record {
                 image: provenance.image,
                 components: field("components", &provenance.components)?,
                 status: required("status", record.status)?,
+                boot: optional("boot_id", &record.boot_id)?,
             }),
         };
         Ok(Self {
@@ -178,6 +182,20 @@ impl From<&Attempt> for api::JoinAttempt {
             Outcome::Removed => "it was removed while joining".clone_into(&mut message.refusal),
         }
         message
+    }
+}
+
+impl From<&Secret> for api::DiskKey {
+    fn from(key: &Secret) -> Self {
+        Self { secret: key.expose().to_vec() }
+    }
+}
+
+impl TryFrom<api::DiskKey> for Secret {
+    type Error = Invalid;
+
+    fn try_from(key: api::DiskKey) -> Result<Self, Invalid> {
+        zeroize::Zeroizing::new(key.secret).as_slice().try_into()
     }
 }
 

@@ -30,6 +30,11 @@ pub fn field<T: FromStr<Err: Display>>(name: &str, text: &str) -> Result<T, Inva
     text.parse().map_err(|error| Invalid(format!("{name}: {error}")))
 }
 
+/// Like [`field`], for one that may be empty.
+pub fn optional<T: FromStr<Err: Display>>(name: &str, text: &str) -> Result<Option<T>, Invalid> {
+    (!text.is_empty()).then(|| field(name, text)).transpose()
+}
+
 pub fn fields<T: FromStr<Err: Display>>(name: &str, texts: &[String]) -> Result<Vec<T>, Invalid> {
     texts.iter().map(|text| field(name, text)).collect()
 }
@@ -71,4 +76,4 @@ macro_rules! opaque_debug {
         }
     )*};
 }
-opaque_debug!(ClusterSecrets, KubernetesPki, Authority, InitResult);
+opaque_debug!(ClusterSecrets, KubernetesPki, Authority, InitResult, DiskKey);

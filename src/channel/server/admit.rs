@@ -15,7 +15,8 @@ use super::{Shared, lock};
 use crate::channel::exchange::{self, EXCHANGE_TIME, HANDSHAKE_TIME};
 use crate::channel::trust::{Certified, Dates, Trust};
 use crate::channel::{Caller, Principal, Via, Who, tls};
-use crate::evidence::{Purpose, Refusal};
+use crate::evidence::{Purpose, Refusal, Verdict, refuse};
+use crate::model::Role;
 
 pub type TlsStream = tokio_rustls::server::TlsStream<TcpStream>;
 
@@ -25,7 +26,8 @@ impl Shared {
         let identified = async {
             match via {
                 Via::Attested => self.give_evidence(&mut stream, slot).await,
-                Via::Join => self.take_evidence(&mut stream, remote, slot).await,
+                Via::Join => self.take_evidence(&mut stream, Purpose::Join, remote, slot).await,
+                Via::Renew => self.take_evidence(&mut stream, Purpose::Renew, remote, slot).await,
                 Via::Mutual => welcome(self.certified(&stream)?, slot),
             }
         };
@@ -54,6 +56,7 @@ impl Shared {
         match &*lock(&self.member) {
             Some(member) if offered(Via::Mutual) => (Via::Mutual, member.mutual.clone()),
             Some(member) if offered(Via::Join) => (Via::Join, member.join.clone()),
+            Some(member) if offered(Via::Renew) => (Via::Renew, member.renew.clone()),
             _ => (Via::Attested, self.attested_config.clone()),
         }
     }
@@ -75,20 +78,39 @@ impl Shared {
         attested.map(|()| who)
     }
 
-    async fn take_evidence(&self, stream: &mut TlsStream, remote: SocketAddr, slot: &Slot) -> Result<Who> {
+    async fn take_evidence(
+        &self,
+        stream: &mut TlsStream,
+        purpose: Purpose,
+        remote: SocketAddr,
+        slot: &Slot,
+    ) -> Result<Who> {
         let (policy, on_refusal) = lock(&self.admission).clone().context("this node admits no others")?;
         let connection = stream.get_ref().1;
-        let (binding, tls_key) = (tls::binding(connection, Purpose::Join)?, tls::peer_key(connection)?);
+        let (binding, tls_key) = (tls::binding(connection, purpose)?, tls::peer_key(connection)?);
         let outcome = exchange::verify(stream, &policy, binding, tls_key).await.and_then(|verdict| {
             let machine = Machine { id: verdict.machine(), ours: verdict.ours() };
-            let pristine = verdict.pristine(&self.owner)?;
+            let who = match purpose {
+                Purpose::Renew => self.of_this_cluster(verdict)?,
+                _ => Who::Candidate(verdict.pristine(&self.owner)?.into()),
+            };
             slot.prove_candidate(tls_key.node_id(), machine)?;
-            Ok(Who::Candidate(pristine.into()))
+            Ok(who)
         });
         if let Some(refusal) = outcome.as_ref().err().and_then(|error| error.downcast_ref()) {
             on_refusal(remote, refusal);
         }
         exchange::conclude(stream, outcome).await
+    }
+
+    fn of_this_cluster(&self, verdict: Verdict) -> Result<Who, Refusal> {
+        let ours = lock(&self.member).as_ref().and_then(|member| member.trust.cluster);
+        match verdict.identity() {
+            Some(identity) if identity.owner == self.owner.owner_id() && Some(identity.cluster) == ours => {
+                Ok(Who::Attested(verdict.into()))
+            }
+            _ => refuse!("the node has not measured an identity in this cluster"),
+        }
     }
 
     fn certified(&self, stream: &TlsStream) -> Result<Certified, Refusal> {
@@ -99,9 +121,12 @@ impl Shared {
         }
         // Until it has a certificate, a node obeys the owner alone, and has no reason to trust its clock.
         let cluster = self.attester.identity().map(|identity| identity.cluster);
-        let certified = Trust { owner: self.owner, cluster, dates: Dates::Ignored }.verify(chain)?;
+        let certified = Trust { owner: self.owner, cluster, generation: 0, dates: Dates::Ignored }.verify(chain)?;
         match certified.principal {
             Principal::Owner => Ok(certified),
+            Principal::Node { role: Role::ControlPlane, .. } if *lock(&self.expected) == Some(certified.cluster) => {
+                Ok(certified)
+            }
             other => Err(Refusal(format!("{other} has no say over a node outside its cluster"))),
         }
     }

@@ -19,6 +19,7 @@ pub struct Member {
     pub trust: Trust,
     pub mutual: Arc<ServerConfig>,
     pub join: Arc<ServerConfig>,
+    pub renew: Arc<ServerConfig>,
 }
 
 /// Whom the handshake lets through.
@@ -33,7 +34,8 @@ impl Member {
     pub fn new(credentials: Credentials) -> Result<Self> {
         let (key, chain, trust) = (credentials.key(), credentials.chain(), credentials.trust());
         let mutual = config(Via::Mutual, key, chain, Clients::Certified(trust))?;
-        Ok(Self { trust, mutual, join: config(Via::Join, key, chain, Clients::KeyHolders)? })
+        let for_attesters = |via| config(via, key, chain, Clients::KeyHolders);
+        Ok(Self { trust, mutual, join: for_attesters(Via::Join)?, renew: for_attesters(Via::Renew)? })
     }
 }
 

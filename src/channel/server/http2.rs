@@ -41,7 +41,7 @@ impl<S> GrpcService for S where
 pub async fn serve(stream: TlsStream, caller: Caller, service: impl GrpcService, slot: Slot) -> Result<()> {
     let (life, streams) = match caller.who {
         Who::Stranger => (Some(STRANGER_LIFE), STRANGER_STREAMS),
-        Who::Candidate(_) => (Some(CANDIDATE_LIFE), STREAMS),
+        Who::Candidate(_) | Who::Attested(_) => (Some(CANDIDATE_LIFE), STREAMS),
         Who::Certified { .. } => (None, STREAMS),
     };
     let service = hyper::service::service_fn(move |mut request: Request<Incoming>| {

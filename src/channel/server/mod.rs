@@ -17,7 +17,7 @@ use tokio_util::sync::CancellationToken;
 
 use super::{Attester, ConnectionId, Credentials};
 use crate::evidence::{Policy, Refusal};
-use crate::model::{NodeId, PublicKey};
+use crate::model::{ClusterId, NodeId, PublicKey};
 use configs::Member;
 use connections::Connections;
 pub use connections::Paused;
@@ -40,6 +40,8 @@ struct Shared {
     owner: PublicKey,
     attested_config: Arc<ServerConfig>,
     member: Mutex<Option<Member>>,
+    /// What a locked node's disk says.
+    expected: Mutex<Option<ClusterId>>,
     admission: Mutex<Option<(Arc<Policy>, OnRefusal)>>,
     connections: Arc<Connections>,
     lanes: Lanes,
@@ -63,6 +65,7 @@ impl Server {
             attester,
             owner,
             member: Mutex::default(),
+            expected: Mutex::default(),
             admission: Mutex::default(),
             connections: Arc::default(),
             lanes: Lanes::default(),
@@ -103,6 +106,11 @@ impl Server {
             Ok(member) => *lock(&self.0.member) = Some(member),
             Err(error) => tracing::error!("cannot turn on mutual TLS: {error:#}"),
         }
+    }
+
+    /// Lets a locked node tell this cluster's control planes from strangers.
+    pub fn expect_cluster(&self, cluster: ClusterId) {
+        *lock(&self.0.expected) = Some(cluster);
     }
 
     /// Turns on joining, or replaces the policy for later connections.

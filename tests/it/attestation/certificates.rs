@@ -4,7 +4,7 @@ use cairn::channel::{Chain, ClusterCa, Credentials, certify_cluster_ca, owner_ro
 use cairn::model::{ClusterId, Invalid, PublicKey, Role, SigningKey};
 use rcgen::{CertificateParams, Issuer, KeyPair, SanType};
 
-use super::fixture::{World, assert_refused};
+use super::fixture::{DAY, World, assert_refused};
 
 pub fn key_pair(key: &SigningKey) -> KeyPair {
     KeyPair::try_from(key.to_pkcs8().as_slice()).unwrap()
@@ -35,10 +35,10 @@ fn a_ca_can_certify_only_its_own_clusters_nodes_under_their_own_ids() {
     assert_refused(minted(ours, "owner"), "names the owner, but the owner key did not sign it");
     assert_refused(minted(other, &worker), "but its CA is that of cluster");
     assert_refused(minted(ours, &format!("worker/{}", PublicKey([1; 32]).node_id())), "its key belongs to node");
-    assert_refused(minted(ours, "ca"), "names no holder");
+    assert_refused(minted(ours, "ca/0"), "names no holder");
     assert_refused(minted(ours, "king"), "exactly one cluster and kind");
     assert_refused(check(other, mint(&world, &key, &naming(ours, &worker))), "belongs to another cluster");
-    assert_refused(check(ours, world.ca().issue_node(&PublicKey([1; 32]), Role::Worker).unwrap()), "not for node");
+    assert_refused(check(ours, world.ca().issue_node(&PublicKey([1; 32]), Role::Worker, DAY).unwrap()), "not for node");
     assert_refused(check(ours, Chain::from_der(Vec::new())), "0 certificates");
     assert_refused(check(ours, Chain::from_der(vec![vec![0x30]])), "malformed");
 
@@ -64,6 +64,6 @@ fn a_ca_certificate_must_be_the_owners_for_this_key_and_cluster() {
 
 #[test]
 fn a_chain_survives_being_stored() {
-    let chain = World::new().ca().issue_node(&PublicKey([1; 32]), Role::Worker).unwrap();
+    let chain = World::new().ca().issue_node(&PublicKey([1; 32]), Role::Worker, DAY).unwrap();
     assert_eq!(serde_json::from_str::<Chain>(&serde_json::to_string(&chain).unwrap()).unwrap(), chain);
 }

@@ -1,10 +1,13 @@
 //! The three protocols, between our own client and server.
 
-use cairn::channel::{Attester, Credentials, Expect, Principal, Via, Who, dial_attested, dial_join, dial_member};
+use cairn::channel::{
+    Attester, Chain, ClusterCa, Credentials, Expect, Principal, Via, Who, dial_attested, dial_join, dial_member,
+    dial_renew,
+};
 use cairn::model::{ClusterId, Role, Secret, SigningKey};
 use tokio::net::TcpListener;
 
-use super::fixture::{Node, World, assert_refused, assert_unreachable, call, eventually};
+use super::fixture::{DAY, Node, World, assert_refused, assert_unreachable, call, eventually};
 use crate::support::tpm::{Image, Swtpm};
 
 #[tokio::test]
@@ -74,6 +77,42 @@ async fn only_a_pristine_node_of_our_owner_gets_through_join() {
     let node = node.reboot(&world.image.boot(), &World::new().configuration());
     assert_refused(join(&node).await, "names another owner key");
     assert_eq!(serving.refusals.lock().unwrap().len(), 2);
+}
+
+#[tokio::test]
+async fn only_a_node_of_this_cluster_gets_through_renew() {
+    let world = World::new();
+    let (control_plane, node) = (world.node(), world.node());
+    let serving = world.serve_member(&control_plane, Role::ControlPlane);
+    let credentials = world.credentials(&node.key, Role::Worker);
+    let renew = async |node: &Node| dial_renew(&serving.endpoint, &node.attester, &credentials).await;
+
+    assert_refused(renew(&node).await, "has not measured an identity in this cluster");
+    node.tpm.measure_identity(world.identity(&node.key, Role::Worker)).unwrap();
+    assert!(matches!(serving.caller(&renew(&node).await.unwrap()).await.who, Who::Attested(_)));
+    let node = node.reboot(&world.image.boot(), &world.configuration());
+    node.tpm.measure_identity(world.sibling().identity(&node.key, Role::Worker)).unwrap();
+    assert_refused(renew(&node).await, "has not measured an identity in this cluster");
+}
+
+#[tokio::test]
+async fn a_node_refuses_generations_below_its_own() {
+    let world = World::new();
+    let (control_plane, node) = (world.node(), world.node());
+    let serving = world.serve_member(&control_plane, Role::ControlPlane);
+    let restored = ClusterCa::certify(&world.owner, &world.secrets, 1).unwrap();
+    let hold =
+        |key: &SigningKey, chain| Credentials::for_node(world.owner.public(), world.cluster(), key.clone(), chain);
+    let issue = |key: &SigningKey, role| hold(key, restored.issue_node(&key.public(), role, DAY).unwrap()).unwrap();
+    let (old, new) = (world.credentials(&node.key, Role::Worker), issue(&node.key, Role::Worker));
+
+    assert_refused(dial_member(&serving.endpoint, &new, Expect::ControlPlane).await, "from before a restore");
+    assert_refused(dial_renew(&serving.endpoint, &node.attester, &new).await, "from before a restore");
+    serving.server.set_credentials(issue(&control_plane.key, Role::ControlPlane));
+    dial_member(&serving.endpoint, &new, Expect::ControlPlane).await.unwrap();
+    assert_refused(dial_member(&serving.endpoint, &old, Expect::ControlPlane).await, "does not accept our certificate");
+    let spliced = Chain::from_der(vec![old.chain().to_der().remove(0), restored.certificate().to_vec()]);
+    assert_refused(hold(&node.key, spliced), "does not lead to the owner key");
 }
 
 #[tokio::test]

@@ -17,6 +17,8 @@ use crate::support::tpm::{Boot, EkCa, Image, Swtpm};
 
 pub const BINDING: Binding = Binding { exporter: [1; 32], purpose: Purpose::Attest };
 
+pub const DAY: Duration = Duration::from_secs(86_400);
+
 pub struct World {
     pub owner: SigningKey,
     pub secrets: ClusterSecrets,
@@ -73,7 +75,7 @@ impl World {
     }
 
     pub fn credentials(&self, key: &SigningKey, role: Role) -> Credentials {
-        let chain = self.ca().issue_node(&key.public(), role).unwrap();
+        let chain = self.ca().issue_node(&key.public(), role, DAY).unwrap();
         Credentials::for_node(self.owner.public(), self.cluster(), key.clone(), chain).unwrap()
     }
 
@@ -142,7 +144,7 @@ impl Node {
         verifier.verify(&evidence)
     }
 
-    pub fn reboot(mut self, boot: &Boot, configuration: &[u8]) -> Self {
+    pub fn reboot(self, boot: &Boot, configuration: &[u8]) -> Self {
         self.swtpm.power_cycle(boot);
         Self::on(self.swtpm, configuration)
     }

@@ -56,7 +56,7 @@ fn a_restarted_agent_resumes_finishes_the_extend_or_must_reboot() {
     assert_every_bank_holds(&node.swtpm, &events);
 
     // A crash between writing the event down and extending it.
-    let mut node = node.reboot(&world.image.boot(), &world.configuration());
+    let node = node.reboot(&world.image.boot(), &world.configuration());
     fs::write(&log_file, &log).unwrap();
     assert_eq!(reopen(&node.swtpm).unwrap().events(), events);
     assert_every_bank_holds(&node.swtpm, &events);

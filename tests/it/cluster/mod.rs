@@ -1,7 +1,10 @@
 //! The agent and the owner's commands, end to end, in network namespaces.
 
+mod crashes;
 mod failover;
+mod outage;
 mod pristine;
+mod renewal;
 mod resume;
 mod single;
 mod watcher;
@@ -30,7 +33,12 @@ fn await_peers(store: &Node, nodes: &[&Node]) {
 
 fn heartbeat(node: &Node) -> api::UpdateNodeStatusRequest {
     let status = api::NodeStatus { external_address: node.address.to_string(), api_ready: false };
-    api::UpdateNodeStatusRequest { node_id: node.id().to_string(), status: Some(status), joined: true }
+    api::UpdateNodeStatusRequest {
+        node_id: node.id().to_string(),
+        status: Some(status),
+        joined: true,
+        ..Default::default()
+    }
 }
 
 fn watch_all(after_revision: i64) -> api::WatchRequest {

@@ -22,7 +22,8 @@ fn init_names_what_is_wrong_with_the_node() {
     assert_eq!(foreign.calls(), [""; 0]);
 
     let used = lab.machine("used", lab.tpm(), "");
-    fs::write(used.disk(), "somebody's data").unwrap();
+    let foreign_data = b"somebody's data ".repeat(1 << 17);
+    fs::write(used.disk(), &foreign_data).unwrap();
     used.restart_agent();
     used.await_console("locked");
     lab.cairn(&format!("init {}", used.address)).assert_failed(1, "the state disk is not blank");
@@ -30,7 +31,7 @@ fn init_names_what_is_wrong_with_the_node() {
     let activated = lab.run(NodeClient::new(channel).activate(activation(&lab.owner(), used.id())));
     assert_code(activated, Code::FailedPrecondition, "not blank");
     lab.assert_untouched(&used);
-    assert_eq!(fs::read_to_string(used.disk()).unwrap(), "somebody's data");
+    assert!(fs::read(used.disk()).unwrap() == foreign_data);
     assert!(!lab.path("kubeconfig").exists());
     let contacts = fs::read_to_string(lab.path("nodes.toml")).unwrap_or_default();
     assert!(!contacts.contains("192.0.2."), "a refused Init must leave the workspace free: {contacts}");

@@ -38,7 +38,7 @@ fn init_and_join_resume_after_every_interruption() {
 
 /// Runs `command` through each interruption in turn, and returns its result. `last` is a late step.
 fn interrupt(lab: &Lab, node: &Node, role: Role, command: &str, last: &str) -> Value {
-    node.inject("mount_state", Fault::Hang);
+    node.inject("format_state", Fault::Hang);
     node.inject("start_runtime", Fault::Fail);
     node.inject(last, Fault::Hang);
 
@@ -46,8 +46,8 @@ fn interrupt(lab: &Lab, node: &Node, role: Role, command: &str, last: &str) -> V
     let client = lab.start(command);
     eventually("the client waits", || client.stderr().contains("Waiting for the node"));
     node.restart_agent();
-    node.await_call("mount_state");
-    assert_eq!(node.calls(), ["mount_state"]);
+    node.await_call("format_state");
+    assert_eq!(node.calls(), ["format_state"]);
     assert_eq!(lab.quoted_register(node), lab.computed_register(node, Some(role)));
     drop(client);
     if role == Role::ControlPlane {
@@ -59,7 +59,7 @@ fn interrupt(lab: &Lab, node: &Node, role: Role, command: &str, last: &str) -> V
     // A step fails: first with nowhere to put the logs, then with some that the node cannot read.
     fs::remove_dir_all(lab.path("logs")).ok();
     fs::write(lab.path("logs"), "in the way").unwrap();
-    node.clear("mount_state");
+    node.clear("format_state");
     let cause = "starting containerd: start_runtime was told to fail";
     let failed = lab.cairn(command);
     failed.assert_failed(1, cause);

@@ -3,6 +3,7 @@ use std::net::Ipv4Addr;
 
 use cairn::model::{NodeId, Outcome, Phase, Ranges, Record, WireguardKey};
 use cairn::registry::admission::{self, Application, Decision};
+use cairn::registry::membership::Report;
 use cairn::registry::{Store, membership};
 use futures::future::join_all;
 use tonic::{Code, Status};
@@ -87,9 +88,10 @@ fn a_node_keeps_its_record_role_and_machine() {
         write(&store, |_, writes| writes.delete(first.id)).await;
         let second = admit(&store, &rebooted(1)).await;
 
-        let member = membership::reported(second.id, second.status().unwrap(), true, &store.view()).unwrap().unwrap();
+        let report = |joined| Report { status: second.status().unwrap(), joined, boot: None, first_of_boot: false };
+        let member = membership::reported(second.id, report(true), &store.view()).unwrap().unwrap();
         put(&store, member.clone()).await;
-        assert_eq!(membership::reported(member.id, member.status().unwrap(), false, &store.view()).unwrap(), None);
+        assert_eq!(membership::reported(member.id, report(false), &store.view()).unwrap(), None);
         assert_refused(ask(&store, rebooted(2)).await, Code::AlreadyExists, "already the node node-0");
         assert_eq!(records(&store).await.into_values().collect::<Vec<_>>(), [member]);
     });

@@ -40,6 +40,7 @@ fn add_ons_joining_nodes_and_removal() {
         endpoint: address.to_string().parse().unwrap(),
         api_server_sans: Vec::new(),
         conformance: false,
+        unlock: Default::default(),
         ranges: Ranges::default(),
         kubernetes: Components { version: cairn::image::kubernetes::VERSION.into(), components: Default::default() },
     };

@@ -136,6 +136,7 @@ pub fn worker(number: u32) -> Application {
             image: "test".into(),
             components: Digest::ZERO,
             status: NodeStatus { address: [192, 0, 2, 1].into(), api_ready: false },
+            boot: None,
         },
         cleared: true,
         objection: None,

@@ -1,15 +1,18 @@
 //! Real software TPMs, certified by a CA of the test's own, that have booted a made-up image.
 
 use std::fs::{self, File, OpenOptions};
-use std::os::fd::OwnedFd;
+use std::io::{Read, Write};
+use std::os::fd::{AsFd, OwnedFd};
 use std::os::unix::fs::OpenOptionsExt;
 use std::path::{Path, PathBuf};
 use std::process::{Child, Command, Stdio};
+use std::sync::Mutex;
 
 use cairn::evidence::{AcceptedImage, Admission, EndorsementCa, Policy};
 use cairn::host::tpm::Tpm;
 use cairn::model::{Digest, ImageMeasurements};
 use nix::fcntl::OFlag;
+use nix::poll::{PollFd, PollFlags, poll};
 use nix::pty;
 use nix::sys::termios;
 use sha2::{Digest as _, Sha384};
@@ -122,7 +125,7 @@ pub fn utf16(text: &str) -> Vec<u8> {
 /// Only one client may talk to it at a time.
 pub struct Swtpm {
     folder: TempDir,
-    process: Child,
+    process: Mutex<Child>,
     terminal: Terminal,
 }
 
@@ -145,8 +148,19 @@ impl Swtpm {
         let output = setup.output().expect("swtpm_setup is installed");
         assert!(output.status.success(), "{output:?}");
 
+        Self::with_state(folder)
+    }
+
+    /// What a host can do to a virtual TPM. Nothing is measured in the copy.
+    pub fn copy(&self) -> Self {
+        let (folder, state) = (TempDir::new().unwrap(), "tpm2-00.permall");
+        fs::copy(self.folder().join(state), folder.path().join(state)).unwrap();
+        Self::with_state(folder)
+    }
+
+    fn with_state(folder: TempDir) -> Self {
         let terminal = Terminal::new();
-        Self { process: start(folder.path(), &terminal.master), folder, terminal }
+        Self { process: start(folder.path(), &terminal.master).into(), folder, terminal }
     }
 
     pub fn tcti(&self) -> String {
@@ -190,13 +204,38 @@ impl Swtpm {
     }
 
     /// Cuts the power with no orderly shutdown, then boots again.
-    pub fn power_cycle(&mut self, boot: &Boot) {
+    pub fn power_cycle(&self, boot: &Boot) {
         self.stop();
         if self.run_dir().exists() {
             fs::remove_dir_all(self.run_dir()).unwrap();
         }
-        self.process = start(self.folder.path(), &self.terminal.master);
+        termios::tcflush(&self.terminal.slave, termios::FlushArg::TCIOFLUSH).unwrap();
+        termios::tcflush(&self.terminal.master, termios::FlushArg::TCIOFLUSH).unwrap();
+        *self.process.lock().unwrap() = start(self.folder.path(), &self.terminal.master);
         self.play(boot);
+    }
+
+    /// What the kernel's resource manager does when a client dies: drops its reply, objects and sessions.
+    pub fn release(&self) {
+        const GET_SEVEN_RANDOM_BYTES: &[u8] = b"\x80\x01\0\0\0\x0c\0\0\x01\x7b\0\x07";
+        const ITS_REPLY: &[u8] = b"\x80\x01\0\0\0\x13\0\0\0\0\0\x07";
+        let (mut device, mut said) = (&self.terminal.slave, Vec::<u8>::new());
+        let speaks = |milliseconds: u16| {
+            poll(&mut [PollFd::new(self.terminal.slave.as_fd(), PollFlags::POLLIN)], milliseconds).unwrap() > 0
+        };
+        // The TPM works in order, so whatever it still owed comes before this reply.
+        while !said.windows(ITS_REPLY.len()).any(|window| window == ITS_REPLY) {
+            device.write_all(GET_SEVEN_RANDOM_BYTES).unwrap();
+            assert!(speaks(60_000), "the TPM does not answer");
+            while speaks(50) {
+                let mut chunk = [0u8; 4096];
+                let length = device.read(&mut chunk).unwrap();
+                said.extend(&chunk[..length]);
+            }
+        }
+        for kind in ["--transient-object", "--loaded-session"] {
+            self.tool(&["tpm2_flushcontext", kind]);
+        }
     }
 
     /// Runs one of tpm2-tools in the TPM's folder, and returns its output.
@@ -212,9 +251,10 @@ impl Swtpm {
         self.folder.path()
     }
 
-    fn stop(&mut self) {
-        let _ = self.process.kill();
-        let _ = self.process.wait();
+    fn stop(&self) {
+        let mut process = self.process.lock().unwrap();
+        let _ = process.kill();
+        let _ = process.wait();
     }
 }
 

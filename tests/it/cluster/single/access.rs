@@ -20,10 +20,17 @@ use crate::support::cluster::{Candidate, Lab, Running, assert_code};
 const ANSWERS: &[(&str, [Code; 5])] = &[
     ("/cairn.v1.Node/Init", [Denied, Denied, Denied, Denied, Invalid]),
     ("/cairn.v1.Node/Activate", [Denied, Denied, Denied, Denied, Invalid]),
+    ("/cairn.v1.Node/Recover", [Denied, Denied, Denied, Denied, Invalid]),
+    ("/cairn.v1.Node/Announce", [Denied, Denied, Invalid, Denied, Invalid]),
+    ("/cairn.v1.Node/Describe", [Denied, Denied, Denied, Denied, Served]),
+    ("/cairn.v1.Node/Reboot", [Denied, Denied, Denied, Denied, Invalid]),
+    ("/cairn.v1.Node/Reset", [Denied, Denied, Denied, Denied, Invalid]),
     ("/cairn.v1.Node/GetLogs", [Denied, Denied, Denied, Denied, Served]),
     ("/cairn.v1.Node/LoadImage", [Denied, Denied, Denied, Denied, Served]),
     ("/cairn.v1.Node/RefreshPeers", [Denied, Denied, Served, Denied, Served]),
     ("/cairn.v1.Registry/Join", [Denied, Denied, Denied, Invalid, Denied]),
+    ("/cairn.v1.Registry/Rejoin", [Denied, Denied, Denied, Invalid, Denied]),
+    ("/cairn.v1.Registry/Renew", [Denied; 5]),
     ("/cairn.v1.Registry/Watch", [Invalid, Denied, Invalid, Denied, Invalid]),
     ("/cairn.v1.Registry/UpdateNodeStatus", [Invalid, Invalid, Invalid, Denied, Denied]),
     ("/cairn.v1.Registry/ListHeartbeats", [Denied, Denied, Served, Denied, Denied]),
@@ -156,14 +163,17 @@ pub fn no_log_or_console_holds_a_secret(cluster: &Cluster) {
     let mut secrets = cluster_secrets(cluster);
     for node in [&cluster.first, &cluster.worker] {
         let keys = node.keys();
-        secrets
-            .extend(["identity", "wireguard"].iter().flat_map(|name| spellings(&hex::decode(&keys[*name]).unwrap())));
+        secrets.extend(
+            ["identity", "wireguard", "volume"].iter().flat_map(|name| spellings(&hex::decode(&keys[*name]).unwrap())),
+        );
+        secrets.extend(spellings(&node.ticket().disk_key.unwrap().secret));
         secrets.push(key_line(&keys["kubelet"]));
     }
     for node in [&cluster.first, &cluster.worker] {
         let logs = cluster.lab.cairn(&format!("logs {}", node.name));
         assert!(logs.text().contains("measuring the node's identity") && node.log("console").contains("member"));
         assert_holds_none("a log", logs.text().as_bytes(), &secrets);
+        assert_holds_none("a disk's header", &fs::read(node.disk()).unwrap(), &secrets);
         assert_holds_none("a console", node.log("console").as_bytes(), &secrets);
     }
 }

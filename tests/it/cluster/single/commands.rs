@@ -26,8 +26,8 @@ pub fn list_status_and_logs_describe_the_cluster(Cluster { lab, first, worker, .
         assert_eq!(lab.listed("nodes", &node.name), expected);
     }
     let stages = ["kubeadm-Etcd", "start_kubelet", "kubeadm-ApiServer", "kubeadm-Controllers"];
-    assert_eq!(first.calls(), [["mount_state", "start_runtime"].as_slice(), &stages].concat());
-    assert_eq!(worker.calls(), ["mount_state", "start_runtime", "kubeadm-Join", "start_kubelet"]);
+    assert_eq!(first.calls(), [["format_state", "start_runtime"].as_slice(), &stages].concat());
+    assert_eq!(worker.calls(), ["format_state", "start_runtime", "kubeadm-Join", "start_kubelet"]);
 
     let status = lab.cairn("status").json();
     assert_eq!((&status["cluster_id"], &status["leader"]), (&json!(lab.owner().cluster()), &json!("first")));

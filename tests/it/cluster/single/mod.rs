@@ -4,6 +4,7 @@ mod access;
 mod admission;
 mod commands;
 mod kubernetes;
+mod reboot;
 mod registry;
 mod removal;
 
@@ -57,6 +58,10 @@ fn a_cluster_with_one_control_plane() {
             removal::a_node_removed_while_joining_gets_no_second_ticket,
             removal::the_last_control_plane_stays,
             access::no_log_or_console_holds_a_secret,
+            reboot::a_worker_returns_as_itself_with_no_new_join,
+            reboot::a_machine_gets_its_own_key_and_no_other,
+            reboot::of_two_copies_of_a_machine_only_the_later_stays,
+            reboot::a_removed_node_stays_locked_until_it_is_reset,
             removal::a_learner_that_dies_expires,
             removal::a_join_that_never_finishes_expires,
         ],

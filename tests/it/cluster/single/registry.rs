@@ -37,7 +37,11 @@ pub fn a_node_reports_only_a_whole_status_of_its_own(Cluster { lab, first, worke
 
     let (owner, key) = (lab.owner(), SigningKey::random());
     let ca = certify_cluster_ca(&owner.key, owner.cluster(), &owner.secrets.ca_key().public()).unwrap();
-    let chain = ClusterCa::new(owner.key.public(), &owner.secrets, ca).unwrap().issue_node(&key.public(), Role::Worker);
+    let chain = ClusterCa::new(owner.key.public(), &owner.secrets, ca).unwrap().issue_node(
+        &key.public(),
+        Role::Worker,
+        TIMING.certificate,
+    );
     let request = api::UpdateNodeStatusRequest { node_id: key.public().node_id().to_string(), ..heartbeat(worker) };
     let unknown = Credentials::for_node(owner.key.public(), owner.cluster(), key, chain.unwrap()).unwrap();
     assert_code(report(&unknown, request), Code::NotFound, "not in the registry");

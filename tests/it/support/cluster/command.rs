@@ -44,6 +44,10 @@ impl Running {
         fs::read_to_string(self.folder.path().join("stderr")).unwrap()
     }
 
+    pub fn has_ended(&mut self) -> bool {
+        self.process.0.try_wait().unwrap().is_some()
+    }
+
     #[track_caller]
     pub fn finish(mut self) -> Ran {
         let deadline = Instant::now() + LIMIT;

@@ -3,27 +3,31 @@
 use std::collections::BTreeMap;
 use std::fs::{self, OpenOptions};
 use std::io::Write;
+use std::os::unix::fs::symlink;
 use std::path::{Path, PathBuf};
-use std::time::Duration;
+use std::time::{Duration, SystemTime};
 
-use anyhow::{Result, bail};
+use anyhow::{Result, bail, ensure};
 use cairn::agent::{Archive, Machine};
+use cairn::host::state_disk::Volume;
 use cairn::host::tpm::Measured;
 use cairn::kube::client;
 use cairn::kube::kubeadm::{Setup, Stage};
-use cairn::model::NodeName;
+use cairn::model::{Digest, NodeName, Secret};
 use k8s_openapi::api::core::v1::Node;
 use kube::api::{Api, PostParams};
 use serde::{Deserialize, Serialize};
 use serde_json::json;
 use tokio::time::{sleep, timeout};
 
-use super::static_pods;
+use super::{crashes, static_pods};
 
 // The files by which the test and the double speak, in the node's root.
 pub const CALLS: &str = "calls";
 pub const FAULTS: &str = "faults";
 pub const DISK: &str = "disk";
+/// Holds a folder for each volume key. `var` is a link to the one that is mounted.
+pub const VOLUMES: &str = "volumes";
 pub const IMPORTED: &str = "imported";
 
 const POLL: Duration = Duration::from_millis(200);
@@ -38,16 +42,19 @@ pub enum Fault {
 
 pub struct Double {
     root: PathBuf,
+    /// The life of the certificates that kubeadm would make.
+    certificate: Duration,
 }
 
 impl Double {
-    pub fn new(root: &Path) -> Self {
-        Self { root: root.into() }
+    pub fn new(root: &Path, certificate: Duration) -> Self {
+        Self { root: root.into(), certificate }
     }
 
     async fn call(&self, name: &str) -> Result<()> {
         let mut calls = OpenOptions::new().create(true).append(true).open(self.root.join(CALLS))?;
         calls.write_all(format!("{name}\n").as_bytes())?;
+        crashes::reach(name);
         while let Ok(fault) = fs::read(self.root.join(FAULTS).join(name)) {
             match serde_json::from_slice(&fault)? {
                 Fault::Fail => bail!("{name} was told to fail"),
@@ -60,14 +67,28 @@ impl Double {
 
 #[tonic::async_trait]
 impl Machine for Double {
-    async fn is_disk_blank(&self) -> Result<bool> {
-        self.call("is_disk_blank").await?;
-        Ok(!self.root.join(DISK).exists())
+    async fn state_disk(&self) -> Result<PathBuf> {
+        self.call("state_disk").await?;
+        Ok(self.root.join(DISK))
     }
 
-    async fn mount_state(&self, _: &Measured) -> Result<()> {
-        self.call("mount_state").await?;
-        Ok(fs::write(self.root.join(DISK), "formatted")?)
+    async fn mount_state(&self, _: &Measured, key: &Secret, volume: Volume) -> Result<()> {
+        self.call(if volume == Volume::Format { "format_state" } else { "open_state" }).await?;
+        let (var, volumes) = (self.root.join("var"), self.root.join(VOLUMES));
+        let files = volumes.join(Digest::of(key.expose()).to_string());
+        if !var.exists() {
+            if volume == Volume::Format {
+                fs::remove_dir_all(&volumes).ok();
+                fs::create_dir_all(&files)?;
+            }
+            ensure!(files.exists(), "the key does not open the volume");
+            symlink(files, var)?;
+        }
+        Ok(())
+    }
+
+    async fn set_clock(&self, time: SystemTime) -> Result<()> {
+        self.call(&format!("set_clock-{}", time.duration_since(SystemTime::UNIX_EPOCH)?.as_secs())).await
     }
 
     async fn start_runtime(&self, _: &Measured, _: &NodeName) -> Result<()> {
@@ -78,8 +99,9 @@ impl Machine for Double {
         self.call(&format!("kubeadm-{stage:?}")).await?;
         setup.prepare(stage)?;
         match stage {
-            Stage::Etcd => static_pods::etcd(&self.root, setup),
-            Stage::ApiServer => static_pods::api_server(&self.root, setup),
+            Stage::Etcd => static_pods::etcd(&self.root, setup, self.certificate),
+            Stage::ApiServer => static_pods::api_server(&self.root, setup, self.certificate),
+            Stage::Renew => static_pods::renew(setup, self.certificate),
             Stage::Controllers | Stage::Join => Ok(()),
         }
     }
@@ -110,6 +132,10 @@ impl Machine for Double {
             }
         });
         Ok(())
+    }
+
+    async fn restart_kubelet(&self) -> Result<()> {
+        self.call("restart_kubelet").await
     }
 
     async fn import_image(&self, mut archive: Archive) -> Result<()> {

@@ -5,12 +5,15 @@
 mod calls;
 mod candidate;
 mod command;
+mod crashes;
 mod machine;
 mod node;
+mod power;
 mod process;
 mod static_pods;
 
 use std::fs;
+use std::net::Ipv4Addr;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::path::{Path, PathBuf};
 use std::sync::atomic::{AtomicU8, Ordering};
@@ -130,11 +133,18 @@ impl Lab {
 
     /// A machine whose agent has not started. `arguments` are more for `cairn config node`.
     pub fn machine(&self, name: &str, tpm: Swtpm, arguments: &str) -> Node {
-        let address = [192, 0, 2, self.hosts.fetch_add(1, Ordering::Relaxed)].into();
-        let node = Node::new(name, address, self.network.bare_host(), tpm);
-        let file = node.configuration().display().to_string();
-        self.cairn(&format!("config node --name {name} --address {address}/24 --output {file} {arguments}")).json();
+        let node = Node::new(name, self.new_address(), self.network.bare_host(), tpm);
+        self.configure(&node, arguments);
         node
+    }
+
+    pub fn new_address(&self) -> Ipv4Addr {
+        [192, 0, 2, self.hosts.fetch_add(1, Ordering::Relaxed)].into()
+    }
+
+    fn configure(&self, node: &Node, arguments: &str) {
+        let (name, address, file) = (&node.name, node.address, node.configuration().display().to_string());
+        self.cairn(&format!("config node --name {name} --address {address}/24 --output {file} {arguments}")).json();
     }
 
     pub fn pristine(&self, name: &str) -> Node {

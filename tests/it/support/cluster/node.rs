@@ -11,6 +11,7 @@ use base64::prelude::{BASE64_STANDARD, Engine};
 use cairn::channel::{Chain, Credentials, api};
 use cairn::host::files;
 use cairn::host::net::mesh;
+use cairn::host::state_disk::VOLUME_OFFSET;
 use cairn::image::kubernetes;
 use cairn::kube::Paths;
 use cairn::model::{Components, Digest, Endpoint, NodeConfig, NodeId, Record, SigningKey, WireguardKey};
@@ -32,16 +33,19 @@ const SHOWN_LINES: [(&str, usize); 4] = [("console", 12), ("agent", 40), ("etcd"
 pub struct Node {
     pub name: String,
     pub address: Ipv4Addr,
-    agent: Mutex<Option<Process>>,
+    /// The life of the certificates that it issues.
+    pub certificate_life: Duration,
+    pub(super) agent: Mutex<Option<Process>>,
     pub host: Host,
-    tpm: Swtpm,
+    pub tpm: Swtpm,
     root: TempDir,
 }
 
 impl Node {
     pub(super) fn new(name: &str, address: Ipv4Addr, host: Host, tpm: Swtpm) -> Self {
-        let node =
-            Self { name: name.into(), address, agent: Mutex::default(), host, tpm, root: TempDir::new().unwrap() };
+        let (certificate_life, root) = (TIMING.certificate, TempDir::new().unwrap());
+        let node = Self { name: name.into(), address, certificate_life, agent: Mutex::default(), host, tpm, root };
+        fs::File::create(node.disk()).unwrap().set_len(VOLUME_OFFSET).unwrap();
         let release = format!("{}CAIRN_ETCD_VERSION=3.5.16\n", Self::components().to_os_release());
         files::write(&node.path("usr/lib/os-release"), release, files::PUBLIC).unwrap();
         fs::create_dir(node.path("logs")).unwrap();
@@ -73,7 +77,7 @@ impl Node {
         fs::read(self.path(IMPORTED)).unwrap()
     }
 
-    fn path(&self, name: &str) -> PathBuf {
+    pub fn path(&self, name: &str) -> PathBuf {
         self.root.path().join(name)
     }
 
@@ -93,7 +97,8 @@ impl Node {
         *agent = None;
         let (root, tcti, firmware_log) = (self.root.path().into(), self.tpm.tcti(), self.tpm.firmware_log());
         let console = OpenOptions::new().create(true).append(true).open(self.path("logs/console")).unwrap();
-        let mut command = Settings { root, tcti, firmware_log, join }.command(&self.host);
+        let mut command =
+            Settings { root, tcti, firmware_log, join, certificate: self.certificate_life }.command(&self.host);
         *agent = Some(Process::start(command.stdout(console.try_clone().unwrap()).stderr(console)));
     }
 
@@ -129,7 +134,7 @@ impl Node {
     /// The calls that mount or run something, in order.
     pub fn calls(&self) -> Vec<String> {
         let calls = fs::read_to_string(self.path(CALLS)).unwrap_or_default();
-        calls.lines().filter(|call| !["is_disk_blank", "pod_logs"].contains(call)).map(Into::into).collect()
+        calls.lines().filter(|call| !["state_disk", "pod_logs"].contains(call)).map(Into::into).collect()
     }
 
     #[track_caller]
@@ -149,7 +154,9 @@ impl Node {
 
     /// The node's private keys, by name.
     pub fn keys(&self) -> BTreeMap<String, String> {
-        serde_json::from_slice(&fs::read(self.path("run/cairn/keys.json")).unwrap()).unwrap()
+        let read = |name| serde_json::from_slice::<Value>(&fs::read(self.path("run/cairn").join(name)).ok()?).ok();
+        let keys = read("unlocked.json").map(|mut unlocked| unlocked["keys"].take()).or_else(|| read("keys.json"));
+        serde_json::from_value(keys.unwrap()).unwrap()
     }
 
     fn key(&self) -> SigningKey {

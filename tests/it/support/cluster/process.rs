@@ -11,8 +11,10 @@ use std::{env, thread};
 use cairn::agent::{self, Environment, Logs};
 use cairn::registry::Timing;
 use serde::{Deserialize, Serialize};
+use tracing_subscriber::prelude::*;
 use wireguard_control::Backend;
 
+use super::crashes;
 use super::machine::Double;
 use crate::support::netns::Host;
 
@@ -24,6 +26,7 @@ pub const TIMING: Timing = Timing {
     round: Duration::from_millis(500),
     etcd: Duration::from_secs(4),
     join: Duration::from_secs(600),
+    certificate: Duration::from_secs(86_400),
 };
 const VARIABLE: &str = "CAIRN_TEST_NODE";
 
@@ -33,6 +36,7 @@ pub struct Settings {
     pub tcti: String,
     pub firmware_log: PathBuf,
     pub join: Duration,
+    pub certificate: Duration,
 }
 
 impl Settings {
@@ -54,20 +58,22 @@ impl Settings {
 #[ignore = "not a test: the entry point of a node's process"]
 fn be_a_node() {
     let Ok(settings) = env::var(VARIABLE) else { return };
-    let Settings { root, tcti, firmware_log, join } = serde_json::from_str(&settings).unwrap();
+    let Settings { root, tcti, firmware_log, join, certificate } = serde_json::from_str(&settings).unwrap();
     let link = |process| fs::read_link(format!("/proc/{process}/ns/net")).unwrap();
     let parent = std::os::unix::process::parent_id().to_string();
     assert_ne!(link("self"), link(&parent), "an agent takes over the network, so it needs one of its own");
 
-    let logs = Logs::install();
+    let logs = Logs::default();
+    tracing_subscriber::registry().with(logs.layer()).with(crashes::arm(&root)).init();
     let (copied, file) = (logs.clone(), root.join("logs/agent"));
     thread::spawn(move || copy_log(&copied, &file));
-    let machine = Arc::new(Double::new(&root));
-    let timing = Timing { join, ..TIMING };
+    let machine = Arc::new(Double::new(&root, certificate));
+    let timing = Timing { join, certificate, ..TIMING };
     let environment = Environment { root, tcti, firmware_log, wireguard: Backend::Userspace, timing };
     let runtime = tokio::runtime::Builder::new_multi_thread().worker_threads(2).enable_all().build().unwrap();
-    let Err(error) = runtime.block_on(agent::run(environment, machine, logs));
-    panic!("the agent ended: {error:#}");
+    let exit = runtime.block_on(agent::run(environment, machine, logs)).unwrap();
+    println!("the agent asks for {exit:?}");
+    std::process::exit(0)
 }
 
 /// The log is in memory, and a test wants it even from an agent that it killed.

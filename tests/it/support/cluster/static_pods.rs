@@ -3,26 +3,27 @@
 //! Like static pods, they are started again when they end, and outlive the agent. They die with the node's host.
 
 use std::fs::{self, File};
-use std::net::{IpAddr, Ipv4Addr};
+use std::net::Ipv4Addr;
 use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
+use std::time::Duration;
 
 use anyhow::Result;
+use cairn::kube::api_server;
 use cairn::kube::kubeadm::Setup;
 use cairn::kube::pki::{Authority, Certified, Subject};
-use cairn::kube::{Paths, api_server};
 use cairn::model::ports::{ETCD_CLIENT, ETCD_PEER, KUBERNETES_API};
 use cairn::registry::etcd_members::peer_url;
 
 use super::{KUBERNETES, TOOLS};
 
-pub fn etcd(root: &Path, setup: &Setup) -> Result<()> {
+pub fn etcd(root: &Path, setup: &Setup, lifetime: Duration) -> Result<()> {
     let (mesh, name) = (setup.record.addresses.mesh, &setup.record.name);
-    certify(setup.paths, "etcd/ca", "etcd/server", &[mesh.into(), Ipv4Addr::LOCALHOST.into()])?;
+    certify(setup, "etcd/ca", "etcd/server", lifetime)?;
     let file = |name| setup.paths.pki(name).display().to_string();
     let flags = [
         ("name", name.to_string()),
-        ("data-dir", root.join("etcd").display().to_string()),
+        ("data-dir", root.join("var/lib/etcd").display().to_string()),
         ("listen-client-urls", format!("https://127.0.0.1:{ETCD_CLIENT},https://{mesh}:{ETCD_CLIENT}")),
         ("advertise-client-urls", format!("https://{mesh}:{ETCD_CLIENT}")),
         ("listen-peer-urls", format!("https://{mesh}:{ETCD_PEER}")),
@@ -39,17 +40,16 @@ pub fn etcd(root: &Path, setup: &Setup) -> Result<()> {
         ("peer-trusted-ca-file", file("etcd/ca.crt")),
         ("heartbeat-interval", "200".into()),
         ("election-timeout", "2000".into()),
-        // No test restores a disk, and another test's writes would stall the leader.
+        // The host's cache outlives a node, and another test's writes would stall the leader.
         ("unsafe-no-fsync", "true".into()),
         ("log-level", "warn".into()),
     ];
     keep_alive(root, "etcd", TOOLS.path("usr/bin/etcd"), flags)
 }
 
-pub fn api_server(root: &Path, setup: &Setup) -> Result<()> {
+pub fn api_server(root: &Path, setup: &Setup, lifetime: Duration) -> Result<()> {
     let mesh = setup.record.addresses.mesh;
-    let endpoint = setup.spec.endpoint.host.to_string().parse()?;
-    certify(setup.paths, "ca", "apiserver", &[mesh.into(), Ipv4Addr::LOCALHOST.into(), endpoint])?;
+    certify(setup, "ca", "apiserver", lifetime)?;
     let file = |name| setup.paths.pki(name).display().to_string();
     let flags = [
         ("advertise-address", mesh.to_string()),
@@ -71,10 +71,19 @@ pub fn api_server(root: &Path, setup: &Setup) -> Result<()> {
     keep_alive(root, "kube-apiserver", KUBERNETES.join("kube-apiserver"), flags)
 }
 
-fn certify(paths: &Paths, ca: &str, name: &str, addresses: &[IpAddr]) -> Result<()> {
+pub fn renew(setup: &Setup, lifetime: Duration) -> Result<()> {
+    certify(setup, "etcd/ca", "etcd/server", lifetime)?;
+    certify(setup, "ca", "apiserver", lifetime)
+}
+
+fn certify(setup: &Setup, ca: &str, name: &str, lifetime: Duration) -> Result<()> {
+    let (paths, endpoint) = (setup.paths, setup.spec.endpoint.host.to_string().parse()?);
+    let addresses = &[setup.record.addresses.mesh.into(), Ipv4Addr::LOCALHOST.into(), endpoint];
     let read = |ending| fs::read_to_string(paths.pki(&format!("{ca}.{ending}")));
     let authority = Authority(Certified { certificate: read("crt")?, key: read("key")?.into() });
-    authority.issue(&Subject { name, client: true, addresses, ..Subject::default() })?.write(paths, name)
+    authority
+        .issue(&Subject { name, client: true, addresses, lifetime: Some(lifetime), ..Subject::default() })?
+        .write(paths, name)
 }
 
 fn keep_alive(
@@ -83,6 +92,10 @@ fn keep_alive(
     program: PathBuf,
     flags: impl IntoIterator<Item = (&'static str, String)>,
 ) -> Result<()> {
+    // kubeadm may write a manifest twice, and there is one pod all the same.
+    if File::create_new(root.join("run").join(name)).is_err() {
+        return Ok(());
+    }
     let log = File::create(root.join("logs").join(name))?;
     let mut command = Command::new("sh");
     command.args(["-c", r#"while :; do "$@"; sleep 2; done"#, "static-pod"]).arg(program);

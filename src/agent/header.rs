@@ -1,0 +1,114 @@
+//! What the state disk says before it is unlocked, and the node's keys inside that.
+
+use anyhow::{Context, Result, anyhow, ensure};
+use prost::Message;
+use ring::aead::{AES_256_GCM, Aad, LessSafeKey, NONCE_LEN, Nonce, UnboundKey};
+use zeroize::Zeroizing;
+
+use super::saved::Keys;
+use crate::channel::Deed;
+use crate::channel::api::{self, missing};
+use crate::model::{Endpoint, Invalid, JoinConfig, MachineId, PublicKey, Secret};
+
+const PURPOSE: &[u8] = b"cairn node keys";
+
+pub struct Header {
+    pub deed: Deed,
+    pub sealed_key: Option<Vec<u8>>,
+    pub hints: Vec<Endpoint>,
+    encrypted_keys: Vec<u8>,
+}
+
+impl Header {
+    pub fn new(
+        deed: Deed,
+        key: &Secret,
+        keys: &Keys,
+        sealed_key: Option<Vec<u8>>,
+        hints: Vec<Endpoint>,
+    ) -> Result<Self> {
+        let nonce = *Secret::random().expose().first_chunk::<NONCE_LEN>().context("no nonce")?;
+        let mut text = Zeroizing::new(serde_json::to_vec(keys)?);
+        let tag =
+            cipher(key)?.seal_in_place_separate_tag(Nonce::assume_unique_for_key(nonce), Aad::from(PURPOSE), &mut text);
+        let tag = tag.map_err(|_| anyhow!("cannot encrypt the node's keys"))?;
+        Ok(Self { deed, sealed_key, hints, encrypted_keys: [&nonce, text.as_slice(), tag.as_ref()].concat() })
+    }
+
+    /// The error ends the sentence "the state disk is not blank, and ...".
+    pub fn parse(bytes: &[u8], owner: PublicKey, machine: MachineId) -> Result<Self> {
+        let header = api::DiskHeader::decode(bytes).context("its header is damaged")?;
+        let deed = header.deed.ok_or_else(|| missing("deed")).context("its header is damaged")?;
+        let deed = Deed::read(deed, owner).context("it is not of this owner's")?;
+        ensure!(deed.machine == machine, "it belongs to node {} on another machine", deed.identity.node);
+        Ok(Self {
+            deed,
+            sealed_key: Some(header.sealed_key).filter(|sealed| !sealed.is_empty()),
+            hints: header.hints.iter().filter_map(|hint| hint.parse().ok()).take(JoinConfig::MAX_ENDPOINTS).collect(),
+            encrypted_keys: header.keys,
+        })
+    }
+
+    pub fn encode(&self) -> Vec<u8> {
+        let header = api::DiskHeader {
+            deed: Some(self.deed.message().clone()),
+            keys: self.encrypted_keys.clone(),
+            sealed_key: self.sealed_key.clone().unwrap_or_default(),
+            hints: self.hints.iter().take(JoinConfig::MAX_ENDPOINTS).map(ToString::to_string).collect(),
+        };
+        header.encode_to_vec()
+    }
+
+    /// The keys of the node that the deed names. Wherever `key` came from, only the deed makes it a disk key.
+    pub fn open(&self, key: &Secret) -> Result<Keys> {
+        ensure!(self.deed.covers(key), Invalid("this is not the key that the cluster signed for this disk".into()));
+        let decrypt = || {
+            let (nonce, rest) = self.encrypted_keys.split_first_chunk()?;
+            let (nonce, mut text) = (Nonce::assume_unique_for_key(*nonce), Zeroizing::new(rest.to_vec()));
+            serde_json::from_slice(cipher(key).ok()?.open_in_place(nonce, Aad::from(PURPOSE), &mut text).ok()?).ok()
+        };
+        let keys = decrypt().filter(|keys: &Keys| keys.id() == self.deed.identity.node);
+        keys.context("the keys in the disk's header are damaged, or are not this node's")
+    }
+}
+
+fn cipher(key: &Secret) -> Result<LessSafeKey> {
+    UnboundKey::new(&AES_256_GCM, key.expose()).map(LessSafeKey::new).map_err(|_| anyhow!("not a key for AES-256"))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::super::saved::Saved;
+    use super::*;
+    use crate::channel::ClusterCa;
+    use crate::model::{ClusterSecrets, Role, SigningKey};
+
+    const MACHINE: MachineId = MachineId([1; 32]);
+
+    fn keys() -> Keys {
+        Saved::under(tempfile::tempdir().unwrap().path()).unwrap().new_keys().unwrap()
+    }
+
+    #[test]
+    fn a_header_opens_only_with_the_signed_key_and_only_to_the_signed_node() {
+        let (owner, key, own) = (SigningKey::random(), Secret::random(), keys());
+        let ca = ClusterCa::certify(&owner, &ClusterSecrets::random(), 0).unwrap();
+        let deed = Deed::read(ca.deed(&key, own.id(), Role::Worker, MACHINE), owner.public()).unwrap();
+        let written = |key, keys| Header::new(deed.clone(), key, keys, None, Vec::new()).unwrap().encode();
+        let parse = |bytes: &[u8]| Header::parse(bytes, owner.public(), MACHINE);
+
+        let bytes = written(&key, &own);
+        assert_eq!(parse(&bytes).unwrap().open(&key).unwrap().volume.expose(), own.volume.expose());
+        assert!(!String::from_utf8_lossy(&bytes).contains(own.volume.expose_hex().as_str()));
+        assert!(Header::parse(&bytes, SigningKey::random().public(), MACHINE).is_err());
+        assert!(Header::parse(&bytes, owner.public(), MachineId([2; 32])).is_err());
+
+        // A key that the host chose, and a node that was taken over and poses as another.
+        let (planted, other) = (Secret::random(), keys());
+        assert!(parse(&written(&planted, &own)).unwrap().open(&planted).is_err());
+        assert!(parse(&written(&key, &other)).unwrap().open(&key).is_err());
+        for length in 0..bytes.len() {
+            assert!(parse(&bytes[..length]).and_then(|header| header.open(&key)).is_err());
+        }
+    }
+}

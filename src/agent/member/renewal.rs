@@ -1,0 +1,111 @@
+//! New certificates before the old ones end, or after. The issuer's clock decides when, and the node's only hurries it.
+
+use std::convert::Infallible;
+use std::time::Duration;
+
+use anyhow::{Context, Result, ensure};
+use time::OffsetDateTime;
+use tokio::time::{Instant, timeout};
+
+use super::Member;
+use crate::agent::ticket::Ticket;
+use crate::agent::{Agent, calling, control_plane};
+use crate::channel::api::{self, registry_client::RegistryClient};
+use crate::channel::{self, Credentials};
+use crate::host::tpm::Measured;
+use crate::kube::kubelet;
+use crate::model::Endpoint;
+
+const INTERVAL: Duration = Duration::from_secs(3600);
+/// Certificates are replaced once this part of their life has passed.
+const RENEWED_AFTER: u32 = 3;
+
+pub struct Renewer<'a> {
+    pub agent: &'a Agent,
+    pub member: &'a Member,
+    pub measured: &'a Measured,
+    /// The one that this agent began with. Its certificates may be out of date.
+    pub ticket: &'a Ticket,
+}
+
+impl Renewer<'_> {
+    /// Asks at an interval, when a control plane announces itself, and more often while something is wrong.
+    pub async fn run(&self, mut at_once: bool) -> Infallible {
+        let timing = self.agent.environment.timing;
+        let mut announcements = self.agent.hints.subscribe();
+        let (mut asked, mut pause, mut failure) = (Instant::now(), timing.heartbeat, None);
+        loop {
+            let troubled = failure.is_some() || self.member.is_lost(timing) || self.is_ageing();
+            if !troubled {
+                pause = timing.heartbeat * 2;
+            }
+            if at_once || asked.elapsed() >= if troubled { pause } else { INTERVAL } {
+                let cause = self.renew().await.err().map(|error| format!("{error:#}"));
+                if let Some(cause) = cause.as_ref().filter(|_| cause != failure) {
+                    tracing::info!("cannot renew the certificates: {cause}");
+                }
+                (asked, pause, failure) = (Instant::now(), (pause * 2).min(timing.silence * 4), cause);
+            }
+            at_once = timeout(timing.heartbeat, announcements.changed()).await.is_ok();
+        }
+    }
+
+    async fn renew(&self) -> Result<()> {
+        let Self { agent, member, ticket, .. } = self;
+        let (timing, kubelet_key, held) =
+            (agent.environment.timing, agent.keys.kubelet.public()?, member.credentials());
+        let renewal = match &ticket.issuer {
+            Some(issuer) => {
+                let (key, kubelet_key) = (agent.keys.identity.public(), kubelet::parse_public_key(&kubelet_key)?);
+                issuer.renewal(&ticket.record, &key, &kubelet_key, ticket.message.peers.clone(), timing.certificate)?
+            }
+            None => {
+                let ask = |endpoint| self.ask(endpoint, &held, kubelet_key.clone());
+                calling::first_answer(agent.endpoints(member.other_control_planes()), ask).await?
+            }
+        };
+        let fresh = ticket.renewed(renewal, &agent.keys)?;
+        ensure!(fresh.credentials.generation() >= held.generation(), "the new certificate is from before a restore");
+
+        let restored = fresh.credentials.generation() > held.generation();
+        if ticket.issuer.is_none() && (restored || member.is_lost(timing)) {
+            member.control_planes.send_replace(fresh.peers.clone());
+        }
+        if restored || expiry(&fresh.credentials)? - expiry(&held)? >= timing.certificate / RENEWED_AFTER {
+            self.adopt(&fresh).await?;
+        }
+        Ok(())
+    }
+
+    async fn ask(&self, endpoint: Endpoint, held: &Credentials, kubelet_key: Vec<u8>) -> Result<api::Renewal> {
+        let mut client = RegistryClient::new(channel::dial_renew(&endpoint, &self.agent.attester, held).await?);
+        calling::reply(self.agent.environment.timing.silence, client.renew(api::RenewRequest { kubelet_key })).await
+    }
+
+    /// The ticket is saved last, so that a renewal that is cut short is still due.
+    async fn adopt(&self, fresh: &Ticket) -> Result<()> {
+        let Self { agent, member, measured, .. } = self;
+        kubelet::write_credentials(&agent.paths, &fresh.kubernetes, &agent.keys.kubelet)?;
+        if fresh.issuer.is_some() {
+            control_plane::renew(agent, member, fresh, measured).await?;
+        }
+        agent.machine.restart_kubelet().await?;
+        agent.saved.folder.save_ticket(&fresh.message)?;
+        member.stored.folder.save_ticket(&fresh.message)?;
+        agent.server.set_credentials(fresh.credentials.clone());
+        member.credentials.send_replace(fresh.credentials.clone());
+        agent.deed.send_replace(Some(fresh.deed.clone()));
+        tracing::info!("renewed the certificates, until {}", expiry(&fresh.credentials)?.date());
+        Ok(())
+    }
+
+    fn is_ageing(&self) -> bool {
+        let life = self.agent.environment.timing.certificate;
+        let left = expiry(&self.member.credentials()).map(|expiry| expiry - OffsetDateTime::now_utc());
+        left.is_ok_and(|left| left < life - life / RENEWED_AFTER)
+    }
+}
+
+fn expiry(credentials: &Credentials) -> Result<OffsetDateTime> {
+    credentials.chain().expiry().context("the certificate has no date")
+}

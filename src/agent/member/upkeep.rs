@@ -1,0 +1,56 @@
+//! Keeps on the disk what the next boot needs to find its way back.
+
+use std::convert::Infallible;
+use std::time::Duration;
+
+use anyhow::Result;
+use tokio::time::{Instant, sleep};
+
+use super::Member;
+use crate::agent::ticket::Ticket;
+use crate::agent::{Agent, blocking, disk};
+use crate::model::Endpoint;
+use crate::registry::now;
+
+const CLOCK_INTERVAL: Duration = Duration::from_secs(600);
+
+/// `written` are the hints that the header has.
+pub async fn follow_cluster(agent: &Agent, member: &Member, ticket: &Ticket, written: Vec<Endpoint>) -> Infallible {
+    let (mut control_planes, mut deed) = (member.control_planes.subscribe(), agent.deed.subscribe());
+    let mut written = (written, ticket.deed.generation());
+    loop {
+        let records = control_planes.borrow_and_update().clone();
+        let current =
+            (member.other_control_planes(), deed.borrow_and_update().as_ref().map_or(0, |deed| deed.generation()));
+        let save = async {
+            let stored = member.stored.clone();
+            blocking(move || stored.save_control_planes(&records)).await?;
+            if current != written {
+                disk::write_header(agent, ticket, current.0.clone()).await?;
+                written = current;
+            }
+            Ok(())
+        };
+        let saved = warn_of(save.await);
+        tokio::select! {
+            _ = control_planes.changed() => {}
+            _ = deed.changed() => {}
+            () = sleep(agent.environment.timing.silence), if !saved => {}
+        }
+    }
+}
+
+/// The saved time runs no faster than the node has, so a clock that jumps ahead is not held against later boots.
+pub async fn save_clock(member: &Member) -> Infallible {
+    let (began, began_at) = (Instant::now(), now());
+    loop {
+        let (stored, time) =
+            (member.stored.clone(), now().min(began_at.saturating_add_unsigned(began.elapsed().as_secs())));
+        warn_of(blocking(move || stored.save_clock(stored.clock()?.unwrap_or(time).max(time))).await);
+        sleep(CLOCK_INTERVAL).await;
+    }
+}
+
+fn warn_of(outcome: Result<()>) -> bool {
+    outcome.inspect_err(|error| tracing::warn!("cannot update the state disk: {error:#}")).is_ok()
+}

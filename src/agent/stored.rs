@@ -1,0 +1,66 @@
+//! What a node keeps on its encrypted volume for its next boot.
+
+use std::fs::DirBuilder;
+use std::os::unix::fs::DirBuilderExt;
+use std::path::Path;
+
+use anyhow::{Context, Result, ensure};
+
+use super::folder::Folder;
+use crate::model::Record;
+
+const VERSION: u32 = 1;
+const VERSION_FILE: &str = "version";
+const CONTROL_PLANES: &str = "control-planes.json";
+const ETCD_MEMBERS: &str = "etcd-members.json";
+const CLOCK: &str = "clock";
+
+#[derive(Clone)]
+pub struct Stored {
+    pub folder: Folder,
+}
+
+impl Stored {
+    /// The volume must be mounted.
+    pub fn open(root: &Path) -> Result<Self> {
+        let folder = Folder(root.join("var/lib/cairn"));
+        let made = DirBuilder::new().recursive(true).mode(0o700).create(&folder.0);
+        made.with_context(|| format!("cannot make {}", folder.0.display()))?;
+        match folder.read_json::<u32>(VERSION_FILE)? {
+            None => folder.write_json(VERSION_FILE, &VERSION)?,
+            Some(version) => ensure!(
+                version == VERSION,
+                "the node's state has version {version}, and this release reads version {VERSION}; \
+                 boot the release that wrote it"
+            ),
+        }
+        Ok(Self { folder })
+    }
+
+    /// As last seen. Those in the ticket may all have been replaced since.
+    pub fn control_planes(&self) -> Result<Option<Vec<Record>>> {
+        self.folder.read_json(CONTROL_PLANES)
+    }
+
+    pub fn save_control_planes(&self, records: &[Record]) -> Result<()> {
+        self.folder.write_json(CONTROL_PLANES, records)
+    }
+
+    /// With which a control plane joined. Without them, an etcd that has no data yet would found a second cluster.
+    pub fn etcd_members(&self) -> Result<Option<String>> {
+        self.folder.read_json(ETCD_MEMBERS)
+    }
+
+    pub fn save_etcd_members(&self, members: &str) -> Result<()> {
+        self.folder.write_json(ETCD_MEMBERS, members)
+    }
+
+    /// A time that has passed, in Unix seconds.
+    pub fn clock(&self) -> Result<Option<i64>> {
+        self.folder.read_json(CLOCK)
+    }
+
+    pub fn save_clock(&self, time: i64) -> Result<()> {
+        self.folder.write_json(CLOCK, &time)
+    }
+}

@@ -1,0 +1,90 @@
+//! A locked node's ways to its disk key: its TPM, a control plane, or the owner.
+
+use std::convert::Infallible;
+use std::time::Duration;
+
+use anyhow::Result;
+use prost::Message;
+use tokio::time::timeout;
+use tonic::Code;
+
+use super::calling::{self, Denied};
+use super::header::Header;
+use super::saved::Unlocked;
+use super::status::{self, REMOVED, State};
+use super::{Agent, Next, blocking};
+use crate::channel::api::{self, registry_client::RegistryClient};
+use crate::channel::{self, Unreachable};
+use crate::model::{Endpoint, Role, Secret};
+
+const FIRST_RETRY: Duration = Duration::from_millis(500);
+
+/// Success ends this agent, and the next one has the node's own keys.
+pub async fn run(agent: &Agent, header: Header) -> Infallible {
+    agent.server.expect_cluster(header.deed.identity.cluster);
+    agent.deed.send_replace(Some(header.deed.clone()));
+    let header = agent.header.get_or_init(|| header);
+    let unsealed = match header.sealed_key.clone() {
+        Some(sealed) => unseal(agent, header, sealed).await,
+        None => false,
+    };
+    if !unsealed {
+        agent.wait_in(State::Locked).await;
+        status::console(match header.deed.identity.role {
+            Role::ControlPlane => "waiting for another control plane, or for `cairn recover`",
+            Role::Worker => "waiting for a control plane",
+        });
+        keep_asking(agent, header).await;
+    }
+    std::future::pending().await
+}
+
+/// Takes a key from any source, if it is this disk's. `sealed_key` is the seal that it came from.
+pub fn accept(agent: &Agent, header: &Header, key: &Secret, sealed_key: Option<Vec<u8>>) -> Result<()> {
+    let keys = header.open(key)?;
+    agent.saved.save_unlocked(&Unlocked { deed: header.deed.message().encode_to_vec(), keys, sealed_key })?;
+    agent.end(Next::Unlocked);
+    Ok(())
+}
+
+async fn unseal(agent: &Agent, header: &Header, sealed: Vec<u8>) -> bool {
+    let (tpm, blob) = (agent.tpm.clone(), sealed.clone());
+    let outcome = blocking(move || tpm.unseal(&blob)).await.and_then(|key| accept(agent, header, &key, Some(sealed)));
+    match &outcome {
+        Ok(()) => tracing::info!("the TPM gave the disk key"),
+        Err(error) => agent.status.fail(&format!("the TPM does not give the disk key: {error:#}")),
+    }
+    outcome.is_ok()
+}
+
+async fn keep_asking(agent: &Agent, header: &Header) {
+    let (mut hints, mut pause) = (agent.hints.subscribe(), FIRST_RETRY);
+    loop {
+        hints.mark_unchanged();
+        let endpoints = agent.endpoints(header.hints.clone());
+        let Err(error) = calling::first_answer(endpoints, |endpoint| ask(agent, header, endpoint)).await else {
+            return;
+        };
+        match error.downcast_ref() {
+            // It keeps asking, since a restore may bring its record back.
+            Some(Denied(status)) if status.code() == Code::NotFound => {
+                agent.status.set_state(State::Removed);
+                agent.status.fail(REMOVED);
+            }
+            _ if error.is::<Unreachable>() => agent.status.progress(&format!("waiting for the disk key: {error:#}")),
+            _ => agent.status.fail(&format!("the disk key was refused: {error:#}")),
+        }
+        let _ = timeout(pause, hints.changed()).await;
+        pause = (pause * 2).min(agent.environment.timing.heartbeat * 2);
+    }
+}
+
+async fn ask(agent: &Agent, header: &Header, endpoint: Endpoint) -> Result<()> {
+    let channel = channel::dial_rejoin(&endpoint, &agent.attester, agent.config.owner_key, &header.deed).await?;
+    let request = api::RejoinRequest { node_id: header.deed.identity.node.to_string() };
+    let key =
+        calling::reply(agent.environment.timing.silence * 2, RegistryClient::new(channel).rejoin(request)).await?;
+    accept(agent, header, &key.try_into()?, None)?;
+    tracing::info!("the control plane at {endpoint} gave the disk key");
+    Ok(())
+}

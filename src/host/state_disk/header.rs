@@ -1,0 +1,166 @@
+//! The first 2 MiB of the state disk: a label, and two slots for the header.
+//!
+//! A new header goes to the idle slot. One sector, the label, then switches to it, so a power cut leaves the old or
+//! the new.
+
+use std::fs::File;
+use std::os::unix::fs::FileExt;
+use std::path::Path;
+
+use anyhow::{Context, Result, ensure};
+
+use super::VOLUME_OFFSET;
+use crate::model::Digest;
+
+const MAGIC: &[u8; 8] = b"CAIRNDSK";
+/// Of all that is on the disk, the volume included.
+const VERSION: u32 = 1;
+const LABEL_BYTES: usize = 512;
+/// Every file system and partition table leaves a mark this near the start. The slots lie beyond.
+const PROBE_BYTES: usize = 1 << 20;
+const SLOTS: [u64; 2] = [1 << 20, 3 << 19];
+const MAX_HEADER_BYTES: usize = 64 << 10;
+
+#[derive(Debug, PartialEq, Eq)]
+pub enum Found {
+    Blank,
+    Header(Vec<u8>),
+    /// Why it is of no use.
+    Other(String),
+}
+
+struct Label {
+    version: u32,
+    slot: u32,
+    length: u32,
+    digest: Digest,
+}
+
+/// A disk that cannot be read is an error, and never blank.
+pub fn read(device: &Path) -> Result<Found> {
+    let mut start = vec![0; VOLUME_OFFSET as usize];
+    File::open(device)
+        .and_then(|disk| disk.read_exact_at(&mut start, 0))
+        .with_context(|| format!("cannot read the state disk {}", device.display()))?;
+    Ok(parse(&start))
+}
+
+fn parse(start: &[u8]) -> Found {
+    if start.iter().take(PROBE_BYTES).all(|byte| *byte == 0) {
+        return Found::Blank;
+    }
+    let Some(label) = Label::parse(start) else { return Found::Other("Cairn did not write it".into()) };
+    if label.version != VERSION {
+        let version = label.version;
+        return Found::Other(format!(
+            "it has format {version}, and this release reads format {VERSION}; boot the release that wrote it"
+        ));
+    }
+    let content = || {
+        let slot = start.get(*SLOTS.get(label.slot as usize)? as usize..)?;
+        slot.get(..MAX_HEADER_BYTES)?.get(..label.length as usize).filter(|content| Digest::of(content) == label.digest)
+    };
+    content().map_or_else(|| Found::Other("its header is damaged".into()), |content| Found::Header(content.to_vec()))
+}
+
+pub fn write(device: &Path, header: &[u8]) -> Result<()> {
+    ensure!(header.len() <= MAX_HEADER_BYTES, "a disk header has at most {MAX_HEADER_BYTES} bytes");
+    change(device, |disk| {
+        let mut current = [0; LABEL_BYTES];
+        disk.read_exact_at(&mut current, 0)?;
+        let slot = Label::parse(&current).is_some_and(|label| label.slot == 0);
+        let label =
+            Label { version: VERSION, slot: slot.into(), length: header.len() as u32, digest: Digest::of(header) };
+        put(disk, "the idle slot", header, SLOTS[usize::from(slot)])?;
+        put(disk, "the label", &label.encode(), 0)
+    })
+}
+
+/// Makes the disk blank. The keys go first, so that no blank disk still has them.
+pub fn wipe(device: &Path) -> Result<()> {
+    change(device, |disk| {
+        put(disk, "zeros over the slots", &vec![0; VOLUME_OFFSET as usize - PROBE_BYTES], SLOTS[0])?;
+        put(disk, "zeros over the label", &vec![0; PROBE_BYTES], 0)
+    })
+}
+
+fn change(device: &Path, writes: impl FnOnce(&File) -> std::io::Result<()>) -> Result<()> {
+    let opened = File::options().read(true).write(true).open(device);
+    opened.and_then(|disk| writes(&disk)).with_context(|| format!("cannot write to {}", device.display()))
+}
+
+fn put(disk: &File, what: &str, bytes: &[u8], offset: u64) -> std::io::Result<()> {
+    tracing::trace!("writing {what} of the state disk");
+    disk.write_all_at(bytes, offset)?;
+    disk.sync_data()?;
+    tracing::trace!("wrote {what} of the state disk");
+    Ok(())
+}
+
+impl Label {
+    fn parse(sector: &[u8]) -> Option<Self> {
+        let (version, rest) = sector.strip_prefix(MAGIC)?.split_first_chunk()?;
+        let (slot, rest) = rest.split_first_chunk()?;
+        let (length, rest) = rest.split_first_chunk()?;
+        let [version, slot, length] = [version, slot, length].map(|bytes| u32::from_le_bytes(*bytes));
+        Some(Self { version, slot, length, digest: Digest(*rest.first_chunk()?) })
+    }
+
+    fn encode(&self) -> Vec<u8> {
+        let numbers = [self.version, self.slot, self.length].map(u32::to_le_bytes);
+        let mut sector = [MAGIC, numbers.as_flattened(), &self.digest.0].concat();
+        sector.resize(LABEL_BYTES, 0);
+        sector
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use tempfile::NamedTempFile;
+
+    use super::*;
+
+    fn blank() -> NamedTempFile {
+        let disk = NamedTempFile::new().unwrap();
+        disk.as_file().set_len(VOLUME_OFFSET).unwrap();
+        disk
+    }
+
+    #[test]
+    fn only_a_readable_disk_of_zeros_is_blank() {
+        assert!(read(NamedTempFile::new().unwrap().path()).is_err());
+        let disk = blank();
+        assert_eq!(read(disk.path()).unwrap(), Found::Blank);
+        disk.as_file().write_all_at(&[0x53, 0xef], 1080).unwrap();
+        assert_eq!(read(disk.path()).unwrap(), Found::Other("Cairn did not write it".into()));
+    }
+
+    #[test]
+    fn a_write_that_stops_before_the_label_leaves_what_was_there() {
+        let disk = blank();
+        for header in [b"first".as_slice(), b"the second", b"3rd"] {
+            let (before, found) = (std::fs::read(disk.path()).unwrap(), read(disk.path()).unwrap());
+            write(disk.path(), header).unwrap();
+            let mut after = std::fs::read(disk.path()).unwrap();
+            assert_eq!(parse(&after), Found::Header(header.into()));
+            after[..LABEL_BYTES].copy_from_slice(&before[..LABEL_BYTES]);
+            assert_eq!(parse(&after), found);
+        }
+        wipe(disk.path()).unwrap();
+        assert!(std::fs::read(disk.path()).unwrap().iter().all(|byte| *byte == 0));
+    }
+
+    #[test]
+    fn a_changed_label_or_header_is_neither_blank_nor_believed() {
+        let disk = blank();
+        write(disk.path(), b"header").unwrap();
+        let mut start = std::fs::read(disk.path()).unwrap();
+        for offset in (0..52).chain(PROBE_BYTES..PROBE_BYTES + 6) {
+            start[offset] ^= 0x80;
+            assert!(matches!(parse(&start), Found::Other(_)), "byte {offset}");
+            start[offset] ^= 0x80;
+        }
+        start[MAGIC.len()] = 2;
+        assert!(matches!(parse(&start), Found::Other(cause) if cause.contains("boot the release that wrote it")));
+    }
+}
