@@ -1,16 +1,25 @@
 //! Verifiers and policy. No I/O, and the caller supplies the clock.
 
 mod boot;
+mod bytes;
+pub mod cloud;
 mod eventlog;
 mod exchange;
+mod hardware_policy;
+mod pki;
 mod policy;
 mod reader;
+pub mod snp;
+pub mod tdx;
 pub mod tpm;
 mod verdict;
 mod verifier;
 
+pub use bytes::{Bytes, Measurement};
 pub use eventlog::{Bank, Banks, Comparison, Event, EventLog};
 pub use exchange::{Binding, Challenge, Evidence, Hello, Purpose};
+pub use hardware_policy::HardwarePolicy;
+pub use pki::{Certificates, Roots, parse_certificates, parse_revocation_list};
 pub use policy::{AcceptedImage, Admission, Endorsement, EndorsementCa, Firmware, Policy};
 pub use verdict::{Pristine, Verdict};
 pub use verifier::Verifier;

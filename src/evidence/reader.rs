@@ -1,6 +1,6 @@
 //! A cursor over a peer's bytes that cannot run past their end.
 
-use super::{Refusal, refuse};
+use super::{Bytes, Refusal, refuse};
 
 pub struct Reader<'a> {
     rest: &'a [u8],
@@ -27,6 +27,10 @@ impl<'a> Reader<'a> {
         let mut array = [0; N];
         array.copy_from_slice(self.take(N)?);
         Ok(array)
+    }
+
+    pub fn bytes<const N: usize>(&mut self) -> Result<Bytes<N>, Refusal> {
+        self.array().map(Bytes)
     }
 
     pub fn u8(&mut self) -> Result<u8, Refusal> {

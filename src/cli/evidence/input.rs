@@ -5,6 +5,7 @@ use std::str::FromStr;
 
 use anyhow::{Context as _, Result};
 
+use crate::evidence::{Bytes, Refusal, refuse};
 use crate::host::files;
 use crate::model::Invalid;
 
@@ -30,4 +31,21 @@ pub fn bytes(path: &Path) -> Result<Vec<u8>> {
 
 pub fn parsed<T>(path: &Path, parse: impl FnOnce(&[u8]) -> Result<T, Invalid>) -> Result<T> {
     parse(&bytes(path)?).with_context(|| path.display().to_string())
+}
+
+pub fn check_nonce(what: &str, signed: &[u8], wanted: Option<&HexBytes>) -> Result<(), Refusal> {
+    if let Some(HexBytes(wanted)) = wanted.filter(|wanted| wanted.0 != signed) {
+        refuse!("{what} includes the nonce {:?}, not {:?}", hex::encode(signed), hex::encode(wanted));
+    }
+    Ok(())
+}
+
+/// Guests fill a shorter value with zeros.
+pub fn check_padded(what: &str, signed: Option<Bytes<64>>, wanted: Option<&HexBytes>) -> Result<(), Refusal> {
+    let Some(HexBytes(wanted)) = wanted else { return Ok(()) };
+    let Some(signed) = signed else { refuse!("the evidence has no {what}") };
+    if !signed.0.strip_prefix(wanted.as_slice()).is_some_and(|rest| rest.iter().all(|byte| *byte == 0)) {
+        refuse!("the {what} is {signed}, not {:?}", hex::encode(wanted));
+    }
+    Ok(())
 }

@@ -1,8 +1,11 @@
 //! `cairn evidence`: verifies saved evidence. It needs no workspace and no network.
 
+mod cloud;
 mod eventlog;
+mod hardware;
 mod input;
 mod quote;
+mod trust;
 
 use std::collections::BTreeMap;
 
@@ -20,12 +23,27 @@ pub enum Command {
     Eventlog(eventlog::Arguments),
     /// Verify a TPM quote with a key that you trust
     Quote(quote::Arguments),
+    /// Verify an AMD SEV-SNP report with its VCEK or VLEK
+    Snp(hardware::Snp),
+    /// Verify an Intel TDX quote with its collateral
+    Tdx(hardware::Tdx),
+    /// Verify the report of Azure's paravisor, and its tie to the virtual TPM
+    Azure(cloud::Azure),
+    /// Verify Google's certificate for an instance's attestation key
+    Gcp(cloud::Gcp),
+    /// Verify the attestation document of an EC2 instance's NitroTPM
+    Nitro(cloud::Nitro),
 }
 
 pub fn run(command: Command, context: &Context) -> Result<()> {
     let verified = match command {
         Command::Eventlog(arguments) => return eventlog::run(&arguments, context),
         Command::Quote(arguments) => quote::run(&arguments, context)?,
+        Command::Snp(arguments) => arguments.run(context)?,
+        Command::Tdx(arguments) => arguments.run(context)?,
+        Command::Azure(arguments) => arguments.run(context)?,
+        Command::Gcp(arguments) => arguments.run(context)?,
+        Command::Nitro(arguments) => arguments.run(context)?,
     };
     context.output.result(&verified, lines("", &verified))
 }

@@ -22,6 +22,9 @@ pub struct Arguments {
     /// The attestation key: a public key or certificate in PEM or DER, or the TPM's public area
     #[arg(long, value_name = "FILE")]
     key: PathBuf,
+    /// The data that the quote must include
+    #[arg(long, value_name = "HEX")]
+    nonce: Option<HexBytes>,
     #[command(flatten)]
     checks: Checks,
 }
@@ -38,29 +41,33 @@ pub struct Checks {
     /// A firmware log that must replay to the quoted values
     #[arg(long, value_name = "FILE", requires = "quote")]
     eventlog: Option<PathBuf>,
-    /// The data that the quote must include
-    #[arg(long, value_name = "HEX", requires = "quote")]
-    nonce: Option<HexBytes>,
 }
 
 pub fn run(arguments: &Arguments, context: &Context) -> Result<Value> {
-    arguments.checks.verify(&arguments.quote, &input::parsed(&arguments.key, Key::parse)?, context)
+    let key = input::parsed(&arguments.key, Key::parse)?;
+    arguments.checks.verify(&arguments.quote, &key, arguments.nonce.as_ref(), None, context)
 }
 
 impl Checks {
-    pub fn verify(&self, quote: &Path, key: &Key, context: &Context) -> Result<Value> {
+    /// `known` has PCR values from other evidence, which the quote must show too.
+    pub fn verify(
+        &self,
+        quote: &Path,
+        key: &Key,
+        nonce: Option<&HexBytes>,
+        known: Option<Banks>,
+        context: &Context,
+    ) -> Result<Value> {
         let attest = input::bytes(quote)?;
         let signature = self.signature.as_deref().map(input::bytes).transpose()?.unwrap_or_default();
         let claimed = self.pcrs.as_deref().map(|path| input::parsed(path, parse_pcrs)).transpose()?;
         let log = self.eventlog.as_deref().map(input::bytes).transpose()?;
 
         let quote = AnyQuote::verify(key, &attest, &signature)?;
-        let nonce = hex::encode(quote.value());
-        if let Some(HexBytes(wanted)) = self.nonce.as_ref().filter(|wanted| wanted.0 != quote.value()) {
-            refuse!("the quote includes the nonce {nonce:?}, not {:?}", hex::encode(wanted));
-        }
+        input::check_nonce("the quote", quote.value(), nonce)?;
+        let known = known.map(|known| quote.pcrs(&known)).transpose()?;
         let log = log.as_deref().map(EventLog::parse_any_format).transpose()?;
-        let pcrs = match (claimed, &log) {
+        let pcrs = match (claimed.or(known), &log) {
             (Some(claimed), _) => Some(quote.pcrs(&claimed)?),
             (None, Some(log)) => Some(quote.pcrs(&log.predict()).map_err(|cause| {
                 Refusal(format!("the log alone does not explain the quote: {cause}; give the values with --pcrs"))
@@ -73,7 +80,7 @@ impl Checks {
             context.output.note("warning: this quote rests on SHA-1, which is broken; it could not admit a node");
         }
         Ok(json!({
-            "nonce": nonce,
+            "nonce": hex::encode(quote.value()),
             "signature_hash": quote.hash(),
             "pcr_selection": quote.selections().iter().cloned().collect::<BTreeMap<_, _>>(),
             "pcr_digest": hex::encode(quote.pcr_digest()),

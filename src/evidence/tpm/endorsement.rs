@@ -16,7 +16,7 @@ use crate::model::{Digest, MachineId, text};
 
 const KEY_BITS: usize = 2048;
 /// tcg-kp-EKCertificate, 2.23.133.8.1.
-const EK_CERTIFICATE: &[u8] = &[0x67, 0x81, 0x05, 0x08, 0x01];
+pub const EK_CERTIFICATE: &[u8] = &[0x67, 0x81, 0x05, 0x08, 0x01];
 /// tcg-at-tpmManufacturer, 2.23.133.2.1.
 const TPM_MANUFACTURER: &[u8] = &[0x67, 0x81, 0x05, 0x02, 0x01];
 /// Manufacturers' chains have up to four below the root.

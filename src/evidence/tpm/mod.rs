@@ -6,6 +6,7 @@ mod key;
 mod public;
 mod quote;
 
+pub(super) use endorsement::EK_CERTIFICATE;
 pub use endorsement::EndorsementKey;
 pub use key::Key;
 pub use public::AttestationKey;

@@ -4,11 +4,15 @@ use std::fmt::Debug;
 use std::io::Write;
 use std::path::{Path, PathBuf};
 use std::process::{Command, Output};
+use std::time::SystemTime;
 use std::{env, fs, io, thread};
 
-use cairn::evidence::Refusal;
 use serde_json::Value;
 use tempfile::TempDir;
+use time::format_description::well_known::Rfc3339;
+use time::{Duration, OffsetDateTime};
+
+use crate::support::vendor::Party;
 
 /// A folder with an `expected.json`.
 #[derive(Debug)]
@@ -89,12 +93,6 @@ pub fn assert_exit(output: Output, status: i32, cause: &str) {
     assert!(output.stdout.is_empty());
 }
 
-#[track_caller]
-pub fn assert_refusal<T>(outcome: Result<T, Refusal>, cause: &str) {
-    let refusal = outcome.map(drop).expect_err(cause);
-    assert!(refusal.0.contains(cause), "not {cause:?}: {refusal}");
-}
-
 /// Each of these fields is expected, and has the expected value.
 #[track_caller]
 pub fn assert_fields(got: &Value, expected: &Value, fields: &str, case: impl Debug) {
@@ -107,4 +105,17 @@ pub fn flipped(bytes: &[u8], at: usize) -> Vec<u8> {
     let mut bytes = bytes.to_vec();
     bytes[at] ^= 1;
     bytes
+}
+
+pub fn other_root() -> Vec<u8> {
+    Party::root().der
+}
+
+pub fn system_time(written: &Value) -> SystemTime {
+    OffsetDateTime::parse(written.as_str().unwrap(), &Rfc3339).unwrap().into()
+}
+
+/// A written time, moved by some seconds.
+pub fn time(written: &Value, seconds: i64) -> Value {
+    (OffsetDateTime::from(system_time(written)) + Duration::seconds(seconds)).format(&Rfc3339).unwrap().into()
 }

@@ -6,7 +6,8 @@ use cairn::evidence::{Bank, EventLog};
 use serde_json::{Value, json};
 use tempfile::TempDir;
 
-use super::case::{Case, accepted, assert_exit, assert_fields, assert_refusal, evidence, flipped};
+use super::case::{Case, accepted, assert_exit, assert_fields, evidence, flipped};
+use crate::support::assert_refusal;
 use crate::support::damage::for_any_damage;
 
 #[test]

@@ -1,5 +1,8 @@
 //! The verifiers against evidence from real machines, in the folder that `CAIRN_EVIDENCE` names.
 
 mod case;
+mod cloud;
 mod eventlog;
 mod quote;
+mod snp;
+mod tdx;

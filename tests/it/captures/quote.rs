@@ -3,7 +3,8 @@
 use cairn::evidence::tpm::{AnyQuote, Key, Quote};
 use serde_json::{Value, json};
 
-use super::case::{Case, accepted, assert_exit, assert_fields, assert_refusal, flipped};
+use super::case::{Case, accepted, assert_exit, assert_fields, flipped};
+use crate::support::assert_refusal;
 use crate::support::damage::for_any_damage;
 
 /// Each quote's file name without its ending, and what is expected of it.

@@ -12,3 +12,12 @@ pub mod netns;
 pub mod servers;
 #[cfg(feature = "agent")]
 pub mod tpm;
+pub mod vendor;
+
+use cairn::evidence::Refusal;
+
+#[track_caller]
+pub fn assert_refusal<T>(outcome: Result<T, Refusal>, cause: &str) {
+    let refusal = outcome.map(drop).expect_err(cause);
+    assert!(refusal.0.contains(cause), "not {cause:?}: {refusal}");
+}

@@ -1,0 +1,149 @@
+//! Azure's confidential VMs, whose virtual TPM runs in a paravisor inside the guest.
+
+mod claims;
+
+use std::time::SystemTime;
+
+use serde::{Deserialize, Serialize};
+use serde_json::{Map, Value};
+
+use crate::evidence::pki::Chain;
+use crate::evidence::tpm::Key;
+use crate::evidence::{Bytes, Certificates, HardwarePolicy, Measurement, Refusal, Roots, refuse, snp, tdx};
+use crate::model::{Digest, MachineId};
+use claims::{Claims, Envelope};
+
+/// tcg-kp-AIKCertificate, 2.23.133.8.3.
+const AK_CERTIFICATE: &[u8] = &[0x67, 0x81, 0x05, 0x08, 0x03];
+
+/// The paravisors that the owner trusts. If it names any, others are refused.
+///
+/// These stand apart from `snp.measurements` and `tdx.measurements`: under ordinary firmware, the guest itself
+/// could write claims.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct Policy {
+    /// Launch measurements on SEV-SNP, and MRTDs on TDX.
+    pub measurements: Vec<Measurement>,
+    /// On SEV-SNP, the digests of keys that sign a paravisor's ID block.
+    pub id_keys: Vec<Measurement>,
+}
+
+/// What must come with the paravisor's report.
+#[derive(Clone, Copy)]
+pub enum Support<'a> {
+    Snp(&'a Certificates),
+    Tdx { quote: &'a [u8], collateral: &'a tdx::Collateral },
+}
+
+#[derive(Clone, Debug, Serialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Hardware {
+    Snp(Box<snp::Verified>),
+    Tdx(Box<tdx::Verified>),
+}
+
+/// Claims that accepted hardware signed. They are a paravisor's only if [`Self::attestation_key`] succeeds.
+#[derive(Clone, Debug, Serialize)]
+pub struct Verified {
+    #[serde(flatten)]
+    hardware: Hardware,
+    #[serde(skip)]
+    key: Key,
+    paravisor_pinned: bool,
+    vm_id: String,
+    machine: MachineId,
+    vm_configuration: Map<String, Value>,
+    user_data: Option<Bytes<64>>,
+}
+
+/// The sections `snp` and `tdx` of the policy apply too, but for their measurements.
+pub fn verify(
+    report: &[u8],
+    support: Support,
+    policy: &HardwarePolicy,
+    roots: &Roots,
+    now: SystemTime,
+) -> Result<Verified, Refusal> {
+    let envelope = Envelope::parse(report)?;
+    let hardware = match (envelope.kind, support) {
+        (claims::SNP, Support::Snp(certificates)) => {
+            // The guest runs at a higher VMPL, and could ask for a report over claims of its own.
+            let policy = snp::Policy { measurements: Vec::new(), max_vmpl: 0, ..policy.snp.clone() };
+            Hardware::Snp(snp::verify(envelope.hardware_report, certificates, &policy, roots, now)?.into())
+        }
+        (claims::TDX, Support::Tdx { quote, collateral }) => {
+            let policy = tdx::Policy { measurements: Vec::new(), ..policy.tdx.clone() };
+            Hardware::Tdx(tdx::verify(quote, collateral, &policy, roots, now)?.into())
+        }
+        (claims::SNP, _) => refuse!("the paravisor's report is from SEV-SNP, and needs its VCEK"),
+        (claims::TDX, _) => refuse!("the paravisor's report is from TDX, and needs a TDX quote with collateral"),
+        (other, _) => refuse!("the paravisor's report has type {other}, which is neither SEV-SNP nor TDX"),
+    };
+    let (report_data, measurement, id_key) = match &hardware {
+        Hardware::Snp(snp) => (snp.report().report_data, snp.report().measurement, snp.report().id_key_digest),
+        Hardware::Tdx(tdx) => (tdx.report().report_data, tdx.report().mr_td, Bytes::ZERO),
+    };
+    let Claims { attestation_key: key, vm_id, vm_configuration, user_data } = envelope.claims(report_data)?;
+
+    let Policy { measurements, id_keys } = &policy.azure;
+    let paravisor_pinned = measurements.contains(&measurement) || (id_key != Bytes::ZERO && id_keys.contains(&id_key));
+    if !paravisor_pinned && policy.azure != Policy::default() {
+        refuse!("unknown paravisor: {measurement} is not in azure.measurements, nor is its ID key in azure.id_keys");
+    }
+    let machine = MachineId(Digest::of_parts("cairn azure vm", &[vm_id.as_bytes()]).0);
+    Ok(Verified { hardware, key, paravisor_pinned, vm_id, machine, vm_configuration, user_data })
+}
+
+impl Verified {
+    /// The key of a TPM that runs inside the confidential VM.
+    pub fn attestation_key(&self) -> Result<&Key, Refusal> {
+        if !self.paravisor_pinned {
+            refuse!(
+                "the policy pins no paravisor, so any confidential guest could have written these claims; \
+                 set azure.measurements or azure.id_keys"
+            );
+        }
+        Ok(&self.key)
+    }
+
+    /// The key in the claims, which may be in no TPM.
+    pub fn claimed_key(&self) -> &Key {
+        &self.key
+    }
+
+    pub fn hardware(&self) -> &Hardware {
+        &self.hardware
+    }
+
+    /// In lower case. The host chooses it, so it tells machines apart but never shows that one is ours.
+    pub fn vm_id(&self) -> &str {
+        &self.vm_id
+    }
+
+    /// Derived from [`Self::vm_id`].
+    pub fn machine(&self) -> MachineId {
+        self.machine
+    }
+
+    /// What the guest asked the paravisor to include. Without a nonce here, the report may be as old as the boot.
+    pub fn user_data(&self) -> Option<Bytes<64>> {
+        self.user_data
+    }
+
+    /// Checks that Microsoft certified the claimed key, and returns the name that it gave.
+    pub fn check_certificate(
+        &self,
+        certificates: &Certificates,
+        roots: &Roots,
+        now: SystemTime,
+    ) -> Result<String, Refusal> {
+        let what = "the attestation key's certificate";
+        let chain = Chain::verify(what, &certificates.chain, &roots.azure, Some(AK_CERTIFICATE), now)?;
+        chain.check_revocation(&certificates.revocation_lists, now)?;
+        if Key::from_der(chain.leaf.public_key().raw).as_ref() != Some(&self.key) {
+            refuse!("{what} is for another key than the one in the paravisor's claims");
+        }
+        Ok(chain.leaf.subject().to_string())
+    }
+}

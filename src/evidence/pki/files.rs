@@ -1,0 +1,32 @@
+//! Certificates and revocation lists as vendors and TPMs hand them out.
+
+use crate::model::{Invalid, text};
+
+/// Takes PEM, or DER with any padding after it. Returns at least one certificate.
+pub fn parse_certificates(bytes: &[u8]) -> Result<Vec<Vec<u8>>, Invalid> {
+    let (mut certificates, mut rest) = (Vec::new(), bytes);
+    while let Ok((after, certificate)) = x509_parser::parse_x509_certificate(rest) {
+        certificates.push(certificate.as_raw().to_vec());
+        rest = after;
+    }
+    if certificates.is_empty() {
+        certificates = pem_blocks(bytes, "CERTIFICATE");
+    }
+    if certificates.is_empty() {
+        return Err(Invalid("this is not a certificate in PEM or DER form".into()));
+    }
+    Ok(certificates)
+}
+
+pub fn parse_revocation_list(bytes: &[u8]) -> Result<Vec<u8>, Invalid> {
+    if let Ok((_, list)) = x509_parser::parse_x509_crl(bytes) {
+        return Ok(list.as_raw().to_vec());
+    }
+    let one = <[_; 1]>::try_from(pem_blocks(bytes, "X509 CRL"));
+    one.map(|[list]| list).map_err(|_| Invalid("this is not one revocation list in PEM or DER form".into()))
+}
+
+fn pem_blocks(bytes: &[u8], tag: &str) -> Vec<Vec<u8>> {
+    let blocks = pem::parse_many(text::decode(bytes).unwrap_or_default()).unwrap_or_default();
+    blocks.into_iter().filter(|block| block.tag() == tag).map(pem::Pem::into_contents).collect()
+}

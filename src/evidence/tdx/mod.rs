@@ -1,0 +1,105 @@
+//! Intel TDX quotes.
+
+mod collateral;
+mod platform;
+mod policy;
+mod quote;
+mod tcb;
+
+use std::time::SystemTime;
+
+use serde::Serialize;
+
+use super::{Bytes, EventLog, Measurement, Refusal, Roots, refuse};
+use crate::model::{Digest, MachineId};
+pub use collateral::Collateral;
+use platform::Platform;
+pub use policy::Policy;
+use quote::Quote;
+pub use quote::Report;
+pub use tcb::{Assessment, TcbStatus};
+
+/// The firmware leaves this register to the guest, whose events need not be in the CCEL.
+const GUEST_RTMR: usize = 3;
+
+/// A quote that Intel's hardware signed and the policy accepts.
+#[derive(Clone, Debug, Serialize)]
+pub struct Verified {
+    #[serde(flatten)]
+    report: Report,
+    #[serde(flatten)]
+    tcb: Assessment,
+    tcb_evaluation_data_number: u32,
+    fmspc: Bytes<6>,
+    ppid: Bytes<16>,
+    machine: MachineId,
+    ours: bool,
+    firmware_pinned: bool,
+}
+
+pub fn verify(
+    quote: &[u8],
+    collateral: &Collateral,
+    policy: &Policy,
+    roots: &Roots,
+    now: SystemTime,
+) -> Result<Verified, Refusal> {
+    let quote = Quote::parse(quote)?;
+    let pck = collateral.chain("the PCK certificate", &quote.pck_chain, roots, now)?;
+    quote.check_signatures(&pck)?;
+    let Some(platform) = Platform::read(&pck) else { refuse!("the PCK certificate does not describe a platform") };
+    let endorsed = collateral.verify(roots, now)?;
+    let tcb = Assessment::new((&endorsed.tcb_info, &endorsed.enclave), &platform, &quote.report, &quote.enclave)?;
+    policy.judge(&quote.report, &tcb, endorsed.evaluation)?;
+
+    let machine = MachineId(Digest::of_parts("cairn tdx platform", &[&platform.ppid.0]).0);
+    Ok(Verified {
+        report: quote.report.clone(),
+        tcb,
+        tcb_evaluation_data_number: endorsed.evaluation,
+        fmspc: platform.fmspc,
+        ppid: platform.ppid,
+        machine,
+        ours: policy.machines.contains(&machine),
+        firmware_pinned: policy.measurements.contains(&quote.report.mr_td),
+    })
+}
+
+impl Verified {
+    pub fn report(&self) -> &Report {
+        &self.report
+    }
+
+    pub fn tcb(&self) -> &Assessment {
+        &self.tcb
+    }
+
+    /// The platform, which all guests of a host share.
+    pub fn machine(&self) -> MachineId {
+        self.machine
+    }
+
+    /// Whether the policy lists the platform.
+    pub fn ours(&self) -> bool {
+        self.ours
+    }
+
+    /// Whether the policy lists the MRTD. If not, unknown firmware wrote the RTMRs, and they prove nothing.
+    pub fn firmware_pinned(&self) -> bool {
+        self.firmware_pinned
+    }
+
+    /// Checks that a CCEL replays to RTMRs 0 to 2, and to RTMR 3 if it has records for that.
+    pub fn check_log(&self, ccel: &EventLog) -> Result<(), Refusal> {
+        for (number, (replayed, quoted)) in ccel.rtmrs()?.into_iter().zip(self.report.rtmrs).enumerate() {
+            if number == GUEST_RTMR && replayed.is_none() {
+                continue;
+            }
+            let replayed = replayed.unwrap_or_else(|| Measurement::ZERO.0.to_vec());
+            if replayed != quoted.0 {
+                refuse!("the CCEL does not explain RTMR {number}: it gives {}, not {quoted}", hex::encode(replayed));
+            }
+        }
+        Ok(())
+    }
+}
