@@ -66,6 +66,10 @@ fn azure_pins_a_paravisor_and_ties_its_tpm_and_user_data() {
     let other = QUOTE.replace("tpm-quote", "../snp-milan-v3/tpm-quote");
     assert_exit(case.run(&format!("{line} {other}")), 3, "not the attestation key's");
     assert_exit(case.run(&line.replace("hcl-", "../tdx-with-ak-chain/hcl-")), 3, "needs a TDX quote");
+    for (at, cause) in [(0, "starts with HCLA"), (1220, "have version 0"), (1228, "unknown hash 0")] {
+        let changed = flipped(&case.read("hcl-report.bin"), at);
+        assert_exit(case.run_with(&line.replace("hcl-report.bin", "GIVEN"), changed), 3, cause);
+    }
     assert_exit(case.run("azure hcl-report.bin"), 2, "--cert");
 }
 
@@ -145,4 +149,5 @@ fn a_nitro_quote_must_show_the_documents_pcrs() {
     let run = |key: &[u8]| case.run_with(&line, nitro::document(&signer, "i-1-tpm0", "nitrotpm_pcrs", key).unwrap());
     assert_exit(run(&case.read("ak-public.pem")), 3, "no sha384 value for the quoted PCR 0");
     assert_exit(run(&[]), 3, "names no key");
+    assert_exit(run(&[0; 20_000]), 3, "too long");
 }

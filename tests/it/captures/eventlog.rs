@@ -97,11 +97,17 @@ fn a_log_of_sha1_digests_is_listed_but_admits_no_node() {
 fn a_file_that_is_no_log_is_bad_input() {
     let folder = TempDir::new().unwrap();
     let whole = record(4, 5, b"text");
+    let header = |count: u8, size: u8| {
+        record(0, 3, &[b"Spec ID Event03\0".as_slice(), &[0; 8], &[count, 0, 0, 0, 0x0b, 0, size, 0]].concat())
+    };
     for (bytes, options, cause) in [
         (b"".as_slice(), "", "is empty"),
         (&[0; 64], "", "is empty"),
         (b"version: 1\nevents:\n- EventNum: 0\n  PCRIndex: 0\n", "", "does not exist"),
         (&whole[..whole.len() - 1], "", "cut short"),
+        (&header(0, 32), "", "lists 0 hash algorithms"),
+        (&header(1, 20), "", "a size of 20 bytes"),
+        (&[&header(1, 32), [4, 0, 0, 0, 5, 0, 0, 0, 17, 0, 0, 0].as_slice()].concat(), "", "has 17 digests"),
         (&whole, " --kind ccel", "not a CCEL"),
     ] {
         fs::write(folder.path().join("log"), bytes).unwrap();

@@ -94,7 +94,7 @@ fn the_command_reads_what_people_have_and_names_what_is_wrong() {
 
     assert_exit(case.run(&format!("{valid} --report-data 00")), 3, "the report data is");
     assert_exit(case.run(&format!("{valid} --report-data 0")), 2, "hexadecimal");
-    assert_exit(case.run_with(&valid.replace("report.bin", "GIVEN"), [0; 100]), 3, "cut short");
+    assert_exit(case.run_with(&valid.replace("report.bin", "GIVEN"), [0; 100]), 3, "it has 100 bytes, not 1184");
     assert_exit(case.run_with(&format!("{valid} --policy GIVEN"), ""), 3, "out of date");
     assert_exit(case.run_with(&format!("{valid} --policy GIVEN"), "snp.debug = true"), 2, "unknown field `debug`");
     assert_exit(case.run(&format!("{valid} --crl vcek.pem")), 2, "not one revocation list");

@@ -84,6 +84,9 @@ fn the_enclaves_report_and_each_file_of_the_collateral_are_signed() {
     assert!(case.run(&line).status.success());
     let changed = flipped(&case.read("quote.bin"), 800);
     assert_exit(case.run_with(&line.replace("quote.bin", "GIVEN"), changed), 3, "the quoting enclave's report is not");
+    for (at, cause) in [(4, "not a TDX quote of version 4 or 5"), (764, "certification data of type 7")] {
+        assert_exit(case.run_with(&line.replace("quote.bin", "GIVEN"), flipped(&case.read("quote.bin"), at)), 3, cause);
+    }
     assert_exit(case.run(&format!("{line} --report-data 00")), 3, "the report data is");
 }
 
