@@ -17,8 +17,10 @@ const SECRET_MESSAGES: [&str; 5] = [
 
 fn main() -> Result<(), Box<dyn Error>> {
     println!("cargo::rerun-if-changed=proto");
-    let descriptors =
-        protox::compile(["cairn/v1/node.proto", "cairn/v1/registry.proto", "cairn/v1/storage.proto"], ["proto"])?;
+    let descriptors = protox::compile(
+        ["cairn/v1/node.proto", "cairn/v1/public.proto", "cairn/v1/registry.proto", "cairn/v1/storage.proto"],
+        ["proto"],
+    )?;
     fs::write(PathBuf::from(env::var("OUT_DIR")?).join("descriptors.bin"), descriptors.encode_to_vec())?;
     tonic_prost_build::configure()
         .build_transport(false)

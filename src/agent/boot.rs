@@ -104,6 +104,8 @@ async fn start(environment: Environment, machine: Arc<dyn Machine>, logs: Logs, 
         }
     };
     let attester = Attester::new(tpm.clone(), keys.identity.clone(), keys.wireguard.wireguard_key());
+    let attester =
+        attester.with_cmdline(&std::fs::read_to_string(environment.root.join("proc/cmdline")).unwrap_or_default());
     let ticket = saved.folder.ticket()?.map(|message| Ticket::check(message, config.owner_key, &keys)).transpose()?;
     let agent = Agent {
         server: Server::new(attester.clone(), config.owner_key)?,

@@ -17,6 +17,8 @@ pub async fn first_ticket(agent: &Arc<Agent>, issuer: &Issuer) -> Result<Ticket>
     issuer.spec.kubernetes.check_against(&agent.image.kubernetes)?;
     issuer.spec.ranges.check_underlay(underlay.address)?;
 
+    issuer.policy.check_cluster(issuer.secrets.cluster_id()).map_err(|Refusal(cause)| Invalid(cause))?;
+
     // The node holds itself to the policy that it will hold the others to.
     let (attester, policy) = (agent.attester.clone(), issuer.policy.clone());
     let verdict = blocking(move || attester.judge_self(&policy)).await.map_err(|error| match error.downcast() {

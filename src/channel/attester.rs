@@ -16,11 +16,17 @@ pub struct Attester {
     tpm: Tpm,
     key: Arc<SigningKey>,
     keys: NodeKeys,
+    cmdline: Arc<str>,
 }
 
 impl Attester {
     pub fn new(tpm: Tpm, key: SigningKey, wireguard: WireguardKey) -> Self {
-        Self { tpm, keys: NodeKeys { identity: key.public(), wireguard }, key: key.into() }
+        Self { tpm, keys: NodeKeys { identity: key.public(), wireguard }, key: key.into(), cmdline: "".into() }
+    }
+
+    /// Lets a verifier that refuses the kernel command line say what it was. Takes the text of `/proc/cmdline`.
+    pub fn with_cmdline(self, cmdline: &str) -> Self {
+        Self { cmdline: cmdline.trim_end_matches('\n').into(), ..self }
     }
 
     pub fn hello(&self) -> Hello {
@@ -45,6 +51,7 @@ impl Attester {
             pcrs: quoted.pcrs.iter().map(|(index, value)| (u32::from(*index), value.0.to_vec())).collect(),
             firmware_log: quoted.firmware_log,
             agent_log: quoted.events.iter().map(AgentEvent::encode).collect(),
+            cmdline: self.cmdline.to_string(),
         })
     }
 

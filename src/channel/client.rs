@@ -16,7 +16,7 @@ use tonic::transport::Channel;
 use super::exchange::{self, EXCHANGE_TIME, HANDSHAKE_TIME};
 use super::trust::Trust;
 use super::{Chain, Credentials, Principal, Unreachable, Via, tls};
-use crate::evidence::{Policy, Purpose, Refusal, Verdict, refuse};
+use crate::evidence::{Policy, Purpose, Refusal, Transcript, Verdict, refuse};
 use crate::host::net;
 use crate::model::{Endpoint, NodeId, Role, SigningKey, ports};
 
@@ -43,13 +43,23 @@ pub async fn dial_attested(
     policy: &Policy,
     credentials: Option<&Credentials>,
 ) -> Result<(Channel, Verdict)> {
+    dial_recorded(endpoint, policy, credentials, &mut Transcript::default()).await
+}
+
+/// Like [`dial_attested`], and leaves what it saw in `transcript`, whatever the outcome.
+pub async fn dial_recorded(
+    endpoint: &Endpoint,
+    policy: &Policy,
+    credentials: Option<&Credentials>,
+    transcript: &mut Transcript,
+) -> Result<(Channel, Verdict)> {
     explained(endpoint, async {
         let own = credentials.map(|credentials| (credentials.key(), credentials.chain()));
         let mut stream = connect(endpoint, Via::Attested, own).await?;
         let connection = stream.get_ref().1;
         let (binding, tls_key) = (tls::binding(connection, Purpose::Attest)?, tls::peer_key(connection)?);
         let verdict = within(EXCHANGE_TIME, "the exchange of evidence", async {
-            let outcome = exchange::verify(&mut stream, policy, binding, tls_key).await;
+            let outcome = exchange::verify_recorded(&mut stream, policy, binding, tls_key, transcript).await;
             exchange::conclude(&mut stream, outcome).await
         })
         .await?;

@@ -9,7 +9,7 @@ use anyhow::Result;
 use prost::Message;
 use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt};
 
-use crate::evidence::{Binding, Challenge, Policy, Refusal, Verdict, Verifier, refuse};
+use crate::evidence::{Binding, Challenge, Policy, Refusal, Transcript, Verdict, Verifier, refuse};
 use crate::model::PublicKey;
 
 /// For the TLS handshake. An emulated node that is starting Kubernetes answers slowly.
@@ -42,16 +42,30 @@ pub enum Decision {
 }
 
 /// Judges the peer's evidence. Follow it with [`conclude`].
+#[cfg(feature = "agent")]
 pub async fn verify(
     stream: &mut impl Stream,
     policy: &Policy,
     binding: Binding,
     tls_key: PublicKey,
 ) -> Result<Verdict> {
-    let hello = receive(stream, SMALL_FRAME).await?;
-    let (verifier, challenge) = Verifier::challenge(policy, binding, tls_key, &hello, SystemTime::now())?;
+    verify_recorded(stream, policy, binding, tls_key, &mut Transcript::default()).await
+}
+
+/// Like [`verify`], and leaves what it saw in `transcript`, whatever the outcome.
+pub async fn verify_recorded(
+    stream: &mut impl Stream,
+    policy: &Policy,
+    binding: Binding,
+    tls_key: PublicKey,
+    transcript: &mut Transcript,
+) -> Result<Verdict> {
+    let (hello, now) = (receive(stream, SMALL_FRAME).await?, SystemTime::now());
+    transcript.time = now.duration_since(SystemTime::UNIX_EPOCH).unwrap_or_default().as_secs();
+    (transcript.exporter, transcript.tls_key) = (binding.exporter.to_vec(), tls_key.0.to_vec());
+    let (verifier, challenge) = Verifier::challenge(policy, binding, tls_key, transcript.hello.insert(hello), now)?;
     send(stream, &Reply { decision: Some(Decision::Challenge(challenge)) }).await?;
-    Ok(verifier.verify(&receive(stream, EVIDENCE_FRAME).await?)?)
+    Ok(verifier.verify_and_record(receive(stream, EVIDENCE_FRAME).await?, transcript)?)
 }
 
 /// Tells the attester the outcome, and passes it on.

@@ -1,6 +1,7 @@
 //! Attested and mutual TLS on the agent's port, and the certificates behind them.
 
 pub mod api;
+pub mod archive;
 mod caller;
 mod certificates;
 mod client;
@@ -9,6 +10,7 @@ mod deed;
 mod exchange;
 #[cfg(feature = "agent")]
 mod server;
+pub mod statement;
 mod tls;
 mod trust;
 
@@ -19,7 +21,7 @@ mod attester;
 pub use attester::Attester;
 pub use caller::{Caller, ConnectionId, Via, Who};
 pub use certificates::{Chain, ClusterCa, Principal, certify_cluster_ca, owner_root_pem};
-pub use client::{Expect, dial_attested, dial_member};
+pub use client::{Expect, dial_attested, dial_member, dial_recorded};
 #[cfg(feature = "agent")]
 pub use client::{dial_join, dial_rejoin, dial_renew};
 pub use credentials::Credentials;

@@ -20,19 +20,13 @@ pub enum Command {
         output: PathBuf,
     },
     /// Predict an image's measurements from its file, as an entry for policy.toml
-    Measure {
-        /// A disk image, a UKI, or the folder that holds cairn.raw
-        file: PathBuf,
-        /// Also predict PCR 15 of a pristine node with this configuration
-        #[arg(long, value_name = "NODE_CONFIG")]
-        config: Option<PathBuf>,
-    },
+    Measure(super::measure::Arguments),
 }
 
 pub fn run(command: Command, context: &Context) -> Result<()> {
     match command {
         Command::Build { agent, output } => build(agent, output, context),
-        Command::Measure { file, config } => super::measure::run(&file, config.as_deref(), context),
+        Command::Measure(arguments) => super::measure::run(&arguments, context),
     }
 }
 

@@ -16,6 +16,7 @@ mod output;
 mod power;
 mod recover;
 mod status;
+mod verify;
 mod vpn;
 mod workspace;
 
@@ -57,6 +58,8 @@ enum Command {
     Recover(recover::Arguments),
     /// Show the nodes, the leader and etcd
     Status,
+    /// Attest one node or every member against a policy. It needs no secret
+    Verify(verify::Arguments),
     /// Print the recent logs of a node
     Logs(logs::Arguments),
     /// Put this machine on the mesh, and write a file for wg-quick
@@ -102,6 +105,7 @@ fn run(command: Command, context: &Context) -> Result<()> {
         Command::Node(command) => block_on(node::run(command, context)),
         Command::Recover(arguments) => block_on(recover::run(arguments, context)),
         Command::Status => block_on(status::run(context)),
+        Command::Verify(arguments) => block_on(verify::run(arguments, context)),
         Command::Logs(arguments) => block_on(logs::run(arguments, context)),
         Command::Vpn(arguments) => block_on(vpn::run(arguments, context)),
         Command::Config(command) => config::run(command, context),

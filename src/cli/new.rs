@@ -14,7 +14,7 @@ use crate::image::{kubernetes, measure};
 use crate::model::{ClusterName, Components, Endpoint, Invalid, MachineId, Ranges, Unlock};
 
 const POLICY_HEADER: &str = "\
-# Which images and machines may be part of this cluster. It holds nothing secret.
+# Which images and machines may be part of this cluster. It holds nothing secret: publish it for `cairn verify`.
 # admission: \"automatic\" lets a worker in by itself if the machine is ours; \"approval\" makes every one wait.
 
 ";
@@ -68,6 +68,8 @@ pub fn run(arguments: Arguments, context: &Context) -> Result<()> {
 
     // `cluster.toml` comes last and marks a whole workspace, so a run that was cut short can be repeated.
     workspace.make_secrets()?;
+    let owner = workspace.owner()?;
+    (policy.owner_key, policy.cluster_id) = (Some(owner.key.public()), Some(owner.secrets.cluster_id()));
     let (policy_file, policy_text) = (workspace.path(POLICY_FILE), format!("{POLICY_HEADER}{}", policy.to_toml()));
     if !policy_file.exists() {
         files::create(&policy_file, policy_text, files::PUBLIC)?;
@@ -79,7 +81,6 @@ pub fn run(arguments: Arguments, context: &Context) -> Result<()> {
     }
     files::create(&workspace.path(CLUSTER_FILE), cluster_file(&arguments, &components)?, files::PUBLIC)?;
 
-    let owner = workspace.owner()?;
     let next = match policy.check_usable() {
         Ok(()) => "Next: boot a node with the output of `cairn config node`, then run `cairn init ADDRESS`.".into(),
         Err(missing) => format!("Next, in {POLICY_FILE}: {missing}."),

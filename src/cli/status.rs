@@ -99,7 +99,7 @@ fn attempt(attempt: &api::JoinAttempt) -> Value {
     })
 }
 
-fn table(rows: &[Value], columns: &[&str]) -> String {
+pub fn table(rows: &[Value], columns: &[&str]) -> String {
     let cell = |value: &Value| match value {
         Value::Null => "-".to_owned(),
         Value::Bool(yes) => if *yes { "yes" } else { "no" }.to_owned(),

@@ -54,6 +54,28 @@ pub struct Evidence {
     /// Encoded [`AgentEvent`](crate::model::AgentEvent)s.
     #[prost(bytes = "vec", repeated, tag = "6")]
     pub agent_log: Vec<Vec<u8>>,
+    /// The kernel command line, to explain a refusal. It is shown only if the TPM has measured just this text.
+    #[prost(string, tag = "7")]
+    pub cmdline: String,
+}
+
+/// One exchange as its verifier saw it, as far as it got. Nothing in it is secret once the exchange is over.
+#[derive(Clone, PartialEq, prost::Message)]
+pub struct Transcript {
+    /// Unix seconds.
+    #[prost(uint64, tag = "1")]
+    pub time: u64,
+    #[prost(bytes = "vec", tag = "2")]
+    pub exporter: Vec<u8>,
+    #[prost(bytes = "vec", tag = "3")]
+    pub tls_key: Vec<u8>,
+    #[prost(message, optional, tag = "4")]
+    pub hello: Option<Hello>,
+    /// What the challenge held.
+    #[prost(bytes = "vec", tag = "5")]
+    pub activation_secret: Vec<u8>,
+    #[prost(message, optional, tag = "6")]
+    pub evidence: Option<Evidence>,
 }
 
 /// Why evidence is given.

@@ -17,11 +17,14 @@ mod verifier;
 
 pub use bytes::{Bytes, Measurement};
 pub use eventlog::{Bank, Banks, Comparison, Event, EventLog};
-pub use exchange::{Binding, Challenge, Evidence, Hello, Purpose};
+pub use exchange::{Binding, Challenge, Evidence, Hello, Purpose, Transcript};
 pub use hardware_policy::HardwarePolicy;
 pub use pki::{Certificates, Roots, parse_certificates, parse_revocation_list};
-pub use policy::{AcceptedImage, Admission, Endorsement, EndorsementCa, Firmware, Policy};
-pub use verdict::{Pristine, Verdict};
+pub use policy::{
+    AcceptedImage, Admission, Difference, Endorsement, EndorsementCa, Firmware, FirmwarePcr, OnFailure, Policy,
+    Reattestation,
+};
+pub use verdict::{Findings, Pristine, Replayed, Verdict};
 pub use verifier::Verifier;
 
 /// Evidence or a certificate that is not accepted. The text names the cause; a retry will not help.

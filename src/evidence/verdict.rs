@@ -5,18 +5,28 @@ use std::collections::BTreeMap;
 use super::{AcceptedImage, Refusal, refuse};
 use crate::model::{Assurance, Digest, Identity, MachineId, NodeConfig, NodeId, NodeKeys, PublicKey};
 
+/// What evidence that passed a policy says. These are plain facts: a [`Verdict`] or a [`Replayed`] is the proof.
+#[derive(Clone, Debug)]
+pub struct Findings {
+    pub keys: NodeKeys,
+    pub machine: MachineId,
+    pub ours: bool,
+    pub assurance: Assurance,
+    pub image: AcceptedImage,
+    pub configuration: Vec<u8>,
+    pub identity: Option<Identity>,
+    pub pcrs: BTreeMap<u8, Digest>,
+    /// The value in the quote, which stands for the connection.
+    pub quoted_value: Digest,
+}
+
 /// What verified evidence says about the other end of one connection. Only the verifier makes one.
 #[derive(Clone, Debug)]
-pub struct Verdict {
-    pub(super) keys: NodeKeys,
-    pub(super) machine: MachineId,
-    pub(super) ours: bool,
-    pub(super) assurance: Assurance,
-    pub(super) image: AcceptedImage,
-    pub(super) configuration: Vec<u8>,
-    pub(super) identity: Option<Identity>,
-    pub(super) pcrs: BTreeMap<u8, Digest>,
-}
+pub struct Verdict(pub(super) Findings);
+
+/// What a saved exchange says. It admits nobody, and nothing turns it into a [`Verdict`].
+#[derive(Clone, Debug)]
+pub struct Replayed(pub(super) Findings);
 
 /// A node that may be given an identity: it has none, and it obeys our owner key.
 #[derive(Clone, Debug)]
@@ -26,55 +36,81 @@ pub struct Pristine {
 }
 
 impl Verdict {
+    pub fn findings(&self) -> &Findings {
+        &self.0
+    }
+
     pub fn keys(&self) -> NodeKeys {
-        self.keys
+        self.0.keys
     }
 
     pub fn node_id(&self) -> NodeId {
-        self.keys.identity.node_id()
+        self.0.keys.identity.node_id()
     }
 
     pub fn machine(&self) -> MachineId {
-        self.machine
+        self.0.machine
     }
 
     /// Whether the endorsement key is pinned, or certified by a CA that the policy marks as ours.
     pub fn ours(&self) -> bool {
-        self.ours
+        self.0.ours
     }
 
     pub fn assurance(&self) -> Assurance {
-        self.assurance
+        self.0.assurance
     }
 
     pub fn image(&self) -> &AcceptedImage {
-        &self.image
+        &self.0.image
     }
 
     /// The measured bytes, which need not parse.
     pub fn configuration(&self) -> &[u8] {
-        &self.configuration
+        &self.0.configuration
     }
 
     pub fn identity(&self) -> Option<Identity> {
-        self.identity
+        self.0.identity
     }
 
     /// The quoted PCRs of the SHA-256 bank.
     pub fn pcrs(&self) -> &BTreeMap<u8, Digest> {
-        &self.pcrs
+        &self.0.pcrs
     }
 
     pub fn pristine(&self, owner: &PublicKey) -> Result<Pristine, Refusal> {
-        if let Some(Identity { cluster, node, role, .. }) = self.identity {
+        if let Some(Identity { cluster, node, role, .. }) = self.0.identity {
             refuse!("the node is not pristine: it is already {role} {node} of cluster {cluster}");
         }
+        Ok(Pristine { verdict: self.clone(), config: self.0.configured_for(owner, "ours")? })
+    }
+}
+
+impl Findings {
+    /// The node's configuration, if it names this owner.
+    pub(super) fn configured_for(&self, owner: &PublicKey, whose: &str) -> Result<NodeConfig, Refusal> {
         let config = NodeConfig::parse(&self.configuration)
             .map_err(|cause| Refusal(format!("the node's configuration is not valid: {cause}")))?;
         if config.owner_key != *owner {
-            refuse!("the node's configuration names another owner key: {}, and ours is {owner}", config.owner_key);
+            refuse!("the node's configuration names another owner key: {}, and {whose} is {owner}", config.owner_key);
         }
-        Ok(Pristine { verdict: self.clone(), config })
+        Ok(config)
+    }
+}
+
+impl Replayed {
+    /// What saved evidence cannot prove.
+    pub const LIMITS: [&str; 4] = [
+        "that it is fresh: the time is the saver's word, and the nodes may have changed since",
+        "that the attestation key is in the endorsed TPM: the saver chose the activation secret, \
+         so a dishonest saver can forge all of it",
+        "that it came from the endpoints shown, or that what is missing could not be had",
+        "that the TPMs' certificates are still valid: they are judged at the saved time",
+    ];
+
+    pub fn findings(&self) -> &Findings {
+        &self.0
     }
 }
 

@@ -46,6 +46,8 @@ serde_as_text!(Role);
 pub enum Assurance {
     /// Whoever runs the TPM or the hypervisor can still forge or read.
     Tpm,
+    /// Only the CPU vendor and the pinned firmware can.
+    Confidential,
 }
 
 impl FromStr for Assurance {
@@ -54,6 +56,7 @@ impl FromStr for Assurance {
     fn from_str(text: &str) -> Result<Self, Invalid> {
         match text {
             "tpm" => Ok(Self::Tpm),
+            "confidential" => Ok(Self::Confidential),
             _ => Err(Invalid(format!("{text:.80?} is not an assurance level that this version knows"))),
         }
     }
@@ -63,6 +66,7 @@ impl fmt::Display for Assurance {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.pad(match self {
             Self::Tpm => "tpm",
+            Self::Confidential => "confidential",
         })
     }
 }

@@ -23,6 +23,11 @@ fn utf16(bytes: &[u8], unit: fn([u8; 2]) -> u16) -> Option<String> {
     char::decode_utf16(pairs.iter().copied().map(unit)).collect::<Result<_, _>>().ok()
 }
 
+/// Text as UEFI passes it: UTF-16 with a final NUL.
+pub fn uefi_string(text: &str) -> Vec<u8> {
+    text.encode_utf16().chain([0]).flat_map(u16::to_le_bytes).collect()
+}
+
 /// Parses a TOML file. An error names the line, but does not show it: the wrong file may hold a secret.
 pub fn parse_toml<T: DeserializeOwned>(bytes: &[u8]) -> Result<T, Invalid> {
     let text = decode(bytes)?;

@@ -10,10 +10,11 @@ use cairn::evidence::Policy;
 use cairn::host::program;
 use cairn::host::tools::Tools;
 use cairn::image::measure::measure;
-use cairn::model::{Digest, Invalid, PublicKey};
+use cairn::model::{ClusterId, Digest, Invalid, NodeId, PublicKey};
 use proptest::prelude::*;
 use proptest::test_runner::{Config, RngSeed};
-use serde_json::Value;
+use serde_json::{Value, json};
+use sha2::{Digest as _, Sha384};
 use tempfile::TempDir;
 
 /// It also stands in for the kernel, as any EFI program could.
@@ -51,6 +52,32 @@ impl Fixture {
         path
     }
 
+    /// The UKI with every occurrence of some bytes changed.
+    fn replaced(&self, old: &[u8], new: &[u8]) -> PathBuf {
+        let mut uki = self.uki.clone();
+        while let Some(at) = uki.windows(old.len()).position(|window| window == old) {
+            uki[at..at + new.len()].copy_from_slice(new);
+        }
+        self.write("changed.efi", &uki)
+    }
+
+    /// Holds PCR 11 of a UKI, in both banks, against what systemd-measure makes of the files `NAME` for these sections.
+    #[track_caller]
+    fn assert_pcr11(&self, uki: &Path, sections: &str) {
+        let flags: Vec<String> = sections.split(' ').map(|name| format!("--{name}={name}")).collect();
+        let mut arguments = vec!["calculate", "--phase=:", "--bank=sha256", "--bank=sha384", "--json=short"];
+        arguments.extend(flags.iter().map(String::as_str));
+        let theirs: Value = serde_json::from_str(&self.tool("/usr/lib/systemd/systemd-measure", &arguments)).unwrap();
+        let ours = measure(uki).unwrap();
+        assert_eq!(theirs["sha256"][0]["hash"], ours.measurements.pcr11.to_string());
+        assert_eq!(theirs["sha384"][0]["hash"], hex::encode(&ours.sha384[&11]));
+    }
+
+    fn extract(&self, uki: &str, sections: &str) {
+        let flags: Vec<String> = sections.split(' ').map(|name| format!("--section=.{name}:binary@{name}")).collect();
+        self.tool("ukify", &["inspect", uki].into_iter().chain(flags.iter().map(String::as_str)).collect::<Vec<_>>());
+    }
+
     /// A disk with the loader, and the UKI under each of these names.
     fn disk(&self, uki_names: &[&str]) -> PathBuf {
         let mut esp = Cursor::new(vec![0; ESP_BYTES as usize]);
@@ -78,19 +105,66 @@ fn assert_invalid(path: &Path, cause: &str) {
 
 #[test]
 fn pcr_11_agrees_with_systemd_measure() {
-    let fixture = Fixture::new();
-    let mut arguments = vec!["calculate".to_owned(), "--phase=:".into(), "--bank=sha256".into(), "--json=short".into()];
-    for name in ["linux", "osrel", "cmdline", "initrd", "uname", "sbat"] {
-        fixture.tool("ukify", &["inspect", "uki.efi", &format!("--section=.{name}:binary@{name}.section")]);
-        arguments.push(format!("--{name}={name}.section"));
-    }
-    let arguments: Vec<&str> = arguments.iter().map(String::as_str).collect();
-    let theirs: Value = serde_json::from_str(&fixture.tool("/usr/lib/systemd/systemd-measure", &arguments)).unwrap();
-
-    let ours = measure(&fixture.folder.path().join("uki.efi")).unwrap();
-    assert_eq!(theirs["sha256"][0]["hash"], ours.measurements.pcr11.to_string());
-    assert_eq!(ours.measurements.cmdline, "quiet ro");
+    let mut fixture = Fixture::new();
+    // ukify would trim it.
+    let (uki, sections) = (fixture.replaced(b"quiet ro", b" quiet\tr"), "linux osrel cmdline initrd uname sbat");
+    fixture.uki = fs::read(&uki).unwrap();
+    fixture.extract("changed.efi", sections);
+    fixture.assert_pcr11(&uki, sections);
+    let ours = measure(&uki).unwrap();
+    assert_eq!((ours.stub, ours.measurements.cmdline.as_str()), (257, "quiet r"));
     assert_eq!(ours.kubernetes.unwrap().version, "v1.34.3");
+
+    // Older stubs measure fewer sections, and keep the space before the command line.
+    for (version, sections) in [(254, sections), (252, "linux osrel cmdline initrd")] {
+        let older = fixture.replaced(b"systemd-stub 257", format!("systemd-stub {version}").as_bytes());
+        fixture.assert_pcr11(&older, sections);
+        assert_eq!(measure(&older).unwrap().measurements.cmdline, " quiet r");
+    }
+}
+
+#[test]
+fn a_foreign_uki_with_every_section_is_measured_in_its_first_profile() {
+    let fixture = Fixture::new();
+    for name in ["ucode", "splash", "dtb", "pcrpkey", "pcrsig"] {
+        fixture.write(name, format!("the {name}").as_bytes());
+    }
+    fixture.write("osrel", b"ID=other\n");
+    let ukify = |line: &str| fixture.tool("ukify", &line.split_whitespace().collect::<Vec<_>>());
+    ukify("build --profile=ID=first --cmdline=first --output=first.efi");
+    ukify("build --profile=ID=second --cmdline=second --output=second.efi");
+    ukify(&format!(
+        "build --linux={LOADER} --initrd=initrd --os-release=@osrel --uname=6.12 --cmdline=shared --microcode=ucode \
+         --section=.splash:@splash --devicetree=dtb --pcrpkey=pcrpkey --section=.pcrsig:@pcrsig \
+         --join-profile=first.efi --join-profile=second.efi --output=foreign.efi"
+    ));
+    fixture.extract("foreign.efi", "linux uname sbat");
+    fixture.write("profile", b"ID=first");
+    fixture.write("cmdline", b"first");
+
+    // ukify begins with a profile that replaces nothing. Hide it.
+    let mut uki = fs::read(fixture.folder.path().join("foreign.efi")).unwrap();
+    let implied = uki.windows(8).position(|name| name == b".profile").unwrap();
+    uki[implied..implied + 8].copy_from_slice(b".unknown");
+    let uki = fixture.write("foreign.efi", &uki);
+    fixture.assert_pcr11(&uki, "linux osrel cmdline initrd ucode splash dtb uname sbat pcrpkey profile");
+    let ours = measure(&uki).unwrap();
+    assert_eq!((ours.measurements.cmdline.as_str(), ours.kubernetes), ("first", None));
+}
+
+#[test]
+fn a_lone_initrd_is_measured_without_padding_and_no_command_line_is_no_event() {
+    let mut fixture = Fixture::new();
+    for (old, new) in [(b"systemd-stub 257".as_slice(), b"systemd-stub 254".as_slice()), (b".cmdline", b".unknown")] {
+        fixture.uki = fs::read(fixture.replaced(old, new)).unwrap();
+    }
+    let ours = measure(&fixture.write("bare.efi", &fixture.uki)).unwrap();
+    assert_eq!(ours.measurements.pcr9, Digest::ZERO.extended(Digest::of("seven b")));
+    assert_eq!(ours.sha384[&9], extended_sha384(&[0; 48], "seven b"));
+}
+
+fn extended_sha384(pcr: &[u8], event: &str) -> Vec<u8> {
+    Sha384::digest([pcr, &Sha384::digest(event)].concat()).to_vec()
 }
 
 #[test]
@@ -119,23 +193,48 @@ fn the_text_drops_into_a_policy_and_the_json_has_the_pcrs() {
     let json: Value = serde_json::from_str(&program::output(command.arg("--json")).unwrap()).unwrap();
     let pcr15 = Digest::ZERO.extended(Digest::of(format!("cairn configuration\n{config}")));
     let (pcr9, pcr11) = (expected.measurements.pcr9, expected.measurements.pcr11);
-    assert_eq!(json["pcrs"]["sha256"], serde_json::json!({ "4": expected.pcr4, "9": pcr9, "11": pcr11, "15": pcr15 }));
+    assert_eq!(json["pcrs"]["sha256"], json!({ "4": expected.pcr4, "9": pcr9, "11": pcr11, "15": pcr15 }));
+    let wide15 = extended_sha384(&[0; 48], &format!("cairn configuration\n{config}"));
+    let wide = |index| hex::encode(&expected.sha384[&index]);
+    assert_eq!(
+        json["pcrs"]["sha384"],
+        json!({ "4": wide(4), "9": wide(9), "11": wide(11), "15": hex::encode(&wide15) })
+    );
+
+    let (owner, cluster, node) = (PublicKey([7; 32]).owner_id(), ClusterId([8; 32]), NodeId([9; 16]));
+    let unplaced = command.args(["--role=worker", &format!("--node-id={node}")]).output().unwrap();
+    assert!(unplaced.status.code() == Some(2) && String::from_utf8_lossy(&unplaced.stderr).contains("--cluster-id"));
+    let member: Value =
+        serde_json::from_str(&program::output(command.arg(format!("--cluster-id={cluster}"))).unwrap()).unwrap();
+    let identity = format!("cairn identity\n{owner} {cluster} {node} worker");
+    let (narrow, wide) = (pcr15.extended(Digest::of(&identity)), hex::encode(extended_sha384(&wide15, &identity)));
+    assert_eq!(member["member_pcrs"], json!({ "sha256": { "15": narrow }, "sha384": { "15": wide } }));
+    assert_eq!(member["pcrs"], json["pcrs"]);
 }
 
 #[test]
 fn what_cannot_be_predicted_is_refused() {
     let fixture = Fixture::new();
-    let replaced = |old: &[u8], new: &[u8]| {
-        let mut uki = fixture.uki.clone();
-        while let Some(at) = uki.windows(old.len()).position(|window| window == old) {
-            uki[at..at + new.len()].copy_from_slice(new);
-        }
-        fixture.write("changed.efi", &uki)
-    };
-    assert_invalid(&replaced(b"systemd-stub 257", b"systemd-stub 258"), "systemd-stub 258");
-    assert_invalid(&replaced(b".uname\0\0", b".profile"), ".profile");
+    let replaced = |old, new| fixture.replaced(old, new);
+    assert_invalid(&replaced(b"systemd-stub 257".as_slice(), b"systemd-stub 258".as_slice()), "systemd-stub 258");
+    assert_invalid(&replaced(b"systemd-stub 257", b"systemd-stub 262"), "a secret of the machine");
+    assert_invalid(&replaced(b".uname\0\0", b".dtbauto"), ".dtbauto");
+    assert_invalid(&replaced(b".uname\0\0", b".linux2"), ".linux2");
     assert_invalid(&replaced(b".uname\0\0", b".cmdline"), "more than one .cmdline");
     assert_invalid(&fixture.tools.path(LOADER), "not a UKI");
+
+    let mut old_kernel = fixture.uki.clone();
+    let loader = fs::read(fixture.tools.path(LOADER)).unwrap();
+    let setup = old_kernel.windows(1024).position(|window| window == &loader[..1024]).unwrap() + 0x200;
+    old_kernel[setup..setup + 24].copy_from_slice(b"..HdrS........\x10\x005.15.0-1");
+    assert_invalid(&fixture.write("old.efi", &old_kernel), "Linux 5.15");
+
+    let mut disk = fs::read(fixture.disk(&["a.efi"])).unwrap();
+    let magic = b"#### LoaderInfo: systemd-boot";
+    while let Some(at) = disk.windows(magic.len()).position(|window| window == magic) {
+        disk[at] = 0;
+    }
+    assert_invalid(&fixture.write("other-loader.raw", &disk), "not systemd-boot");
     assert_invalid(&fixture.write("empty", b""), "neither");
     assert_invalid(&fixture.folder.path().join("absent"), "cairn image build");
     assert_invalid(&fixture.disk(&["a.efi", "b.EFI"]), "more than one UKI");

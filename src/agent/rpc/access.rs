@@ -23,6 +23,8 @@ enum Access {
     Attested,
     /// The owner or any control plane's certificate, on any channel. The RPC is for when no registry can be asked.
     Herald,
+    /// Anyone, on a connection that carried this node's evidence.
+    Verifier,
 }
 
 const RULES: &[(&str, Access)] = &[
@@ -36,6 +38,7 @@ const RULES: &[(&str, Access)] = &[
     ("/cairn.v1.Node/GetLogs", Access::Owner),
     ("/cairn.v1.Node/LoadImage", Access::Owner),
     ("/cairn.v1.Node/RefreshPeers", Access::Trusted),
+    ("/cairn.v1.Public/GetStatement", Access::Verifier),
     ("/cairn.v1.Registry/Join", Access::Candidate),
     ("/cairn.v1.Registry/Rejoin", Access::Candidate),
     ("/cairn.v1.Registry/Renew", Access::Attested),
@@ -54,6 +57,9 @@ const RULES: &[(&str, Access)] = &[
 ];
 
 pub async fn check(agent: &Agent, path: &str, caller: Option<Caller>) -> Result<(), Status> {
+    if RULES.contains(&(path, Access::Verifier)) && caller.as_ref().is_some_and(|caller| caller.via == Via::Attested) {
+        return Ok(());
+    }
     let Some(Caller { who, via, .. }) = caller.filter(|caller| !matches!(caller.who, Who::Stranger)) else {
         return Err(Status::unauthenticated(
             "the caller did not prove the owner key that this node's configuration names, or is of another cluster",
@@ -108,6 +114,7 @@ impl Access {
             Self::OwnNode => "a node",
             Self::Candidate => "a pristine node that has given evidence",
             Self::Attested => "a member that has given evidence",
+            Self::Verifier => "a caller on the attested channel",
         }
     }
 }

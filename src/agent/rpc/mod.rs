@@ -4,6 +4,7 @@ mod access;
 mod join;
 mod lifecycle;
 mod node;
+mod public;
 mod registry;
 mod rejoin;
 
@@ -39,6 +40,7 @@ pub fn routes(agent: &Arc<Agent>) -> Result<Service> {
     let registry = RegistryServer::new(registry::RegistryService(agent.clone()));
     let routes = Routes::new(node.max_decoding_message_size(MAX_NODE_REQUEST))
         .add_service(registry.max_decoding_message_size(MAX_REGISTRY_REQUEST))
+        .add_service(public::server(agent))
         .add_service(tonic_health::server::health_reporter().1)
         .add_service(reflection().build_v1()?)
         .add_service(reflection().build_v1alpha()?)

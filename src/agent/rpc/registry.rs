@@ -189,7 +189,7 @@ impl registry_server::Registry for RegistryService {
 }
 
 impl RegistryService {
-    fn plane(&self) -> Result<&Arc<ControlPlane>, Status> {
+    pub fn plane(&self) -> Result<&Arc<ControlPlane>, Status> {
         self.0.control_plane.get().ok_or_else(|| match self.0.claimed().map(|claim| claim.ticket.role) {
             Some(Role::ControlPlane) => Status::unavailable("this control plane is still starting"),
             _ => Status::failed_precondition("this node is not a control plane"),

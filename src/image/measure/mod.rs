@@ -2,17 +2,22 @@
 
 mod esp;
 mod pe;
+mod stub;
 mod uki;
 
+use std::collections::BTreeMap;
 use std::fs::File;
 use std::io::Read;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
+use sha2::digest::{Output, Update};
+use sha2::{Sha256, Sha384};
 
 use crate::host::files;
-use crate::model::{Components, Digest, ImageMeasurements, Invalid};
+use crate::model::{AgentEvent, Components, Digest, ImageMeasurements, Invalid};
 use pe::Program;
+use uki::Uki;
 
 /// The disk image in a folder that `cairn image build` wrote.
 const DISK_IN_FOLDER: &str = "cairn.raw";
@@ -24,14 +29,37 @@ pub struct MeasuredImage {
     pub measurements: ImageMeasurements,
     /// As firmware leaves it that boots this disk at the first try. Verifiers replay the log instead.
     pub pcr4: Digest,
+    /// PCRs 4, 9 and 11 in the SHA-384 bank.
+    pub sha384: BTreeMap<u8, Vec<u8>>,
+    /// The major version of its systemd-stub.
+    pub stub: u32,
     /// Absent from an image that names no Kubernetes version.
     pub kubernetes: Option<Components>,
+}
+
+/// The hash of a PCR bank.
+trait Hash: sha2::Digest + Update {}
+impl<H: sha2::Digest + Update> Hash for H {}
+
+/// What one bank takes from a boot.
+struct Prediction<H: Hash> {
+    loader: Option<Output<H>>,
+    uki: Output<H>,
+    kernel: Output<H>,
+    pcr4: Output<H>,
+    pcr9: Output<H>,
+    pcr11: Output<H>,
 }
 
 /// Measures a disk image, a bare UKI, or a folder that holds `cairn.raw`.
 pub fn measure(path: &Path) -> Result<MeasuredImage> {
     let path = image_file(path)?;
     measure_file(&path).with_context(|| format!("cannot measure {}", path.display()))
+}
+
+/// The agent's register in the SHA-384 bank, after these events.
+pub fn agent_sha384(events: &[AgentEvent]) -> Vec<u8> {
+    replay::<Sha384>(events.iter().map(|event| <Sha384 as sha2::Digest>::digest(event.encode()))).to_vec()
 }
 
 /// The file that a user means by `path`: itself, or the disk image in it.
@@ -55,17 +83,46 @@ fn measure_file(path: &Path) -> Result<MeasuredImage> {
 }
 
 fn predict(loader: Option<&[u8]>, uki: &[u8]) -> Result<MeasuredImage, Invalid> {
-    let loader = loader.map(|bytes| Program::parse("the boot loader", bytes)?.authenticode()).transpose()?;
-    let uki = uki::Uki::parse(uki)?;
-    let measurements = ImageMeasurements { loader, ..uki.measurements()? };
-    Ok(MeasuredImage { pcr4: pcr4(&measurements), measurements, kubernetes: uki.kubernetes()? })
+    let (loader, uki) = (loader.map(parse_loader).transpose()?, Uki::parse(uki)?);
+    let sha256 = Prediction::<Sha256>::of(loader.as_ref(), &uki)?;
+    let sha384 = Prediction::<Sha384>::of(loader.as_ref(), &uki)?;
+    let digest = |output: Output<Sha256>| Digest(output.into());
+    Ok(MeasuredImage {
+        measurements: ImageMeasurements {
+            loader: sha256.loader.map(digest),
+            uki: digest(sha256.uki),
+            kernel: digest(sha256.kernel),
+            cmdline: uki.cmdline()?.unwrap_or_default(),
+            pcr9: digest(sha256.pcr9),
+            pcr11: digest(sha256.pcr11),
+        },
+        pcr4: digest(sha256.pcr4),
+        sha384: [(4, sha384.pcr4.to_vec()), (9, sha384.pcr9.to_vec()), (11, sha384.pcr11.to_vec())].into(),
+        stub: uki.stub.version,
+        kubernetes: uki.kubernetes()?,
+    })
 }
 
-fn pcr4(image: &ImageMeasurements) -> Digest {
-    let firmware = [Digest::of("Calling EFI Application from Boot Option"), Digest::of([0; 4])];
-    replay(firmware.into_iter().chain(image.loader).chain([image.uki, image.kernel]))
+/// Others, such as shim and GRUB, load and measure more than the UKI.
+fn parse_loader(bytes: &[u8]) -> Result<Program<'_>, Invalid> {
+    let loader = Program::parse("the boot loader", bytes)?;
+    if loader.systemd_version("systemd-boot")?.is_none() {
+        return Err(Invalid("the disk's boot loader is not systemd-boot; measure and boot its UKI alone".into()));
+    }
+    Ok(loader)
 }
 
-fn replay(events: impl IntoIterator<Item = Digest>) -> Digest {
-    events.into_iter().fold(Digest::ZERO, Digest::extended)
+impl<H: Hash> Prediction<H> {
+    fn of(loader: Option<&Program>, image: &Uki) -> Result<Self, Invalid> {
+        let loader = loader.map(Program::authenticode::<H>).transpose()?;
+        let (uki, kernel) = (image.program.authenticode::<H>()?, image.kernel()?.authenticode::<H>()?);
+        let firmware = [H::digest("Calling EFI Application from Boot Option"), H::digest([0; 4])];
+        let pcr4 = replay::<H>(firmware.into_iter().chain(loader.clone()).chain([uki.clone(), kernel.clone()]));
+        Ok(Self { loader, uki, kernel, pcr4, pcr9: image.pcr9::<H>()?, pcr11: image.pcr11::<H>()? })
+    }
+}
+
+fn replay<H: Hash>(events: impl IntoIterator<Item = Output<H>>) -> Output<H> {
+    let extend = |pcr, event| H::new().chain_update(pcr).chain_update(event).finalize();
+    events.into_iter().fold(Output::<H>::default(), extend)
 }

@@ -1,10 +1,12 @@
 //! EFI programs: their sections, and the hash that firmware measures.
 
 use object::LittleEndian;
+use object::pe::ImageSectionHeader;
 use object::read::pe::PeFile64;
-use sha2::{Digest as _, Sha256};
+use sha2::digest::Output;
 
-use crate::model::{Digest, Invalid};
+use super::Hash;
+use crate::model::Invalid;
 
 /// The PE format's own limit. Sections may overlap, so without it a small file could take hours to hash.
 const MAX_SECTIONS: usize = 96;
@@ -25,15 +27,27 @@ impl<'a> Program<'a> {
         Ok(Self { what, file })
     }
 
-    pub fn authenticode(&self) -> Result<Digest, Invalid> {
-        let mut hash = Sha256::new();
+    pub fn authenticode<H: Hash>(&self) -> Result<Output<H>, Invalid> {
+        let mut hash = H::new();
         authenticode::authenticode_digest(&self.file, &mut hash).map_err(|_| self.damaged())?;
-        Ok(Digest(hash.finalize().into()))
+        Ok(hash.finalize())
+    }
+
+    /// The major version, if this is the named program of systemd's.
+    pub fn systemd_version(&self, program: &str) -> Result<Option<u32>, Invalid> {
+        let magic = String::from_utf8_lossy(self.section(self.headers(), ".sdmagic")?.unwrap_or_default());
+        let release = magic.strip_prefix(&format!("#### LoaderInfo: {program} "));
+        Ok(release
+            .and_then(|text| text.trim_start_matches('v').split(|c: char| !c.is_ascii_digit()).next()?.parse().ok()))
+    }
+
+    pub fn headers(&self) -> &'a [ImageSectionHeader] {
+        self.file.section_table().iter().as_slice()
     }
 
     /// A section as it lies in memory, without the file's padding. An empty one counts as absent.
-    pub fn section(&self, name: &str) -> Result<Option<&'a [u8]>, Invalid> {
-        let mut named = self.file.section_table().iter().filter(|section| section.raw_name() == name.as_bytes());
+    pub fn section(&self, among: &[ImageSectionHeader], name: &str) -> Result<Option<&'a [u8]>, Invalid> {
+        let mut named = among.iter().filter(|section| section.raw_name() == name.as_bytes());
         let Some(section) = named.next() else { return Ok(None) };
         if named.next().is_some() {
             return Err(Invalid(format!("{} has more than one {name} section", self.what)));

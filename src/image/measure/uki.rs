@@ -1,113 +1,125 @@
 //! What systemd-stub, and the kernel that it starts, measure of a unified kernel image.
 
-use sha2::{Digest as _, Sha256};
+use object::pe::ImageSectionHeader;
+use sha2::digest::Output;
 
 use super::pe::Program;
-use super::replay;
-use crate::model::{Components, Digest, ImageMeasurements, Invalid};
+use super::stub::Stub;
+use super::{Hash, replay};
+use crate::model::{Components, Invalid, text};
 
-/// Each release may measure other things, so a prediction holds for one.
-const STUB_VERSION: &str = "257";
-/// In the order in which the stub extends PCR 11.
-const MEASURED: [&str; 10] =
-    [".linux", ".osrel", ".cmdline", ".initrd", ".ucode", ".splash", ".dtb", ".uname", ".sbat", ".pcrpkey"];
-/// With these, the machine or the boot menu chooses what is measured.
-const CHOSEN_AT_BOOT: [&str; 3] = [".profile", ".dtbauto", ".hwids"];
-/// Sections that the stub appends to the initrd as files under `/.extra`, in its order.
-const EXTRA_FILES: [(&str, &str); 3] =
-    [(".pcrsig", "tpm2-pcr-signature.json"), (".pcrpkey", "tpm2-pcr-public-key.pem"), (".osrel", "os-release")];
+/// With these, the machine chooses what is measured.
+const CHOSEN_AT_BOOT: [&str; 2] = [".dtbauto", ".hwids"];
+const PROFILE: &str = ".profile";
 /// The x86 kernel cuts a longer command line short.
 const MAX_CMDLINE: usize = 2047;
+/// The first kernel that measures both its command line and its initrd.
+const FIRST_KERNEL: (u32, u32) = (6, 1);
 
-pub struct Uki<'a>(Program<'a>);
+pub struct Uki<'a> {
+    pub program: Program<'a>,
+    pub stub: &'static Stub,
+    /// The sections that all profiles share.
+    base: &'a [ImageSectionHeader],
+    /// Those of the first profile. Any other extends PCR 12, and so never passes a policy.
+    profile: &'a [ImageSectionHeader],
+}
 
 impl<'a> Uki<'a> {
     pub fn parse(bytes: &'a [u8]) -> Result<Self, Invalid> {
-        let uki = Self(Program::parse("the UKI", bytes)?);
-        uki.check_stub()?;
-        for name in CHOSEN_AT_BOOT {
-            if uki.0.section(name)?.is_some() {
+        let program = Program::parse("the UKI", bytes)?;
+        let (stub, headers) = (Stub::of(&program)?, program.headers());
+        for name in headers.iter().map(|header| String::from_utf8_lossy(header.raw_name())) {
+            // Old stubs compare only the start of a name.
+            let mistakable = !stub.knows(&name) && stub.measured.iter().any(|known| name.starts_with(known));
+            if mistakable || CHOSEN_AT_BOOT.contains(&&*name) {
                 return Err(Invalid(format!(
                     "the UKI has a {name} section, so its file does not fix what is measured"
                 )));
             }
         }
-        Ok(uki)
+        let starts_profile =
+            |header: &ImageSectionHeader| stub.knows(PROFILE) && header.raw_name() == PROFILE.as_bytes();
+        let mut parts = headers.chunk_by(|_, next| !starts_profile(next));
+        let (base, profile) = (parts.next().unwrap_or_default(), parts.next().unwrap_or_default());
+        Ok(Self { program, stub, base, profile })
     }
 
-    pub fn measurements(&self) -> Result<ImageMeasurements, Invalid> {
-        let cmdline = self.cmdline()?;
-        let load_options: Vec<u8> = cmdline.encode_utf16().chain([0]).flat_map(u16::to_le_bytes).collect();
-        Ok(ImageMeasurements {
-            loader: None,
-            uki: self.0.authenticode()?,
-            kernel: Program::parse("the kernel in the UKI", self.required(".linux")?)?.authenticode()?,
-            cmdline,
-            pcr9: replay([Digest::of(load_options), self.initrd()?]),
-            pcr11: self.pcr11()?,
-        })
+    pub fn kernel(&self) -> Result<Program<'a>, Invalid> {
+        let bytes = self.section(".linux")?.ok_or_else(|| Invalid("the UKI has no .linux section".into()))?;
+        if let Some((major, minor)) = kernel_version(bytes).filter(|version| *version < FIRST_KERNEL) {
+            return Err(Invalid(format!(
+                "the UKI has Linux {major}.{minor}, which does not measure its command line; use {}.{} or later",
+                FIRST_KERNEL.0, FIRST_KERNEL.1
+            )));
+        }
+        Program::parse("the kernel in the UKI", bytes)
     }
 
     pub fn kubernetes(&self) -> Result<Option<Components>, Invalid> {
-        let os_release = String::from_utf8_lossy(self.required(".osrel")?);
+        let os_release = String::from_utf8_lossy(self.section(".osrel")?.unwrap_or_default());
         let ours = os_release.lines().any(|line| line.starts_with("CAIRN_KUBERNETES_"));
         ours.then(|| Components::from_os_release(&os_release)).transpose()
     }
 
-    fn check_stub(&self) -> Result<(), Invalid> {
-        let magic = String::from_utf8_lossy(self.0.section(".sdmagic")?.unwrap_or_default());
-        let Some(release) = magic.strip_prefix("#### LoaderInfo: systemd-stub ") else {
-            return Err(Invalid("this EFI program is not a UKI made with systemd-stub".into()));
-        };
-        let version = release.split(|c: char| !c.is_ascii_digit()).next().unwrap_or_default();
-        if version != STUB_VERSION {
-            return Err(Invalid(format!(
-                "the UKI has systemd-stub {version:.20}, but only the measurements of {STUB_VERSION} are known; \
-                 build it with `cairn image build`"
-            )));
+    pub fn cmdline(&self) -> Result<Option<String>, Invalid> {
+        match self.section(".cmdline")?.map(|section| self.stub.cmdline(section)) {
+            Some(text) if !text.is_ascii() || text.len() > MAX_CMDLINE => {
+                Err(Invalid(format!("the UKI's command line must be at most {MAX_CMDLINE} characters of ASCII")))
+            }
+            text => Ok(text),
         }
-        Ok(())
     }
 
-    /// As the stub passes it on: up to the first NUL, trimmed, and with spaces for control characters.
-    fn cmdline(&self) -> Result<String, Invalid> {
-        let text = self.required(".cmdline")?.iter().take_while(|byte| **byte != 0);
-        let text: String = text.map(|byte| if byte.is_ascii_control() { ' ' } else { char::from(*byte) }).collect();
-        let text = text.trim_matches(' ');
-        if !text.is_ascii() || !(1..=MAX_CMDLINE).contains(&text.len()) {
-            return Err(Invalid(format!("the UKI's command line must be 1 to {MAX_CMDLINE} characters of ASCII")));
+    /// The kernel measures its command line and its initrd, each only if it gets one.
+    pub fn pcr9<H: Hash>(&self) -> Result<Output<H>, Invalid> {
+        let cmdline = self.cmdline()?.map(|cmdline| H::digest(text::uefi_string(&cmdline)));
+        Ok(replay::<H>(cmdline.into_iter().chain(self.initrd::<H>()?)))
+    }
+
+    pub fn pcr11<H: Hash>(&self) -> Result<Output<H>, Invalid> {
+        let mut events = Vec::new();
+        for name in self.stub.measured {
+            if let Some(content) = self.section(name)? {
+                events.extend([H::digest(format!("{name}\0")), H::digest(content)]);
+            }
         }
-        Ok(text.to_owned())
+        Ok(replay::<H>(events))
     }
 
     /// The digest of the one initrd that the stub puts together.
-    fn initrd(&self) -> Result<Digest, Invalid> {
-        let mut hash = Sha256::new();
-        for part in [self.0.section(".ucode")?, self.0.section(".initrd")?].into_iter().flatten() {
-            hash.update(part);
-            hash.update(padding(part.len()));
+    fn initrd<H: Hash>(&self) -> Result<Option<Output<H>>, Invalid> {
+        let mut archives = Vec::new();
+        for (section, name) in self.stub.extra_files {
+            archives.extend(self.section(section)?.map(|content| extra_archive(name, content)));
         }
-        for (section, name) in EXTRA_FILES {
-            if let Some(content) = self.0.section(section)? {
-                hash.update(extra_archive(name, content));
-            }
-        }
-        Ok(Digest(hash.finalize().into()))
+        let embedded = [self.section(".ucode")?, self.section(".initrd")?].into_iter().flatten();
+        let parts: Vec<&[u8]> = embedded.chain(archives.iter().map(Vec::as_slice)).collect();
+        let padded = |hash: H, part: &&[u8]| hash.chain_update(part).chain_update(padding(part.len()));
+        Ok(match parts[..] {
+            [] => None,
+            [only] => Some(H::digest(only)),
+            _ => Some(parts.iter().fold(H::new(), padded).finalize()),
+        })
     }
 
-    fn pcr11(&self) -> Result<Digest, Invalid> {
-        let mut events = Vec::new();
-        for name in MEASURED {
-            if let Some(content) = self.0.section(name)? {
-                events.extend([Digest::of(format!("{name}\0")), Digest::of(content)]);
-            }
+    /// A section that the stub uses.
+    fn section(&self, name: &str) -> Result<Option<&'a [u8]>, Invalid> {
+        if !self.stub.knows(name) {
+            return Ok(None);
         }
-        Ok(replay(events))
+        let replaced = self.profile.iter().any(|header| header.raw_name() == name.as_bytes());
+        self.program.section(if replaced { self.profile } else { self.base }, name)
     }
+}
 
-    fn required(&self, name: &str) -> Result<&'a [u8], Invalid> {
-        self.0.section(name)?.ok_or_else(|| Invalid(format!("the UKI has no {name} section")))
-    }
+/// From the setup header of the x86 boot protocol.
+fn kernel_version(kernel: &[u8]) -> Option<(u32, u32)> {
+    let setup = kernel.get(0x200..).filter(|setup| setup.get(2..6) == Some(b"HdrS"))?;
+    let offset = u16::from_le_bytes(*setup.get(14..)?.first_chunk()?);
+    let text = String::from_utf8_lossy(setup.get(offset.into()..)?.first_chunk::<16>()?);
+    let mut numbers = text.split(|c: char| !c.is_ascii_digit());
+    Some((numbers.next()?.parse().ok()?, numbers.next()?.parse().ok()?))
 }
 
 /// The cpio archive of one file in `/.extra`, byte for byte as the stub writes it.

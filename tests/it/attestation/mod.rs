@@ -8,5 +8,6 @@ mod parsers;
 mod peers;
 mod policy;
 mod seal;
+mod standing;
 mod tpm;
 mod verifier;

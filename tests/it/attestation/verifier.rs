@@ -73,6 +73,62 @@ fn each_change_to_the_boot_is_refused_by_name() {
 }
 
 #[test]
+fn a_changed_command_line_is_shown_beside_the_images() {
+    let world = World::new();
+    let booted = |cmdline: &str| replaced(world.image.boot(), utf16(Image::CMDLINE), &utf16(cmdline));
+    let both =
+        |cmdline: &str| format!("command line differs: the node booted with {cmdline:?}, not {:?}", Image::CMDLINE);
+    let appended = format!("{} nokaslr", Image::CMDLINE);
+    let mut node = world.node();
+    for (boot, claimed, cause) in [
+        (booted("quiet"), "quiet", both("quiet")),
+        (booted("quiet"), "a lie", format!("booted with one with the digest {}", Digest::of(utf16("quiet")))),
+        (replaced(booted("quiet"), world.image.part("uki"), b"rebuilt"), "quiet", both("quiet")),
+        (with(booted("quiet"), 12, &utf16("quiet")), "", both("quiet")),
+        (with(booted(&appended), 12, &utf16("nokaslr")), "", both(&appended)),
+    ] {
+        node = node.reboot(&boot, &world.configuration());
+        assert_refused(
+            node.verify_changed(&world.policy, |_| {}, |evidence| evidence.cmdline = claimed.into()),
+            &cause,
+        );
+    }
+}
+
+#[test]
+fn a_register_that_moved_after_boot_is_named_with_both_values() {
+    let world = World::new();
+    let mut node = world.node();
+    let before = node.verify(&world.policy).unwrap().pcrs().clone();
+    for index in [4, 9, 11, 12, 15] {
+        node.swtpm.extend(&[(index, b"later".to_vec())]);
+        let (cause, after) = (node.verify(&world.policy).unwrap_err().0, before[&index].extended(Digest::of("later")));
+        for words in [format!("PCR {index}: the register is {after}"), format!("gives {}", before[&index])] {
+            assert!(cause.contains(&words) && cause.contains("extended after boot"), "{cause}");
+        }
+        node = node.reboot(&world.image.boot(), &world.configuration());
+    }
+
+    let boot = [world.image.boot(), vec![(11, b"enter-initrd".to_vec())]].concat();
+    let node = node.reboot(&boot, &world.configuration());
+    assert_refused(node.verify(&world.policy), "more than the image was measured");
+    assert_refused(node.verify(&world.policy), &format!("event {} of the log (\"enter-initrd\")", boot.len()));
+}
+
+#[test]
+fn a_listed_firmware_register_must_have_one_of_its_values() {
+    let mut world = World::new();
+    let node = world.node();
+    let (value, other) = (node.verify(&world.policy).unwrap().pcrs()[&0], Digest::of("other firmware"));
+    world.policy.firmware.values.insert("pcr0".parse().unwrap(), vec![other]);
+    let cause =
+        format!("the firmware's code differs (PCR 0): the register is {value}, and the policy accepts [{other}]");
+    assert_refused(node.verify(&world.policy), &cause);
+    world.policy.firmware.values.insert("pcr0".parse().unwrap(), vec![other, value]);
+    node.verify(&world.policy).unwrap();
+}
+
+#[test]
 fn listed_firmware_and_a_boot_without_the_loader_pass() {
     let mut world = World::new();
     let mut boot = with(with(world.image.boot(), 2, b"option ROM"), 4, b"firmware menu");

@@ -61,6 +61,8 @@ fn a_bad_request_changes_nothing() {
     refused("policy", &|_, secrets| secrets.policy.clear());
     let other_machines = EkCa::new().policy(&[&lab.image]).to_toml();
     refused("refuses this very node", &|_, secrets| secrets.policy.clone_from(&other_machines));
+    let other_cluster = cairn::evidence::Policy { cluster_id: Some(Owner::random().cluster()), ..lab.policy() };
+    refused("another cluster", &|_, secrets| secrets.policy = other_cluster.to_toml());
     let mut workers_only = lab.policy();
     workers_only.images[0].control_plane = false;
     refused("be a control plane", &|_, secrets| secrets.policy = workers_only.to_toml());

@@ -28,6 +28,7 @@ const ANSWERS: &[(&str, [Code; 5])] = &[
     ("/cairn.v1.Node/GetLogs", [Denied, Denied, Denied, Denied, Served]),
     ("/cairn.v1.Node/LoadImage", [Denied, Denied, Denied, Denied, Served]),
     ("/cairn.v1.Node/RefreshPeers", [Denied, Denied, Served, Denied, Served]),
+    (STATEMENT, [Denied; 5]),
     ("/cairn.v1.Registry/Join", [Denied, Denied, Denied, Invalid, Denied]),
     ("/cairn.v1.Registry/Rejoin", [Denied, Denied, Denied, Invalid, Denied]),
     ("/cairn.v1.Registry/Renew", [Denied; 5]),
@@ -45,6 +46,8 @@ const ANSWERS: &[(&str, [Code; 5])] = &[
     ("/grpc.reflection.v1alpha.ServerReflection/ServerReflectionInfo", [Invalid, Denied, Invalid, Denied, Invalid]),
     (UNDECLARED, [Denied; 5]),
 ];
+/// Served to anyone on the attested channel, and to nobody elsewhere.
+const STATEMENT: &str = "/cairn.v1.Public/GetStatement";
 const UNDECLARED: &str = "/cairn.v1.Node/Undeclared";
 
 pub fn every_rpc_serves_only_its_callers(Cluster { lab, first, worker, .. }: &Cluster) {
@@ -63,7 +66,9 @@ pub fn every_rpc_serves_only_its_callers(Cluster { lab, first, worker, .. }: &Cl
         ("the owner", lab.dial(first, &lab.owner().credentials())),
     ];
     for (path, answers) in ANSWERS {
-        assert_code(call(lab, &stranger, path), Code::Unauthenticated, "owner key");
+        let (code, cause) =
+            if *path == STATEMENT { (Invalid, "32 bytes") } else { (Code::Unauthenticated, "owner key") };
+        assert_code(call(lab, &stranger, path), code, cause);
         for ((caller, channel), answer) in callers.iter().zip(answers) {
             let outcome = call(lab, channel, path);
             assert_eq!(

@@ -7,6 +7,7 @@ mod kubernetes;
 mod reboot;
 mod registry;
 mod removal;
+mod verify;
 
 use crate::support::cluster::{Lab, Node, run_checks};
 use crate::support::tpm::{EkCa, Image};
@@ -40,6 +41,13 @@ fn a_cluster_with_one_control_plane() {
             registry::an_idle_cluster_writes_nothing,
             registry::a_node_reports_only_a_whole_status_of_its_own,
             registry::a_watch_checks_its_request_and_waits_for_an_absent_node,
+            verify::a_stranger_verifies_one_node_or_all,
+            verify::the_owner_needs_no_arguments,
+            verify::the_enforced_policy_may_accept_less_but_not_more,
+            verify::a_connection_gets_one_statement_and_only_from_a_control_plane,
+            verify::a_changed_or_silent_member_fails_and_the_rest_are_reported,
+            verify::a_node_tells_the_command_line_that_it_is_refused_for,
+            verify::saved_evidence_is_verified_again_unless_it_was_changed,
             commands::sync_repairs_a_peer_that_was_deleted_by_hand,
             commands::load_hands_over_the_whole_archive,
             commands::wg_quick_takes_the_vpn_file_and_packets_pass,
@@ -62,6 +70,7 @@ fn a_cluster_with_one_control_plane() {
             reboot::a_machine_gets_its_own_key_and_no_other,
             reboot::of_two_copies_of_a_machine_only_the_later_stays,
             reboot::a_removed_node_stays_locked_until_it_is_reset,
+            verify::without_quorum_no_list_is_vouched_for,
             removal::a_learner_that_dies_expires,
             removal::a_join_that_never_finishes_expires,
         ],

@@ -1,5 +1,7 @@
 //! Decides from quoted PCRs which accepted image booted, and that nothing else did.
 
+mod cmdline;
+
 use std::collections::BTreeMap;
 
 use super::{AcceptedImage, Bank, Event, EventLog, Policy, Refusal, refuse};
@@ -24,13 +26,16 @@ const SEPARATOR: &[u8] = &[0; 4];
 const BOOT_ACTIONS: [&[u8]; 2] =
     [b"Calling EFI Application from Boot Option", b"Returning from EFI Application from Boot Option"];
 
+/// `claimed_cmdline` only improves the words of a refusal.
 pub fn judge<'a>(
     policy: &'a Policy,
     pcrs: &BTreeMap<u8, Digest>,
     log: &EventLog,
+    claimed_cmdline: &str,
 ) -> Result<&'a AcceptedImage, Refusal> {
-    let boot = Boot { pcrs, log };
-    boot.check_nothing_added()?;
+    let boot = Boot { pcrs, log, claimed_cmdline };
+    policy.firmware.check_values(pcrs)?;
+    boot.check_nothing_added().map_err(|refusal| boot.with_cmdline(refusal, policy))?;
     boot.check_drivers(&policy.firmware.pcr2)?;
 
     let constants = [SEPARATOR, BOOT_ACTIONS[0], BOOT_ACTIONS[1]].map(Digest::of);
@@ -39,14 +44,15 @@ pub fn judge<'a>(
 
     let mut closest = None;
     for image in policy.images.iter().filter(|image| applications.contains(&image.measurements.uki)) {
-        let checked = check_applications(&applications, &image.measurements, &policy.firmware.pcr4)
+        let checked = boot
+            .check_applications(&applications, &image.measurements, &policy.firmware.pcr4)
             .and_then(|()| boot.check_contents(&image.measurements));
         match checked {
             Ok(()) => return Ok(image),
             Err(cause) => closest = Some(Refusal(format!("{cause} (image {:?})", image.name))),
         }
     }
-    Err(closest.unwrap_or_else(|| unknown_uki(policy, &applications)))
+    Err(closest.unwrap_or_else(|| boot.with_cmdline(unknown_uki(policy, &applications), policy)))
 }
 
 pub fn quoted(pcrs: &BTreeMap<u8, Digest>, index: u8) -> Result<Digest, Refusal> {
@@ -56,6 +62,7 @@ pub fn quoted(pcrs: &BTreeMap<u8, Digest>, index: u8) -> Result<Digest, Refusal>
 struct Boot<'a> {
     pcrs: &'a BTreeMap<u8, Digest>,
     log: &'a EventLog<'a>,
+    claimed_cmdline: &'a str,
 }
 
 impl Boot<'_> {
@@ -63,6 +70,9 @@ impl Boot<'_> {
         for (index, cause) in ADDITIONS {
             let value = quoted(self.pcrs, index)?;
             if value != Digest::ZERO {
+                if self.events(index).next().is_none() {
+                    return Err(unexplained(index, value, Digest::ZERO));
+                }
                 let added = self.events(index).find_map(measured_text);
                 let added = added.map(|added| format!("; the log shows \"{added:.200}\"")).unwrap_or_default();
                 refuse!("{cause} (PCR {index}): the register is {value}, not zero{added}");
@@ -75,29 +85,65 @@ impl Boot<'_> {
         let known = |digest: &Digest| *digest == Digest::of(SEPARATOR) || listed.contains(digest);
         if let Some(driver) = self.replayed(DRIVERS)?.into_iter().find(|digest| !known(digest)) {
             refuse!(
-                "the firmware ran an unknown driver or option ROM (PCR {DRIVERS}): {driver}; \
-                 if you trust it, add it to firmware.pcr2 in the policy"
+                "the firmware ran an unknown driver or option ROM (PCR {DRIVERS}): {}; \
+                 if you trust it, add it to firmware.pcr2 in the policy",
+                self.describe(DRIVERS, driver)
             );
         }
         Ok(())
     }
 
+    /// Besides listed digests, exactly the image's binaries must have run, in order. Its loader may be skipped.
+    fn check_applications(&self, ran: &[Digest], image: &ImageMeasurements, listed: &[Digest]) -> Result<(), Refusal> {
+        let binaries: Vec<Digest> = image.loader.into_iter().chain([image.uki, image.kernel]).collect();
+        let ran: Vec<Digest> =
+            ran.iter().copied().filter(|ran| binaries.contains(ran) || !listed.contains(ran)).collect();
+        if ran == binaries || ran == [image.uki, image.kernel] {
+            return Ok(());
+        }
+        let unknown = ran.iter().find(|ran| !binaries.contains(ran));
+        let cause = match ran.as_slice() {
+            [.., uki, kernel] if *uki == image.uki && *kernel != image.kernel => "the kernel differs",
+            [_, uki, _] if *uki == image.uki && image.loader.is_some() => "the boot loader differs",
+            _ if unknown.is_some() => "the firmware ran an unknown application",
+            _ => "the image's binaries did not run once each and in order",
+        };
+        let unknown = unknown.map(|digest| format!("; unknown is {}", self.describe(APPLICATIONS, *digest)));
+        let unknown = unknown.unwrap_or_default();
+        refuse!("{cause} (PCR {APPLICATIONS}): the node ran {}, not {}{unknown}", list(&ran), list(&binaries))
+    }
+
     fn check_contents(&self, image: &ImageMeasurements) -> Result<(), Refusal> {
-        let input = quoted(self.pcrs, KERNEL_INPUT)?;
-        if input != image.pcr9 {
-            let utf16: Vec<u8> = image.cmdline.encode_utf16().chain([0]).flat_map(u16::to_le_bytes).collect();
-            let cause = match self.replayed(KERNEL_INPUT).as_deref() {
-                Ok([first, ..]) if *first == Digest::of(utf16) => "the initrd differs".into(),
-                Ok(_) => format!("the kernel command line differs from {:?}", image.cmdline),
-                Err(_) => "the kernel command line or the initrd differs".into(),
-            };
-            refuse!("{cause}: PCR {KERNEL_INPUT} is {input}, not {}", image.pcr9);
+        self.check_register(KERNEL_INPUT, image.pcr9, || {
+            self.cmdline_difference(image).unwrap_or_else(|| "the initrd differs".into())
+        })?;
+        self.check_register(UKI_SECTIONS, image.pcr11, || "the UKI's sections differ".into())
+    }
+
+    /// `cause` says what differs if the log explains the register, and the image's events are not all there.
+    fn check_register(&self, index: u8, expected: Digest, cause: impl Fn() -> String) -> Result<(), Refusal> {
+        let value = quoted(self.pcrs, index)?;
+        if value == expected {
+            return Ok(());
         }
-        let sections = quoted(self.pcrs, UKI_SECTIONS)?;
-        if sections != image.pcr11 {
-            refuse!("the UKI's sections differ: PCR {UKI_SECTIONS} is {sections}, not {}", image.pcr11);
+        let mut before = Digest::ZERO;
+        let digests = self.replayed(index)?;
+        let further = digests.into_iter().find(|digest| {
+            let so_far = before;
+            before = before.extended(*digest);
+            so_far == expected
+        });
+        let further =
+            further.map(|digest| format!("more than the image was measured: {}", self.describe(index, digest)));
+        refuse!("{}; PCR {index} is {value}, not {expected}", further.unwrap_or_else(cause))
+    }
+
+    /// A digest, and what the log claims that it is.
+    fn describe(&self, index: u8, digest: Digest) -> String {
+        match self.events(index).find(|event| sha256(event) == Some(digest)) {
+            Some(event) => format!("{digest}, event {} of the log (\"{:.200}\")", event.number, event.description()),
+            None => digest.to_string(),
         }
-        Ok(())
     }
 
     /// The digests that went into a PCR, proved by replaying them against its quoted value.
@@ -106,7 +152,7 @@ impl Boot<'_> {
         let replayed = digests.iter().copied().fold(Digest::ZERO, Digest::extended);
         let quoted = quoted(self.pcrs, index)?;
         if replayed != quoted {
-            refuse!("the firmware log does not explain PCR {index}: it gives {replayed}, not {quoted}");
+            return Err(unexplained(index, quoted, replayed));
         }
         Ok(digests)
     }
@@ -114,22 +160,6 @@ impl Boot<'_> {
     fn events(&self, index: u8) -> impl Iterator<Item = &Event<'_>> {
         self.log.events().iter().filter(move |event| event.pcr == u32::from(index))
     }
-}
-
-/// Besides listed digests, exactly the image's binaries must have run, in order. Its loader may be skipped.
-fn check_applications(ran: &[Digest], image: &ImageMeasurements, listed: &[Digest]) -> Result<(), Refusal> {
-    let binaries: Vec<Digest> = image.loader.into_iter().chain([image.uki, image.kernel]).collect();
-    let ran: Vec<Digest> = ran.iter().copied().filter(|ran| binaries.contains(ran) || !listed.contains(ran)).collect();
-    if ran == binaries || ran == [image.uki, image.kernel] {
-        return Ok(());
-    }
-    let cause = match ran.as_slice() {
-        [.., uki, kernel] if *uki == image.uki && *kernel != image.kernel => "the kernel differs",
-        [_, uki, _] if *uki == image.uki && image.loader.is_some() => "the boot loader differs",
-        _ if ran.iter().any(|ran| !binaries.contains(ran)) => "the firmware ran an unknown application",
-        _ => "the image's binaries did not run once each and in order",
-    };
-    refuse!("{cause} (PCR {APPLICATIONS}): the node ran {}, not {}", list(&ran), list(&binaries))
 }
 
 fn unknown_uki(policy: &Policy, ran: &[Digest]) -> Refusal {
@@ -142,7 +172,14 @@ fn unknown_uki(policy: &Policy, ran: &[Digest]) -> Refusal {
     ))
 }
 
-fn list(digests: &[Digest]) -> String {
+fn unexplained(index: u8, quoted: Digest, replayed: Digest) -> Refusal {
+    Refusal(format!(
+        "the firmware log does not explain PCR {index}: the register is {quoted}, and the log gives {replayed}; \
+         the register was extended after boot with no event to explain it, or the log was changed"
+    ))
+}
+
+pub(super) fn list(digests: &[Digest]) -> String {
     /// Keeps a refusal readable, whatever the log holds.
     const SHOWN: usize = 6;
     let shown: Vec<String> = digests.iter().take(SHOWN).map(Digest::to_string).collect();

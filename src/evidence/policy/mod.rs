@@ -1,11 +1,18 @@
 //! What the owner accepts: which images, on which machines.
 
+mod compare;
+mod firmware;
+mod reattestation;
+
 use rustls_pki_types::CertificateDer;
 use rustls_pki_types::pem::PemObject;
 use serde::{Deserialize, Serialize};
 
-use super::Refusal;
-use crate::model::{Digest, ImageMeasurements, Invalid, MachineId, Role, text};
+use super::{Refusal, refuse};
+use crate::model::{Assurance, ClusterId, ImageMeasurements, Invalid, MachineId, PublicKey, Role, text};
+pub use compare::Difference;
+pub use firmware::{Firmware, FirmwarePcr};
+pub use reattestation::{OnFailure, Reattestation};
 
 /// The default is empty, and accepts nothing.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -13,14 +20,24 @@ use crate::model::{Digest, ImageMeasurements, Invalid, MachineId, Role, text};
 pub struct Policy {
     #[serde(deserialize_with = "known_version")]
     pub version: u32,
+    /// With it, only this owner's nodes pass.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub owner_key: Option<PublicKey>,
+    /// With it, no member of another cluster passes.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub cluster_id: Option<ClusterId>,
     #[serde(default)]
     pub admission: Admission,
+    #[serde(default = "least_assurance")]
+    pub minimum_assurance: Assurance,
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub images: Vec<AcceptedImage>,
     #[serde(default)]
     pub endorsement: Endorsement,
     #[serde(default)]
     pub firmware: Firmware,
+    #[serde(default)]
+    pub reattestation: Reattestation,
 }
 
 /// What happens to a node that asks to join by itself.
@@ -65,14 +82,6 @@ pub struct EndorsementCa {
     pub ours: bool,
 }
 
-/// Digests of code that may run before the image, such as option ROMs.
-#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(default, deny_unknown_fields)]
-pub struct Firmware {
-    pub pcr2: Vec<Digest>,
-    pub pcr4: Vec<Digest>,
-}
-
 impl Policy {
     pub const VERSION: u32 = 1;
     /// Room for some 14,000 pinned keys.
@@ -94,12 +103,20 @@ impl Policy {
         for (number, ca) in (1..).zip(&policy.endorsement.cas) {
             ca.der().map_err(|cause| Invalid(format!("entry {number} of endorsement.cas: {cause}")))?;
         }
+        policy.firmware.check()?;
         Ok(policy)
     }
 
     #[expect(clippy::expect_used, reason = "TOML can hold every field of a policy")]
     pub fn to_toml(&self) -> String {
         toml::to_string_pretty(self).expect("a policy is a TOML table")
+    }
+
+    pub fn check_cluster(&self, cluster: ClusterId) -> Result<(), Refusal> {
+        if let Some(named) = self.cluster_id.filter(|named| *named != cluster) {
+            refuse!("this is another cluster: {cluster}, and the policy's cluster_id is {named}");
+        }
+        Ok(())
     }
 
     /// Says what to add to a policy that no node could pass.
@@ -122,12 +139,20 @@ impl Default for Policy {
     fn default() -> Self {
         Self {
             version: Self::VERSION,
+            owner_key: None,
+            cluster_id: None,
             admission: Admission::default(),
+            minimum_assurance: least_assurance(),
             images: Vec::new(),
             endorsement: Endorsement::default(),
             firmware: Firmware::default(),
+            reattestation: Reattestation::default(),
         }
     }
+}
+
+fn least_assurance() -> Assurance {
+    Assurance::Tpm
 }
 
 fn known_version<'de, D: serde::Deserializer<'de>>(deserializer: D) -> Result<u32, D::Error> {

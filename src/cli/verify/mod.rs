@@ -1,0 +1,74 @@
+//! `cairn verify`: holds one node or a whole cluster against a policy, with no secret.
+
+mod live;
+mod report;
+mod saved;
+
+use std::path::PathBuf;
+
+use anyhow::Result;
+use clap::Args;
+
+use super::Context;
+use super::workspace::{self, Contact, Workspace};
+use crate::channel::archive;
+use crate::evidence::Policy;
+use crate::host::files;
+use crate::model::{Endpoint, Invalid, Role};
+
+#[derive(Args)]
+pub struct Arguments {
+    /// A node's agent, or its name in the workspace [default: a control plane of the workspace]
+    endpoint: Option<String>,
+    /// What to accept [default: the workspace's policy.toml]
+    #[arg(long, value_name = "FILE")]
+    policy: Option<PathBuf>,
+    /// Attest every member that the endpoint lists. It must be a control plane
+    #[arg(long)]
+    all: bool,
+    /// Keep the evidence in this file, also if it is refused
+    #[arg(long, value_name = "FILE")]
+    save: Option<PathBuf>,
+    /// Verify a file of --save again, offline. This proves less, and the result says what
+    #[arg(long, value_name = "FILE", conflicts_with_all = ["endpoint", "save"])]
+    saved: Option<PathBuf>,
+}
+
+pub async fn run(arguments: Arguments, context: &Context) -> Result<()> {
+    let workspace = Workspace::open(context);
+    let policy = match (&arguments.policy, &workspace) {
+        (Some(path), _) => workspace::read(path, |bytes| {
+            Policy::parse(bytes).and_then(|policy| policy.check_usable().map(|()| policy))
+        })?,
+        (None, Ok(workspace)) => workspace.policy()?,
+        (None, Err(cause)) => return Err(Invalid(format!("give a policy with --policy; {cause:#}")).into()),
+    };
+    if let Some(path) = &arguments.saved {
+        return saved::verify(path, &policy, arguments.all)?.conclude(context);
+    }
+
+    let contacts = workspace.as_ref().map_or(Ok(Vec::new()), Workspace::contacts)?;
+    let endpoints = endpoints(arguments.endpoint.as_deref(), &contacts)?;
+    let keep = arguments.save.is_some();
+    let plan = live::Plan { policy: &policy, contacts: &contacts, all: arguments.all, keep };
+    let (report, visits) = plan.verify(&endpoints, &context.output).await?;
+    let written = arguments.save.map(|path| files::write(&path, archive::write(&visits)?, files::PUBLIC));
+    // The result is shown whatever became of the file, and its failure matters more.
+    if let Some(Err(error)) = &written {
+        context.output.note(format_args!("warning: the evidence was not saved: {error:#}"));
+    }
+    report.conclude(context).and(written.unwrap_or(Ok(())))
+}
+
+/// Where to begin, in order.
+fn endpoints(named: Option<&str>, contacts: &[Contact]) -> Result<Vec<Endpoint>, Invalid> {
+    let wanted = |contact: &&Contact| match named {
+        Some(name) => contact.name.as_str().eq_ignore_ascii_case(name),
+        None => contact.role == Role::ControlPlane,
+    };
+    let known: Vec<Endpoint> = contacts.iter().filter(wanted).map(|contact| contact.endpoint.clone()).collect();
+    match named {
+        Some(endpoint) if known.is_empty() => Ok(vec![endpoint.parse()?]),
+        _ => Ok(known),
+    }
+}

@@ -1,0 +1,81 @@
+//! What may run before the image.
+
+use std::collections::BTreeMap;
+use std::fmt;
+use std::str::FromStr;
+
+use serde::{Deserialize, Serialize};
+
+use crate::evidence::{Refusal, boot, refuse};
+use crate::model::{Digest, Invalid, serde_as_text};
+
+/// What PCRs 0 to 7 hold, by the TCG's PC Client profile.
+const CONTENTS: [&str; 8] = [
+    "the firmware's code",
+    "the firmware's configuration",
+    "the code of drivers and option ROMs",
+    "the configuration of drivers and option ROMs",
+    "the sequence of UEFI applications",
+    "the partition table or the boot manager's configuration",
+    "the platform maker's data",
+    "the Secure Boot state",
+];
+
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct Firmware {
+    /// Digests of drivers and option ROMs that may run.
+    pub pcr2: Vec<Digest>,
+    /// Digests of UEFI applications that may run besides the image.
+    pub pcr4: Vec<Digest>,
+    /// A register that is listed must have one of its values.
+    #[serde(skip_serializing_if = "BTreeMap::is_empty")]
+    pub values: BTreeMap<FirmwarePcr, Vec<Digest>>,
+}
+
+/// One of `pcr0` to `pcr7`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub struct FirmwarePcr(u8);
+
+impl Firmware {
+    pub(super) fn check(&self) -> Result<(), Invalid> {
+        match self.values.iter().find(|(_, values)| values.is_empty()) {
+            Some((pcr, _)) => Err(Invalid(format!("firmware.values.{pcr} is empty; list a value, or leave it out"))),
+            None => Ok(()),
+        }
+    }
+
+    pub(in crate::evidence) fn check_values(&self, pcrs: &BTreeMap<u8, Digest>) -> Result<(), Refusal> {
+        for (pcr @ FirmwarePcr(index), accepted) in &self.values {
+            let value = boot::quoted(pcrs, *index)?;
+            if !accepted.contains(&value) {
+                refuse!(
+                    "{} differs (PCR {index}): the register is {value}, and the policy accepts {}; \
+                     if you trust it, add it to firmware.values.{pcr}",
+                    CONTENTS[usize::from(*index)],
+                    boot::list(accepted)
+                );
+            }
+        }
+        Ok(())
+    }
+}
+
+impl FromStr for FirmwarePcr {
+    type Err = Invalid;
+
+    fn from_str(text: &str) -> Result<Self, Invalid> {
+        match text.strip_prefix("pcr").map(str::as_bytes) {
+            Some([digit @ b'0'..=b'7']) => Ok(Self(digit - b'0')),
+            _ => Err(Invalid(format!("\"{text:.40}\" is not a register of the firmware: write pcr0 to pcr7"))),
+        }
+    }
+}
+
+impl fmt::Display for FirmwarePcr {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "pcr{}", self.0)
+    }
+}
+
+serde_as_text!(FirmwarePcr);
