@@ -126,6 +126,13 @@ fn failure(cluster: &Cluster, node: &Node, cause: &str) -> Error {
     anyhow!("{} failed: {cause}{shown}", node.name())
 }
 
+/// The state that a node's agent has last shown since power-on.
+pub fn state(cluster: &Cluster, node: &Node) -> Option<String> {
+    let console = plain(&String::from_utf8_lossy(&fs::read(cluster.console(node)).ok()?));
+    let state = |line: &str| Some(line.split_once("cairn: ")?.1.split_once(", address ")?.0.to_owned());
+    console.lines().rev().filter_map(state).find(|state| !state.contains(' '))
+}
+
 /// The last lines of a log, or nothing if there is none.
 pub fn tail(log: &Path) -> String {
     let text = plain(&String::from_utf8_lossy(&fs::read(log).unwrap_or_default()));

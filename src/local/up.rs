@@ -10,7 +10,7 @@ use tokio::time::{Instant, sleep};
 
 use super::accelerator::Accelerator;
 use super::control::Tether;
-use super::{Cairn, Cluster, Node, Progress, Size, machine, power};
+use super::{Cairn, Cluster, Node, Progress, Size, console, machine, power};
 use crate::host::cache;
 use crate::host::tools::Tools;
 use crate::model::{Digest, ImageMeasurements, Invalid, Role, Unlock};
@@ -179,6 +179,7 @@ async fn new_workspace(cairn: &Cairn, cluster: &mut Cluster, unlock: Unlock, pro
 
 /// Admits the nodes one at a time, as etcd needs of control planes.
 async fn form(cairn: &Cairn, cluster: &mut Cluster, progress: Progress<'_>) -> Result<()> {
+    resume(cairn, cluster, progress).await?;
     while let Some((index, node)) = cluster.plan.nodes.iter().copied().enumerate().find(|(_, node)| !node.member) {
         let (workspace, name, endpoint) = (cluster.workspace(), node.name(), node.endpoint().to_string());
         let admitted = if index == 0 {
@@ -193,6 +194,23 @@ async fn form(cairn: &Cairn, cluster: &mut Cluster, progress: Progress<'_>) -> R
         cluster.save()?;
     }
     until_ready(cairn, cluster, progress).await
+}
+
+/// Waits for the nodes that were members before. Kubernetes may still call them Ready from their last boot.
+async fn resume(cairn: &Cairn, cluster: &Cluster, progress: Progress<'_>) -> Result<()> {
+    let deadline = Instant::now() + READY_TIME;
+    loop {
+        let members = cluster.plan.nodes.iter().filter(|node| node.member);
+        let states: Vec<_> = members.map(|node| (node, console::state(cluster, node).unwrap_or_default())).collect();
+        let Some((late, state)) = states.iter().find(|(_, state)| state != "member") else { return Ok(()) };
+        if ["pristine", "removed"].contains(&state.as_str()) || Instant::now() > deadline {
+            bail!("{} was a member, and is now {state:?}; see {}", late.name(), cluster.console(late).display());
+        }
+        if states.iter().all(|(node, state)| node.role != Role::ControlPlane || state == "locked") {
+            cairn.run(cluster.workspace(), &[&"recover"], progress).await?;
+        }
+        sleep(READY_POLL).await;
+    }
 }
 
 async fn until_ready(cairn: &Cairn, cluster: &Cluster, progress: Progress<'_>) -> Result<()> {

@@ -6,3 +6,4 @@ mod cluster;
 mod disk;
 mod failover;
 mod lab;
+mod outage;

@@ -24,7 +24,7 @@ use tempfile::TempDir;
 use super::machine::{CALLS, DISK, FAULTS, IMPORTED};
 use super::process::Settings;
 use super::{Fault, Running, TIMING, TOOLS};
-use crate::support::netns::{Host, Process, eventually};
+use crate::support::netns::{Host, PATIENCE, Process, eventually, within};
 use crate::support::tpm::Swtpm;
 
 /// Of each log, when a test fails.
@@ -149,7 +149,10 @@ impl Node {
 
     #[track_caller]
     pub fn await_console(&self, text: &str) {
-        eventually(&format!("the console of {} shows {text:?}", self.name), || self.log("console").contains(text));
+        // Several API servers may be starting at once.
+        within(PATIENCE * 4, &format!("the console of {} shows {text:?}", self.name), || {
+            self.log("console").contains(text)
+        });
     }
 
     /// The node's private keys, by name.

@@ -2,18 +2,19 @@
 
 mod identity;
 mod network;
-mod pods;
+pub mod pods;
 
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::process::Command;
 use std::time::{Duration, Instant};
 
 use cairn::local::Node;
+use serde_json::json;
 
-use super::lab::{Lab, Running, image, read_text, run};
+use super::lab::{Lab, Running, eventually, image, read_text, run, within};
 
 /// Several times what two emulated nodes take on two cores.
-const UP_TIME: Duration = Duration::from_secs(25 * 60);
+pub const UP_TIME: Duration = Duration::from_secs(25 * 60);
 
 macro_rules! checks {
     ($($check:path),* $(,)?) => { [$((stringify!($check), $check as fn(&TwoNodes))),*] };
@@ -69,14 +70,14 @@ fn down_leaves_nothing(TwoNodes { lab, .. }: &TwoNodes) {
     assert!(!lab.workspace.exists(), "left: {:?}", lab.workspace.read_dir().unwrap().collect::<Vec<_>>());
 }
 
-struct TwoNodes {
-    lab: Lab,
-    control_plane: Node,
-    worker: Node,
+pub struct TwoNodes {
+    pub lab: Lab,
+    pub control_plane: Node,
+    pub worker: Node,
 }
 
 impl TwoNodes {
-    fn up() -> Self {
+    pub fn up() -> Self {
         let lab = Lab::new_or_kept();
         let up = Running::start(lab.cairn(&["local", "up", "--image"]).arg(image())).finish(UP_TIME);
         eprintln!("{}", up.stderr);
@@ -87,17 +88,32 @@ impl TwoNodes {
         Self { lab, control_plane, worker }
     }
 
-    fn kubectl(&self, arguments: &[&str]) -> Command {
+    pub fn kubectl(&self, arguments: &[&str]) -> Command {
         self.lab.kubectl(arguments)
     }
 
     #[track_caller]
-    fn get(&self, arguments: &[&str]) -> serde_json::Value {
+    pub fn get(&self, arguments: &[&str]) -> serde_json::Value {
         run(self.kubectl(&["get", "--output=json"]).args(arguments)).json()
     }
 
+    #[track_caller]
+    pub fn await_console(&self, node: &Node, text: &str) {
+        let shows = || read_text(&self.lab.cluster().console(node)).contains(text);
+        within(UP_TIME, || shows().then_some(()).ok_or(format!("the console of {} lacks {text:?}", node.name())));
+    }
+
+    pub fn keep_word(&self, secret: &str, word: &str) {
+        pods::apply(self, &json!({ "apiVersion": "v1", "kind": "Secret", "metadata": { "name": secret }, "stringData": { "word": word } })).text();
+    }
+
+    pub fn kept_word(&self, secret: &str) -> String {
+        let template = "--output=go-template={{.data.word | base64decode}}";
+        eventually(|| run(&mut self.kubectl(&["get", "secret", secret, template])).result())
+    }
+
     /// Runs a shell command in one of the pods of [`pods::deploy`].
-    fn exec(&self, pod: &str, script: &str) -> super::lab::Finished {
+    pub fn exec(&self, pod: &str, script: &str) -> super::lab::Finished {
         run(&mut self.kubectl(&["exec", pod, "--", "/bin/sh", "-c", script]))
     }
 }

@@ -18,7 +18,8 @@ pub const MARKER: &str = "cairn-test-payload-5f0c9be2a7d14e63";
 pub const SERVER_PORT: u16 = 8080;
 pub const NODE_PORT: u16 = 30080;
 const IMAGE: &str = "cairn.invalid/busybox:1";
-const APPLETS: [&str; 7] = ["sh", "echo", "grep", "httpd", "nc", "sleep", "wget"];
+const APPLETS: [&str; 12] =
+    ["sh", "cat", "date", "dd", "echo", "grep", "httpd", "md5sum", "nc", "sleep", "sync", "wget"];
 
 pub fn busybox() -> PathBuf {
     Tools::ensure(&|_| ()).unwrap().path("usr/bin/busybox")
@@ -95,6 +96,15 @@ pub fn seccomp_is_on(nodes: &TwoNodes) {
     assert_eq!(nodes.exec("client", "grep Seccomp: /proc/1/status").text().trim(), "Seccomp:\t2");
 }
 
+/// Starts a command once, with all of a node's devices and capabilities.
+pub fn run_privileged(nodes: &TwoNodes, name: &str, node: &Node, command: &str) {
+    let mut privileged = pod(name, node, command);
+    privileged["metadata"]["namespace"] = "kube-system".into();
+    privileged["spec"]["restartPolicy"] = "Never".into();
+    privileged["spec"]["containers"][0]["securityContext"] = json!({ "privileged": true });
+    eventually(|| apply(nodes, &privileged).result());
+}
+
 fn pod(name: &str, node: &Node, command: &str) -> Value {
     let command = ["/bin/sh", "-c", &format!("echo {name} started; exec {command}")];
     json!({
@@ -104,12 +114,19 @@ fn pod(name: &str, node: &Node, command: &str) -> Value {
         "spec": {
             "nodeName": node.name(),
             "terminationGracePeriodSeconds": 1,
-            "containers": [{ "name": name, "image": IMAGE, "imagePullPolicy": "Never", "command": command }],
+            "containers": [{
+                "name": name,
+                "image": IMAGE,
+                "imagePullPolicy": "Never",
+                "command": command,
+                "volumeMounts": [{ "name": "data", "mountPath": "/data" }],
+            }],
+            "volumes": [{ "name": "data", "emptyDir": {} }],
         },
     })
 }
 
-fn apply(nodes: &TwoNodes, manifest: &Value) -> Finished {
+pub fn apply(nodes: &TwoNodes, manifest: &Value) -> Finished {
     let file = nodes.lab.scratch.path().join("manifest.json");
     fs::write(&file, manifest.to_string()).unwrap();
     // Validation would have the emulated API server build its whole OpenAPI document.
