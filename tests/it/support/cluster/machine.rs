@@ -109,7 +109,7 @@ impl Machine for Double {
     /// All that this kubelet does is register a Node that is Ready.
     async fn start_kubelet(&self, _: &Measured, setup: &Setup<'_>) -> Result<()> {
         self.call("start_kubelet").await?;
-        let (nodes, record) = (Api::<Node>::all(client::as_kubelet(setup.paths).await?), setup.record);
+        let (paths, record) = (setup.paths.clone(), setup.record);
         let node: Node = serde_json::from_value(json!({
             "metadata": { "name": record.name },
             "status": {
@@ -122,6 +122,8 @@ impl Machine for Double {
         }))?;
         tokio::spawn(async move {
             loop {
+                // Anew each time, as a kubelet that is restarted for a new certificate.
+                let nodes = Api::<Node>::all(client::as_kubelet(&paths).await.unwrap());
                 match timeout(REQUEST_LIMIT, nodes.create(&PostParams::default(), &node)).await {
                     Ok(Ok(_)) => break,
                     Ok(Err(kube::Error::Api(status))) if status.code == 409 => break,
