@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use anyhow::{Context as _, Result, bail, ensure};
+use anyhow::{Result, bail, ensure};
 use tokio::time::{Instant, sleep, timeout};
 use tonic::transport::Channel;
 use tonic::{Response, Status};
@@ -12,7 +12,7 @@ use super::workspace::Owner;
 use crate::channel::api::{self, node_client::NodeClient};
 use crate::channel::{self, Deed, Expect, Unreachable};
 use crate::evidence::{Policy, Refusal, Verdict};
-use crate::model::{Endpoint, Identity, NodeId};
+use crate::model::{Endpoint, Identity, MachineId, NodeId};
 
 const RETRY: Duration = Duration::from_secs(1);
 
@@ -22,6 +22,9 @@ pub struct Reached {
     pub description: api::Description,
     /// Who it is in this cluster or, while it is locked, whose disk it has.
     pub identity: Option<Identity>,
+    pub machine: MachineId,
+    /// Of the CA that signed its disk key.
+    pub generation: Option<u32>,
     /// Absent where a certificate was the proof.
     pub verdict: Option<Verdict>,
 }
@@ -37,33 +40,42 @@ pub async fn attest(endpoint: &Endpoint, owner: &Owner, policy: &Policy) -> Resu
     }
     let mut client = NodeClient::new(channel);
     let description = reply(client.describe(api::DescribeRequest {})).await?;
-    let on_disk = || {
-        let Some(deed) = description.deed.clone() else { return Ok(None) };
-        let deed = Deed::read(deed, owner.key.public())?;
-        if deed.identity.cluster != cluster {
-            let of_disk = deed.identity.cluster;
-            bail!(Refusal(format!("the disk is of cluster {of_disk}, and this workspace's secrets are of {cluster}")));
-        }
-        // The host can write any deed on a disk.
-        let genuine = deed.machine == verdict.machine() && deed.covers(&owner.secrets.disk_key(deed.identity.node));
-        Ok(genuine.then_some(deed.identity))
-    };
-    let identity = verdict.identity().map_or_else(on_disk, |identity| Ok(Some(identity)))?;
-    Ok(Reached { client, description, identity, verdict: Some(verdict) })
+    let deed = genuine_deed(&description, owner)?.filter(|deed| deed.machine == verdict.machine());
+    let identity = verdict.identity().or(deed.as_ref().map(|deed| deed.identity));
+    let (machine, generation) = (verdict.machine(), deed.map(|deed| deed.generation()));
+    Ok(Reached { client, description, identity, machine, generation, verdict: Some(verdict) })
 }
 
+/// Reaches node `id` and no other, whoever the network or a relay puts at its address.
+///
 /// A member is asked for its certificate first, since one whose evidence fails is one that needs a reboot.
-pub async fn reach(endpoint: &Endpoint, id: Option<NodeId>, owner: &Owner, policy: &Policy) -> Result<Reached> {
-    if let Some(id) = id
-        && let Ok(channel) = channel::dial_member(endpoint, &owner.credentials, Expect::Node(id)).await
-    {
-        let mut client = NodeClient::new(channel);
-        let description = reply(client.describe(api::DescribeRequest {})).await?;
-        let deed = Deed::read(description.deed.clone().context("the node names no identity")?, owner.key.public())?;
-        ensure!(deed.identity.node == id, Refusal(format!("node {id} poses as node {}", deed.identity.node)));
-        return Ok(Reached { client, description, identity: Some(deed.identity), verdict: None });
+pub async fn reach(endpoint: &Endpoint, id: NodeId, owner: &Owner, policy: &Policy) -> Result<Reached> {
+    let Ok(channel) = channel::dial_member(endpoint, &owner.credentials, Expect::Node(id)).await else {
+        let node = attest(endpoint, owner, policy).await?;
+        return match node.node() {
+            Some(found) if found == id => Ok(node),
+            None if node.description.state == "starting" => Err(Unreachable(node.state()).into()),
+            Some(other) => Err(Refusal(format!("node {other} answers at {endpoint}, and not node {id}")).into()),
+            None => bail!("{endpoint} is not node {id}; {}. To mean that machine, give its endpoint", node.state()),
+        };
+    };
+    let mut client = NodeClient::new(channel);
+    let description = reply(client.describe(api::DescribeRequest {})).await?;
+    let deed = genuine_deed(&description, owner)?.filter(|deed| deed.identity.node == id);
+    let deed = deed.ok_or_else(|| Refusal(format!("node {id} does not show its own deed; use `cairn node remove`")))?;
+    let (identity, machine, generation) = (Some(deed.identity), deed.machine, Some(deed.generation()));
+    Ok(Reached { client, description, identity, machine, generation, verdict: None })
+}
+
+/// The host can write any deed on a disk, and a node that was taken over can show any.
+fn genuine_deed(description: &api::Description, owner: &Owner) -> Result<Option<Deed>> {
+    let Some(deed) = description.deed.clone() else { return Ok(None) };
+    let (deed, cluster) = (Deed::read(deed, owner.key.public())?, owner.credentials.cluster());
+    if deed.identity.cluster != cluster {
+        let of_disk = deed.identity.cluster;
+        bail!(Refusal(format!("the disk is of cluster {of_disk}, and this workspace's secrets are of {cluster}")));
     }
-    attest(endpoint, owner, policy).await
+    Ok(deed.covers(&owner.secrets.disk_key(deed.identity.node)).then_some(deed))
 }
 
 pub async fn reply<T>(call: impl Future<Output = Result<Response<T>, Status>>) -> Result<T> {

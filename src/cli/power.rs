@@ -10,13 +10,16 @@ use super::direct::{self, Reached};
 use super::node::{self, Drain};
 use super::workspace::{Owner, Workspace};
 use crate::channel::{Unreachable, api};
-use crate::evidence::Policy;
-use crate::model::{Endpoint, NodeId, Role};
+use crate::evidence::{Policy, Refusal};
+use crate::model::{Endpoint, Invalid, NodeId, Role};
 
 #[derive(Args)]
 pub struct Target {
-    /// A member's name, or any node's endpoint
+    /// A member's name or ID, or any node's endpoint
     node: String,
+    /// The node that must answer at that endpoint
+    #[arg(long)]
+    id: Option<NodeId>,
     /// How long to wait for the node to come back. With 0, do not wait
     #[arg(long, value_name = "SECONDS", default_value_t = 900)]
     wait: u32,
@@ -27,80 +30,121 @@ struct Machine<'a> {
     owner: Owner,
     policy: Policy,
     endpoint: Endpoint,
+    /// Whom the owner named, if anyone.
+    named: Option<NodeId>,
     target: &'a Target,
     context: &'a Context,
 }
 
 pub async fn reboot(target: &Target, context: &Context) -> Result<()> {
-    let (machine, before) = Machine::reach(target, context).await?;
-    let others = machine
-        .workspace
-        .contacts()?
-        .iter()
-        .any(|other| other.role == Role::ControlPlane && Some(other.id) != before.node());
+    let machine = Machine::locate(target, context).await?;
+    let before = machine.reach(machine.named).await?;
+    let contacts = machine.workspace.contacts()?;
+    let others = contacts.iter().any(|other| other.role == Role::ControlPlane && Some(other.id) != before.node());
     context.output.step(format_args!("Rebooting {}", target.node));
     direct::reply(before.client.clone().reboot(this_boot(&before))).await?;
     let is_back = |after: &Reached| match after.description.state.as_str() {
-        "member" | "pristine" | "removed" => true,
+        "member" | "pristine" | "removed" => Ok(true),
         // Nobody else is there to unlock it.
-        "locked" => !others || after.identity.is_none(),
-        _ => false,
+        "locked" => Ok(!others || after.identity.is_none()),
+        _ => Ok(false),
     };
     machine.await_boot(&before, before.node(), is_back).await
 }
 
 pub async fn reset(target: &Target, drain: Drain, force: bool, context: &Context) -> Result<()> {
-    let (machine, before) = Machine::reach(target, context).await?;
+    let machine = Machine::locate(target, context).await?;
+    let before = machine.reach(machine.named).await?;
     if let Some(id) = before.node() {
-        let leave = async {
-            let cluster = Cluster::open(context)?;
-            let overview = cluster.overview().await?;
-            match overview.records.iter().find(|record| record.id == id) {
-                Some(record) => node::take_out(&cluster, &overview, id, &record.name, drain, context).await,
-                None => Ok(()),
-            }
-        };
-        let is_out = machine.workspace.removed()?.contains(&id);
-        match if is_out { Ok(()) } else { leave.await } {
-            Ok(()) => {}
-            Err(error) if force => context.output.note(format_args!("warning: it stays in the registry: {error:#}")),
-            Err(error) => return Err(error.context("nothing was wiped, and --force would wipe it all the same")),
-        }
-        machine.workspace.forget(id)?;
+        machine.take_out(id, drain, force).await?;
     }
     context.output.step(format_args!("Destroying the keys of {}", target.node));
-    // A new connection, since the drain may have taken long. The boot ID ties the call to the node that was seen.
-    let mut client = direct::reach(&machine.endpoint, before.node(), &machine.owner, &machine.policy).await?.client;
-    let again = || format!("to try again, run `cairn node reset {}`", machine.endpoint);
-    direct::reply(client.reset(this_boot(&before))).await.with_context(again)?;
-    machine.await_boot(&before, None, |after| after.description.state != "starting").await
+    // A new connection, since the drain may have taken long.
+    let mut again = machine.reach(before.node()).await?;
+    ensure!(again.machine == before.machine && again.node() == before.node(), machine.impostor());
+    let advice = format!("to try again, run `cairn node reset {}`", machine.endpoint);
+    direct::reply(again.client.reset(this_boot(&before))).await.context(advice.clone())?;
+    // By its evidence, since a node that was taken over could only pretend.
+    let is_clean = |after: &Reached| match after.description.state.as_str() {
+        "starting" => Ok(false),
+        state
+            if ["locked", "removed"].contains(&state) || (after.node().is_some() && after.node() == before.node()) =>
+        {
+            bail!("its disk was not wiped; {advice}")
+        }
+        _ => Ok(true),
+    };
+    machine.await_boot(&before, None, is_clean).await
 }
 
 impl<'a> Machine<'a> {
-    async fn reach(target: &'a Target, context: &'a Context) -> Result<(Self, Reached)> {
+    async fn locate(target: &'a Target, context: &'a Context) -> Result<Self> {
         let workspace = Workspace::open(context)?;
         let (owner, policy) = (workspace.owner()?, workspace.policy()?);
         let (id, endpoint) = address_of(&target.node, context).await?;
-        let node = direct::reach(&endpoint, id, &owner, &policy).await?;
-        // The network decides who answers at an address.
-        ensure!(
-            id.is_none() || node.node() == id,
-            "{endpoint} is not {}; {}. If you mean this machine, name it by its endpoint",
-            target.node,
-            node.state()
-        );
-        Ok((Self { workspace, owner, policy, endpoint, target, context }, node))
+        Ok(Self { workspace, owner, policy, endpoint, named: target.id.or(id), target, context })
     }
 
-    /// `id` is who it should come back as. Without one, it must have lost the identity that it had.
-    async fn await_boot(&self, before: &Reached, id: Option<NodeId>, is_back: impl Fn(&Reached) -> bool) -> Result<()> {
+    async fn reach(&self, id: Option<NodeId>) -> Result<Reached> {
+        match id {
+            Some(id) => direct::reach(&self.endpoint, id, &self.owner, &self.policy).await,
+            None => direct::attest(&self.endpoint, &self.owner, &self.policy).await,
+        }
+    }
+
+    async fn take_out(&self, id: NodeId, drain: Drain, force: bool) -> Result<()> {
+        if self.workspace.removed()?.contains(&id) {
+            return Ok(());
+        }
+        let listed = async {
+            let cluster = Cluster::open(self.context)?;
+            let overview = cluster.overview().await?;
+            let name = overview.records.iter().find(|record| record.id == id).map(|record| record.name.clone());
+            Ok(name.map(|name| (cluster, overview, name)))
+        };
+        let listed: Result<_> = listed.await;
+        // The network decides who answers at an address, so that alone must not cost a member its disk.
+        if self.named.is_none() && !matches!(listed, Ok(None)) {
+            let name = listed.iter().flatten().map(|(_, _, name)| format!(" ({name})")).collect::<String>();
+            bail!(Invalid(format!("node {id}{name} answers at {}; if you mean it, add --id {id}", self.endpoint)));
+        }
+        let left = match listed {
+            Ok(Some((cluster, overview, name))) => {
+                node::take_out(&cluster, &overview, id, &name, drain, self.context).await
+            }
+            other => other.map(drop),
+        };
+        match left {
+            Ok(()) => {}
+            Err(error) if force => {
+                self.context.output.note(format_args!("warning: it stays in the registry: {error:#}"))
+            }
+            Err(error) => return Err(error.context("nothing was wiped, and --force would wipe it all the same")),
+        }
+        self.workspace.forget(id)
+    }
+
+    /// `id` is who it should come back as.
+    async fn await_boot(
+        &self,
+        before: &Reached,
+        id: Option<NodeId>,
+        is_back: impl Fn(&Reached) -> Result<bool>,
+    ) -> Result<()> {
         let (name, output) = (&self.target.node, &self.context.output);
         if self.target.wait == 0 {
             return output.result(&json!({ "node": name, "state": null }), format_args!("{name} is rebooting."));
         }
         let mut last_state = String::new();
         let back = async || {
-            let after = direct::reach(&self.endpoint, id, &self.owner, &self.policy).await?;
+            let after = match self.reach(id).await {
+                // Until it has gone down, its evidence may be what called for this.
+                Err(error) if last_state.is_empty() && error.is::<Refusal>() => {
+                    bail!(Unreachable(format!("{error:#}")))
+                }
+                other => other?,
+            };
+            ensure!(after.machine == before.machine, self.impostor());
             ensure!(
                 after.description.boot_id != before.description.boot_id,
                 Unreachable("it has not gone down".into())
@@ -109,21 +153,20 @@ impl<'a> Machine<'a> {
                 last_state = after.state();
                 output.step(format_args!("{name}: {last_state}"));
             }
-            ensure!(is_back(&after), Unreachable(after.state()));
+            ensure!(is_back(&after)?, Unreachable(after.state()));
             Ok(after)
         };
         let after = direct::persist(self.target.wait, back).await;
         let after = after.with_context(|| format!("{name} is not back at {}; look at its console", self.endpoint))?;
-        if id.is_none() && before.node().is_some() && after.node() == before.node() {
-            bail!("{name} came back with its old disk; run `cairn node reset {}`", self.endpoint);
-        }
         let state = &after.description.state;
         let advice =
             if state == "locked" && after.identity.is_some() { " Unlock it with `cairn recover`." } else { "" };
-        output.result(
-            &json!({ "node": name, "state": state }),
-            format_args!("{name} is back, and {}.{advice}", after.state()),
-        )
+        let text = format!("{name} is back, and {}.{advice}", after.state());
+        output.result(&json!({ "node": name, "state": state }), text)
+    }
+
+    fn impostor(&self) -> Refusal {
+        Refusal(format!("another machine answers at {} now; something may be relaying it", self.endpoint))
     }
 }
 

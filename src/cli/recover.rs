@@ -100,6 +100,12 @@ async fn unlock(endpoint: &Endpoint, wait: u32, owner: &Owner, policy: &Policy, 
     if !is_locked || identity.role == Role::Worker {
         return Ok(Found { node, identity, unlocked: false });
     }
+    if node.generation < Some(owner.credentials.generation()) {
+        bail!(Refusal(format!(
+            "node {} is from before a restore; `cairn node reset` lets it join again",
+            identity.node
+        )));
+    }
     node.verdict.iter().try_for_each(|verdict| verdict.image().check_role(identity.role))?;
     let key = api::DiskKey::from(&owner.secrets.disk_key(identity.node));
     match direct::reply(node.client.recover(key)).await {

@@ -40,13 +40,16 @@ pub async fn follow_cluster(agent: &Agent, member: &Member, ticket: &Ticket, wri
     }
 }
 
-/// The saved time runs no faster than the node has, so a clock that jumps ahead is not held against later boots.
+/// The saved time gains no more than the node runs, so a clock that is far ahead is not held against later boots.
 pub async fn save_clock(member: &Member) -> Infallible {
-    let (began, began_at) = (Instant::now(), now());
+    let mut last = Instant::now();
     loop {
-        let (stored, time) =
-            (member.stored.clone(), now().min(began_at.saturating_add_unsigned(began.elapsed().as_secs())));
-        warn_of(blocking(move || stored.save_clock(stored.clock()?.unwrap_or(time).max(time))).await);
+        let (stored, passed) = (member.stored.clone(), std::mem::replace(&mut last, Instant::now()).elapsed());
+        let advance = move || {
+            let saved = stored.clock()?.unwrap_or_else(now);
+            stored.save_clock(now().clamp(saved, saved.saturating_add_unsigned(passed.as_secs())))
+        };
+        warn_of(blocking(advance).await);
         sleep(CLOCK_INTERVAL).await;
     }
 }

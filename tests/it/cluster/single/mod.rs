@@ -68,6 +68,7 @@ fn a_cluster_with_one_control_plane() {
             access::no_log_or_console_holds_a_secret,
             reboot::a_worker_returns_as_itself_with_no_new_join,
             reboot::a_machine_gets_its_own_key_and_no_other,
+            reboot::a_reset_does_not_follow_a_relay,
             reboot::of_two_copies_of_a_machine_only_the_later_stays,
             reboot::a_removed_node_stays_locked_until_it_is_reset,
             verify::without_quorum_no_list_is_vouched_for,

@@ -70,6 +70,27 @@ pub fn a_machine_gets_its_own_key_and_no_other(Cluster { lab, first, worker, .. 
     assert!(first.stored().contains_key(&worker.id()));
 }
 
+pub fn a_reset_does_not_follow_a_relay(Cluster { lab, first, worker, .. }: &Cluster) {
+    let (relay, disk) = (lab.worker("relay"), fs::read(worker.disk()).unwrap());
+    let contacts = fs::read_to_string(lab.path("nodes.toml")).unwrap();
+    let [own, other] = [&relay, worker].map(|node| format!("\"{}\"", node.address));
+    fs::write(lab.path("nodes.toml"), contacts.replace(&own, &other)).unwrap();
+    lab.cairn("node reset relay --force").assert_failed(3, &format!("node {} answers", worker.id()));
+    fs::write(lab.path("nodes.toml"), contacts).unwrap();
+    lab.cairn(&format!("node reset {} --force", worker.address)).assert_failed(2, "(worker) answers");
+    assert!(first.stored().contains_key(&worker.id()) && fs::read(worker.disk()).unwrap() == disk);
+
+    // It takes the call, and another machine then shows up pristine in its place.
+    let client = lab.start("node reset relay");
+    relay.await_console("the agent asks for Reboot");
+    relay.power_off();
+    let mut stand_in = lab.machine("stand-in", lab.tpm(), "");
+    lab.move_to(&mut stand_in, relay.address);
+    lab.power_on(&stand_in);
+    lab.desk.run("ip neighbour flush all");
+    client.finish().assert_failed(3, "another machine answers");
+}
+
 pub fn of_two_copies_of_a_machine_only_the_later_stays(Cluster { lab, first, .. }: &Cluster) {
     let original = lab.worker("original");
     let copy = lab.machine("copy", original.tpm.copy(), "");
