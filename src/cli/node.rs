@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use anyhow::{Context as _, Result, bail};
 use clap::{Args, Subcommand};
-use futures::StreamExt;
+use futures::{StreamExt, TryStreamExt};
 use serde_json::json;
 use tokio_util::io::ReaderStream;
 
@@ -117,7 +117,11 @@ async fn add(cluster: &Cluster, target: &Target, role: Role, context: &Context) 
             endpoints: endpoints.clone(),
             approval: Some((&Approval::sign(&owner.key, cluster_id, verdict.node_id(), role)).into()),
         };
-        Ok(client.activate(request).await.map_err(|status| error_of(&status))?.into_inner())
+        let progress = client.activate(request).await.map_err(|status| error_of(&status))?.into_inner();
+        // One that is a member already may have been taken over, and would name itself after another.
+        let record = overview.records.iter().find(|record| record.id == verdict.node_id());
+        let name = record.map(|record| record.name.to_string());
+        Ok(progress.map_ok(move |step| api::Progress { name: name.clone().unwrap_or(step.name), ..step }))
     };
     let enrolment =
         Enrolment { target, role, workspace: &cluster.workspace, owner, policy: &policy, output: &context.output };

@@ -7,3 +7,4 @@ mod disk;
 mod failover;
 mod lab;
 mod outage;
+mod restore;
