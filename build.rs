@@ -7,25 +7,32 @@ use std::{env, fs};
 use prost::Message;
 
 /// Their generated `Debug` would print keys.
-const SECRET_MESSAGES: [&str; 5] = [
+const SECRET_MESSAGES: [&str; 6] = [
     ".cairn.v1.DiskKey",
     ".cairn.v1.ClusterSecrets",
     ".cairn.v1.KubernetesPki",
     ".cairn.v1.Authority",
     ".cairn.v1.InitResult",
+    ".cairn.v1.GetDataKeyResponse",
 ];
 
 fn main() -> Result<(), Box<dyn Error>> {
     println!("cargo::rerun-if-changed=proto");
-    let descriptors = protox::compile(
-        ["cairn/v1/node.proto", "cairn/v1/public.proto", "cairn/v1/registry.proto", "cairn/v1/storage.proto"],
-        ["proto"],
-    )?;
+    let protos = ["node", "public", "registry", "storage", "keys"].map(|name| format!("cairn/v1/{name}.proto"));
+    let descriptors = protox::compile(protos, ["proto"])?;
     fs::write(PathBuf::from(env::var("OUT_DIR")?).join("descriptors.bin"), descriptors.encode_to_vec())?;
     tonic_prost_build::configure()
         .build_transport(false)
         .btree_map(".")
+        // So that the agent can hand over a buffer that wipes itself.
+        .bytes(".cairn.v1.GetDataKeyResponse.key")
         .skip_debug(SECRET_MESSAGES)
         .compile_fds(descriptors)?;
+    // Apart, since port 9000 does not serve it.
+    tonic_prost_build::configure()
+        .build_transport(false)
+        .bytes(".v2.DecryptResponse.plaintext")
+        .skip_debug([".v2.EncryptRequest", ".v2.DecryptResponse"])
+        .compile_fds(protox::compile(["kubernetes/kms.proto"], ["proto"])?)?;
     Ok(())
 }

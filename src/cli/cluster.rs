@@ -45,11 +45,22 @@ impl Cluster {
         Ok(Self { owner: workspace.owner()?, workspace, control_planes })
     }
 
-    /// Tries the control planes in the order in which they answer. Every RPC is safe to repeat.
+    /// Calls the registry.
     pub async fn call<T>(
         &self,
         limit: Duration,
         rpc: impl AsyncFn(RegistryClient<Channel>) -> Result<Response<T>, Status>,
+    ) -> Result<T> {
+        let client = |channel| RegistryClient::new(channel).max_decoding_message_size(api::MAX_REPLY_BYTES);
+        self.call_service(limit, client, rpc).await
+    }
+
+    /// Tries the control planes in the order in which they answer. Every RPC is safe to repeat.
+    pub async fn call_service<C, T>(
+        &self,
+        limit: Duration,
+        client: impl Fn(Channel) -> C,
+        rpc: impl AsyncFn(C) -> Result<Response<T>, Status>,
     ) -> Result<T> {
         let mut failures = Vec::new();
         for round in 0..ROUNDS {
@@ -62,7 +73,7 @@ impl Cluster {
             let mut answered = false;
             while let Some(channel) = dialled.next().await {
                 let called = async {
-                    let client = RegistryClient::new(channel?).max_decoding_message_size(api::MAX_REPLY_BYTES);
+                    let client = client(channel?);
                     answered = true;
                     let late = |_| Unreachable(format!("no reply in {} seconds", limit.as_secs()));
                     anyhow::Ok(timeout(limit, rpc(client)).await.map_err(late)?)

@@ -83,10 +83,10 @@ fn check(path: &Path, context: &Context) -> Result<()> {
 }
 
 fn write_node(node: Node, context: &Context) -> Result<()> {
-    let owner = Workspace::open(context)?.owner()?;
-    let join = JoinConfig { cluster_id: owner.secrets.cluster_id(), endpoints: node.join };
+    let facts = Workspace::open(context)?.facts()?;
+    let join = JoinConfig { cluster_id: facts.cluster_id, endpoints: node.join };
     let config = NodeConfig {
-        owner_key: owner.key.public(),
+        owner_key: facts.owner_key,
         name: node.name,
         join: Some(join).filter(|join| !join.endpoints.is_empty()),
         network: node.address.map(|address| StaticNetwork { address, gateway: node.gateway, dns: node.dns, mtu: None }),

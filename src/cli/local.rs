@@ -61,6 +61,7 @@ pub struct Up {
 
 pub fn run(command: Command, context: &Context) -> Result<()> {
     let workspace = context.workspace.as_deref().unwrap_or(Path::new(DEFAULT_WORKSPACE));
+    super::manifest::load(workspace)?;
     let (cairn, output) = (Cairn::current()?, &context.output);
     let progress = &|step: &str| output.step(step);
     let open = |name: Option<String>| -> Result<(Cluster, Vec<Node>)> {

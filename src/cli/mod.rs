@@ -7,14 +7,18 @@ mod enrol;
 mod evidence;
 mod image;
 mod init;
+mod keys;
 mod local;
 mod logs;
+mod manifest;
 mod measure;
 mod new;
 mod node;
 mod output;
+mod passphrase;
 mod power;
 mod recover;
+mod secrets;
 mod status;
 mod verify;
 mod vpn;
@@ -64,6 +68,12 @@ enum Command {
     Logs(logs::Arguments),
     /// Put this machine on the mesh, and write a file for wg-quick
     Vpn(vpn::Arguments),
+    /// Get data keys, and rotate the key for Kubernetes' Secrets
+    #[command(subcommand)]
+    Key(keys::Command),
+    /// Keep the workspace's secrets under a passphrase, in a KMS, or in plain files
+    #[command(subcommand)]
+    Secrets(secrets::Command),
     /// Check configuration files, and write a node's
     #[command(subcommand)]
     Config(config::Command),
@@ -83,11 +93,12 @@ pub struct Context {
     /// As the user named it. Each command has its own default.
     pub workspace: Option<PathBuf>,
     pub output: Output,
+    unlocked: workspace::Unlocked,
 }
 
 pub fn main() -> ExitCode {
     let cli = Cli::parse();
-    let context = Context { workspace: cli.workspace, output: Output::new(cli.json) };
+    let context = Context { workspace: cli.workspace, output: Output::new(cli.json), unlocked: Default::default() };
     match run(cli.command, &context) {
         Ok(()) => ExitCode::SUCCESS,
         Err(error) => {
@@ -108,6 +119,8 @@ fn run(command: Command, context: &Context) -> Result<()> {
         Command::Verify(arguments) => block_on(verify::run(arguments, context)),
         Command::Logs(arguments) => block_on(logs::run(arguments, context)),
         Command::Vpn(arguments) => block_on(vpn::run(arguments, context)),
+        Command::Key(command) => block_on(keys::run(command, context)),
+        Command::Secrets(command) => secrets::run(command, context),
         Command::Config(command) => config::run(command, context),
         Command::Image(command) => image::run(command, context),
         Command::Evidence(command) => evidence::run(*command, context),

@@ -7,6 +7,8 @@ use clap::Args;
 use serde_json::json;
 
 use super::Context;
+use super::passphrase::Passphrase;
+use super::secrets::{Fetch, Form};
 use super::workspace::{CLUSTER_FILE, POLICY_FILE, Workspace, read};
 use crate::evidence::{AcceptedImage, Admission, EndorsementCa, Policy};
 use crate::host::files;
@@ -44,6 +46,15 @@ pub struct Arguments {
     /// What opens the control planes' disks after all have lost power: recover (you) or tpm (also their TPMs)
     #[arg(long, value_name = "WAY", default_value = "recover")]
     unlock: Unlock,
+    /// Encrypt the secrets with a passphrase: from the terminal, CAIRN_PASSPHRASE_FILE or CAIRN_PASSPHRASE
+    #[arg(long, conflicts_with = "secrets_command")]
+    passphrase: bool,
+    /// Take the secrets from the command after `--`, which prints what `cairn secrets generate` did
+    #[arg(long, requires = "command")]
+    secrets_command: bool,
+    /// The program and its arguments. It runs in the workspace folder, with no shell
+    #[arg(last = true, requires = "secrets_command")]
+    command: Vec<String>,
 }
 
 pub fn run(arguments: Arguments, context: &Context) -> Result<()> {
@@ -66,10 +77,17 @@ pub fn run(arguments: Arguments, context: &Context) -> Result<()> {
         }
     }
 
+    let form = if arguments.passphrase {
+        Form::Passphrase(Passphrase::choose(&folder.to_string())?)
+    } else if arguments.secrets_command {
+        Form::Command(Fetch { command: arguments.command.clone() })
+    } else {
+        Form::Plain
+    };
+
     // `cluster.toml` comes last and marks a whole workspace, so a run that was cut short can be repeated.
-    workspace.make_secrets()?;
-    let owner = workspace.owner()?;
-    (policy.owner_key, policy.cluster_id) = (Some(owner.key.public()), Some(owner.secrets.cluster_id()));
+    let facts = workspace.make_secrets(&form)?;
+    (policy.owner_key, policy.cluster_id) = (Some(facts.owner_key), Some(facts.cluster_id));
     let (policy_file, policy_text) = (workspace.path(POLICY_FILE), format!("{POLICY_HEADER}{}", policy.to_toml()));
     if !policy_file.exists() {
         files::create(&policy_file, policy_text, files::PUBLIC)?;
@@ -81,6 +99,7 @@ pub fn run(arguments: Arguments, context: &Context) -> Result<()> {
     }
     files::create(&workspace.path(CLUSTER_FILE), cluster_file(&arguments, &components)?, files::PUBLIC)?;
 
+    let kept = if arguments.secrets_command { "what the secrets command prints" } else { "its secrets folder" };
     let next = match policy.check_usable() {
         Ok(()) => "Next: boot a node with the output of `cairn config node`, then run `cairn init ADDRESS`.".into(),
         Err(missing) => format!("Next, in {POLICY_FILE}: {missing}."),
@@ -88,10 +107,10 @@ pub fn run(arguments: Arguments, context: &Context) -> Result<()> {
     context.output.result(
         &json!({
             "workspace": workspace.folder().to_string_lossy(),
-            "cluster_id": owner.secrets.cluster_id(),
-            "owner_id": owner.key.public().owner_id(),
+            "cluster_id": facts.cluster_id,
+            "owner_id": facts.owner_key.owner_id(),
         }),
-        format_args!("Made {folder}. Back up its secrets folder: whoever has it owns the cluster.\n{next}"),
+        format_args!("Made {folder}. Back up {kept}: whoever has it owns the cluster.\n{next}"),
     )
 }
 

@@ -1,14 +1,16 @@
 //! The owner's folder: `cluster.toml`, the policy, the secrets, and where the nodes were reached.
 
-use std::fs::{DirBuilder, File};
-use std::os::unix::fs::DirBuilderExt;
+use std::fs::{self, File};
 use std::path::{Path, PathBuf};
+use std::sync::{Arc, OnceLock};
 
-use anyhow::{Context as _, Result};
+use anyhow::{Context as _, Result, bail};
 use serde::{Deserialize, Serialize};
 use zeroize::Zeroizing;
 
 use super::Context;
+use super::manifest::{self, Facts};
+use super::secrets::{Folder, Form, Secrets};
 use crate::channel::Credentials;
 use crate::evidence::Policy;
 use crate::host::files;
@@ -20,14 +22,17 @@ pub const CLUSTER_FILE: &str = "cluster.toml";
 pub const POLICY_FILE: &str = "policy.toml";
 pub const MAX_FILE_BYTES: usize = Policy::MAX_BYTES;
 pub const NODES_FILE: &str = "nodes.toml";
-const SECRETS: &str = "secrets";
-const OWNER_KEY: &str = "owner.key";
-const MASTER_SECRET: &str = "master.secret";
-const SALT: &str = "measurement.salt";
 
 pub struct Workspace {
     folder: PathBuf,
+    /// Absent where there is no `workspace.toml`.
+    facts: Option<Facts>,
+    unlocked: Unlocked,
 }
+
+/// The secrets once they are read. A command asks for a passphrase once, however often it opens its workspace.
+#[derive(Clone, Default)]
+pub struct Unlocked(Arc<OnceLock<Secrets>>);
 
 pub struct Owner {
     pub key: SigningKey,
@@ -65,8 +70,10 @@ struct Contacts {
 }
 
 impl Workspace {
+    /// Refuses a format that this release does not know.
     pub fn at(folder: &Path) -> Result<Self> {
-        Ok(Self { folder: std::path::absolute(folder).map_err(|error| Invalid(format!("the workspace: {error}")))? })
+        let folder = std::path::absolute(folder).map_err(|error| Invalid(format!("the workspace: {error}")))?;
+        Ok(Self { facts: manifest::load(&folder)?, folder, unlocked: Unlocked::default() })
     }
 
     /// The one that the user named, or the current folder.
@@ -77,7 +84,7 @@ impl Workspace {
             let advice = "name one with --workspace, or make one with `cairn new`";
             return Err(Invalid(format!("{folder} is not a workspace, as it has no {CLUSTER_FILE}; {advice}")).into());
         }
-        Ok(workspace)
+        Ok(Self { unlocked: context.unlocked.clone(), ..workspace })
     }
 
     pub fn folder(&self) -> &Path {
@@ -98,29 +105,37 @@ impl Workspace {
         })
     }
 
+    /// The one way to the secrets. It may ask for a passphrase, or run the secrets command.
     pub fn owner(&self) -> Result<Owner> {
-        let key = read(&self.secret_path(OWNER_KEY), |bytes| {
-            let block = pem::parse(Zeroizing::new(text::decode(bytes)?).as_str());
-            SigningKey::from_pkcs8(&Zeroizing::new(block.map(pem::Pem::into_contents).unwrap_or_default()))
-        })?;
-        let secrets = ClusterSecrets {
-            master: self.secret(MASTER_SECRET)?,
-            salt: read(&self.secret_path(SALT), |bytes| text::decode(bytes)?.parse())?,
-        };
+        let unlocked = self.unlock()?;
+        let (key, secrets) = (unlocked.owner_private_key.clone(), unlocked.cluster());
         Ok(Owner { credentials: Credentials::for_owner(&key, secrets.cluster_id())?, key, secrets })
     }
 
+    /// What is public about the secrets. It needs them only where there is no `workspace.toml`.
+    pub fn facts(&self) -> Result<Facts> {
+        self.facts.map_or_else(|| Ok(self.unlock()?.facts()), Ok)
+    }
+
     /// Makes whichever of the owner's secrets are missing.
-    pub fn make_secrets(&self) -> Result<()> {
-        let key = pem::Pem::new("PRIVATE KEY", SigningKey::random().to_pkcs8().as_slice());
-        self.keep(OWNER_KEY, &Zeroizing::new(pem::encode(&key).replace('\r', "")))?;
-        self.secret_or_new(MASTER_SECRET)?;
-        self.secret_or_new(SALT).map(drop)
+    pub fn make_secrets(&self, form: &Form) -> Result<Facts> {
+        fs::create_dir_all(&self.folder).with_context(|| format!("cannot make {}", self.folder.display()))?;
+        let _lock = self.lock()?;
+        let secrets = self.secrets().establish(form)?;
+        self.check_ours(&secrets)?;
+        self.record_facts(&secrets)
+    }
+
+    /// `choose` is asked once the secrets are open.
+    pub fn convert_secrets(&self, choose: impl FnOnce() -> Result<Form>) -> Result<Form> {
+        let _lock = self.lock()?;
+        let (secrets, form) = (self.unlock()?, choose()?);
+        self.record_facts(secrets)?;
+        self.secrets().convert(secrets, &form).map(|()| form)
     }
 
     pub fn secret_or_new(&self, name: &str) -> Result<Secret> {
-        self.keep(name, &Zeroizing::new(format!("{}\n", *Secret::random().expose_hex())))?;
-        self.secret(name)
+        self.secrets().secret_or_new(name)
     }
 
     pub fn contacts(&self) -> Result<Vec<Contact>> {
@@ -170,29 +185,47 @@ impl Workspace {
 
     fn change_contacts(&self, change: impl FnOnce(&mut Contacts)) -> Result<()> {
         // Several nodes may be added at once.
-        let folder = File::open(&self.folder)?;
-        folder.lock()?;
+        let _lock = self.lock()?;
         let mut contacts = self.read_contacts()?;
         change(&mut contacts);
         let header = "# Where `cairn` reaches each node from this machine. Correct an endpoint here if it changes.\n\n";
         files::write(&self.path(NODES_FILE), format!("{header}{}", toml::to_string(&contacts)?), files::PUBLIC)
     }
 
-    fn secret(&self, name: &str) -> Result<Secret> {
-        read(&self.secret_path(name), |bytes| Zeroizing::new(text::decode(bytes)?).parse())
+    fn lock(&self) -> Result<File> {
+        let folder = File::open(&self.folder)?;
+        folder.lock()?;
+        Ok(folder)
     }
 
-    /// Writes a secret, but never over another.
-    fn keep(&self, name: &str, content: &str) -> Result<()> {
-        let (folder, path) = (self.path(SECRETS), self.secret_path(name));
-        std::fs::create_dir_all(&self.folder)
-            .and_then(|()| DirBuilder::new().recursive(true).mode(0o700).create(&folder))
-            .with_context(|| format!("cannot make {}", folder.display()))?;
-        if path.exists() { Ok(()) } else { files::create(&path, content, files::SECRET) }
+    fn secrets(&self) -> Folder<'_> {
+        Folder { workspace: &self.folder }
     }
 
-    fn secret_path(&self, name: &str) -> PathBuf {
-        self.path(SECRETS).join(name)
+    fn unlock(&self) -> Result<&Secrets> {
+        if let Some(secrets) = self.unlocked.0.get() {
+            return Ok(secrets);
+        }
+        let secrets = self.secrets().load()?;
+        self.check_ours(&secrets)?;
+        Ok(self.unlocked.0.get_or_init(|| secrets))
+    }
+
+    fn check_ours(&self, secrets: &Secrets) -> Result<()> {
+        if self.facts.is_some_and(|facts| facts != secrets.facts()) {
+            let file = self.path(manifest::FILE);
+            let advice = "restore this cluster's secrets, or delete that file if it is the wrong one";
+            bail!(Invalid(format!("the secrets are not those of the cluster that {} names; {advice}", file.display())));
+        }
+        Ok(())
+    }
+
+    fn record_facts(&self, secrets: &Secrets) -> Result<Facts> {
+        let facts = secrets.facts();
+        if self.facts.is_none() {
+            manifest::create(&self.folder, &facts)?;
+        }
+        Ok(facts)
     }
 }
 

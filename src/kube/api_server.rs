@@ -4,13 +4,14 @@ use anyhow::Result;
 use serde_json::{Value, json};
 
 use super::kubelet::NODES_GROUP;
-use super::{Paths, client};
+use super::{Paths, client, kms};
 use crate::host::files;
 use crate::model::{ClusterSpec, ports};
 
 const ADMISSION: &str = "admission.json";
 const AUTHORIZATION: &str = "authorization.json";
 const AUTHORIZER_KUBECONFIG: &str = "authorizer.json";
+const ENCRYPTION: &str = "encryption.json";
 
 pub fn flags(paths: &Paths) -> Vec<(&'static str, String)> {
     let file = |name: &str| paths.control_plane().join(name).display().to_string();
@@ -19,6 +20,7 @@ pub fn flags(paths: &Paths) -> Vec<(&'static str, String)> {
         ("authorization-config", file(AUTHORIZATION)),
         ("enable-admission-plugins", "NodeRestriction".into()),
         ("enable-bootstrap-token-auth", "false".into()),
+        ("encryption-provider-config", file(ENCRYPTION)),
         ("kubelet-certificate-authority", paths.pki("ca.crt").display().to_string()),
         // The mesh address, which is all that a kubelet's certificate names.
         ("kubelet-preferred-address-types", "InternalIP".into()),
@@ -32,6 +34,7 @@ pub fn write_files(paths: &Paths, spec: &ClusterSpec) -> Result<()> {
         (ADMISSION, admission(spec)),
         (AUTHORIZATION, authorization(paths)),
         (AUTHORIZER_KUBECONFIG, authorizer_kubeconfig()),
+        (ENCRYPTION, kms::configuration(paths)),
     ];
     contents
         .iter()

@@ -18,7 +18,7 @@ use crate::model::{NodeId, NodeName};
 
 const MAX_REVIEW_BYTES: usize = 256 << 10;
 /// After a failed accept, such as for want of descriptors.
-const ACCEPT_PAUSE: Duration = Duration::from_millis(100);
+pub(super) const ACCEPT_PAUSE: Duration = Duration::from_millis(100);
 
 /// Serves reviews. `live_name` gives the name of a node whose credentials still work.
 pub async fn serve<F>(listener: TcpListener, live_name: impl Fn(NodeId) -> F + Clone + Send + 'static) -> Infallible

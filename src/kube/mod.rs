@@ -7,6 +7,7 @@ pub mod client;
 pub mod containerd;
 pub mod emulation;
 pub mod joining_node;
+pub mod kms;
 pub mod kubeadm;
 pub mod kubelet;
 pub mod nodes;

@@ -117,7 +117,7 @@ fn pods_on(name: &NodeName) -> ListParams {
     ListParams::default().fields(&format!("spec.nodeName={name}"))
 }
 
-fn found<T>(result: kube::Result<T>) -> kube::Result<Option<T>> {
+pub(super) fn found<T>(result: kube::Result<T>) -> kube::Result<Option<T>> {
     match result {
         Err(kube::Error::Api(status)) if status.is_not_found() => Ok(None),
         other => other.map(Some),

@@ -96,7 +96,7 @@ mod tests {
         hex::encode(secrets().data_key(scope, &id.parse().unwrap(), length.try_into().unwrap()).unwrap())
     }
 
-    /// Stored data depends on these. They were computed with `openssl kdf`, from the table in `docs/keys.md`.
+    /// Stored data depends on these. They were computed with `openssl kdf` or Python, from the table in `docs/keys.md`.
     #[test]
     fn derivations_never_change() {
         let secrets = secrets();
@@ -105,6 +105,10 @@ mod tests {
             (
                 hex::encode(&secrets.ca_key().to_pkcs8()[16..]),
                 "60ff356315c819b5828b4a7ed426570ed7e176990fe558f1d670cf5c831dabe0",
+            ),
+            (
+                hex::encode(secrets.disk_key(NODE).expose()),
+                "fba7bcfd54d072a0ed45dc418e33a61ef4358ae4c61b80a2ef2fb3f186814f16",
             ),
             (key(KeyScope::Owner, "volume", 32), "875c768498459b2e4a2fce8664d4eca6db65f3e72d4c9ba636036896a7e15c61"),
             (key(KeyScope::Owner, "volume", 16), "8c182ce224d97eee765a43d8e46bc277"),

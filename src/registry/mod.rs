@@ -7,6 +7,7 @@ mod election;
 pub mod etcd;
 pub mod etcd_members;
 mod heartbeats;
+pub mod kms;
 pub mod membership;
 mod store;
 mod view;

@@ -12,7 +12,8 @@ use tokio::time::{Instant, sleep, timeout};
 use tonic::Status;
 
 use super::etcd::Etcd;
-use super::view::{ATTEMPTS, Entry, HEAD, NODES, PREFIX, View};
+use super::kms::KmsState;
+use super::view::{ATTEMPTS, Entry, HEAD, KMS, NODES, PREFIX, View};
 use super::{Term, Timing};
 use crate::channel::api;
 use crate::model::{Attempt, NodeId, Record};
@@ -55,6 +56,10 @@ impl Writes {
 
     pub fn put_attempt(&mut self, source: &str, attempt: &Attempt) {
         self.0.insert(format!("{ATTEMPTS}{source}"), Some(json(attempt)));
+    }
+
+    pub(super) fn put_kms(&mut self, state: &KmsState) {
+        self.0.insert(KMS.into(), Some(json(state)));
     }
 
     pub fn delete_attempt(&mut self, source: &str) {

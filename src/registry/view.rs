@@ -5,6 +5,7 @@ use std::sync::Arc;
 
 use anyhow::{Context, Result};
 
+use super::kms::KmsState;
 use crate::model::{Attempt, NodeId, Record};
 
 pub(super) const PREFIX: &str = "/cairn/v1/";
@@ -13,6 +14,7 @@ pub(super) const HEAD: &str = "/cairn/v1/head";
 pub(super) const LEADER: &str = "/cairn/v1/leader";
 pub(super) const NODES: &str = "/cairn/v1/nodes/";
 pub(super) const ATTEMPTS: &str = "/cairn/v1/attempts/";
+pub(super) const KMS: &str = "/cairn/v1/kms";
 
 /// How many changes a watcher may be behind.
 pub(super) const HISTORY: usize = 4096;
@@ -23,6 +25,7 @@ pub struct View {
     /// By machine, or by address where the machine is unknown.
     pub attempts: BTreeMap<String, Attempt>,
     pub leader: Option<NodeId>,
+    pub kms: KmsState,
     /// The etcd revision that this copy has reached.
     pub revision: i64,
     pub(super) head: i64,
@@ -47,6 +50,7 @@ pub(super) enum Entry {
     Leader(Option<NodeId>),
     Record(NodeId, Option<Arc<Record>>),
     Attempt(String, Option<Attempt>),
+    Kms(Option<KmsState>),
     /// A later release's.
     Other,
 }
@@ -62,6 +66,8 @@ impl Entry {
                 Self::Attempt(source.to_owned(), value.map(serde_json::from_slice).transpose()?)
             } else if key == LEADER {
                 Self::Leader(value.map(|id| String::from_utf8_lossy(id).parse()).transpose()?)
+            } else if key == KMS {
+                Self::Kms(value.map(serde_json::from_slice).transpose()?)
             } else if key == HEAD {
                 Self::Head
             } else {
@@ -97,6 +103,7 @@ impl View {
                 }
             }
             Entry::Attempt(source, attempt) => set(&mut self.attempts, source, attempt),
+            Entry::Kms(state) => self.kms = state.unwrap_or_default(),
             Entry::Other => {}
         }
     }

@@ -74,24 +74,29 @@ fn a_command_that_comes_too_early_names_the_next_step() {
     }
 }
 
-fn cairn(folder: &Path, line: &str) -> Output {
+pub fn cairn(folder: &Path, line: &str) -> Output {
+    command(folder, line).output().unwrap()
+}
+
+pub fn command(folder: &Path, line: &str) -> Command {
     let mut command = Command::new(env!("CARGO_BIN_EXE_cairn"));
-    command.current_dir(folder).env_remove("CAIRN_WORKSPACE").arg("--json").args(line.split(' ')).output().unwrap()
+    command.current_dir(folder).env_clear().env("PATH", "/usr/bin:/bin").arg("--json").args(line.split(' '));
+    command
 }
 
 #[track_caller]
-fn json(output: Output) -> Value {
+pub fn json(output: Output) -> Value {
     assert!(output.status.success(), "{output:?}");
     serde_json::from_slice(&output.stdout).unwrap()
 }
 
 #[track_caller]
-fn assert_bad_input(output: Output, cause: &str) {
+pub fn assert_bad_input(output: Output, cause: &str) {
     let named = String::from_utf8_lossy(&output.stderr).contains(cause);
     assert!(output.status.code() == Some(2) && named && output.stdout.is_empty(), "not {cause:?}: {output:?}");
 }
 
-fn contents(workspace: &Path) -> BTreeMap<PathBuf, Vec<u8>> {
+pub fn contents(workspace: &Path) -> BTreeMap<PathBuf, Vec<u8>> {
     let entries = [workspace, &workspace.join("secrets")].map(|folder| fs::read_dir(folder).unwrap());
     let files = entries.into_iter().flatten().map(|entry| entry.unwrap().path()).filter(|path| path.is_file());
     files.map(|path| (path.clone(), fs::read(path).unwrap())).collect()

@@ -8,6 +8,7 @@ mod captures;
 mod cli;
 #[cfg(feature = "agent")]
 mod cluster;
+mod formats;
 mod hardware;
 mod image_build;
 mod measure;

@@ -1,5 +1,6 @@
 //! What a control plane runs beyond a worker: etcd, the registry, and Kubernetes' own control plane.
 
+pub mod kms;
 mod leader;
 mod outreach;
 
@@ -99,6 +100,7 @@ pub async fn bring_up(
         kubernetes: client::local(&issuer.pki).await?,
     });
     tokio::spawn(mirror(agent.clone(), plane.clone()));
+    kms::start(&plane, setup.paths)?;
     let enter = || async {
         // A registry is empty only before this write, so a founder that was removed does not return.
         let entered = plane.store.transact(None, |view, writes| {

@@ -2,6 +2,7 @@
 
 mod access;
 mod join;
+mod keys;
 mod lifecycle;
 mod node;
 mod public;
@@ -20,13 +21,15 @@ use tower::util::BoxCloneService;
 
 use super::Agent;
 use crate::channel::Caller;
-use crate::channel::api::{self, node_server::NodeServer, registry_server::RegistryServer};
+use crate::channel::api::{self, keys_server::KeysServer, node_server::NodeServer, registry_server::RegistryServer};
 use crate::model::Invalid;
 
 /// Init with the largest policy fits. The gate runs first, so a stranger's message is never read.
 const MAX_NODE_REQUEST: usize = 2 << 20;
 /// The IDs of 5,000 nodes fit.
 const MAX_REGISTRY_REQUEST: usize = 256 << 10;
+/// The longest ID of a key fits, and one that is too long is told so.
+const MAX_KEYS_REQUEST: usize = 16 << 10;
 
 type Service = BoxCloneService<http::Request<Body>, http::Response<Body>, Infallible>;
 
@@ -38,9 +41,11 @@ pub fn routes(agent: &Arc<Agent>) -> Result<Service> {
     };
     let node = NodeServer::new(node::NodeService(agent.clone()));
     let registry = RegistryServer::new(registry::RegistryService(agent.clone()));
+    let keys = KeysServer::new(keys::KeysService(registry::RegistryService(agent.clone())));
     let routes = Routes::new(node.max_decoding_message_size(MAX_NODE_REQUEST))
         .add_service(registry.max_decoding_message_size(MAX_REGISTRY_REQUEST))
         .add_service(public::server(agent))
+        .add_service(keys.max_decoding_message_size(MAX_KEYS_REQUEST))
         .add_service(tonic_health::server::health_reporter().1)
         .add_service(reflection().build_v1()?)
         .add_service(reflection().build_v1alpha()?)

@@ -3,7 +3,7 @@
 mod convert;
 
 use std::error::Error;
-use std::fmt::{self, Display};
+use std::fmt::Display;
 use std::str::FromStr;
 
 use tonic::{Code, Status};
@@ -68,12 +68,14 @@ impl From<Invalid> for Status {
 }
 
 macro_rules! opaque_debug {
-    ($($name:ident),*) => {$(
-        impl fmt::Debug for $name {
-            fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+    ($($name:ty),*) => {$(
+        impl std::fmt::Debug for $name {
+            fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
                 f.write_str(stringify!($name))
             }
         }
     )*};
 }
-opaque_debug!(ClusterSecrets, KubernetesPki, Authority, InitResult, DiskKey);
+#[cfg(feature = "agent")]
+pub(crate) use opaque_debug;
+opaque_debug!(ClusterSecrets, KubernetesPki, Authority, InitResult, DiskKey, GetDataKeyResponse);

@@ -2,6 +2,7 @@
 
 mod crashes;
 mod failover;
+mod kms;
 mod outage;
 mod pristine;
 mod renewal;

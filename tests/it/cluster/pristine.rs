@@ -113,6 +113,7 @@ fn a_caller_without_the_owner_key_gets_no_logs_and_changes_nothing() {
 
     let key = pem::encode(&pem::Pem::new("PRIVATE KEY", other.key.to_pkcs8().as_slice()));
     fs::write(lab.path("secrets/owner.key"), key).unwrap();
+    fs::remove_file(lab.path("workspace.toml")).unwrap();
     lab.cairn(&format!("init {}", node.address)).assert_failed(3, "names another owner key");
     let denied = lab.cairn(&format!("logs {}", node.address));
     denied.assert_failed(1, "did not prove the owner key");

@@ -8,8 +8,8 @@ use std::time::Duration;
 use anyhow::{Result, bail};
 use cairn::kube::joining_node::{self, COMPONENTS_ANNOTATION, Fence};
 use cairn::kube::pki::{Pki, Subject};
-use cairn::kube::{Paths, addons, api_server, authorizer, client, nodes};
-use cairn::model::{ClusterSpec, Components, Digest, NodeName, Ranges, ports};
+use cairn::kube::{Paths, addons, api_server, authorizer, client, kms, nodes};
+use cairn::model::{ClusterSecrets, ClusterSpec, Components, Digest, NodeName, Ranges, ports};
 use cairn::registry::now;
 use futures::FutureExt;
 use k8s_openapi::api::apps::v1::DaemonSet;
@@ -47,6 +47,8 @@ fn add_ons_joining_nodes_and_removal() {
     let paths = Paths::under(root);
     api_server::write_files(&paths, &spec).unwrap();
     let flags: Vec<_> = api_server::flags(&paths).iter().map(|(name, value)| format!("--{name}={value}")).collect();
+    let listener = host.block_on(async { kms::listen(&paths).unwrap() });
+    host.spawn(kms::serve(listener, ClusterSecrets::random(), || async { 0 }.boxed()));
     let _etcd = servers::etcd(&host, root, &pki, "etcd", address, &[]);
     let _api_server = servers::api_server(&host, root, &pki, address, &flags);
     host.block_on(async {

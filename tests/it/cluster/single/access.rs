@@ -40,6 +40,10 @@ const ANSWERS: &[(&str, [Code; 5])] = &[
     ("/cairn.v1.Registry/RemoveNode", [Denied, Denied, Denied, Denied, Invalid]),
     ("/cairn.v1.Registry/SyncNodes", [Denied, Denied, Denied, Denied, Served]),
     ("/cairn.v1.Registry/EnrolPeer", [Denied, Denied, Denied, Denied, Invalid]),
+    ("/cairn.v1.Keys/GetDataKey", [Invalid, Denied, Invalid, Denied, Invalid]),
+    ("/cairn.v1.Keys/GetKmsState", [Denied, Denied, Denied, Denied, Served]),
+    ("/cairn.v1.Keys/RotateKmsKey", [Denied, Denied, Denied, Denied, Invalid]),
+    ("/cairn.v1.Keys/ProbeKmsKey", [Denied, Denied, Served, Denied, Denied]),
     ("/grpc.health.v1.Health/Check", [Served, Denied, Served, Denied, Served]),
     ("/grpc.health.v1.Health/Watch", [Served, Denied, Served, Denied, Served]),
     ("/grpc.reflection.v1.ServerReflection/ServerReflectionInfo", [Invalid, Denied, Invalid, Denied, Invalid]),
@@ -186,7 +190,12 @@ pub fn no_log_or_console_holds_a_secret(cluster: &Cluster) {
 fn cluster_secrets(Cluster { lab, first, .. }: &Cluster) -> Vec<Vec<u8>> {
     let owner = lab.owner();
     let seed = |key: &cairn::model::SigningKey| key.to_pkcs8().last_chunk::<32>().copied().unwrap();
-    let raw = [*owner.secrets.master.expose(), seed(&owner.key), seed(&owner.secrets.ca_key())];
+    let raw = [
+        *owner.secrets.master.expose(),
+        seed(&owner.key),
+        seed(&owner.secrets.ca_key()),
+        *owner.secrets.kms_key(0).expose(),
+    ];
     let files = ["ca.key", "etcd/ca.key", "front-proxy-ca.key", "sa.key"];
     let keys = files.map(|name| key_line(&fs::read_to_string(first.kubernetes().pki(name)).unwrap()));
     raw.iter().flat_map(|secret| spellings(secret)).chain(keys).chain([b"PRIVATE KEY".into()]).collect()

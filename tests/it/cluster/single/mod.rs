@@ -3,6 +3,7 @@
 mod access;
 mod admission;
 mod commands;
+mod keys;
 mod kubernetes;
 mod reboot;
 mod registry;
@@ -54,6 +55,7 @@ fn a_cluster_with_one_control_plane() {
             kubernetes::pod_security_is_baseline,
             kubernetes::a_kubelet_states_only_its_own_name_and_address,
             kubernetes::only_a_control_plane_has_mirror_pods,
+            keys::each_caller_gets_its_own_data_keys,
             access::every_rpc_serves_only_its_callers,
             access::grpcurl_lists_and_calls_with_a_certificate_only,
             access::a_worker_holds_no_secret_of_the_cluster,

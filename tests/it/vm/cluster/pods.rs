@@ -132,3 +132,11 @@ pub fn apply(nodes: &TwoNodes, manifest: &Value) -> Finished {
     // Validation would have the emulated API server build its whole OpenAPI document.
     run(nodes.kubectl(&["apply", "--server-side", "--validate=false", "--filename"]).arg(file))
 }
+
+pub fn a_secret_is_written_and_read_through_the_kms_provider(nodes: &TwoNodes) {
+    let secret =
+        json!({ "apiVersion": "v1", "kind": "Secret", "metadata": { "name": "kept" }, "data": { "word": "aGk=" } });
+    apply(nodes, &secret).text();
+    assert_eq!(nodes.get(&["secret", "kept"])["data"], secret["data"]);
+    assert_eq!(run(&mut nodes.kubectl(&["get", "--raw=/readyz/kms-providers"])).text().trim(), "ok");
+}

@@ -1,0 +1,57 @@
+//! `workspace.toml`: the format's version, and what is public about the secrets.
+
+use std::path::Path;
+
+use anyhow::Result;
+use serde::{Deserialize, Serialize};
+
+use super::workspace::read;
+use crate::host::files;
+use crate::model::{ClusterId, Invalid, PublicKey, text};
+
+pub const FILE: &str = "workspace.toml";
+
+#[derive(Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Facts {
+    pub owner_key: PublicKey,
+    pub cluster_id: ClusterId,
+}
+
+/// Any file of any release, read only for its version.
+#[derive(Deserialize)]
+pub struct Versioned {
+    version: Option<u64>,
+}
+
+impl Versioned {
+    pub const CURRENT: u64 = 1;
+
+    pub fn check(self) -> Result<(), Invalid> {
+        match self.version {
+            None | Some(Self::CURRENT) => Ok(()),
+            Some(other) => Err(Invalid(format!(
+                "this has format version {other}, and this release reads only version {}; use a newer `cairn`",
+                Self::CURRENT
+            ))),
+        }
+    }
+}
+
+/// A workspace without the file has version 1.
+pub fn load(folder: &Path) -> Result<Option<Facts>> {
+    let path = folder.join(FILE);
+    let parse = |bytes: &[u8]| {
+        text::parse_toml::<Versioned>(bytes)?.check()?;
+        let mut table: toml::Table = text::parse_toml(bytes)?;
+        table.remove("version");
+        table.try_into().map_err(|error: toml::de::Error| Invalid(text::printable(error.message())))
+    };
+    path.exists().then(|| read(&path, parse)).transpose()
+}
+
+pub fn create(folder: &Path, facts: &Facts) -> Result<()> {
+    let header = "# Written by `cairn`. It holds nothing secret.";
+    let text = format!("{header}\nversion = {}\n{}", Versioned::CURRENT, toml::to_string(facts)?);
+    files::create(&folder.join(FILE), text, files::PUBLIC)
+}

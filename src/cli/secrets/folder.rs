@@ -1,0 +1,174 @@
+//! The workspace's `secrets/`, and the three forms that the owner's secrets take there.
+//!
+//! What is in the folder says which form holds, so a copy of it is a whole backup. A change writes the new form
+//! before it removes the old, and an encrypted file or a command appears in one step and comes before plain files.
+
+use std::fs::{self, DirBuilder, File};
+use std::os::unix::fs::DirBuilderExt;
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result, bail, ensure};
+use zeroize::Zeroizing;
+
+use super::{Fetch, Secrets};
+use crate::cli::passphrase::Passphrase;
+use crate::cli::workspace::read;
+use crate::host::files;
+use crate::model::{ClusterSecrets, Invalid, Secret, SigningKey, text};
+
+const FOLDER: &str = "secrets";
+const ENCRYPTED: &str = "secrets.age";
+const COMMAND: &str = "command.toml";
+const OWNER_KEY: &str = "owner.key";
+const MASTER_SECRET: &str = "master.secret";
+const SALT: &str = "measurement.salt";
+const PLAIN: [&str; 3] = [OWNER_KEY, MASTER_SECRET, SALT];
+/// Of a file that was being written during a crash.
+const TEMPORARY_PREFIX: &str = ".tmp";
+
+pub enum Form {
+    Plain,
+    Passphrase(Passphrase),
+    Command(Fetch),
+}
+
+pub struct Folder<'a> {
+    pub workspace: &'a Path,
+}
+
+impl Folder<'_> {
+    pub fn load(&self) -> Result<Secrets> {
+        if self.has(ENCRYPTED) {
+            let passphrase = Passphrase::ask(&self.workspace.display().to_string())?;
+            read(&self.path(ENCRYPTED), |bytes| Secrets::parse(&passphrase.decrypt(bytes)?))
+        } else if self.has(COMMAND) {
+            read(&self.path(COMMAND), text::parse_toml::<Fetch>)?.run(self.workspace)
+        } else {
+            let salt = read(&self.path(SALT), |bytes| text::decode(bytes)?.parse());
+            Ok(Secrets::new(self.owner_key()?, ClusterSecrets { master: self.secret(MASTER_SECRET)?, salt: salt? }))
+        }
+    }
+
+    /// Gives a new workspace its secrets. Those that an earlier run left are kept, and never decrypted.
+    pub fn establish(&self, form: &Form) -> Result<Secrets> {
+        self.make()?;
+        if !self.has(ENCRYPTED) && !self.has(COMMAND) {
+            if !PLAIN.iter().any(|name| self.has(name)) {
+                let secrets =
+                    if let Form::Command(fetch) = form { fetch.run(self.workspace)? } else { Secrets::random() };
+                return self.write(&secrets, form, false).map(|()| secrets);
+            }
+            self.write_plain(&Secrets::random())?;
+        }
+        let secrets = self.load()?;
+        if !matches!(form, Form::Plain) {
+            self.convert(&secrets, form)?;
+        }
+        Ok(secrets)
+    }
+
+    /// Puts `secrets`, which [`Self::load`] gave, in another form. Nothing is removed before that has been read back.
+    pub fn convert(&self, secrets: &Secrets, form: &Form) -> Result<()> {
+        self.check_plain(secrets)?;
+        self.write(secrets, form, true)?;
+        let kept: &[&str] = match form {
+            Form::Plain => &PLAIN,
+            Form::Passphrase(_) => &[ENCRYPTED],
+            Form::Command(_) => &[COMMAND],
+        };
+        for entry in fs::read_dir(self.path(""))? {
+            let name = entry?.file_name().to_string_lossy().into_owned();
+            let is_form = PLAIN.contains(&name.as_str()) || name == ENCRYPTED || name == COMMAND;
+            if (is_form && !kept.contains(&name.as_str())) || name.starts_with(TEMPORARY_PREFIX) {
+                let path = self.path(&name);
+                fs::remove_file(&path).with_context(|| format!("cannot remove {}", path.display()))?;
+            }
+        }
+        Ok(File::open(self.path(""))?.sync_all()?)
+    }
+
+    /// A lesser key in a plain file of its own.
+    pub fn secret_or_new(&self, name: &str) -> Result<Secret> {
+        self.make()?;
+        self.keep_hex(name, Secret::random().expose())?;
+        self.secret(name)
+    }
+
+    fn write(&self, secrets: &Secrets, form: &Form, verify: bool) -> Result<()> {
+        match form {
+            Form::Plain => self.write_plain(secrets).and_then(|()| self.check_plain(secrets)),
+            Form::Passphrase(passphrase) => {
+                let document = secrets.to_json()?;
+                let file = passphrase.encrypt(&document)?;
+                ensure!(!verify || passphrase.decrypt(&file)? == document, "the encrypted secrets do not read back");
+                files::write(&self.path(ENCRYPTED), file, files::SECRET)
+            }
+            Form::Command(fetch) => {
+                if verify && fetch.run(self.workspace)?.facts() != secrets.facts() {
+                    let advice = "first store the output of `cairn secrets export` where it reads";
+                    bail!(Invalid(format!("the command prints other secrets than this workspace's; {advice}")));
+                }
+                files::write(&self.path(COMMAND), toml::to_string(fetch)?, files::SECRET)
+            }
+        }
+    }
+
+    /// Writes those of the plain files that are missing.
+    fn write_plain(&self, secrets: &Secrets) -> Result<()> {
+        let key = pem::Pem::new("PRIVATE KEY", secrets.owner_private_key.to_pkcs8().as_slice());
+        let unix = pem::EncodeConfig::new().set_line_ending(pem::LineEnding::LF);
+        self.keep(OWNER_KEY, &Zeroizing::new(pem::encode_config(&key, unix)))?;
+        self.keep_hex(MASTER_SECRET, secrets.master_secret.expose())?;
+        self.keep_hex(SALT, &secrets.measurement_salt.0)
+    }
+
+    /// A plain file that holds something else may be the only copy of it.
+    fn check_plain(&self, secrets: &Secrets) -> Result<()> {
+        for name in PLAIN.into_iter().filter(|name| self.has(name)) {
+            let same = match name {
+                OWNER_KEY => self.owner_key()?.public() == secrets.owner_private_key.public(),
+                MASTER_SECRET => self.secret(name)?.expose() == secrets.master_secret.expose(),
+                _ => *self.secret(name)?.expose() == secrets.measurement_salt.0,
+            };
+            if !same {
+                bail!(Invalid(format!("{} holds another secret; move it away first", self.path(name).display())));
+            }
+        }
+        Ok(())
+    }
+
+    fn owner_key(&self) -> Result<SigningKey> {
+        read(&self.path(OWNER_KEY), |bytes| {
+            let block = pem::parse(Zeroizing::new(text::decode(bytes)?).as_str());
+            SigningKey::from_pkcs8(&Zeroizing::new(block.map(pem::Pem::into_contents).unwrap_or_default()))
+        })
+    }
+
+    fn secret(&self, name: &str) -> Result<Secret> {
+        read(&self.path(name), |bytes| Zeroizing::new(text::decode(bytes)?).parse())
+    }
+
+    fn keep_hex(&self, name: &str, bytes: &[u8]) -> Result<()> {
+        self.keep(name, &Zeroizing::new([Zeroizing::new(hex::encode(bytes)).as_str(), "\n"].concat()))
+    }
+
+    /// Writes a secret, but never over another.
+    fn keep(&self, name: &str, content: &str) -> Result<()> {
+        if self.has(name) { Ok(()) } else { files::create(&self.path(name), content, files::SECRET) }
+    }
+
+    fn make(&self) -> Result<()> {
+        let folder = self.workspace.join(FOLDER);
+        let made = DirBuilder::new().recursive(true).mode(0o700).create(&folder);
+        made.with_context(|| format!("cannot make {}", folder.display()))
+    }
+
+    /// A link to a disk that is not mounted is not an absent secret.
+    fn has(&self, name: &str) -> bool {
+        self.path(name).symlink_metadata().is_ok()
+    }
+
+    fn path(&self, name: &str) -> PathBuf {
+        self.workspace.join(FOLDER).join(name)
+    }
+}

@@ -1,0 +1,35 @@
+//! The writes to Secrets that a rotation takes. The agent asks for no Secret's data.
+
+use anyhow::{Context, Result};
+use k8s_openapi::api::core::v1::Secret;
+use kube::api::{Api, DeleteParams, ObjectMeta, Patch, PatchParams, PostParams};
+use kube::{Client, ResourceExt};
+use serde_json::json;
+
+use crate::kube::nodes::found;
+use crate::model::NodeId;
+
+/// Where API servers keep Secrets in etcd, by namespace and name.
+pub const PREFIX: &str = "/registry/secrets/";
+const PROBE_NAMESPACE: &str = "kube-system";
+
+/// Writes an empty Secret and deletes it again. Returns the key and the revision at which etcd still has it.
+pub async fn probe(client: &Client, node: NodeId) -> Result<(String, i64)> {
+    let (secrets, name) = (Api::<Secret>::namespaced(client.clone(), PROBE_NAMESPACE), format!("cairn-probe-{node}"));
+    // A probe that was cut short leaves one behind.
+    found(secrets.delete(&name, &DeleteParams::default()).await)?;
+    let empty =
+        Secret { metadata: ObjectMeta { name: Some(name.clone()), ..Default::default() }, ..Default::default() };
+    let created = secrets.create(&PostParams::default(), &empty).await?;
+    found(secrets.delete(&name, &DeleteParams::default()).await)?;
+    let revision = created.resource_version().context("the API server gave no version")?.parse()?;
+    Ok((format!("{PREFIX}{PROBE_NAMESPACE}/{name}"), revision))
+}
+
+/// Changes nothing, which an API server takes as the occasion to store a Secret under its current key.
+pub async fn rewrite(client: &Client, namespace_and_name: &str) -> Result<()> {
+    let (namespace, name) = namespace_and_name.split_once('/').context("it is in no namespace")?;
+    let secrets = Api::<Secret>::namespaced(client.clone(), namespace);
+    found(secrets.patch_metadata(name, &PatchParams::default(), &Patch::Merge(json!({}))).await)?;
+    Ok(())
+}

@@ -1,0 +1,34 @@
+//! Data keys.
+
+use cairn::channel::api::{self, keys_client::KeysClient};
+use cairn::model::KeyScope;
+use serde_json::json;
+use tonic::Code;
+
+use super::Cluster;
+use crate::support::cluster::{Node, assert_code};
+
+pub fn each_caller_gets_its_own_data_keys(Cluster { lab, first, worker, .. }: &Cluster) {
+    let derived = |scope, length: u32| {
+        hex::encode(
+            lab.owner().secrets.data_key(scope, &"volume".parse().unwrap(), length.try_into().unwrap()).unwrap(),
+        )
+    };
+    let get = |server: &Node, caller: &Node, id: &str, length| {
+        let mut client = KeysClient::new(lab.dial(server, &caller.credentials()));
+        lab.run(client.get_data_key(api::GetDataKeyRequest { id: id.into(), length }))
+    };
+    for node in [first, worker] {
+        let reply = get(first, node, "volume", 48).unwrap().into_inner();
+        assert_eq!(hex::encode(&reply.key), derived(KeyScope::Node(node.id()), 48));
+        assert_eq!(format!("{reply:?}"), "GetDataKeyResponse");
+    }
+    let expected = json!({ "id": "volume", "length": 32, "key": derived(KeyScope::Owner, 32) });
+    assert_eq!(lab.cairn("key get volume").json(), expected);
+    assert_eq!(lab.start_plain("key get volume --length 64").finish().text().trim(), derived(KeyScope::Owner, 64));
+
+    assert_code(get(first, worker, "volume", u32::MAX), Code::InvalidArgument, "16 to 1024 bytes");
+    assert_code(get(first, worker, &"a".repeat(257), 32), Code::InvalidArgument, "1 to 256 bytes");
+    assert_code(get(worker, first, "volume", 32), Code::FailedPrecondition, "not a control plane");
+    lab.cairn("key get volume --length 8").assert_failed(2, "16 to 1024 bytes");
+}

@@ -1,0 +1,3 @@
+//! Stored formats. The samples in `tests/samples` are never changed: every later release must open them.
+
+mod workspace;
