@@ -1,6 +1,7 @@
 //! Reaching a control plane when the registry cannot say where they are.
 
 use std::collections::BTreeSet;
+use std::error::Error;
 use std::time::Duration;
 
 use anyhow::Result;
@@ -21,6 +22,11 @@ const HEAD_START: Duration = Duration::from_secs(2);
 #[error("{}", api::explain(.0))]
 pub struct Denied(pub Status);
 
+/// Marks an [`Unreachable`] that is a control plane's own word.
+#[derive(Debug, thiserror::Error)]
+#[error("the control plane answers")]
+struct Deferred;
+
 impl Agent {
     /// Notes where control planes are said to be, the newest first. Nothing there is trusted before it is checked.
     pub fn hint(&self, endpoints: impl IntoIterator<Item = Endpoint>) {
@@ -38,14 +44,14 @@ impl Agent {
     }
 }
 
-/// The first success. Otherwise the failure that says most: a denial, a refusal, and last a silence.
+/// The first success. Otherwise the failure that says most: a denial, a refusal, a reason to wait, and last a silence.
 pub async fn first_answer<T, F>(endpoints: Vec<Endpoint>, ask: impl Fn(Endpoint) -> F) -> Result<T>
 where
     F: Future<Output = Result<T>>,
 {
     let (mut waiting, mut asked) = (endpoints.into_iter(), FuturesUnordered::new());
     let mut worst = anyhow::Error::from(Unreachable("no control plane is known".into()));
-    let weight = |error: &anyhow::Error| (error.is::<Denied>(), error.downcast_ref::<Unreachable>().is_none());
+    let weight = |error: &anyhow::Error| (error.is::<Denied>(), !error.is::<Unreachable>(), error.is::<Deferred>());
     loop {
         asked.extend(waiting.next().map(&ask));
         match timeout(HEAD_START, asked.next()).await {
@@ -62,6 +68,9 @@ pub async fn reply<T>(limit: Duration, call: impl Future<Output = Result<Respons
     tokio::select! {
         outcome = call => match outcome {
             Ok(response) => Ok(response.into_inner()),
+            Err(status) if status.code() == Code::Unavailable && status.source().is_none() => {
+                Err(anyhow::Error::from(Unreachable(api::explain(&status))).context(Deferred))
+            }
             Err(status) if api::is_transient(&status) || status.code() == Code::Internal => {
                 Err(Unreachable(api::explain(&status)).into())
             }

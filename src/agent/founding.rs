@@ -2,17 +2,18 @@
 
 use std::sync::Arc;
 
-use anyhow::{Context, Result};
+use anyhow::{Result, bail};
 
 use super::ticket::{Issuer, Ticket};
 use super::{Agent, blocking};
+use crate::channel::api;
 use crate::evidence::Refusal;
 use crate::kube::kubelet;
 use crate::model::{Invalid, Node, NodeStatus, Phase, Record, Role};
 use crate::registry::now;
 
 /// Changes nothing. An [`Invalid`] says what is wrong with the request.
-pub async fn first_ticket(agent: &Arc<Agent>, issuer: &Issuer) -> Result<Ticket> {
+pub async fn first_ticket(agent: &Arc<Agent>, issuer: &Issuer, restore: Option<&api::RestorePlan>) -> Result<Ticket> {
     let underlay = agent.underlay()?;
     issuer.spec.kubernetes.check_against(&agent.image.kubernetes)?;
     issuer.spec.ranges.check_underlay(underlay.address)?;
@@ -27,11 +28,19 @@ pub async fn first_ticket(agent: &Arc<Agent>, issuer: &Issuer) -> Result<Ticket>
     })?;
     verdict.image().check_role(Role::ControlPlane).map_err(|Refusal(cause)| Invalid(cause))?;
 
+    let (name, slot) = (agent.name()?, restore.map_or(0, |plan| plan.slot));
+    if restore.is_some_and(|plan| plan.taken_names.iter().any(|taken| taken == name.as_str())) {
+        bail!(Invalid(format!("the backup has a worker or a VPN peer named {name}; give this node another name")));
+    }
     let record = Record {
         id: agent.keys.id(),
-        name: agent.name()?,
+        name,
         wireguard: verdict.keys().wireguard,
-        addresses: issuer.spec.ranges.addresses(0).context("the ranges hold no node")?,
+        addresses: issuer
+            .spec
+            .ranges
+            .addresses(slot)
+            .ok_or_else(|| Invalid(format!("the ranges have no slot {slot}")))?,
         phase: Phase::Joining { deadline: now().saturating_add_unsigned(agent.environment.timing.join.as_secs()) },
         healthy: false,
         node: Some(Node {
@@ -46,6 +55,7 @@ pub async fn first_ticket(agent: &Arc<Agent>, issuer: &Issuer) -> Result<Ticket>
     };
     let kubelet_key = kubelet::parse_public_key(&agent.keys.kubelet.public()?)?;
     let (key, lifetime) = (verdict.keys().identity, agent.environment.timing.certificate);
-    let message = issuer.issue(&record, &key, &kubelet_key, vec![(&record).into()], lifetime)?;
+    let mut message = issuer.issue(&record, &key, &kubelet_key, vec![(&record).into()], lifetime)?;
+    message.backup = restore.map(|plan| plan.backup.clone()).unwrap_or_default();
     Ticket::check(message, agent.config.owner_key, &agent.keys)
 }

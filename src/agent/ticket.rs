@@ -8,12 +8,14 @@ use rcgen::SubjectPublicKeyInfo;
 use zeroize::Zeroizing;
 
 use super::saved::Keys;
-use crate::channel::api::{self, field, missing, required};
+use crate::channel::api::{self, field, missing, optional, required};
 use crate::channel::{Chain, ClusterCa, Credentials, Deed, Principal};
 use crate::evidence::Policy;
 use crate::kube::kubelet;
-use crate::kube::pki::Pki;
-use crate::model::{ClusterSecrets, ClusterSpec, Identity, Invalid, PublicKey, Record, Role, Salt, Secret};
+use crate::kube::pki::{Pki, Subject};
+use crate::model::{ClusterSecrets, ClusterSpec, Digest, Identity, Invalid, PublicKey, Record, Role, Salt, Secret};
+use crate::registry::Timing;
+use crate::registry::etcd::Etcd;
 
 pub struct Ticket {
     pub record: Record,
@@ -27,6 +29,8 @@ pub struct Ticket {
     pub kubernetes: api::KubernetesJoin,
     /// Only a control plane has it.
     pub issuer: Option<Arc<Issuer>>,
+    /// What a restored cluster's first node fills etcd from.
+    pub backup: Option<Digest>,
     /// As it came, to be saved.
     pub message: api::Ticket,
 }
@@ -70,7 +74,8 @@ impl Ticket {
         };
         let peers = api::NodeRecord::check_all(parts.peers)?;
         let kubernetes = parts.kubernetes.ok_or_else(|| missing("kubernetes"))?;
-        Ok(Self { record, role, credentials, disk_key, deed, spec, peers, kubernetes, issuer, message })
+        let backup = optional("backup", &parts.backup)?;
+        Ok(Self { record, role, credentials, disk_key, deed, spec, peers, kubernetes, issuer, backup, message })
     }
 
     pub fn renewed(&self, renewal: api::Renewal, keys: &Keys) -> Result<Self> {
@@ -110,6 +115,15 @@ impl Issuer {
         Ok(Self { secrets, policy: Arc::new(policy), pki, spec, ca })
     }
 
+    pub fn generation(&self) -> u32 {
+        self.ca.generation()
+    }
+
+    pub fn etcd(&self, timing: Timing) -> Result<Etcd> {
+        let own = self.pki.etcd.issue(&Subject::agent("cairn"))?;
+        Ok(Etcd::new(self.pki.etcd.certificate(), &own.certificate, &own.key, timing.etcd))
+    }
+
     /// The record alone decides what the ticket holds.
     pub fn issue(
         &self,
@@ -130,6 +144,7 @@ impl Issuer {
             secrets: trusted
                 .then(|| api::ClusterSecrets::new(&self.secrets, self.ca.certificate().to_vec(), &self.policy)),
             pki: trusted.then(|| (&self.pki).into()),
+            backup: String::new(),
             certificates,
             peers,
             kubernetes,

@@ -1,4 +1,4 @@
-//! What `cairn init` and `cairn node add` share: attest a node, follow it to membership, and explain a failure.
+//! What `cairn init`, `restore` and `node add` share: attest a node, follow it to membership, and explain a failure.
 
 use std::collections::BTreeMap;
 use std::path::PathBuf;
@@ -55,6 +55,7 @@ pub struct Enrolled {
     pub cluster_id: ClusterId,
     pub owner_id: OwnerId,
     pub assurance: Assurance,
+    pub machine: MachineId,
     image: String,
     pcrs: BTreeMap<&'static str, BTreeMap<u8, Digest>>,
 }
@@ -172,6 +173,7 @@ impl Enrolment<'_> {
             cluster_id: identity.cluster,
             owner_id: identity.owner,
             assurance: verdict.assurance(),
+            machine: verdict.machine(),
             image: verdict.image().name.clone(),
             pcrs: [("sha256", verdict.pcrs().clone())].into(),
         })

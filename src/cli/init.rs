@@ -2,6 +2,7 @@
 
 use std::cell::RefCell;
 use std::error::Error;
+use std::path::PathBuf;
 
 use anyhow::{Result, ensure};
 use futures::StreamExt;
@@ -12,12 +13,12 @@ use zeroize::Zeroizing;
 use super::Context;
 use super::cluster::error_of;
 use super::enrol::{Enrolled, Enrolment, Target};
-use super::workspace::{Founding, NODES_FILE, Workspace};
+use super::workspace::{Founding, NODES_FILE, Owner, Workspace};
+use crate::channel::ClusterCa;
 use crate::channel::api::{self, init_event::Event};
-use crate::channel::certify_cluster_ca;
-use crate::evidence::Verdict;
+use crate::evidence::{Policy, Verdict};
 use crate::host::files;
-use crate::model::{Endpoint, Role};
+use crate::model::{ClusterSpec, Endpoint, Role};
 
 #[derive(Serialize)]
 struct Initialised {
@@ -26,31 +27,18 @@ struct Initialised {
     kubeconfig: String,
 }
 
+/// Filled by the last event of an Init.
+#[derive(Default)]
+pub struct Kubeconfig(RefCell<Zeroizing<String>>);
+
 pub async fn run(target: Target, context: &Context) -> Result<()> {
     let workspace = Workspace::open(context)?;
     let (owner, policy) = (workspace.owner()?, workspace.policy()?);
     let spec = workspace.cluster()?.into_spec(&target.endpoint.host);
-    let secrets = &owner.secrets;
-    let request = api::InitRequest {
-        spec: Some((&spec).into()),
-        secrets: Some(api::ClusterSecrets::new(
-            secrets,
-            certify_cluster_ca(&owner.key, secrets.cluster_id(), &secrets.ca_key().public())?,
-            &policy,
-        )),
-    };
+    let request = request(&owner, &policy, &spec, owner.credentials.generation())?;
 
-    let kubeconfig = RefCell::new(Zeroizing::new(String::new()));
-    let as_progress = |event: Result<api::InitEvent, Status>| {
-        Ok(match event?.event {
-            Some(Event::Progress(progress)) => api::Progress { member: false, ..progress },
-            Some(Event::Result(result)) => {
-                kubeconfig.replace(result.kubeconfig.into());
-                api::Progress { name: result.name, member: true, ..Default::default() }
-            }
-            None => api::Progress::default(),
-        })
-    };
+    let kubeconfig = Kubeconfig::default();
+    let as_progress = |event| kubeconfig.take_from(event);
     let enrolment = Enrolment {
         target: &target,
         role: Role::ControlPlane,
@@ -70,8 +58,7 @@ pub async fn run(target: Target, context: &Context) -> Result<()> {
     };
     let node = enrolment.run(start).await?;
 
-    let path = workspace.path("kubeconfig");
-    files::write(&path, kubeconfig.take(), files::SECRET)?;
+    let path = kubeconfig.write(&workspace)?;
     let text = format!(
         "{} is the first control plane of {}, with assurance {}.\ncluster ID  {}\nowner ID    {}\nkubeconfig  {}",
         node.name,
@@ -84,11 +71,40 @@ pub async fn run(target: Target, context: &Context) -> Result<()> {
     context.output.result(&Initialised { node, kubeconfig: path.to_string_lossy().into_owned() }, text)
 }
 
+pub fn request(owner: &Owner, policy: &Policy, spec: &ClusterSpec, generation: u32) -> Result<api::InitRequest> {
+    let ca = ClusterCa::certify(&owner.key, &owner.secrets, generation)?;
+    let secrets = api::ClusterSecrets::new(&owner.secrets, ca.certificate().to_vec(), policy);
+    Ok(api::InitRequest { spec: Some(spec.into()), secrets: Some(secrets), restore: None })
+}
+
+impl Kubeconfig {
+    /// Returns the rest of the event.
+    pub fn take_from(&self, event: Result<api::InitEvent, Status>) -> Result<api::Progress, Status> {
+        Ok(match event?.event {
+            Some(Event::Progress(progress)) => api::Progress { member: false, ..progress },
+            Some(Event::Result(result)) => {
+                self.0.replace(result.kubeconfig.into());
+                api::Progress { name: result.name, member: true, ..Default::default() }
+            }
+            None => api::Progress::default(),
+        })
+    }
+
+    pub fn write(&self, workspace: &Workspace) -> Result<PathBuf> {
+        let path = workspace.path("kubeconfig");
+        files::write(&path, self.0.take(), files::SECRET).map(|()| path)
+    }
+}
+
 /// Notes which node is to found the cluster, and returns the earlier note.
 ///
 /// Two nodes with one cluster ID would be two registries that honour each other's certificates.
 fn reserve(workspace: &Workspace, verdict: &Verdict, endpoint: &Endpoint) -> Result<Option<Founding>> {
     let (known, earlier) = (workspace.contacts()?, workspace.founding()?);
+    ensure!(
+        earlier.as_ref().is_none_or(|begun| begun.backup.is_none()),
+        "this workspace has begun a restore; run `cairn restore` again to finish it"
+    );
     if known.iter().any(|contact| contact.id == verdict.node_id()) {
         return Ok(earlier);
     }
@@ -98,13 +114,13 @@ fn reserve(workspace: &Workspace, verdict: &Verdict, endpoint: &Endpoint) -> Res
          or make another cluster with `cairn new`"
     );
     // By its TPM, since the network decides who answers at an endpoint. Pristine again, it has lost the earlier Init.
-    if let Some(Founding { machine, endpoint }) = &earlier {
+    if let Some(Founding { machine, endpoint, .. }) = &earlier {
         ensure!(
             *machine == verdict.machine(),
             "this workspace has begun a cluster at {endpoint}, on another machine than this; resume it there, \
              or destroy that machine and delete [founding] from {NODES_FILE}"
         );
     }
-    workspace.set_founding(Some(Founding { machine: verdict.machine(), endpoint: endpoint.clone() }))?;
+    workspace.set_founding(Some(Founding { machine: verdict.machine(), endpoint: endpoint.clone(), backup: None }))?;
     Ok(earlier)
 }

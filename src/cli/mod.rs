@@ -1,5 +1,7 @@
 //! The owner's command line.
 
+pub mod archive;
+mod backup;
 mod cluster;
 mod config;
 mod direct;
@@ -18,6 +20,7 @@ mod output;
 mod passphrase;
 mod power;
 mod recover;
+mod restore;
 mod secrets;
 mod status;
 mod verify;
@@ -60,6 +63,10 @@ enum Command {
     Node(node::Command),
     /// Unlock control planes that wait for their disk keys
     Recover(recover::Arguments),
+    /// Write an encrypted copy of etcd and the PKI
+    Backup(backup::Arguments),
+    /// Build the cluster again from a backup, on a pristine node. Run it again to resume
+    Restore(restore::Arguments),
     /// Show the nodes, the leader and etcd
     Status,
     /// Attest one node or every member against a policy. It needs no secret
@@ -115,6 +122,8 @@ fn run(command: Command, context: &Context) -> Result<()> {
         Command::Init(target) => block_on(init::run(target, context)),
         Command::Node(command) => block_on(node::run(command, context)),
         Command::Recover(arguments) => block_on(recover::run(arguments, context)),
+        Command::Backup(arguments) => block_on(backup::run(arguments, context)),
+        Command::Restore(arguments) => block_on(restore::run(arguments, context)),
         Command::Status => block_on(status::run(context)),
         Command::Verify(arguments) => block_on(verify::run(arguments, context)),
         Command::Logs(arguments) => block_on(logs::run(arguments, context)),

@@ -36,7 +36,7 @@ pub enum Command {
     },
     /// List the nodes, and the machines that are waiting or were refused
     List,
-    /// Let waiting machines in as workers
+    /// Let waiting machines in as workers, and restored workers back in
     Approve {
         /// Names or IDs from `cairn node list`
         #[arg(required_unless_present = "all", conflicts_with = "all")]
@@ -139,27 +139,30 @@ async fn add(cluster: &Cluster, target: &Target, role: Role, context: &Context) 
 /// With no names, it approves all that wait.
 async fn approve(cluster: &Cluster, nodes: &[String], context: &Context) -> Result<()> {
     let overview = cluster.overview().await?;
-    let attested = || overview.report.attempts.iter().filter(|attempt| !attempt.node_id.is_empty());
-    let mut chosen: Vec<_> = attested().filter(|attempt| nodes.is_empty() && attempt.refusal.is_empty()).collect();
+    let attested = overview.report.attempts.iter().filter(|attempt| !attempt.node_id.is_empty());
+    let attested = attested.map(|attempt| (attempt.node_id.clone(), attempt.name.as_str(), attempt.refusal.is_empty()));
+    let restored = overview.records.iter().filter(|record| record.phase == Phase::Restored);
+    let known: Vec<_> =
+        restored.map(|record| (record.id.to_string(), record.name.as_str(), true)).chain(attested).collect();
+    let mut chosen: Vec<_> = known.iter().filter(|(_, _, waits)| nodes.is_empty() && *waits).collect();
     for node in nodes {
-        let mut matches: Vec<_> = attested().filter(|attempt| attempt.node_id.eq_ignore_ascii_case(node)).collect();
+        let mut matches: Vec<_> = known.iter().filter(|(id, ..)| id.eq_ignore_ascii_case(node)).collect();
         if matches.is_empty() {
-            matches = attested().filter(|attempt| attempt.name.eq_ignore_ascii_case(node)).collect();
+            matches = known.iter().filter(|(_, name, _)| name.eq_ignore_ascii_case(node)).collect();
         }
         match matches[..] {
-            [attempt] => chosen.push(attempt),
+            [machine] => chosen.push(machine),
             [] if overview.find(node).is_ok() => context.output.note(format_args!("{node} is in the cluster already")),
             [] => bail!(Invalid(format!("no machine {node:.80?} is waiting; see `cairn node list`"))),
             _ => bail!(Invalid(format!("several machines ask for the name {node}; approve one by its ID"))),
         }
     }
-    let request = api::ApproveNodesRequest { node_ids: chosen.iter().map(|attempt| attempt.node_id.clone()).collect() };
+    let request = api::ApproveNodesRequest { node_ids: chosen.iter().map(|(id, ..)| id.clone()).collect() };
     if !chosen.is_empty() {
         cluster.call(CALL_LIMIT, async |mut client| client.approve_nodes(request.clone()).await).await?;
     }
-    let approved: Vec<_> =
-        chosen.iter().map(|attempt| json!({ "name": attempt.name, "id": attempt.node_id })).collect();
-    let names = chosen.iter().map(|attempt| attempt.name.as_str()).collect::<Vec<_>>().join(", ");
+    let approved: Vec<_> = chosen.iter().map(|(id, name, _)| json!({ "name": name, "id": id })).collect();
+    let names = chosen.iter().map(|(_, name, _)| *name).collect::<Vec<_>>().join(", ");
     let text = if chosen.is_empty() { "No machine needed approval.".into() } else { format!("Approved {names}.") };
     context.output.result(&json!({ "approved": approved }), text)
 }

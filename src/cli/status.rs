@@ -29,7 +29,8 @@ pub async fn run(context: &Context) -> Result<()> {
     let members = report.etcd.iter().map(|api::EtcdMember { name, mesh_address, learner, reachable }| {
         json!({ "name": name, "mesh_address": mesh_address, "learner": learner, "reachable": reachable })
     });
-    let waiting = report.attempts.iter().filter(|attempt| attempt.refusal.is_empty() && !attempt.approved).count();
+    let waiting = report.attempts.iter().filter(|attempt| attempt.refusal.is_empty() && !attempt.approved).count()
+        + overview.records.iter().filter(|record| record.phase == Phase::Restored).count();
 
     let mut text = format!(
         "cluster  {cluster_id}\nleader   {}\netcd     {}, {reachable} of {total} members answer\n\n{}",
@@ -72,6 +73,7 @@ fn nodes(overview: &Overview) -> Vec<Value> {
                 Phase::Joining { .. } => "joining",
                 Phase::Member => "member",
                 Phase::Leaving => "leaving",
+                Phase::Restored => "restored",
             },
             "healthy": node.map(|_| record.healthy),
             "ready": ready.contains(record.name.as_str()),

@@ -15,7 +15,8 @@ use crate::channel::Credentials;
 use crate::evidence::Policy;
 use crate::host::files;
 use crate::model::{
-    ClusterFile, ClusterSecrets, Endpoint, Invalid, MachineId, NodeId, NodeName, Role, Secret, SigningKey, ports, text,
+    ClusterFile, ClusterSecrets, Digest, Endpoint, Invalid, MachineId, NodeId, NodeName, Role, Secret, SigningKey,
+    ports, text,
 };
 
 pub const CLUSTER_FILE: &str = "cluster.toml";
@@ -56,11 +57,15 @@ pub struct Contact {
 pub struct Founding {
     pub machine: MachineId,
     pub endpoint: Endpoint,
+    /// If that Init began a restore.
+    pub backup: Option<Digest>,
 }
 
 #[derive(Default, Serialize, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 struct Contacts {
+    /// Each restore raises it. Nodes of a lower one are refused.
+    generation: Option<u32>,
     /// Neither `cairn recover` nor a restore brings these back.
     #[serde(skip_serializing_if = "Vec::is_empty")]
     removed: Vec<NodeId>,
@@ -109,7 +114,8 @@ impl Workspace {
     pub fn owner(&self) -> Result<Owner> {
         let unlocked = self.unlock()?;
         let (key, secrets) = (unlocked.owner_private_key.clone(), unlocked.cluster());
-        Ok(Owner { credentials: Credentials::for_owner(&key, secrets.cluster_id())?, key, secrets })
+        let credentials = Credentials::for_owner_since(&key, secrets.cluster_id(), self.generation()?)?;
+        Ok(Owner { credentials, key, secrets })
     }
 
     /// What is public about the secrets. It needs them only where there is no `workspace.toml`.
@@ -150,9 +156,19 @@ impl Workspace {
         self.change_contacts(|contacts| contacts.founding = founding)
     }
 
+    pub fn generation(&self) -> Result<u32> {
+        Ok(self.read_contacts()?.generation.unwrap_or(0))
+    }
+
+    /// Together with the machine that is to have it.
+    pub fn set_generation(&self, generation: u32, founding: Option<Founding>) -> Result<()> {
+        let generation = Some(generation).filter(|generation| *generation > 0);
+        self.change_contacts(|contacts| (contacts.generation, contacts.founding) = (generation, founding))
+    }
+
     pub fn remember(&self, contact: Contact) -> Result<()> {
         self.change_contacts(|Contacts { nodes, founding, .. }| {
-            *founding = None;
+            founding.take_if(|_| contact.role == Role::ControlPlane);
             nodes.retain(|known| known.name != contact.name && known.endpoint != contact.endpoint);
             nodes.push(contact);
         })

@@ -13,6 +13,7 @@ pub mod kubelet;
 pub mod nodes;
 mod paths;
 pub mod pki;
+pub mod stored;
 
 use serde_json::{Value, json};
 

@@ -151,6 +151,15 @@ impl ClusterSecrets {
         self.derive("disk", Self::EPOCH, &node.0)
     }
 
+    /// The X25519 key that backups are encrypted to.
+    pub fn backup_key(&self) -> Secret {
+        self.derive("backup", Self::EPOCH, &[])
+    }
+
+    pub fn backup_tag_key(&self) -> Secret {
+        self.derive("backup tag", Self::EPOCH, &[])
+    }
+
     /// A purpose holds no NUL, and is used with only one of the two forms. `context` must be read in only one way.
     #[expect(clippy::expect_used, reason = "HKDF refuses only outputs of more than 255 blocks")]
     pub(super) fn derive(&self, purpose: &str, epoch: u32, context: &[u8]) -> Secret {

@@ -29,6 +29,8 @@ pub enum Phase {
     Member,
     /// Final: its credentials no longer work, and the leader is clearing it away.
     Leaving,
+    /// A worker from a backup. It keeps its name and addresses, and its credentials work once the owner approves it.
+    Restored,
 }
 
 /// All but the status and the boot is fixed for life.
@@ -78,7 +80,17 @@ impl Record {
 
     /// Whether its credentials work.
     pub fn is_live(&self) -> bool {
-        self.phase != Phase::Leaving
+        matches!(self.phase, Phase::Joining { .. } | Phase::Member)
+    }
+
+    /// Whether it has finished its join, and has not been removed.
+    pub fn is_settled(&self) -> bool {
+        matches!(self.phase, Phase::Member | Phase::Restored)
+    }
+
+    /// Whether a restore keeps it, unless the owner has removed it since the backup.
+    pub fn outlives_restore(&self) -> bool {
+        self.is_settled() && !self.is_control_plane()
     }
 }
 

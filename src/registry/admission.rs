@@ -98,7 +98,7 @@ impl Application {
         }
         let on_machine = |record: &Record| record.node.as_ref().is_some_and(|node| node.machine == self.node.machine);
         let earlier = view.records.values().find(|record| on_machine(record));
-        if let Some(member) = earlier.filter(|record| record.phase == Phase::Member) {
+        if let Some(member) = earlier.filter(|record| record.is_settled()) {
             let name = &member.name;
             let message = format!("this machine is already the node {name}; run `cairn node remove {name}` first");
             return Err(Status::already_exists(message));
@@ -125,8 +125,11 @@ impl Application {
     }
 }
 
-/// Approves waiting nodes. One that is in already is no error.
+/// Approves waiting and restored nodes. One that is in already is no error.
 pub fn approve(ids: &[NodeId], view: &View, writes: &mut Writes) -> Result<(), Status> {
+    for record in ids.iter().filter_map(|id| view.restored(*id)) {
+        writes.put(&Record { phase: Phase::Member, ..Record::clone(&record) });
+    }
     for &id in ids.iter().filter(|id| !view.records.contains_key(id)) {
         match view.attempts.iter().find(|(_, attempt)| is_from(attempt, id)) {
             None => return Err(Status::not_found(format!("node {id} is not waiting; see `cairn node list`"))),

@@ -47,6 +47,15 @@ pub fn unknown(id: NodeId) -> Status {
     Status::not_found(format!("node {id} is not in the registry: it was removed, or its join expired"))
 }
 
+/// Why a node that is not live gets nothing. A restored worker must not take itself for removed.
+pub fn not_live(id: NodeId, view: &View) -> Status {
+    // It may have been approved since it was looked up.
+    match view.restored(id).or_else(|| view.live(id)) {
+        Some(_) => Status::unavailable("the cluster was restored, and this node is waiting for `cairn node approve`"),
+        None => unknown(id),
+    }
+}
+
 /// Refuses to leave the cluster without a control plane.
 pub fn check_removable(record: &Record, view: &View) -> Result<(), Status> {
     if record.is_control_plane()
@@ -62,7 +71,7 @@ pub fn check_removable(record: &Record, view: &View) -> Result<(), Status> {
 
 /// Ends a node's credentials. The leader does the rest.
 pub fn dismiss(id: NodeId, view: &View, writes: &mut Writes) -> Result<(), Status> {
-    if let Some(record) = view.live(id) {
+    if let Some(record) = view.live(id).or_else(|| view.restored(id)) {
         check_removable(&record, view)?;
         writes.put(&Record { phase: Phase::Leaving, ..Record::clone(&record) });
     }

@@ -3,12 +3,15 @@
 //! Errors are gRPC statuses, since nearly all of them end at a caller who acts on the code.
 
 pub mod admission;
+pub mod backup;
 mod election;
 pub mod etcd;
+mod etcd_file;
 pub mod etcd_members;
 mod heartbeats;
 pub mod kms;
 pub mod membership;
+pub mod restore;
 mod store;
 mod view;
 pub mod watch;

@@ -65,6 +65,13 @@ impl Writes {
     pub fn delete_attempt(&mut self, source: &str) {
         self.0.insert(format!("{ATTEMPTS}{source}"), None);
     }
+
+    pub(super) fn into_operations(self) -> impl Iterator<Item = TxnOp> {
+        self.0.into_iter().map(|(key, value)| match value {
+            Some(value) => TxnOp::put(key, value, None),
+            None => TxnOp::delete(key, None),
+        })
+    }
 }
 
 #[expect(clippy::expect_used, reason = "records hold no map and no value that JSON lacks")]
@@ -175,13 +182,9 @@ impl Store {
 
     async fn commit(&self, head: i64, term: Option<&Term>, writes: Writes) -> Result<bool, Status> {
         let conditions = [Compare::mod_revision(HEAD, CompareOp::Equal, head)].into_iter().chain(term.map(Term::fence));
-        let operations = writes.0.into_iter().map(|(key, value)| match value {
-            Some(value) => TxnOp::put(key, value, None),
-            None => TxnOp::delete(key, None),
-        });
         let txn = Txn::new()
             .when(conditions.collect::<Vec<_>>())
-            .and_then(operations.chain([TxnOp::put(HEAD, "", None)]).collect::<Vec<_>>());
+            .and_then(writes.into_operations().chain([TxnOp::put(HEAD, "", None)]).collect::<Vec<_>>());
         let response = self.etcd.call(self.client.kv_client().txn(txn)).await?;
         if response.succeeded() {
             self.reach(response.header().map_or(0, |header| header.revision())).await?;

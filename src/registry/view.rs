@@ -6,7 +6,7 @@ use std::sync::Arc;
 use anyhow::{Context, Result};
 
 use super::kms::KmsState;
-use crate::model::{Attempt, NodeId, Record};
+use crate::model::{Attempt, NodeId, Phase, Record};
 
 pub(super) const PREFIX: &str = "/cairn/v1/";
 /// Every write touches this key, so its revision stands for the whole registry.
@@ -88,6 +88,11 @@ impl View {
         self.records.get(&id).filter(|record| record.is_live()).cloned()
     }
 
+    /// A worker that waits for approval after a restore.
+    pub fn restored(&self, id: NodeId) -> Option<Arc<Record>> {
+        self.records.get(&id).filter(|record| record.phase == Phase::Restored).cloned()
+    }
+
     pub(super) fn apply(&mut self, revision: i64, entry: Entry) {
         self.revision = self.revision.max(revision);
         match entry {
@@ -119,7 +124,7 @@ fn set<K: Ord, V>(map: &mut BTreeMap<K, V>, key: K, value: Option<V>) {
 #[cfg(test)]
 pub(super) mod tests {
     use super::*;
-    use crate::model::{Phase, Ranges, WireguardKey};
+    use crate::model::{Ranges, WireguardKey};
 
     pub fn record(slot: u32) -> Record {
         Record {

@@ -17,7 +17,7 @@ use crate::channel::api::{self, registry_client::RegistryClient};
 use crate::channel::{self, Expect};
 use crate::kube::joining_node::{self, Fence};
 use crate::kube::nodes;
-use crate::model::{NodeId, Record};
+use crate::model::{NodeId, Phase, Record};
 use crate::registry::{Term, admission, membership, now};
 
 /// For clearing away one node, however slow Kubernetes is.
@@ -127,7 +127,8 @@ async fn gather(plane: &ControlPlane, other: &Record, channel: Option<Channel>) 
 /// A record goes last, so that its name and addresses are not given again while anything still refers to them.
 async fn finish_removals(plane: &ControlPlane, term: &Term, fence: &Fence) -> Result<()> {
     let store = &plane.store;
-    let leaving: Vec<_> = store.view().records.values().filter(|record| !record.is_live()).cloned().collect();
+    let leaving: Vec<_> =
+        store.view().records.values().filter(|record| record.phase == Phase::Leaving).cloned().collect();
     for record in leaving {
         if record.is_control_plane() && store.is_in_etcd(&record).await? {
             continue;

@@ -3,6 +3,7 @@
 pub mod kms;
 mod leader;
 mod outreach;
+pub mod restore;
 
 use std::convert::Infallible;
 use std::net::{IpAddr, Ipv4Addr};
@@ -22,7 +23,6 @@ use crate::channel::api;
 use crate::host::net::sockets;
 use crate::host::tpm::Measured;
 use crate::kube::kubeadm::{Setup, Stage};
-use crate::kube::pki::Subject;
 use crate::kube::{addons, api_server, authorizer, client, joining_node};
 use crate::model::{Ranges, Record, ports};
 use crate::registry::etcd::Etcd;
@@ -81,8 +81,8 @@ pub async fn bring_up(
     let (status, timing, record) = (&agent.status, agent.environment.timing, setup.record);
     issuer.pki.write(setup.paths)?;
     api_server::write_files(setup.paths, setup.spec)?;
-    let own = issuer.pki.etcd.issue(&Subject::agent("cairn"))?;
-    let etcd = Etcd::new(issuer.pki.etcd.certificate(), &own.certificate, &own.key, timing.etcd);
+    let etcd = issuer.etcd(timing)?;
+    let restored = agent.claimed().is_some_and(|claim| claim.ticket.backup.is_some());
 
     if !setup.founder && setup.etcd_members.is_none() {
         let members = status.wait("waiting for a place in etcd", || initial_cluster(&etcd, member, record)).await;
@@ -91,6 +91,9 @@ pub async fn bring_up(
     }
     member::kubeadm(agent, member, measured, &setup, Stage::Etcd, "making certificates and etcd's manifest").await;
     status.step("starting the kubelet", || agent.machine.start_kubelet(measured, &setup)).await;
+    if restored {
+        restore::await_data(agent, member, &etcd).await?;
+    }
 
     let plane = Arc::new(ControlPlane {
         issuer: issuer.clone(),
@@ -118,18 +121,19 @@ pub async fn bring_up(
     member::kubeadm(agent, member, measured, &setup, Stage::ApiServer, "starting the API server").await;
     status.wait("waiting for the API server", || client::check_ready(&plane.kubernetes)).await;
     tokio::spawn(probe_api_server(plane.clone()));
-    // After a restart the add-ons are left as the owner may have changed them.
+    // After a restart or a restore the add-ons are left as the owner may have changed them.
     let install = setup.founder && !member.stored.folder.is_done(ADDONS)?;
     member::kubeadm(agent, member, measured, &setup, Stage::Controllers, "starting the controllers").await;
     if install {
         let upstream_dns =
             std::fs::read_to_string(agent.saved.resolv_conf()).is_ok_and(|text| text.contains("nameserver"));
-        status
-            .wait("installing kube-proxy and CoreDNS", || addons::apply(&plane.kubernetes, setup.spec, upstream_dns))
-            .await;
+        if !restored {
+            let apply = || addons::apply(&plane.kubernetes, setup.spec, upstream_dns);
+            status.wait("installing kube-proxy and CoreDNS", apply).await;
+        }
         let announce =
             || joining_node::create(&plane.kubernetes, &record.name, agent.image.kubernetes.reference(), None);
-        status.wait("installing kube-proxy and CoreDNS", announce).await;
+        status.wait("announcing the node to Kubernetes", announce).await;
         member.stored.folder.mark_done(ADDONS)?;
     }
     Ok(())

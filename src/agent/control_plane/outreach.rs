@@ -45,7 +45,7 @@ pub async fn find_control_planes(agent: &Agent, member: &Member, ticket: &Ticket
 pub async fn call_absent_nodes(plane: &ControlPlane) -> Result<()> {
     let (absent, request) = {
         let view = plane.store.view();
-        let absent = view.records.values().filter(|record| !record.healthy && record.is_live() && !record.is_joining());
+        let absent = view.records.values().filter(|record| !record.healthy && record.is_settled());
         let addresses = view.control_planes().filter(|record| record.healthy && record.is_live());
         let addresses =
             addresses.filter_map(|record| Some((record.id.to_string(), record.status()?.address.to_string())));

@@ -3,6 +3,7 @@
 mod balancer;
 mod follower;
 mod renewal;
+mod restored;
 mod session;
 mod upkeep;
 
@@ -48,6 +49,8 @@ pub struct Member {
     pub report: watch::Sender<Report>,
     /// Held to run kubeadm, whose runs share their files.
     pub kubeadm_turn: Mutex<()>,
+    /// Held to fill etcd from a backup.
+    pub restore_turn: Mutex<()>,
     credentials: watch::Sender<Credentials>,
     /// When a control plane last took a report.
     heard: watch::Sender<Option<Instant>>,
@@ -83,6 +86,7 @@ impl Member {
 }
 
 pub async fn run(agent: &Arc<Agent>, ticket: &Ticket, measured: &Measured, stored: Stored) -> Result<Infallible> {
+    restored::resume_reboot(agent)?;
     let control_planes = stored.control_planes()?.unwrap_or_else(|| ticket.peers.clone());
     let member = agent.member.get_or_init(|| {
         Arc::new(Member {
@@ -93,6 +97,7 @@ pub async fn run(agent: &Arc<Agent>, ticket: &Ticket, measured: &Measured, store
             refresh: Notify::new(),
             report: watch::Sender::default(),
             kubeadm_turn: Mutex::default(),
+            restore_turn: Mutex::default(),
             credentials: watch::Sender::new(ticket.credentials.clone()),
             heard: watch::Sender::default(),
         })

@@ -71,7 +71,9 @@ impl Renewer<'_> {
         if ticket.issuer.is_none() && (restored || member.is_lost(timing)) {
             member.control_planes.send_replace(fresh.peers.clone());
         }
-        if restored || expiry(&fresh.credentials)? - expiry(&held)? >= timing.certificate / RENEWED_AFTER {
+        if restored {
+            super::restored::follow(agent, member, &fresh, self.adopt(&fresh)).await?;
+        } else if expiry(&fresh.credentials)? - expiry(&held)? >= timing.certificate / RENEWED_AFTER {
             self.adopt(&fresh).await?;
         }
         Ok(())

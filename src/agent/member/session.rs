@@ -17,7 +17,7 @@ use crate::channel::{self, Expect};
 use crate::model::{Digest, NodeStatus, Record, ports};
 
 /// Marks that the registry knows this boot.
-const REPORTED: &str = "report";
+pub const REPORTED: &str = "report";
 
 pub async fn run(agent: Arc<Agent>, member: Arc<Member>, mut follower: Follower) -> Infallible {
     let (mut credentials, mut last_cause) = (member.credentials.subscribe(), String::new());

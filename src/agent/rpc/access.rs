@@ -30,6 +30,8 @@ enum Access {
 const RULES: &[(&str, Access)] = &[
     ("/cairn.v1.Node/Init", Access::Owner),
     ("/cairn.v1.Node/Activate", Access::Owner),
+    ("/cairn.v1.Node/Backup", Access::Owner),
+    ("/cairn.v1.Node/Restore", Access::Owner),
     ("/cairn.v1.Node/Recover", Access::Owner),
     ("/cairn.v1.Node/Announce", Access::Herald),
     ("/cairn.v1.Node/Describe", Access::Owner),

@@ -1,6 +1,7 @@
 //! The gRPC services, behind one gate.
 
 mod access;
+mod backup;
 mod join;
 mod keys;
 mod lifecycle;

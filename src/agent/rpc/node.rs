@@ -8,7 +8,8 @@ use tokio::time::timeout;
 use tokio_util::io::StreamReader;
 use tonic::{Request, Response, Status, Streaming};
 
-use super::{lifecycle, open, status_of};
+use super::{backup, lifecycle, open, status_of};
+use crate::agent::control_plane::restore::WANTS_BACKUP;
 use crate::agent::joining::Invitation;
 use crate::agent::status::{Event, REMOVED, State};
 use crate::agent::ticket::Issuer;
@@ -17,7 +18,7 @@ use crate::channel::api::{self, field, fields, init_event, node_server, required
 use crate::channel::{Caller, Who};
 use crate::kube::client;
 use crate::kube::pki::Pki;
-use crate::model::{Approval, ClusterId, JoinConfig, Role};
+use crate::model::{Approval, ClusterId, Digest, JoinConfig, Role};
 
 type Reply<T> = Result<Response<T>, Status>;
 type Replies<T> = BoxStream<'static, Result<T, Status>>;
@@ -28,23 +29,32 @@ pub struct NodeService(pub Arc<Agent>);
 impl node_server::Node for NodeService {
     type InitStream = Replies<api::InitEvent>;
     type ActivateStream = Replies<api::Progress>;
+    type BackupStream = Replies<api::BackupPart>;
 
     async fn init(&self, request: Request<api::InitRequest>) -> Result<Response<Self::InitStream>, Status> {
         let (agent, (caller, request)) = (&self.0, open(request)?);
-        let (spec, pki) = (required("spec", request.spec)?, Pki::generate().map_err(status_of)?);
+        let (spec, restore) = (required("spec", request.spec)?, request.restore.as_ref());
+        let (pki, backup) = match restore {
+            Some(plan) => (required("pki", plan.pki.clone())?, Some(field::<Digest>("backup", &plan.backup)?)),
+            None => (Pki::generate().map_err(status_of)?, None),
+        };
         let asked = Issuer::new(agent.config.owner_key, spec, request.secrets, pki)?;
         // An Init that a power cut interrupted goes on with the same command.
         if let Some(header) = agent.header.get()
             && let identity = header.deed.identity
             && (identity.cluster, identity.role) == (asked.secrets.cluster_id(), Role::ControlPlane)
         {
+            if header.deed.generation() != asked.generation() {
+                let message = "the state disk is of another generation of this cluster; `cairn node reset` wipes it";
+                return Err(Status::failed_precondition(message));
+            }
             lifecycle::unlock(agent, header, &asked.secrets.disk_key(identity.node))?;
         }
         let progress = self.follow();
         let claim = match self.check_state(&caller, asked.secrets.cluster_id())? {
             Some(claim) => claim,
             None => {
-                let ticket = founding::first_ticket(agent, &asked).await.map_err(status_of)?;
+                let ticket = founding::first_ticket(agent, &asked, restore).await.map_err(status_of)?;
                 agent.claim(ticket, Some(caller.connection))
             }
         };
@@ -52,6 +62,8 @@ impl node_server::Node for NodeService {
         let ticket = &claim.ticket;
         let held = ticket.issuer.as_ref().filter(|_| ticket.founds_cluster());
         let held = held.filter(|held| held.secrets.cluster_id() == asked.secrets.cluster_id());
+        let same_restore = |held: &&Arc<Issuer>| (ticket.backup, held.generation()) == (backup, asked.generation());
+        let held = held.filter(|held| backup.is_none() || same_restore(held));
         let held = held.ok_or_else(|| already(&claim))?;
         if held.spec != asked.spec || held.policy != asked.policy {
             return Err(Status::failed_precondition(
@@ -90,6 +102,14 @@ impl node_server::Node for NodeService {
             None => drop(agent.invitation.send_replace(Some(Invitation { cluster, approval: Some(approval) }))),
         }
         Ok(Response::new(progress))
+    }
+
+    async fn backup(&self, _: Request<api::BackupRequest>) -> Reply<Self::BackupStream> {
+        backup::backup(&self.0).await.map(Response::new)
+    }
+
+    async fn restore(&self, request: Request<Streaming<api::RestoreRequest>>) -> Reply<api::RestoreResponse> {
+        backup::restore(&self.0, request.into_inner()).await.map(|()| Response::new(api::RestoreResponse {}))
     }
 
     async fn recover(&self, request: Request<api::DiskKey>) -> Reply<api::RecoverResponse> {
@@ -191,8 +211,11 @@ impl NodeService {
             let event = events.next().await?;
             let name = agent.name().map(|name| name.to_string()).unwrap_or_default();
             Some(match event {
-                Event::Step(step) => (Ok(api::Progress { step, name, member: false }), Some((events, agent))),
-                Event::Member => (Ok(api::Progress { step: String::new(), name, member: true }), None),
+                Event::Step(step) => {
+                    let wants_backup = step == WANTS_BACKUP;
+                    (Ok(api::Progress { step, name, member: false, wants_backup }), Some((events, agent)))
+                }
+                Event::Member => (Ok(api::Progress { name, member: true, ..Default::default() }), None),
                 Event::Failed(cause) => (Err(Status::aborted(cause)), None),
             })
         });

@@ -138,7 +138,7 @@ impl registry_server::Registry for RegistryService {
     async fn remove_node(&self, request: Request<api::RemoveNodeRequest>) -> Reply<api::RemoveNodeResponse> {
         let (plane, request) = (self.plane()?, request.into_inner());
         let (store, id) = (&plane.store, field("node_id", &request.node_id)?);
-        if let Some(record) = store.live(id).await? {
+        if let Some(record) = store.live(id).await?.or_else(|| store.view().restored(id)) {
             check_removable(plane, &record).await?;
             if record.node.is_some() && !request.skip_drain {
                 drain(plane, &record, request.drain_seconds).await?;

@@ -33,7 +33,7 @@ pub async fn renew(
     request: api::RenewRequest,
 ) -> Result<api::Renewal, Status> {
     let (id, kubelet_key) = (verdict.node_id(), kubelet::parse_public_key(&request.kubelet_key)?);
-    let record = plane.store.live(id).await?.ok_or_else(|| membership::unknown(id))?;
+    let record = plane.store.live(id).await?.ok_or_else(|| membership::not_live(id, &plane.store.view()))?;
     check(&record, verdict)?;
     if verdict.identity().map(|identity| identity.role) != record.role() {
         return Err(Status::permission_denied("the node has measured another role than its record has"));
@@ -46,7 +46,7 @@ pub async fn renew(
 async fn standing(agent: &Agent, id: NodeId) -> Result<Arc<Record>, Status> {
     let unavailable = match agent.control_plane.get() {
         Some(plane) => match plane.store.live(id).await {
-            Ok(record) => return record.ok_or_else(|| membership::unknown(id)),
+            Ok(record) => return record.ok_or_else(|| membership::not_live(id, &plane.store.view())),
             Err(status) => status,
         },
         None => Status::unavailable("this control plane is still starting"),

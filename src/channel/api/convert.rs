@@ -106,6 +106,7 @@ impl From<&Record> for api::NodeRecord {
             Phase::Joining { deadline } => (api::Phase::Joining, deadline),
             Phase::Member => (api::Phase::Member, 0),
             Phase::Leaving => (api::Phase::Leaving, 0),
+            Phase::Restored => (api::Phase::Restored, 0),
         };
         Self {
             id: record.id.to_string(),
@@ -137,6 +138,7 @@ impl TryFrom<api::NodeRecord> for Record {
             api::Phase::Joining => Phase::Joining { deadline: record.deadline },
             api::Phase::Member => Phase::Member,
             api::Phase::Leaving => Phase::Leaving,
+            api::Phase::Restored => Phase::Restored,
             api::Phase::Unspecified => return Err(missing("phase")),
         };
         let node = match (record.role(), record.provenance) {

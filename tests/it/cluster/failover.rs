@@ -1,9 +1,11 @@
 //! Three control planes, of which any one may be lost.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::fs::File;
 use std::time::Instant;
 
 use base64::prelude::{BASE64_STANDARD, Engine};
+use cairn::cli::archive::Reader;
 use cairn::model::{NodeId, Phase, Record, ports};
 use nix::sys::signal::Signal;
 use serde_json::json;
@@ -73,7 +75,31 @@ fn a_cluster_outlives_any_one_of_three_control_planes() {
     let status = lab.cairn("status");
     status.assert_failed(1, "etcd has no quorum");
     assert!(status.stdout.contains("\"quorum\": false") && status.stdout.contains("joins-in-outage"), "{status:#?}");
+    the_survivor_gives_a_backup(&lab, rest[1]);
     stage("done");
+}
+
+/// First from its etcd, and after a reboot from etcd's file, since that then serves no client.
+fn the_survivor_gives_a_backup(lab: &Lab, survivor: &Node) {
+    let back_up = |name: &str| {
+        let ran = lab.cairn(&format!("backup {}", lab.path(name).display()));
+        assert!(ran.json()["source"] == survivor.name && ran.stderr.contains("may lack the last writes"), "{ran:#?}");
+        let mut reader = Reader::new(File::open(lab.path(name)).unwrap(), &lab.owner().secrets).unwrap();
+        let mut parts = vec![reader.read().unwrap()];
+        while !parts.last().unwrap().last {
+            parts.push(reader.read().unwrap());
+        }
+        parts.split_off(1)
+    };
+    let from_etcd = back_up("running.backup");
+    assert!(from_etcd.iter().flat_map(|part| &part.records).any(|record| record.name == "joins-in-outage"));
+    assert!(!survivor.log("agent").contains("reads its file"));
+
+    lab.power_cycle(survivor);
+    lab.cairn(&format!("recover {}", survivor.address)).json();
+    survivor.await_call("start_kubelet");
+    assert!(back_up("rebooted.backup") == from_etcd, "the two backups differ");
+    assert!(survivor.log("agent").contains("reads its file"));
 }
 
 struct Trial<'a> {

@@ -135,7 +135,7 @@ fn a_command_that_does_not_give_the_secrets_changes_nothing_and_is_not_quoted() 
     assert_eq!(contents(at), before);
 }
 
-fn sample(name: &str) -> TempDir {
+pub fn sample(name: &str) -> TempDir {
     let (folder, samples) = (TempDir::new().unwrap(), Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/samples"));
     let from = samples.join("workspace-v1").join(name).join(".");
     program::output(Command::new("cp").arg("--recursive").arg(from).arg(folder.path())).unwrap();

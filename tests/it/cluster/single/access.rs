@@ -20,6 +20,8 @@ use crate::support::cluster::{Candidate, Lab, Running, assert_code};
 const ANSWERS: &[(&str, [Code; 5])] = &[
     ("/cairn.v1.Node/Init", [Denied, Denied, Denied, Denied, Invalid]),
     ("/cairn.v1.Node/Activate", [Denied, Denied, Denied, Denied, Invalid]),
+    ("/cairn.v1.Node/Backup", [Denied, Denied, Denied, Denied, Served]),
+    ("/cairn.v1.Node/Restore", [Denied, Denied, Denied, Denied, Invalid]),
     ("/cairn.v1.Node/Recover", [Denied, Denied, Denied, Denied, Invalid]),
     ("/cairn.v1.Node/Announce", [Denied, Denied, Invalid, Denied, Invalid]),
     ("/cairn.v1.Node/Describe", [Denied, Denied, Denied, Denied, Served]),

@@ -60,6 +60,7 @@ impl Lab {
         api::InitRequest {
             spec: Some((&file.into_spec(&node.endpoint().host)).into()),
             secrets: Some(api::ClusterSecrets::new(&owner.secrets, ca, &self.policy())),
+            restore: None,
         }
     }
 

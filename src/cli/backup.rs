@@ -1,0 +1,176 @@
+//! `cairn backup`: an encrypted copy of etcd and the PKI.
+
+use std::fs::File;
+use std::io::BufReader;
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+
+use anyhow::{Context as _, Result, bail, ensure};
+use clap::Args;
+use futures::StreamExt;
+use futures::stream::FuturesUnordered;
+use serde_json::json;
+use tempfile::NamedTempFile;
+use time::OffsetDateTime;
+use time::format_description::well_known::Rfc3339;
+use tokio::time::timeout;
+use tonic::Streaming;
+
+use super::Context;
+use super::archive::{Reader, Writer};
+use super::cluster::error_of;
+use super::workspace::{Contact, Owner, Workspace};
+use crate::channel::api::{self, missing, node_client::NodeClient, required};
+use crate::channel::{self, Expect, Unreachable};
+use crate::model::{ClusterSecrets, ClusterSpec, Digest, Invalid, Record, Role};
+
+/// For each part. Before the first, a member without quorum waits for etcd twice and may then read its whole file.
+const PART_LIMIT: Duration = Duration::from_secs(600);
+
+#[derive(Args)]
+pub struct Arguments {
+    /// The file to make. It must not exist
+    file: PathBuf,
+    /// Only verify an existing backup, and say what it holds
+    #[arg(long)]
+    check: bool,
+}
+
+/// What a file was found to hold, once all of it has passed.
+pub struct Backup {
+    pub id: Digest,
+    pub header: api::BackupHeader,
+    pub spec: ClusterSpec,
+    pub records: Vec<Record>,
+    keys: usize,
+}
+
+struct Source {
+    header: api::BackupHeader,
+    parts: Streaming<api::BackupPart>,
+}
+
+pub async fn run(Arguments { file, check }: Arguments, context: &Context) -> Result<()> {
+    let workspace = Workspace::open(context)?;
+    let taken = format!("{} exists, and a backup replaces no file; choose another name", file.display());
+    ensure!(check || file.symlink_metadata().is_err(), Invalid(taken));
+    let owner = workspace.owner()?;
+    let backup =
+        if check { Backup::verify(&file, &owner.secrets)? } else { take(&file, &workspace, &owner, context).await? };
+    backup.warn_if_behind(context);
+
+    let api::BackupHeader { generation, revision, quorum, time, source, .. } = &backup.header;
+    let (cluster, keys, nodes) = (&backup.spec.name, backup.keys, backup.records.iter().map(|record| &record.name));
+    let value = json!({
+        "file": file.to_string_lossy(), "id": backup.id, "cluster": cluster, "source": source, "time": time,
+        "generation": generation, "revision": revision, "quorum": quorum, "keys": keys,
+        "nodes": nodes.collect::<Vec<_>>(),
+    });
+    let (file, when, records) = (file.display(), backup.time(), backup.records.len());
+    let text = format!("{file} holds {cluster} as {source} had it at {when}: {records} records and {keys} keys.");
+    context.output.result(&value, text)
+}
+
+/// The file gets its name only once it has been read back.
+async fn take(path: &Path, workspace: &Workspace, owner: &Owner, context: &Context) -> Result<Backup> {
+    let folder = path.parent().filter(|folder| !folder.as_os_str().is_empty()).unwrap_or(Path::new("."));
+    let unwritable = || format!("cannot write {}", path.display());
+    let file = NamedTempFile::new_in(folder).map_err(|error| Invalid(format!("{}: {error}", unwritable())))?;
+    context.output.step("Asking the control planes");
+    let Source { header, mut parts } = choose(workspace, owner).await?;
+    context.output.step(format_args!("Copying revision {} from {}", header.revision, header.source));
+
+    let mut writer = Writer::new(file, &owner.secrets).with_context(unwritable)?;
+    let mut part = api::BackupPart { header: Some(header), ..Default::default() };
+    loop {
+        writer.write(&part).with_context(unwritable)?;
+        if part.last {
+            break;
+        }
+        part = next_part(&mut parts).await.context("no backup was made")?;
+    }
+    let file = writer.finish().with_context(unwritable)?;
+    file.as_file().sync_all().with_context(unwritable)?;
+    let backup = Backup::verify(file.path(), &owner.secrets)?;
+    file.persist_noclobber(path).map_err(|failed| failed.error).with_context(unwritable)?;
+    File::open(folder).and_then(|folder| folder.sync_all()).with_context(unwritable)?;
+    Ok(backup)
+}
+
+/// The first member with a quorum, or else the one that has got furthest.
+async fn choose(workspace: &Workspace, owner: &Owner) -> Result<Source> {
+    let contacts = workspace.contacts()?;
+    let planes = contacts.iter().filter(|contact| contact.role == Role::ControlPlane);
+    let mut asked: FuturesUnordered<_> =
+        planes.map(async |contact| ask(contact, owner).await.with_context(|| contact.name.to_string())).collect();
+    ensure!(!asked.is_empty(), Invalid("this workspace knows no control plane; run `cairn init ADDRESS` first".into()));
+    let (mut behind, mut failures) = (Vec::new(), Vec::new());
+    while let Some(outcome) = asked.next().await {
+        match outcome {
+            Ok(source) if source.header.quorum => return Ok(source),
+            Ok(source) => behind.push(source),
+            Err(error) => failures.push(error),
+        }
+    }
+    if let Some(source) = behind.into_iter().max_by_key(|source| source.header.revision) {
+        return Ok(source);
+    }
+    if let Some(index) = failures.iter().position(|error| !error.is::<Unreachable>()) {
+        return Err(failures.swap_remove(index));
+    }
+    let causes = failures.iter().map(|error| format!("{error:#}")).collect::<Vec<_>>().join("; ");
+    bail!(Unreachable(format!("no control plane gives a backup: {causes}. A locked one needs `cairn recover` first")))
+}
+
+async fn ask(contact: &Contact, owner: &Owner) -> Result<Source> {
+    let channel = channel::dial_member(&contact.endpoint, &owner.credentials, Expect::ControlPlane).await?;
+    let reply = timeout(PART_LIMIT, NodeClient::new(channel).backup(api::BackupRequest {})).await;
+    let mut parts = reply.map_err(|_| silent())?.map_err(|status| error_of(&status))?.into_inner();
+    Ok(Source { header: next_part(&mut parts).await?.header.ok_or_else(|| missing("header"))?, parts })
+}
+
+async fn next_part(parts: &mut Streaming<api::BackupPart>) -> Result<api::BackupPart> {
+    let part = timeout(PART_LIMIT, parts.message()).await.map_err(|_| silent())?;
+    Ok(part.map_err(|status| error_of(&status))?.ok_or_else(silent)?)
+}
+
+fn silent() -> Unreachable {
+    Unreachable("the control plane stopped sending".into())
+}
+
+pub fn open(path: &Path, secrets: &ClusterSecrets) -> Result<Reader<BufReader<File>>> {
+    Reader::new(BufReader::new(File::open(path).map_err(|error| Invalid(error.to_string()))?), secrets)
+}
+
+impl Backup {
+    pub fn verify(path: &Path, secrets: &ClusterSecrets) -> Result<Self> {
+        let read = || {
+            let mut reader = open(path, secrets)?;
+            let mut part = reader.read()?;
+            let header = part.header.take().ok_or_else(|| missing("header"))?;
+            let (mut records, mut keys) = (Vec::new(), 0);
+            loop {
+                records.extend(api::NodeRecord::check_all(part.records)?);
+                keys += part.entries.len();
+                if part.last {
+                    let spec = required("spec", header.spec.clone())?;
+                    return anyhow::Ok(Self { id: reader.id(), header, spec, records, keys });
+                }
+                part = reader.read()?;
+            }
+        };
+        read().with_context(|| format!("cannot use {}", path.display()))
+    }
+
+    pub fn time(&self) -> String {
+        let time = OffsetDateTime::from_unix_timestamp(self.header.time).ok();
+        time.and_then(|time| time.format(&Rfc3339).ok()).unwrap_or_else(|| "an unknown time".into())
+    }
+
+    pub fn warn_if_behind(&self, context: &Context) {
+        if !self.header.quorum {
+            let source = &self.header.source;
+            context.output.note(format_args!("warning: {source} had no quorum, so the copy may lack the last writes"));
+        }
+    }
+}
