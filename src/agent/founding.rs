@@ -18,10 +18,10 @@ pub async fn first_ticket(agent: &Arc<Agent>, issuer: &Issuer, restore: Option<&
     issuer.spec.kubernetes.check_against(&agent.image.kubernetes)?;
     issuer.spec.ranges.check_underlay(underlay.address)?;
 
-    issuer.policy.check_cluster(issuer.secrets.cluster_id()).map_err(|Refusal(cause)| Invalid(cause))?;
+    issuer.policy().check_cluster(issuer.secrets.cluster_id()).map_err(|Refusal(cause)| Invalid(cause))?;
 
     // The node holds itself to the policy that it will hold the others to.
-    let (attester, policy) = (agent.attester.clone(), issuer.policy.clone());
+    let (attester, policy) = (agent.attester.clone(), issuer.policy());
     let verdict = blocking(move || attester.judge_self(&policy)).await.map_err(|error| match error.downcast() {
         Ok(Refusal(cause)) => Invalid(format!("the policy refuses this very node: {cause}")).into(),
         Err(other) => other,
@@ -51,6 +51,7 @@ pub async fn first_ticket(agent: &Arc<Agent>, issuer: &Issuer, restore: Option<&
             components: agent.image.kubernetes.reference(),
             status: NodeStatus { address: underlay.address.addr().into(), api_ready: false },
             boot: None,
+            standing: Default::default(),
         }),
     };
     let kubelet_key = kubelet::parse_public_key(&agent.keys.kubelet.public()?)?;

@@ -7,12 +7,14 @@ use std::path::Path;
 use anyhow::{Context, Result, ensure};
 
 use super::folder::Folder;
+use crate::evidence::Policy;
 use crate::model::Record;
 
 const VERSION: u32 = 1;
 const VERSION_FILE: &str = "version";
 const CONTROL_PLANES: &str = "control-planes.json";
 const ETCD_MEMBERS: &str = "etcd-members.json";
+const POLICY: &str = "policy.json";
 const CLOCK: &str = "clock";
 
 #[derive(Clone)]
@@ -53,6 +55,16 @@ impl Stored {
 
     pub fn save_etcd_members(&self, members: &str) -> Result<()> {
         self.folder.write_json(ETCD_MEMBERS, members)
+    }
+
+    /// The registry's as last seen, if it had one.
+    pub fn policy(&self) -> Result<Option<Policy>> {
+        let text = self.folder.read_json::<Option<String>>(POLICY)?.flatten();
+        text.map(|text| Policy::parse(text.as_bytes())).transpose().context("cannot read the saved policy")
+    }
+
+    pub fn save_policy(&self, policy: Option<&Policy>) -> Result<()> {
+        self.folder.write_json(POLICY, &policy.map(Policy::to_toml))
     }
 
     /// A time that has passed, in Unix seconds.

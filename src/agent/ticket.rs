@@ -5,6 +5,7 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
 use rcgen::SubjectPublicKeyInfo;
+use tokio::sync::watch;
 use zeroize::Zeroizing;
 
 use super::saved::Keys;
@@ -38,7 +39,9 @@ pub struct Ticket {
 /// What makes a node a control plane: the cluster's keys and policy.
 pub struct Issuer {
     pub secrets: ClusterSecrets,
-    pub policy: Arc<Policy>,
+    /// The ticket's. [`Self::policy`] is the one to judge by.
+    pub given_policy: Arc<Policy>,
+    enforced: watch::Sender<(Arc<Policy>, Digest)>,
     pub pki: Pki,
     pub spec: ClusterSpec,
     ca: ClusterCa,
@@ -112,7 +115,29 @@ impl Issuer {
             .map_err(|error| Invalid(format!("ca_certificate: {error:#}")))?;
         let policy = Policy::parse(message.policy.as_bytes()).map_err(named("policy"))?;
         policy.check_usable()?;
-        Ok(Self { secrets, policy: Arc::new(policy), pki, spec, ca })
+        let given_policy = Arc::new(policy);
+        let enforced = watch::Sender::new(with_digest(given_policy.clone()));
+        Ok(Self { secrets, given_policy, enforced, pki, spec, ca })
+    }
+
+    pub fn policy(&self) -> Arc<Policy> {
+        self.enforced.borrow().0.clone()
+    }
+
+    /// What a member needs to know of the policy.
+    pub fn terms(&self) -> api::UpdateNodeStatusResponse {
+        let (policy, digest) = self.enforced.borrow().clone();
+        let attestation_interval = policy.reattestation.interval.as_secs().try_into().unwrap_or(u32::MAX);
+        api::UpdateNodeStatusResponse { policy_digest: digest.to_string(), attestation_interval }
+    }
+
+    pub fn enforce(&self, policy: Arc<Policy>) {
+        self.enforced.send_replace(with_digest(policy));
+    }
+
+    pub async fn until_enforced(&self, policy: &Arc<Policy>) {
+        // It fails only without a sender, and `self` holds one.
+        let _ = self.enforced.subscribe().wait_for(|(enforced, _)| enforced == policy).await;
     }
 
     pub fn generation(&self) -> u32 {
@@ -142,7 +167,7 @@ impl Issuer {
             spec: Some((&self.spec).into()),
             disk_key: Some((&self.secrets.disk_key(record.id)).into()),
             secrets: trusted
-                .then(|| api::ClusterSecrets::new(&self.secrets, self.ca.certificate().to_vec(), &self.policy)),
+                .then(|| api::ClusterSecrets::new(&self.secrets, self.ca.certificate().to_vec(), &self.policy())),
             pki: trusted.then(|| (&self.pki).into()),
             backup: String::new(),
             certificates,
@@ -169,4 +194,9 @@ impl Issuer {
             deed: Some(self.ca.deed(&self.secrets.disk_key(record.id), record.id, node.role, node.machine)),
         })
     }
+}
+
+fn with_digest(policy: Arc<Policy>) -> (Arc<Policy>, Digest) {
+    let digest = Digest::of(policy.to_toml());
+    (policy, digest)
 }

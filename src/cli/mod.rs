@@ -18,6 +18,7 @@ mod new;
 mod node;
 mod output;
 mod passphrase;
+mod policy;
 mod power;
 mod recover;
 mod restore;
@@ -61,6 +62,9 @@ enum Command {
     /// Add, list, approve, reboot and remove nodes
     #[command(subcommand)]
     Node(node::Command),
+    /// Change the policy that the cluster enforces
+    #[command(subcommand)]
+    Policy(policy::Command),
     /// Unlock control planes that wait for their disk keys
     Recover(recover::Arguments),
     /// Write an encrypted copy of etcd and the PKI
@@ -121,6 +125,7 @@ fn run(command: Command, context: &Context) -> Result<()> {
         Command::New(arguments) => new::run(arguments, context),
         Command::Init(target) => block_on(init::run(target, context)),
         Command::Node(command) => block_on(node::run(command, context)),
+        Command::Policy(command) => block_on(policy::run(command, context)),
         Command::Recover(arguments) => block_on(recover::run(arguments, context)),
         Command::Backup(arguments) => block_on(backup::run(arguments, context)),
         Command::Restore(arguments) => block_on(restore::run(arguments, context)),

@@ -12,7 +12,7 @@ use tokio_util::io::ReaderStream;
 use super::cluster::{CALL_LIMIT, Cluster, Overview, error_of, locate};
 use super::enrol::{Enrolment, Target};
 use super::workspace::Workspace;
-use super::{Context, power, status};
+use super::{Context, policy, power, status};
 use crate::channel::api::{self, node_client::NodeClient};
 use crate::channel::{self, Expect};
 use crate::evidence::Verdict;
@@ -45,6 +45,8 @@ pub enum Command {
         #[arg(long)]
         all: bool,
     },
+    /// Let the next evidence of failed nodes decide. Reset a node that may have been taken over
+    Pardon(policy::Pardon),
     /// Have nodes take a new list of their peers
     Sync {
         /// Names or IDs [default: every member]
@@ -94,6 +96,7 @@ pub async fn run(command: Command, context: &Context) -> Result<()> {
         Command::Add { target, role } => add(&cluster()?, &target, role, context).await,
         Command::List => status::list(&cluster()?, context).await,
         Command::Approve { nodes, .. } => approve(&cluster()?, &nodes, context).await,
+        Command::Pardon(nodes) => policy::pardon(&cluster()?, nodes, context).await,
         Command::Sync { nodes } => sync(&cluster()?, &nodes, context).await,
         Command::Remove { node, drain } => remove(&cluster()?, &node, drain, context).await,
         Command::Reboot(target) => power::reboot(&target, context).await,

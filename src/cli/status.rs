@@ -2,6 +2,7 @@
 
 use anyhow::{Result, bail};
 use serde_json::{Value, json};
+use time::format_description::well_known::Rfc3339;
 
 use super::Context;
 use super::cluster::{Cluster, Overview};
@@ -11,7 +12,8 @@ use crate::model::{Phase, Record};
 pub async fn list(cluster: &Cluster, context: &Context) -> Result<()> {
     let overview = overview(cluster, context).await?;
     let (nodes, attempts) = (nodes(&overview), overview.report.attempts.iter().map(attempt).collect::<Vec<_>>());
-    let mut text = table(&nodes, &["name", "id", "role", "state", "ready", "address", "mesh_address"]);
+    let mut text = table(&nodes, &["name", "id", "role", "state", "ready", "address", "mesh_address", "standing"]);
+    text += &failures(&nodes);
     if !attempts.is_empty() {
         text +=
             &format!("\nNot admitted:\n{}", table(&attempts, &["name", "id", "address", "state", "machine", "reason"]));
@@ -36,8 +38,9 @@ pub async fn run(context: &Context) -> Result<()> {
         "cluster  {cluster_id}\nleader   {}\netcd     {}, {reachable} of {total} members answer\n\n{}",
         leader.unwrap_or("none"),
         if report.quorum { "quorum" } else { "NO QUORUM" },
-        table(&nodes, &["name", "role", "state", "healthy", "ready", "image", "assurance"]),
+        table(&nodes, &["name", "role", "state", "healthy", "ready", "image", "assurance", "standing"]),
     );
+    text += &failures(&nodes);
     if waiting > 0 {
         text += &format!("\nWaiting for approval: {waiting}. See `cairn node list`.");
     }
@@ -83,9 +86,25 @@ fn nodes(overview: &Overview) -> Vec<Value> {
             "image": node.map(|node| &node.image),
             "assurance": node.map(|node| node.assurance),
             "machine": node.map(|node| node.machine),
+            "standing": node.map(|node| node.standing.as_str()),
+            "failure": record.failure(),
         })
     };
     overview.records.iter().map(row).collect()
+}
+
+fn failures(nodes: &[Value]) -> String {
+    let row = |node: &Value| {
+        let mut row = node["failure"].as_object()?.clone();
+        let time = time::OffsetDateTime::from_unix_timestamp(row["time"].as_i64()?).ok();
+        row.insert("since".into(), json!(time.and_then(|time| time.format(&Rfc3339).ok())));
+        row.insert("name".into(), node["name"].clone());
+        Some(Value::Object(row))
+    };
+    match &nodes.iter().filter_map(row).collect::<Vec<_>>()[..] {
+        [] => String::new(),
+        rows => format!("\nFailed attestation:\n{}", table(rows, &["name", "since", "isolated", "pardoned", "reason"])),
+    }
 }
 
 fn attempt(attempt: &api::JoinAttempt) -> Value {

@@ -59,7 +59,7 @@ where
     let denied = registered.is_none_or(|name| Some(name.as_str()) != claimed);
     review.status = Some(SubjectAccessReviewStatus {
         denied: Some(denied),
-        reason: denied.then(|| "this node is not in Cairn's registry".into()),
+        reason: denied.then(|| "this node is not in Cairn's registry, or is isolated".into()),
         ..Default::default()
     });
     Ok(Response::builder().header("content-type", "application/json").body(serde_json::to_string(&review)?)?)

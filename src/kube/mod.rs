@@ -10,6 +10,7 @@ pub mod joining_node;
 pub mod kms;
 pub mod kubeadm;
 pub mod kubelet;
+pub mod labels;
 pub mod nodes;
 mod paths;
 pub mod pki;

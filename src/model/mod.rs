@@ -14,6 +14,7 @@ pub mod ports;
 mod ranges;
 mod record;
 mod spec;
+mod standing;
 pub mod text;
 
 pub use approval::Approval;
@@ -29,6 +30,7 @@ pub use node_config::{JoinConfig, NodeConfig, StaticNetwork};
 pub use ranges::{Addresses, Ranges};
 pub use record::{Applicant, Attempt, Node, NodeStatus, Outcome, Phase, Record};
 pub use spec::{ClusterFile, ClusterSpec, Unlock};
+pub use standing::{Failure, Standing};
 
 /// Input that is wrong as given. The text names the cause and, where there is one, the next step.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]

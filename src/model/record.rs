@@ -4,7 +4,10 @@ use std::net::{IpAddr, SocketAddr};
 
 use serde::{Deserialize, Serialize};
 
-use super::{Addresses, Assurance, BootId, Digest, Endpoint, MachineId, NodeId, NodeName, Role, WireguardKey, ports};
+use super::{
+    Addresses, Assurance, BootId, Digest, Endpoint, Failure, MachineId, NodeId, NodeName, Role, Standing, WireguardKey,
+    ports,
+};
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Record {
@@ -33,19 +36,21 @@ pub enum Phase {
     Restored,
 }
 
-/// All but the status and the boot is fixed for life.
+/// All but the image, the status, the boot and the standing is fixed for life.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Node {
     pub role: Role,
     pub machine: MachineId,
     pub assurance: Assurance,
-    /// The image's name in the policy.
+    /// The name in the policy of the image that its evidence last showed.
     pub image: String,
     /// The reference of its Kubernetes components.
     pub components: Digest,
     pub status: NodeStatus,
     /// The boot that holds this identity, once one has reported.
     pub boot: Option<BootId>,
+    #[serde(default)]
+    pub standing: Standing,
 }
 
 /// What a node says of itself.
@@ -72,6 +77,15 @@ impl Record {
 
     pub fn is_control_plane(&self) -> bool {
         self.role() == Some(Role::ControlPlane)
+    }
+
+    pub fn failure(&self) -> Option<&Failure> {
+        self.node.as_ref()?.standing.failure()
+    }
+
+    /// It is still a member, but nobody deals with it.
+    pub fn is_isolated(&self) -> bool {
+        self.failure().is_some_and(|failure| failure.isolated)
     }
 
     pub fn is_joining(&self) -> bool {

@@ -4,6 +4,7 @@
 
 pub mod admission;
 pub mod backup;
+pub mod attestation;
 mod election;
 pub mod etcd;
 mod etcd_file;

@@ -13,9 +13,10 @@ use tonic::Status;
 
 use super::etcd::Etcd;
 use super::kms::KmsState;
-use super::view::{ATTEMPTS, Entry, HEAD, KMS, NODES, PREFIX, View};
+use super::view::{ATTEMPTS, Entry, HEAD, KMS, NODES, POLICY, PREFIX, View};
 use super::{Term, Timing};
 use crate::channel::api;
+use crate::evidence::Policy;
 use crate::model::{Attempt, NodeId, Record};
 
 /// A write may wait for others, and lose the race to other control planes, for this many etcd time-outs.
@@ -52,6 +53,11 @@ impl Writes {
 
     pub fn delete(&mut self, id: NodeId) {
         self.0.insert(format!("{NODES}{id}"), None);
+    }
+
+    /// As plain TOML: the largest policy then leaves a third of etcd's 1.5 MiB for a request.
+    pub fn put_policy(&mut self, policy: &Policy) {
+        self.0.insert(POLICY.into(), Some(policy.to_toml().into()));
     }
 
     pub fn put_attempt(&mut self, source: &str, attempt: &Attempt) {
@@ -257,7 +263,7 @@ impl Store {
     }
 
     fn report_departures(&self, mut ids: Vec<NodeId>, on_departure: &impl Fn(NodeId)) {
-        ids.retain(|id| self.view().live(*id).is_none());
+        ids.retain(|id| self.view().live(*id).is_none_or(|record| record.is_isolated()));
         ids.into_iter().for_each(on_departure);
     }
 }

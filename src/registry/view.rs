@@ -6,12 +6,14 @@ use std::sync::Arc;
 use anyhow::{Context, Result};
 
 use super::kms::KmsState;
+use crate::evidence::Policy;
 use crate::model::{Attempt, NodeId, Phase, Record};
 
 pub(super) const PREFIX: &str = "/cairn/v1/";
 /// Every write touches this key, so its revision stands for the whole registry.
 pub(super) const HEAD: &str = "/cairn/v1/head";
 pub(super) const LEADER: &str = "/cairn/v1/leader";
+pub(super) const POLICY: &str = "/cairn/v1/policy";
 pub(super) const NODES: &str = "/cairn/v1/nodes/";
 pub(super) const ATTEMPTS: &str = "/cairn/v1/attempts/";
 pub(super) const KMS: &str = "/cairn/v1/kms";
@@ -26,6 +28,8 @@ pub struct View {
     pub attempts: BTreeMap<String, Attempt>,
     pub leader: Option<NodeId>,
     pub kms: KmsState,
+    /// Until the owner applies one, the policy in the tickets holds.
+    pub policy: Option<Arc<Policy>>,
     /// The etcd revision that this copy has reached.
     pub revision: i64,
     pub(super) head: i64,
@@ -48,6 +52,7 @@ pub(super) struct Change {
 pub(super) enum Entry {
     Head,
     Leader(Option<NodeId>),
+    Policy(Option<Arc<Policy>>),
     Record(NodeId, Option<Arc<Record>>),
     Attempt(String, Option<Attempt>),
     Kms(Option<KmsState>),
@@ -68,6 +73,8 @@ impl Entry {
                 Self::Leader(value.map(|id| String::from_utf8_lossy(id).parse()).transpose()?)
             } else if key == KMS {
                 Self::Kms(value.map(serde_json::from_slice).transpose()?)
+            } else if key == POLICY {
+                Self::Policy(value.map(Policy::parse).transpose()?.map(Arc::new))
             } else if key == HEAD {
                 Self::Head
             } else {
@@ -98,6 +105,7 @@ impl View {
         match entry {
             Entry::Head => self.head = revision,
             Entry::Leader(leader) => (self.leader, self.elected) = (leader, leader.map(|_| revision)),
+            Entry::Policy(policy) => self.policy = policy,
             Entry::Record(id, record) => {
                 set(&mut self.records, id, record.clone());
                 self.history.push_back(Change { revision, id, record });

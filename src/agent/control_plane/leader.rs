@@ -12,11 +12,11 @@ use tokio::time::{Instant, sleep, timeout};
 use tonic::Status;
 use tonic::transport::Channel;
 
-use super::{ControlPlane, outreach};
+use super::{ControlPlane, outreach, standing};
 use crate::channel::api::{self, registry_client::RegistryClient};
 use crate::channel::{self, Expect};
 use crate::kube::joining_node::{self, Fence};
-use crate::kube::nodes;
+use crate::kube::{labels, nodes};
 use crate::model::{NodeId, Phase, Record};
 use crate::registry::{Term, admission, membership, now};
 
@@ -56,8 +56,18 @@ async fn lead(plane: &Arc<ControlPlane>, term: Term) {
         });
         Ok(expired.await?)
     };
+    let nodes = labels::Nodes::default();
+    let mark = || async {
+        // A copy that is not loaded yet would take every node's labels.
+        store.require_quorum()?;
+        let wanted = labels::wanted(&store.view().records);
+        nodes.mark(&plane.kubernetes, &wanted, &fence).await
+    };
     tokio::join!(
         watch_health(plane, &term),
+        standing::settle(plane, &term),
+        nodes.watch(&plane.kubernetes),
+        repeat("labelling Nodes", round, mark),
         repeat("expiring joins", round, expire),
         repeat("reconciling etcd", round, || async { Ok(store.reconcile_etcd(&term).await?) }),
         repeat("removing nodes", round, || finish_removals(plane, &term, &fence)),
@@ -115,10 +125,13 @@ async fn gather(plane: &ControlPlane, other: &Record, channel: Option<Channel>) 
         None => channel::dial_member(&endpoint, &plane.member.credentials(), Expect::Node(other.id)).await?,
     };
     let heard = RegistryClient::new(channel.clone()).list_heartbeats(api::ListHeartbeatsRequest {}).await?;
-    for (id, age) in heard.into_inner().ages {
-        let id = id.parse()?;
-        if plane.store.view().records.contains_key(&id) {
-            plane.heartbeats.hear(id, Duration::from_millis(age));
+    let api::ListHeartbeatsResponse { ages, evidence_ages } = heard.into_inner();
+    for (ages, kept) in [(ages, &plane.heartbeats), (evidence_ages, &plane.attestations.passes)] {
+        for (id, age) in ages {
+            let id = id.parse()?;
+            if plane.store.view().records.contains_key(&id) {
+                kept.hear(id, Duration::from_millis(age));
+            }
         }
     }
     Ok(channel)

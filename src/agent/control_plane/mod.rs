@@ -4,6 +4,8 @@ pub mod kms;
 mod leader;
 mod outreach;
 pub mod restore;
+pub mod policy;
+mod standing;
 
 use std::convert::Infallible;
 use std::net::{IpAddr, Ipv4Addr};
@@ -40,6 +42,7 @@ pub struct ControlPlane {
     pub member: Arc<Member>,
     pub store: Store,
     pub heartbeats: Heartbeats,
+    pub attestations: standing::Attestations,
     pub kubernetes: kube::Client,
 }
 
@@ -60,7 +63,7 @@ impl Door {
     pub fn open(agent: &Agent, issuer: &Arc<Issuer>) -> Self {
         let (queue, refusals) = mpsc::channel(REFUSAL_QUEUE);
         agent.server.set_admission(
-            issuer.policy.clone(),
+            issuer.policy(),
             Arc::new(move |from, refusal| {
                 if queue.try_send((from.ip(), refusal.to_string())).is_err() {
                     tracing::debug!("refused the evidence from {from}: {refusal}");
@@ -100,6 +103,7 @@ pub async fn bring_up(
         member: member.clone(),
         store: Store::new(etcd, Ipv4Addr::LOCALHOST, timing).await?,
         heartbeats: Heartbeats::default(),
+        attestations: Default::default(),
         kubernetes: client::local(&issuer.pki).await?,
     });
     tokio::spawn(mirror(agent.clone(), plane.clone()));
@@ -152,12 +156,16 @@ pub async fn renew(agent: &Agent, member: &Member, ticket: &Ticket, measured: &M
 }
 
 /// Starts all that depends on the registry.
-async fn serve(agent: &Agent, plane: &Arc<ControlPlane>) -> Result<()> {
+async fn serve(agent: &Arc<Agent>, plane: &Arc<ControlPlane>) -> Result<()> {
     let registry = plane.clone();
     tokio::spawn(authorizer::serve(listen_on_loopback(ports::AUTHORIZER).await?, move |id| {
         let plane = registry.clone();
-        async move { Some(plane.store.live(id).await.ok()??.name.clone()) }
+        async move { Some(plane.store.live(id).await.ok()?.filter(|record| !record.is_isolated())?.name.clone()) }
     }));
+    let judge = plane.clone();
+    agent.server.set_on_member_refusal(Arc::new(move |id, policy, refusal| judge.take_refusal(id, policy, &refusal.0)));
+    tokio::spawn(standing::write_failures(plane.clone()));
+    tokio::spawn(policy::follow(agent.clone(), plane.clone()));
     agent.control_plane.get_or_init(|| plane.clone());
     tokio::spawn(leader::run(plane.clone()));
     Ok(())
@@ -168,6 +176,7 @@ async fn mirror(agent: Arc<Agent>, plane: Arc<ControlPlane>) -> Infallible {
     let on_departure = |id| {
         agent.server.disconnect(id);
         plane.heartbeats.forget(id);
+        plane.attestations.passes.forget(id);
         departed.notify_one();
     };
     tokio::select! {

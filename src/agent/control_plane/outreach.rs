@@ -67,7 +67,7 @@ async fn announce(
     issuer: &Issuer,
     request: &api::AnnounceRequest,
 ) -> Result<(Option<NodeId>, IpAddr)> {
-    let (channel, verdict) = channel::dial_attested(&endpoint, &issuer.policy, Some(&member.credentials())).await?;
+    let (channel, verdict) = channel::dial_attested(&endpoint, &issuer.policy(), Some(&member.credentials())).await?;
     let reply = NodeClient::new(channel).announce(request.clone()).await.context("the node took no announcement")?;
     Ok((verdict.identity().map(|identity| identity.node), field("address", &reply.get_ref().address)?))
 }

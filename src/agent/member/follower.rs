@@ -110,7 +110,7 @@ fn publish_control_planes(member: &Member) {
 
 /// A control plane that is leaving stays a peer until its record goes, since etcd needs its vote to let it go.
 fn peer(record: &Record) -> Option<Peer> {
-    (record.is_live() || record.is_control_plane()).then(|| Peer {
+    ((record.is_live() && !record.is_isolated()) || record.is_control_plane()).then(|| Peer {
         key: record.wireguard,
         endpoint: record.status().map(|status| SocketAddr::new(status.address, ports::WIREGUARD)),
         addresses: record.addresses,

@@ -4,6 +4,7 @@ mod balancer;
 mod follower;
 mod renewal;
 mod restored;
+mod schedule;
 mod session;
 mod upkeep;
 
@@ -22,7 +23,7 @@ use super::status::State;
 use super::stored::Stored;
 use super::ticket::Ticket;
 use super::{Agent, control_plane, disk, filled};
-use crate::channel::Credentials;
+use crate::channel::{Credentials, api};
 use crate::host::net::firewall::Firewall;
 use crate::host::net::mesh::{self, Mesh};
 use crate::host::net::{self, cni};
@@ -54,6 +55,8 @@ pub struct Member {
     credentials: watch::Sender<Credentials>,
     /// When a control plane last took a report.
     heard: watch::Sender<Option<Instant>>,
+    /// Its reply.
+    terms: watch::Sender<api::UpdateNodeStatusResponse>,
 }
 
 #[derive(Clone, Copy, Default, PartialEq, Eq)]
@@ -88,6 +91,9 @@ impl Member {
 pub async fn run(agent: &Arc<Agent>, ticket: &Ticket, measured: &Measured, stored: Stored) -> Result<Infallible> {
     restored::resume_reboot(agent)?;
     let control_planes = stored.control_planes()?.unwrap_or_else(|| ticket.peers.clone());
+    if let Some((issuer, policy)) = ticket.issuer.as_ref().zip(stored.policy()?) {
+        issuer.enforce(policy.into());
+    }
     let member = agent.member.get_or_init(|| {
         Arc::new(Member {
             id: ticket.record.id,
@@ -100,6 +106,7 @@ pub async fn run(agent: &Arc<Agent>, ticket: &Ticket, measured: &Measured, store
             restore_turn: Mutex::default(),
             credentials: watch::Sender::new(ticket.credentials.clone()),
             heard: watch::Sender::default(),
+            terms: watch::Sender::default(),
         })
     });
     let hints = member.other_control_planes();

@@ -1,22 +1,26 @@
-//! New certificates before the old ones end, or after. The issuer's clock decides when, and the node's only hurries it.
+//! Attesting again, which also brings new certificates before the old ones end, or after.
+//!
+//! The issuer's clock decides when they are replaced, and the node's only hurries it.
 
 use std::convert::Infallible;
-use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
 use time::OffsetDateTime;
 use tokio::time::{Instant, timeout};
 
 use super::Member;
-use crate::agent::ticket::Ticket;
-use crate::agent::{Agent, calling, control_plane};
+use super::schedule::Schedule;
+use crate::agent::calling::Denied;
+use crate::agent::ticket::{Issuer, Ticket};
+use crate::agent::{Agent, blocking, calling, control_plane};
 use crate::channel::api::{self, registry_client::RegistryClient};
 use crate::channel::{self, Credentials};
+use crate::evidence::Refusal;
 use crate::host::tpm::Measured;
 use crate::kube::kubelet;
-use crate::model::Endpoint;
+use crate::model::{Endpoint, Standing};
+use crate::registry::attestation;
 
-const INTERVAL: Duration = Duration::from_secs(3600);
 /// Certificates are replaced once this part of their life has passed.
 const RENEWED_AFTER: u32 = 3;
 
@@ -29,17 +33,21 @@ pub struct Renewer<'a> {
 }
 
 impl Renewer<'_> {
-    /// Asks at an interval, when a control plane announces itself, and more often while something is wrong.
+    /// Asks at the policy's interval, when a control plane announces itself, and more often while something is wrong.
     pub async fn run(&self, mut at_once: bool) -> Infallible {
         let timing = self.agent.environment.timing;
         let mut announcements = self.agent.hints.subscribe();
         let (mut asked, mut pause, mut failure) = (Instant::now(), timing.heartbeat, None);
+        let mut schedule = Schedule::new();
         loop {
-            let troubled = failure.is_some() || self.member.is_lost(timing) || self.is_ageing();
+            let nodes = self.member.roster.borrow().len();
+            schedule.follow(&self.member.terms.borrow(), nodes);
+            let troubled = failure.is_some() || self.member.is_lost(timing) || self.is_ageing() || self.is_doubted();
             if !troubled {
                 pause = timing.heartbeat * 2;
             }
-            if at_once || asked.elapsed() >= if troubled { pause } else { INTERVAL } {
+            if at_once || schedule.is_due() || (troubled && asked.elapsed() >= pause) {
+                schedule.begin_again();
                 let cause = self.renew().await.err().map(|error| format!("{error:#}"));
                 if let Some(cause) = cause.as_ref().filter(|_| cause != failure) {
                     tracing::info!("cannot renew the certificates: {cause}");
@@ -54,15 +62,19 @@ impl Renewer<'_> {
         let Self { agent, member, ticket, .. } = self;
         let (timing, kubelet_key, held) =
             (agent.environment.timing, agent.keys.kubelet.public()?, member.credentials());
+        let ask = |endpoint| self.ask(endpoint, &held, kubelet_key.clone());
         let renewal = match &ticket.issuer {
             Some(issuer) => {
+                match calling::first_answer(member.other_control_planes(), ask).await {
+                    Ok(_) => {}
+                    Err(error) if error.is::<Denied>() => return Err(error),
+                    // Also after a refusal, which may be a stranger's or rest on an old policy. A registry has noted any other.
+                    Err(_) => self.judge_self(issuer).await?,
+                }
                 let (key, kubelet_key) = (agent.keys.identity.public(), kubelet::parse_public_key(&kubelet_key)?);
                 issuer.renewal(&ticket.record, &key, &kubelet_key, ticket.message.peers.clone(), timing.certificate)?
             }
-            None => {
-                let ask = |endpoint| self.ask(endpoint, &held, kubelet_key.clone());
-                calling::first_answer(agent.endpoints(member.other_control_planes()), ask).await?
-            }
+            None => calling::first_answer(agent.endpoints(member.other_control_planes()), ask).await?,
         };
         let fresh = ticket.renewed(renewal, &agent.keys)?;
         ensure!(fresh.credentials.generation() >= held.generation(), "the new certificate is from before a restore");
@@ -77,6 +89,26 @@ impl Renewer<'_> {
             self.adopt(&fresh).await?;
         }
         Ok(())
+    }
+
+    /// Needs no etcd, whose own certificates may be waiting for this.
+    async fn judge_self(&self, issuer: &Issuer) -> Result<()> {
+        let (attester, policy) = (self.agent.attester.clone(), issuer.policy());
+        let judged_by = policy.clone();
+        let outcome = blocking(move || attester.judge_self(&judged_by)).await;
+        let plane = self.agent.control_plane.get();
+        if let Some((plane, Refusal(reason))) = plane.zip(outcome.as_ref().err().and_then(|error| error.downcast_ref()))
+        {
+            plane.take_refusal(self.member.id, &policy, reason);
+        }
+        let verdict = outcome?;
+        if let Some(plane) = plane
+            && let Err(status) = plane.take_pass(&verdict).await
+            && !api::is_transient(&status)
+        {
+            return Err(Denied(status).into());
+        }
+        Ok(attestation::check_fixed(&self.ticket.record, &verdict).map_err(Denied)?)
     }
 
     async fn ask(&self, endpoint: Endpoint, held: &Credentials, kubelet_key: Vec<u8>) -> Result<api::Renewal> {
@@ -99,6 +131,12 @@ impl Renewer<'_> {
         agent.deed.send_replace(Some(fresh.deed.clone()));
         tracing::info!("renewed the certificates, until {}", expiry(&fresh.credentials)?.date());
         Ok(())
+    }
+
+    fn is_doubted(&self) -> bool {
+        let roster = self.member.roster.borrow();
+        let own = roster.get(&self.member.id).and_then(|record| record.node.as_ref());
+        own.is_some_and(|node| node.standing != Standing::Good)
     }
 
     fn is_ageing(&self) -> bool {

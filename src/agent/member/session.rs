@@ -51,6 +51,8 @@ async fn try_each(agent: &Agent, member: &Member, follower: &mut Follower, last_
                 tracing::info!("no session with {cause}");
                 *last_cause = cause;
             }
+            // It is isolated, and may be for long.
+            Some(Code::FailedPrecondition) => sleep(agent.environment.timing.heartbeat).await,
             _ => {}
         }
     }
@@ -112,8 +114,13 @@ async fn report(mut client: RegistryClient<Channel>, agent: &Agent, member: &Mem
         // This is also how a control plane that lost power is noticed.
         match timeout(timing.etcd, client.update_node_status(request)).await.context("no answer to a heartbeat")? {
             Err(status) if status.code() != Code::ResourceExhausted => return Err(status.into()),
-            Ok(_) if first_of_boot => agent.saved.folder.mark_done(REPORTED)?,
-            _ => {}
+            Err(_) => {}
+            Ok(terms) => {
+                member.terms.send_replace(terms.into_inner());
+                if first_of_boot {
+                    agent.saved.folder.mark_done(REPORTED)?;
+                }
+            }
         }
         member.heard.send_replace(Some(Instant::now()));
         tokio::select! {

@@ -4,7 +4,8 @@ use tonic::Status;
 
 use crate::agent::Agent;
 use crate::channel::{Caller, Principal, Via, Who};
-use crate::model::{NodeId, Role};
+use crate::model::{NodeId, Record, Role};
+use crate::registry::attestation;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum Access {
@@ -26,6 +27,8 @@ enum Access {
     /// Anyone, on a connection that carried this node's evidence.
     Verifier,
 }
+
+pub const APPLY_POLICY: &str = "/cairn.v1.Registry/ApplyPolicy";
 
 const RULES: &[(&str, Access)] = &[
     ("/cairn.v1.Node/Init", Access::Owner),
@@ -50,6 +53,8 @@ const RULES: &[(&str, Access)] = &[
     ("/cairn.v1.Registry/GetCluster", Access::Owner),
     ("/cairn.v1.Registry/ApproveNodes", Access::Owner),
     ("/cairn.v1.Registry/RemoveNode", Access::Owner),
+    (APPLY_POLICY, Access::Owner),
+    ("/cairn.v1.Registry/PardonNodes", Access::Owner),
     ("/cairn.v1.Registry/SyncNodes", Access::Owner),
     ("/cairn.v1.Registry/EnrolPeer", Access::Owner),
     ("/cairn.v1.Keys/GetDataKey", Access::Member),
@@ -101,10 +106,13 @@ pub async fn check(agent: &Agent, path: &str, caller: Option<Caller>) -> Result<
 }
 
 async fn check_live(agent: &Agent, id: NodeId) -> Result<bool, Status> {
+    let is_trusted = |record: &Record| record.is_live() && !record.is_isolated();
     let live = match (agent.control_plane.get(), agent.member.get()) {
-        (Some(plane), _) => plane.store.live(id).await?.is_some(),
+        (Some(plane), _) => {
+            plane.store.live(id).await?.as_deref().map(attestation::check_not_isolated).transpose()?.is_some()
+        }
         // A roster may be behind, so the caller is not told that it was removed.
-        (None, Some(member)) if member.roster.borrow().get(&id).is_some_and(|record| record.is_live()) => true,
+        (None, Some(member)) if member.roster.borrow().get(&id).is_some_and(is_trusted) => true,
         _ => return Err(Status::unavailable("this node does not know the caller")),
     };
     if live { Ok(true) } else { Err(Status::permission_denied(format!("node {id} is no longer in the cluster"))) }

@@ -43,6 +43,8 @@ pub fn routes(agent: &Arc<Agent>) -> Result<Service> {
     let node = NodeServer::new(node::NodeService(agent.clone()));
     let registry = RegistryServer::new(registry::RegistryService(agent.clone()));
     let keys = KeysServer::new(keys::KeysService(registry::RegistryService(agent.clone())));
+    // Of all who may call the registry, only the owner may send as much as a policy.
+    let roomy = registry.clone().max_decoding_message_size(MAX_NODE_REQUEST);
     let routes = Routes::new(node.max_decoding_message_size(MAX_NODE_REQUEST))
         .add_service(registry.max_decoding_message_size(MAX_REGISTRY_REQUEST))
         .add_service(public::server(agent))
@@ -53,10 +55,11 @@ pub fn routes(agent: &Arc<Agent>) -> Result<Service> {
         .prepare();
     let agent = agent.clone();
     Ok(BoxCloneService::new(tower::service_fn(move |request: http::Request<Body>| {
-        let (agent, routes) = (agent.clone(), routes.clone());
+        let (agent, routes, roomy) = (agent.clone(), routes.clone(), roomy.clone());
         let (path, caller) = (request.uri().path().to_owned(), request.extensions().get::<Caller>().cloned());
         async move {
             match access::check(&agent, &path, caller).await {
+                Ok(()) if path == access::APPLY_POLICY => roomy.oneshot(request).await,
                 Ok(()) => routes.oneshot(request).await,
                 Err(status) => Ok(status.into_http()),
             }

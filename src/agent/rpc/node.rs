@@ -65,7 +65,7 @@ impl node_server::Node for NodeService {
         let same_restore = |held: &&Arc<Issuer>| (ticket.backup, held.generation()) == (backup, asked.generation());
         let held = held.filter(|held| backup.is_none() || same_restore(held));
         let held = held.ok_or_else(|| already(&claim))?;
-        if held.spec != asked.spec || held.policy != asked.policy {
+        if held.spec != asked.spec || ![&held.given_policy, &held.policy()].contains(&&asked.given_policy) {
             return Err(Status::failed_precondition(
                 "this cluster was initialised with another cluster.toml or policy; restore them to resume",
             ));
@@ -165,7 +165,11 @@ impl node_server::Node for NodeService {
         if timeout(self.0.environment.timing.silence, roster.changed()).await.is_err() {
             return Err(Status::unavailable("this node reaches no control plane"));
         }
-        let peers = roster.borrow().values().filter(|record| record.is_live() && record.id != member.id).count();
+        let peers = roster
+            .borrow()
+            .values()
+            .filter(|record| record.is_live() && !record.is_isolated() && record.id != member.id)
+            .count();
         Ok(Response::new(api::RefreshPeersResponse { peers: peers.try_into().unwrap_or(u32::MAX) }))
     }
 }

@@ -45,7 +45,7 @@ impl public_server::Public for PublicService {
             members.extend(plane.store.view().records.values().filter_map(|record| listed(record)));
         }
         let statement = Statement {
-            policy: plane.issuer.policy.as_ref().clone(),
+            policy: plane.issuer.policy().as_ref().clone(),
             kubernetes_ca: plane.issuer.pki.kubernetes.certificate().into(),
             members,
         };

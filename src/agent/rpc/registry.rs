@@ -10,13 +10,13 @@ use tonic::{Request, Response, Status};
 
 use super::{join, open, rejoin};
 use crate::agent::Agent;
-use crate::agent::control_plane::ControlPlane;
+use crate::agent::control_plane::{ControlPlane, policy};
 use crate::channel::api::{self, field, fields, node_client::NodeClient, optional, registry_server, required};
 use crate::channel::{self, Expect, Principal, Who};
 use crate::kube::nodes;
 use crate::model::{NodeId, NodeStatus, Phase, Record, Role};
 use crate::registry::membership::Report;
-use crate::registry::{Writes, admission, membership, now, watch};
+use crate::registry::{Heartbeats, View, Writes, admission, attestation, membership, now, watch};
 
 const DEFAULT_DRAIN: Duration = Duration::from_secs(300);
 /// From the end of a node's credentials until the leader has cleared it away.
@@ -72,7 +72,8 @@ impl registry_server::Registry for RegistryService {
         let status: NodeStatus = required("status", request.status)?;
         membership::check_address(status.address, &plane.issuer.spec.ranges)?;
 
-        plane.store.live(id).await?.ok_or_else(|| membership::unknown(id))?;
+        let record = plane.store.live(id).await?.ok_or_else(|| membership::unknown(id))?;
+        attestation::check_not_isolated(&record)?;
         plane.heartbeats.hear(id, Duration::ZERO);
         let (joined, first_of_boot) = (request.joined, request.first_of_boot);
         let report = Report { status, joined, boot: optional("boot_id", &request.boot_id)?, first_of_boot };
@@ -85,14 +86,20 @@ impl registry_server::Registry for RegistryService {
             });
             update.await?;
         }
-        Ok(Response::new(api::UpdateNodeStatusResponse {}))
+        Ok(Response::new(plane.issuer.terms()))
     }
 
     async fn list_heartbeats(&self, _: Request<api::ListHeartbeatsRequest>) -> Reply<api::ListHeartbeatsResponse> {
         let plane = self.plane()?;
-        let ages = plane.heartbeats.ages(plane.store.timing.silence).into_iter();
-        let ages = ages.map(|(id, age)| (id.to_string(), age.as_millis().try_into().unwrap_or(u64::MAX)));
-        Ok(Response::new(api::ListHeartbeatsResponse { ages: ages.collect() }))
+        let list = |heard: &Heartbeats, limit| {
+            let ages = heard.ages(limit).into_iter();
+            ages.map(|(id, age)| (id.to_string(), age.as_millis().try_into().unwrap_or(u64::MAX))).collect()
+        };
+        let ages = list(&plane.heartbeats, plane.store.timing.silence);
+        Ok(Response::new(api::ListHeartbeatsResponse {
+            ages,
+            evidence_ages: list(&plane.attestations.passes, Duration::MAX),
+        }))
     }
 
     async fn get_cluster(&self, _: Request<api::GetClusterRequest>) -> Reply<api::GetClusterResponse> {
@@ -120,18 +127,7 @@ impl registry_server::Registry for RegistryService {
     }
 
     async fn approve_nodes(&self, request: Request<api::ApproveNodesRequest>) -> Reply<api::ApproveNodesResponse> {
-        let store = &self.plane()?.store;
-        let mut ids: Vec<NodeId> = fields("node_ids", &request.get_ref().node_ids)?;
-        ids.sort();
-        ids.dedup();
-        if ids.is_empty() {
-            return Err(api::missing("node_ids").into());
-        }
-        // A trial of the whole list first, so that one wrong ID approves none.
-        store.transact(None, |view, _| admission::approve(&ids, view, &mut Writes::default())).await?;
-        for batch in ids.chunks(Writes::BATCH) {
-            store.transact(None, |view, writes| admission::approve(batch, view, writes)).await?;
-        }
+        change_all(self.plane()?, &request.get_ref().node_ids, admission::approve).await?;
         Ok(Response::new(api::ApproveNodesResponse {}))
     }
 
@@ -154,6 +150,15 @@ impl registry_server::Registry for RegistryService {
             Status::deadline_exceeded("its credentials have ended, but the leader is still clearing it away")
         })?;
         Ok(Response::new(api::RemoveNodeResponse {}))
+    }
+
+    async fn apply_policy(&self, request: Request<api::ApplyPolicyRequest>) -> Reply<api::ApplyPolicyResponse> {
+        policy::apply(&self.0, self.plane()?, request.into_inner()).await.map(Response::new)
+    }
+
+    async fn pardon_nodes(&self, request: Request<api::PardonNodesRequest>) -> Reply<api::PardonNodesResponse> {
+        change_all(self.plane()?, &request.get_ref().node_ids, attestation::pardon).await?;
+        Ok(Response::new(api::PardonNodesResponse {}))
     }
 
     async fn sync_nodes(&self, request: Request<api::SyncNodesRequest>) -> Reply<api::SyncNodesResponse> {
@@ -179,7 +184,8 @@ impl registry_server::Registry for RegistryService {
         let enrol = plane.store.transact(None, |view, writes| admission::enrol_peer(&name, key, ranges, view, writes));
         let record = enrol.await?;
         let view = plane.store.view();
-        let nodes = view.records.values().filter(|record| record.node.is_some() && record.is_live());
+        let nodes =
+            view.records.values().filter(|record| record.node.is_some() && record.is_live() && !record.is_isolated());
         Ok(Response::new(api::EnrolPeerResponse {
             record: Some((&record).into()),
             nodes: nodes.map(|record| record.as_ref().into()).collect(),
@@ -195,6 +201,26 @@ impl RegistryService {
             _ => Status::failed_precondition("this node is not a control plane"),
         })
     }
+}
+
+async fn change_all(
+    plane: &ControlPlane,
+    node_ids: &[String],
+    change: fn(&[NodeId], &View, &mut Writes) -> Result<(), Status>,
+) -> Result<(), Status> {
+    let store = &plane.store;
+    let mut ids: Vec<NodeId> = fields("node_ids", node_ids)?;
+    ids.sort();
+    ids.dedup();
+    if ids.is_empty() {
+        return Err(api::missing("node_ids").into());
+    }
+    // A trial of the whole list first, so that one wrong ID changes none.
+    store.transact(None, |view, _| change(&ids, view, &mut Writes::default())).await?;
+    for batch in ids.chunks(Writes::BATCH) {
+        store.transact(None, |view, writes| change(batch, view, writes)).await?;
+    }
+    Ok(())
 }
 
 async fn check_removable(plane: &ControlPlane, record: &Record) -> Result<(), Status> {

@@ -3,8 +3,8 @@
 use super::{self as api, field, fields, missing, optional, required};
 use crate::evidence::Policy;
 use crate::model::{
-    Addresses, Approval, Attempt, ClusterSecrets, ClusterSpec, Components, Invalid, Node, NodeStatus, Outcome, Phase,
-    Ranges, Record, Role, Secret,
+    Addresses, Approval, Attempt, ClusterSecrets, ClusterSpec, Components, Failure, Invalid, Node, NodeStatus, Outcome,
+    Phase, Ranges, Record, Role, Secret, Standing,
 };
 
 impl From<Role> for api::Role {
@@ -120,6 +120,13 @@ impl From<&Record> for api::NodeRecord {
             pod_range: record.addresses.pods.to_string(),
             status: record.status().map(Into::into),
             boot_id: record.node.as_ref().and_then(|node| Some(node.boot?.to_string())).unwrap_or_default(),
+            overdue: record.node.as_ref().is_some_and(|node| node.standing == Standing::Overdue),
+            failure: record.failure().cloned().map(|Failure { reason, time, isolated, pardoned }| api::Failure {
+                reason,
+                time,
+                isolated,
+                pardoned,
+            }),
             provenance: record.node.as_ref().map(|node| api::Provenance {
                 machine: node.machine.to_string(),
                 assurance: node.assurance.to_string(),
@@ -152,6 +159,13 @@ impl TryFrom<api::NodeRecord> for Record {
                 components: field("components", &provenance.components)?,
                 status: required("status", record.status)?,
                 boot: optional("boot_id", &record.boot_id)?,
+                standing: match record.failure {
+                    Some(api::Failure { reason, time, isolated, pardoned }) => {
+                        Standing::Failed(Failure { reason, time, isolated, pardoned })
+                    }
+                    None if record.overdue => Standing::Overdue,
+                    None => Standing::Good,
+                },
             }),
         };
         Ok(Self {

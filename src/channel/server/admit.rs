@@ -98,7 +98,10 @@ impl Shared {
             Ok(who)
         });
         if let Some(refusal) = outcome.as_ref().err().and_then(|error| error.downcast_ref()) {
-            on_refusal(remote, refusal);
+            let hook = lock(&self.on_member_refusal).clone().filter(|_| purpose == Purpose::Renew);
+            if !hook.is_some_and(|hook| hook(tls_key.node_id(), &policy, refusal)) {
+                on_refusal(remote, refusal);
+            }
         }
         exchange::conclude(stream, outcome).await
     }

@@ -15,7 +15,7 @@ use rustls::ServerConfig;
 use tokio::net::{TcpListener, TcpSocket};
 use tokio_util::sync::CancellationToken;
 
-use super::{Attester, ConnectionId, Credentials};
+use super::{Attester, ConnectionId, Credentials, Via};
 use crate::evidence::{Policy, Refusal};
 use crate::model::{ClusterId, NodeId, PublicKey};
 use configs::Member;
@@ -28,9 +28,15 @@ use limits::Lanes;
 const BACKLOG: u32 = 4096;
 /// Accepting fails while descriptors run short, and must not spin.
 const ACCEPT_PAUSE: Duration = Duration::from_millis(100);
+/// A member's evidence counts for this long, so that it cannot renew for ever on one connection.
+const RENEWAL_TIME: Duration = Duration::from_secs(60);
 
 /// Told of each node whose evidence is refused. It must not block.
 pub type OnRefusal = Arc<dyn Fn(SocketAddr, &Refusal) + Send + Sync>;
+
+/// Told first of a refused renewal, with the ID of the key that the peer has proved and the policy that was used.
+/// It returns whether it knows that node, and must not block.
+pub type OnMemberRefusal = Arc<dyn Fn(NodeId, &Arc<Policy>, &Refusal) -> bool + Send + Sync>;
 
 #[derive(Clone)]
 pub struct Server(Arc<Shared>);
@@ -43,6 +49,7 @@ struct Shared {
     /// What a locked node's disk says.
     expected: Mutex<Option<ClusterId>>,
     admission: Mutex<Option<(Arc<Policy>, OnRefusal)>>,
+    on_member_refusal: Mutex<Option<OnMemberRefusal>>,
     connections: Arc<Connections>,
     lanes: Lanes,
 }
@@ -67,6 +74,7 @@ impl Server {
             member: Mutex::default(),
             expected: Mutex::default(),
             admission: Mutex::default(),
+            on_member_refusal: Mutex::default(),
             connections: Arc::default(),
             lanes: Lanes::default(),
         })))
@@ -90,7 +98,8 @@ impl Server {
             slot.spawn(async move {
                 let served = async {
                     let (stream, caller) = shared.admit(tcp, remote, &own_slot).await?;
-                    http2::serve(stream, caller, service, own_slot).await
+                    let (via, serving) = (caller.via, http2::serve(stream, caller, service, own_slot));
+                    if via == Via::Renew { tokio::time::timeout(RENEWAL_TIME, serving).await? } else { serving.await }
                 };
                 // Anyone can cause this, so it stays out of the ordinary log.
                 if let Err(error) = served.await {
@@ -116,6 +125,17 @@ impl Server {
     /// Turns on joining, or replaces the policy for later connections.
     pub fn set_admission(&self, policy: Arc<Policy>, on_refusal: OnRefusal) {
         *lock(&self.0.admission) = Some((policy, on_refusal));
+    }
+
+    /// For later connections, once joining is on.
+    pub fn set_policy(&self, policy: Arc<Policy>) {
+        if let Some((held, _)) = &mut *lock(&self.0.admission) {
+            *held = policy;
+        }
+    }
+
+    pub fn set_on_member_refusal(&self, hook: OnMemberRefusal) {
+        *lock(&self.0.on_member_refusal) = Some(hook);
     }
 
     /// Closes every other attested connection with its handshake and its requests, and returns once they are gone.

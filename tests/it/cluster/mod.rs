@@ -6,6 +6,7 @@ mod failover;
 mod kms;
 mod outage;
 mod pristine;
+mod reattest;
 mod renewal;
 mod resume;
 mod single;

@@ -137,6 +137,7 @@ pub fn worker(number: u32) -> Application {
             components: Digest::ZERO,
             status: NodeStatus { address: [192, 0, 2, 1].into(), api_ready: false },
             boot: None,
+            standing: Default::default(),
         },
         cleared: true,
         objection: None,

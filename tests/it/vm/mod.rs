@@ -8,3 +8,4 @@ mod failover;
 mod lab;
 mod outage;
 mod restore;
+mod tampering;

@@ -40,6 +40,8 @@ const ANSWERS: &[(&str, [Code; 5])] = &[
     ("/cairn.v1.Registry/GetCluster", [Denied, Denied, Denied, Denied, Served]),
     ("/cairn.v1.Registry/ApproveNodes", [Denied, Denied, Denied, Denied, Invalid]),
     ("/cairn.v1.Registry/RemoveNode", [Denied, Denied, Denied, Denied, Invalid]),
+    ("/cairn.v1.Registry/ApplyPolicy", [Denied, Denied, Denied, Denied, Invalid]),
+    ("/cairn.v1.Registry/PardonNodes", [Denied, Denied, Denied, Denied, Invalid]),
     ("/cairn.v1.Registry/SyncNodes", [Denied, Denied, Denied, Denied, Served]),
     ("/cairn.v1.Registry/EnrolPeer", [Denied, Denied, Denied, Denied, Invalid]),
     ("/cairn.v1.Keys/GetDataKey", [Invalid, Denied, Invalid, Denied, Invalid]),

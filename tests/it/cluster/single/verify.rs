@@ -110,7 +110,7 @@ pub fn a_connection_gets_one_statement_and_only_from_a_control_plane(Cluster { l
 
 pub fn a_changed_or_silent_member_fails_and_the_rest_are_reported(Cluster { lab, first, .. }: &Cluster) {
     let (stranger, victim) = (Stranger::new(lab), lab.worker("victim"));
-    victim.tpm.extend(&[(15, b"after joining".to_vec())]);
+    victim.extend_pcr(15);
     for ran in [stranger.verify(first, "--all --save refused"), stranger.run("--json --saved refused")] {
         ran.assert_failed(3, "victim is refused: the agent's log does not explain PCR 15");
         assert_eq!(results(&ran), ["first verified", "victim refused", "worker verified"]);

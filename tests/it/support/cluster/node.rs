@@ -123,6 +123,24 @@ impl Node {
         }
     }
 
+    /// Extends a PCR behind the agent's back. The TPM serves one client at a time, so the agent is held meanwhile.
+    pub fn extend_pcr(&self, pcr: u8) {
+        let id = self.agent.lock().unwrap().as_ref().unwrap().0.id();
+        let (agent, device) = (Pid::from_raw(id.cast_signed()), PathBuf::from(self.tpm.tcti().replace("device:", "")));
+        let entries = |folder| fs::read_dir(format!("/proc/{id}/{folder}")).unwrap().map(|entry| entry.unwrap().path());
+        eventually("the agent stops with its TPM closed", || {
+            kill(agent, Signal::SIGCONT).unwrap();
+            std::thread::sleep(Duration::from_millis(50));
+            kill(agent, Signal::SIGSTOP).unwrap();
+            let is_stopped =
+                |task: PathBuf| fs::read_to_string(task.join("stat")).is_ok_and(|stat| stat.contains(") T "));
+            eventually("the agent stops", || entries("task").all(is_stopped));
+            entries("fd").all(|fd| fs::read_link(fd).ok().as_ref() != Some(&device))
+        });
+        self.tpm.extend(&[(pcr, b"after the join".into())]);
+        kill(agent, Signal::SIGCONT).unwrap();
+    }
+
     pub fn inject(&self, call: &str, fault: Fault) {
         files::write(&self.path(FAULTS).join(call), serde_json::to_vec(&fault).unwrap(), files::PUBLIC).unwrap();
     }

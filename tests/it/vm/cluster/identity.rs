@@ -2,11 +2,12 @@
 
 use std::fs;
 
+use cairn::kube::labels::{ASSURANCE, IMAGE};
 use cairn::model::{AgentEvent, Identity};
 use serde_json::Value;
 
 use super::TwoNodes;
-use crate::vm::lab::{cairn_in, image, run};
+use crate::vm::lab::{cairn_in, eventually, image, run};
 
 pub fn live_pcrs_equal_the_predicted(TwoNodes { lab, control_plane, worker, .. }: &TwoNodes) {
     let predicted = run(lab.cairn(&["image", "measure"]).arg(image())).json();
@@ -29,6 +30,15 @@ pub fn live_pcrs_equal_the_predicted(TwoNodes { lab, control_plane, worker, .. }
         let computed = AgentEvent::replay(&[AgentEvent::Configuration(config), AgentEvent::Identity(identity)]);
         assert_eq!(pcr(&live, "15"), computed.to_string(), "PCR 15 of {}", node.name());
     }
+}
+
+pub fn nodes_carry_their_assurance_and_image(nodes: &TwoNodes) {
+    let status = run(&mut nodes.lab.cairn(&["status"])).json();
+    let selector = format!("--selector={ASSURANCE}=tpm,{IMAGE}={}", status["nodes"][0]["image"].as_str().unwrap());
+    eventually(|| match nodes.get(&["nodes", &selector])["items"].as_array().unwrap().len() {
+        2 => Ok(()),
+        found => Err(format!("{found} nodes match {selector}")),
+    });
 }
 
 pub fn a_second_init_is_refused(nodes: &TwoNodes) {

@@ -36,6 +36,7 @@ fn from_power_on_to_an_attested_cluster() {
         network::the_underlay_is_closed,
         network::pods_cannot_reach_etcd,
         identity::live_pcrs_equal_the_predicted,
+        identity::nodes_carry_their_assurance_and_image,
         identity::a_second_init_is_refused,
         identity::there_are_no_bootstrap_tokens,
     ];
