@@ -3,8 +3,8 @@
 //! Errors are gRPC statuses, since nearly all of them end at a caller who acts on the code.
 
 pub mod admission;
-pub mod backup;
 pub mod attestation;
+pub mod backup;
 mod election;
 pub mod etcd;
 mod etcd_file;

@@ -3,8 +3,8 @@
 pub mod kms;
 mod leader;
 mod outreach;
-pub mod restore;
 pub mod policy;
+pub mod restore;
 mod standing;
 
 use std::convert::Infallible;

@@ -29,7 +29,7 @@ impl ControlPlane {
     /// Takes a member's evidence that passed the policy. Returns its record if it may have new certificates.
     pub async fn take_pass(&self, verdict: &Verdict) -> Result<Arc<Record>, Status> {
         let (id, image) = (verdict.node_id(), &verdict.image().name);
-        let record = self.store.live(id).await?.ok_or_else(|| membership::unknown(id))?;
+        let record = self.store.live(id).await?.ok_or_else(|| membership::not_live(id, &self.store.view()))?;
         if let Err(status) = attestation::check_fixed(&record, verdict) {
             self.take_refusal(id, &self.issuer.policy(), status.message());
             return Err(status);
