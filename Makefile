@@ -1,6 +1,8 @@
 # Everything slow is kept outside the checkout. src/host/cache.rs has the same rule.
 export CAIRN_CACHE := $(or $(CAIRN_CACHE),$(or $(XDG_CACHE_HOME),$(HOME)/.cache)/cairn)
 export CARGO_TARGET_DIR := $(or $(CARGO_TARGET_DIR),$(CAIRN_CACHE)/target)
+# With LOCKED=1 a pin of image.lock that cannot be had is an error.
+export CAIRN_LOCKED := $(filter-out 0,$(LOCKED))
 
 CAIRN := build/dist/cairn
 CARGO := scripts/cargo
@@ -8,7 +10,7 @@ TEST := CAIRN_IMAGE="$$PWD/build/image" CAIRN_DIST="$$PWD/build/dist" PATH="$$PW
 	$(CARGO) test --locked
 VM_TEST := $(TEST) --test it -- --ignored --test-threads 1
 
-.PHONY: help up down test test-vm lint image dist setup
+.PHONY: help up down test test-vm lint image dist repro lock setup
 
 help: ## list these targets
 	@sed -n 's/^\([a-z-]*\):.*## /\1\t/p' Makefile | expand -t 10
@@ -33,13 +35,20 @@ lint: setup ## run rustfmt, clippy and shellcheck
 	cargo fmt --check
 	$(CARGO) clippy --locked --all-targets -- -D warnings
 	$(CARGO) clippy --locked --no-default-features -- -D warnings
-	shellcheck .ci/run scripts/* mkosi/assemble mkosi/mkosi.finalize
+	shellcheck .ci/run scripts/* mkosi/assemble mkosi/make-base mkosi/mkosi.finalize
 
-image: dist ## build the node image in build/image
-	$(CAIRN) image build --output build/image
+image: dist ## build the node image in build/image; LOCKED=1 insists on image.lock
+	$(CAIRN) image build --output build/image $(if $(CAIRN_LOCKED),--locked)
 
 dist: setup ## build static cairn and cairnd in build/dist
 	@scripts/dist
+
+repro: ## build the image again as another user, elsewhere and on another date, and compare
+	$(MAKE) image LOCKED=1
+	@scripts/repro
+
+lock: setup ## pin today's packages in image.lock
+	@scripts/lock
 
 setup: ## install and fetch what is missing
 	@scripts/setup

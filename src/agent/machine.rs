@@ -95,8 +95,7 @@ impl Machine for Linux {
         files::write(Path::new(CONTAINERD_CONFIG), containerd::configuration(), files::PUBLIC)?;
         let listens = || async { UnixStream::connect(containerd::SOCKET).await.is_ok() };
         self.supervisor.start("containerd", vec!["--config".into(), CONTAINERD_CONFIG.into()], listens).await?;
-        self.supervisor.run("ctr", &containerd::import_arguments(containerd::SYSTEM_IMAGES), empty()).await?;
-        for arguments in containerd::pin_arguments() {
+        for arguments in containerd::load_arguments()? {
             self.supervisor.run("ctr", &arguments, empty()).await?;
         }
         Ok(())

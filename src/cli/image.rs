@@ -1,41 +1,88 @@
-//! `cairn image`: builds node images and predicts their measurements.
+//! `cairn image`: builds and compares node images, and predicts their measurements.
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
-use anyhow::{Context as _, Result};
-use clap::Subcommand;
+use anyhow::{Context as _, Result, ensure};
+use clap::{Args, Subcommand};
 
 use super::Context;
 use crate::image;
+use crate::image::build::{Extras, Options};
 
 #[derive(Subcommand)]
 pub enum Command {
-    /// Build a node image: cairn.raw, the disk, and cairn.efi, its UKI
-    Build {
-        /// The static cairnd to put in it [default: cairnd beside this program]
-        #[arg(long, value_name = "FILE")]
-        agent: Option<PathBuf>,
-        /// The folder for the two files
-        #[arg(long, value_name = "DIR", default_value = "build/image")]
-        output: PathBuf,
+    /// Build a node image: cairn.raw, the disk, cairn.efi, its UKI, and cairn.cdx.json, its SBOM
+    Build(Build),
+    /// Name the sections and files in which two images differ. Exits with 0 if they are the same, and else with 1
+    Diff {
+        /// A disk image, a UKI, or the folder that holds cairn.raw
+        a: PathBuf,
+        /// The one to compare it with
+        b: PathBuf,
     },
     /// Predict an image's measurements from its file, as an entry for policy.toml
     Measure(super::measure::Arguments),
 }
 
+#[derive(Args)]
+pub struct Build {
+    /// The static cairnd to put in it [default: cairnd beside this program]
+    #[arg(long, value_name = "FILE")]
+    agent: Option<PathBuf>,
+    /// The folder for the three files
+    #[arg(long, value_name = "DIR", default_value = "build/image")]
+    output: PathBuf,
+    /// Fail unless every input is the one that image.lock pins
+    #[arg(long)]
+    locked: bool,
+    /// Add the files of a folder that is laid out like the root. May be repeated
+    #[arg(long, value_name = "DIR")]
+    files: Vec<PathBuf>,
+    /// Load a kernel module at boot: one of the kernel's, or your own .ko file. May be repeated
+    #[arg(long, value_name = "NAME|FILE")]
+    module: Vec<String>,
+    /// Add an OCI archive, which nodes import at boot. May be repeated
+    #[arg(long, value_name = "FILE")]
+    oci: Vec<PathBuf>,
+    /// Take kubeadm, kubelet, the four kube-* servers and, if it is there, coredns from this folder
+    #[arg(long, value_name = "DIR")]
+    kubernetes_dir: Option<PathBuf>,
+}
+
 pub fn run(command: Command, context: &Context) -> Result<()> {
     match command {
-        Command::Build { agent, output } => build(agent, output, context),
+        Command::Build(arguments) => build(arguments, context),
+        Command::Diff { a, b } => diff(&a, &b, context),
         Command::Measure(arguments) => super::measure::run(&arguments, context),
     }
 }
 
-fn build(agent: Option<PathBuf>, output: PathBuf, context: &Context) -> Result<()> {
+fn build(arguments: Build, context: &Context) -> Result<()> {
+    let Build { agent, output, locked, files, module, oci, kubernetes_dir } = arguments;
     let agent = match agent {
         Some(agent) => agent,
         None => std::env::current_exe().context("cannot find cairnd; name it with --agent")?.with_file_name("cairnd"),
     };
-    let built = image::build::build(&agent, &output, &|message| context.output.step(message))?;
+    let extras = Extras { trees: files, modules: module, archives: oci };
+    let options = Options { agent, output, locked, kubernetes: kubernetes_dir, extras };
+    let built = image::build::build(&options, &|message| context.output.step(message))?;
+    if !built.locked {
+        let causes = built.departures.join("\n  ");
+        context.output.note(format_args!("This is not the locked image, so a rebuild may differ:\n  {causes}"));
+    }
     let state = if built.rebuilt { "Built" } else { "Up to date:" };
     context.output.result(&built, format_args!("{state} {} and {}", built.disk.display(), built.uki.display()))
+}
+
+fn diff(a: &Path, b: &Path, context: &Context) -> Result<()> {
+    let found = image::diff::compare(a, b, &|message| context.output.step(message))?;
+    let compared = if found.uki_only { "UKIs" } else { "images" };
+    let mut text = if found.same { format!("The {compared} are the same") } else { String::new() };
+    for difference in &found.differences {
+        text += &format!("{:7}  {:9}  {}\n", difference.change, difference.part, difference.name.escape_debug());
+    }
+    text.extend(found.unread.iter().map(|cause| format!("cannot read the {cause}\n")));
+    context.output.result(&found, text)?;
+    ensure!(found.same, "the {compared} differ");
+    Ok(())
 }

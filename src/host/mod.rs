@@ -16,6 +16,7 @@ pub mod namespace;
 pub mod net;
 #[cfg(feature = "agent")]
 pub mod partitions;
+pub mod pins;
 pub mod power;
 pub mod program;
 #[cfg(feature = "agent")]

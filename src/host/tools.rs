@@ -6,42 +6,8 @@ use std::process::Command;
 
 use anyhow::{Context, Result};
 
-use super::cache;
 pub use super::cache::dir as cache_dir;
-use super::program;
-
-const PACKAGES: &[&str] = &[
-    // Building images.
-    "ca-certificates",
-    "cpio",
-    "debian-archive-keyring",
-    "dosfstools",
-    "erofs-utils",
-    "kmod",
-    "libcryptsetup12",
-    "mkosi",
-    "mtools",
-    "systemd",
-    "systemd-repart",
-    "systemd-ukify",
-    "xz-utils",
-    "zstd",
-    // Booting them.
-    "dnsmasq-base",
-    "iproute2",
-    "ovmf",
-    "qemu-system-x86",
-    "qemu-utils",
-    "slirp4netns",
-    "swtpm",
-    "swtpm-tools",
-    // Testing.
-    "busybox-static",
-    "etcd-client",
-    "etcd-server",
-];
-
-const DEBIAN_SOURCES: &str = include_str!("../../scripts/debian-sources");
+use super::pins::Fetcher;
 
 /// The folders of the root that a command sees. The rest of its `/` is empty and writable, to take mount points.
 const ROOT_FOLDERS: [&str; 2] = ["usr", "etc"];
@@ -57,14 +23,14 @@ pub struct Tools {
 }
 
 impl Tools {
-    /// Finds the root in the cache, or makes it.
+    /// Finds the root in the cache, or makes it from `mkosi/packages/tools`.
     pub fn ensure(progress: &dyn Fn(&str)) -> Result<Self> {
-        let root = cache::folder("tools", PACKAGES.join(" "), |root| {
-            let (cache, packages) = (cache_dir(), PACKAGES.join(", "));
-            progress(&format!("Fetching Debian 13 tools into {} (about 250 MB): {packages}", cache.display()));
-            bootstrap(root).context("cannot make the Debian 13 tools root")
-        })?;
-        Ok(Self { root })
+        Self::fetch(Fetcher { locked: false, progress })
+    }
+
+    pub fn fetch(fetcher: Fetcher) -> Result<Self> {
+        let said = fetcher.run("debian-root", &["tools".as_ref()]).context("cannot make the Debian 13 tools root")?;
+        Ok(Self { root: cache_dir().join(said.trim_end().rsplit('/').next().unwrap_or_default()) })
     }
 
     /// Where a file of the root, such as `usr/share/OVMF/OVMF_CODE_4M.fd`, is on the host.
@@ -85,16 +51,9 @@ impl Tools {
 
     /// Like [`Self::command`], but each folder of the host appears at a path of the caller's choice.
     pub fn command_with_mounts(&self, program: impl AsRef<OsStr>, mounts: &[(PathBuf, PathBuf)]) -> Command {
-        let mut command = Command::new("bwrap");
-        command.env_clear().env("PATH", "/usr/sbin:/usr/bin:/sbin:/bin").env("LANG", "C.UTF-8").env("HOME", "/tmp");
+        let mut command = self.bubblewrap();
         command.envs(HOST_VARIABLES.iter().filter_map(|name| Some((name, std::env::var_os(name)?))));
-        command.args(["--die-with-parent", "--dev", "/dev", "--bind", "/proc", "/proc", "--ro-bind", "/sys", "/sys"]);
-        for folder in ROOT_FOLDERS {
-            command.arg("--ro-bind").arg(self.path(folder)).arg(format!("/{folder}"));
-        }
-        for link in USR_LINKS {
-            command.args(["--symlink", &format!("usr/{link}"), &format!("/{link}")]);
-        }
+        command.args(["--bind", "/proc", "/proc", "--ro-bind", "/sys", "/sys"]);
         command.args(["--dir", "/tmp", "--dir", "/run", "--dir", "/var/tmp", "--symlink", "../run", "/var/run"]);
         for file in HOST_FILES {
             command.args(["--ro-bind-try", file, file]);
@@ -108,22 +67,26 @@ impl Tools {
         command.arg("--").arg(program);
         command
     }
-}
 
-fn bootstrap(root: &Path) -> Result<()> {
-    let sources = program::output(Command::new("sh").args(["-c", DEBIAN_SOURCES]))?;
-    // By way of an archive, so that the files belong to the user and not to a range of subordinate IDs.
-    let archive = root.join("root.tar");
-    program::output(
-        Command::new("mmdebstrap")
-            .args(["--variant=apt", "--architectures=amd64", &format!("--include={}", PACKAGES.join(","))])
-            .args(["--dpkgopt=force-unsafe-io", "--dpkgopt=path-exclude=/usr/share/doc/*"])
-            .args(["--dpkgopt=path-exclude=/usr/share/man/*", "--dpkgopt=path-exclude=/usr/share/locale/*"])
-            .args(["--customize-hook=touch \"$1/etc/hosts\" \"$1/etc/resolv.conf\"", "trixie"])
-            .arg(&archive)
-            .args(sources.lines()),
-    )?;
-    let options = ["--extract", "--no-same-owner", "--no-same-permissions", "--exclude=./dev", "--file"];
-    program::output(Command::new("tar").args(options).arg(&archive).arg("--directory").arg(root))?;
-    Ok(std::fs::remove_file(archive)?)
+    /// For a stranger's file. The program reads it as `/input`, writes to `/output`, and has nothing else of the host.
+    pub fn confined(&self, program: impl AsRef<OsStr>, input: &Path, output: &Path) -> Command {
+        let mut command = self.bubblewrap();
+        command.args(["--unshare-all", "--new-session", "--cap-drop", "ALL"]);
+        command.arg("--ro-bind").arg(input).arg("/input").arg("--bind").arg(output).arg("/output");
+        command.args(["--remount-ro", "/", "--"]).arg(program);
+        command
+    }
+
+    fn bubblewrap(&self) -> Command {
+        let mut command = Command::new("bwrap");
+        command.env_clear().env("PATH", "/usr/sbin:/usr/bin:/sbin:/bin").env("LANG", "C.UTF-8").env("HOME", "/tmp");
+        command.args(["--die-with-parent", "--dev", "/dev"]);
+        for folder in ROOT_FOLDERS {
+            command.arg("--ro-bind").arg(self.path(folder)).arg(format!("/{folder}"));
+        }
+        for link in USR_LINKS {
+            command.args(["--symlink", &format!("usr/{link}"), &format!("/{link}")]);
+        }
+        command
+    }
 }

@@ -1,11 +1,11 @@
 //! What a build refuses to put in an image.
 
-use std::fs::{self, File};
+use std::fs::File;
 use std::io::Read;
 use std::os::unix::fs::PermissionsExt;
 use std::path::Path;
 
-use anyhow::{Result, bail};
+use anyhow::{Context, Result, bail};
 
 /// Shells, interpreters, logins, service managers and package managers.
 const FORBIDDEN: &[&str] = &[
@@ -43,15 +43,12 @@ const SEGMENT_INTERPRETER: u32 = 3;
 
 /// Fails if the tree has a program through which a person could act on the node, or a script that expects one.
 pub fn no_way_in(folder: &Path) -> Result<()> {
-    for entry in fs::read_dir(folder)? {
-        let entry = entry?;
-        let (path, metadata) = (entry.path(), entry.metadata()?);
-        if metadata.is_dir() {
-            no_way_in(&path)?;
-        } else if FORBIDDEN.iter().any(|name| entry.file_name() == *name)
+    for (path, metadata) in super::tree::list(folder)?.into_iter().filter(|(_, metadata)| !metadata.is_dir()) {
+        let path = folder.join(path);
+        if FORBIDDEN.iter().any(|name| path.ends_with(name))
             || (metadata.is_file() && metadata.permissions().mode() & 0o111 != 0 && is_script(&path)?)
         {
-            bail!("the image may have no shell, script, login or manager, but has {}; see mkosi/keep", path.display());
+            bail!("the image may have no shell, script, login or manager; leave out {}", path.display());
         }
     }
     Ok(())
@@ -59,7 +56,8 @@ pub fn no_way_in(folder: &Path) -> Result<()> {
 
 fn is_script(path: &Path) -> Result<bool> {
     let mut start = Vec::new();
-    File::open(path)?.take(2).read_to_end(&mut start)?;
+    let read = File::open(path).and_then(|file| file.take(2).read_to_end(&mut start));
+    read.with_context(|| format!("cannot read {}", path.display()))?;
     Ok(start == b"#!")
 }
 
@@ -87,6 +85,8 @@ fn segment_types(file: &[u8]) -> Option<Vec<u32>> {
 
 #[cfg(test)]
 mod tests {
+    use std::fs;
+
     use super::*;
     use crate::host::files;
 

@@ -1,9 +1,15 @@
-//! Building and measuring node images.
+//! Building, comparing and measuring node images.
 
 mod base;
 pub mod build;
 mod checks;
+pub mod diff;
+mod elf;
+mod extras;
 pub mod kubernetes;
 pub mod measure;
 pub mod oci;
+mod overlay;
 mod recipe;
+mod sbom;
+mod tree;

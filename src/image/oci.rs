@@ -1,6 +1,7 @@
 //! Writes OCI archives of small images. The same input gives the same bytes.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::fmt;
 use std::path::Path;
 
 use anyhow::{Context, Result};
@@ -13,6 +14,9 @@ const INDEX_TYPE: &str = "application/vnd.oci.image.index.v1+json";
 const MANIFEST_TYPE: &str = "application/vnd.oci.image.manifest.v1+json";
 const CONFIG_TYPE: &str = "application/vnd.oci.image.config.v1+json";
 const LAYER_TYPE: &str = "application/vnd.oci.image.layer.v1.tar";
+
+/// The names of the pause image and of the empty one for system pods.
+pub const SYSTEM_IMAGES: [&str; 2] = ["cairn.invalid/pause:1", "cairn.invalid/base:1"];
 
 /// An image of one layer, for linux/amd64.
 #[derive(Default)]
@@ -30,6 +34,16 @@ pub enum Entry {
     File { content: Vec<u8>, mode: u32 },
     Folder { mode: u32 },
     Symlink { target: String },
+}
+
+impl fmt::Display for Entry {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        match self {
+            Self::File { content, mode } => write!(f, "file {} {mode:o}", Digest::of(content)),
+            Self::Folder { mode } => write!(f, "folder {mode:o}"),
+            Self::Symlink { target } => write!(f, "link to {target}"),
+        }
+    }
 }
 
 impl Image {

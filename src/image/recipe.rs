@@ -16,6 +16,8 @@ macro_rules! embed {
 
 /// What mkosi is given.
 pub const BASE: Recipe = embed![
+    "mkosi" / "make-base",
+    "mkosi" / "packages/image",
     "mkosi" / "mkosi.conf",
     "mkosi" / "mkosi.finalize",
     "mkosi" / "keep",

@@ -10,6 +10,8 @@ use nix::kmod::{ModuleInitFlags, finit_module};
 /// The build numbers these files so that each follows those it needs.
 const INITRAMFS_FOLDER: &str = "/modules";
 const ROOT_MODULES: &str = include_str!("../../initramfs/root-modules");
+/// What `cairn image build --module` adds, a name on each line.
+const EXTRA_MODULES: &str = "/usr/share/cairn/modules";
 
 pub fn load_from_initramfs() -> Result<()> {
     let entries = fs::read_dir(INITRAMFS_FOLDER).context("cannot list the modules of the initramfs")?;
@@ -30,5 +32,10 @@ pub fn load_from_root() -> Result<()> {
     // The status is ignored: some drivers fail without their hardware, and the build has checked the names.
     let mut modprobe = Command::new("/usr/sbin/modprobe");
     modprobe.args(["--quiet", "--all"]).args(names).stdin(Stdio::null()).status().context("cannot run modprobe")?;
+    if let Ok(extras) = fs::read_to_string(EXTRA_MODULES) {
+        // Not quietly: the owner asked for these, so the console says why one did not load.
+        let mut modprobe = Command::new("/usr/sbin/modprobe");
+        modprobe.arg("--all").args(extras.lines()).stdin(Stdio::null()).status().context("cannot run modprobe")?;
+    }
     Ok(())
 }

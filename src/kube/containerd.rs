@@ -1,11 +1,17 @@
 //! containerd's settings.
 
+use anyhow::Result;
+
 use super::{BASE_IMAGE, PAUSE_IMAGE};
+use crate::host::files;
 
 pub const SOCKET: &str = "/run/containerd/containerd.sock";
 pub(super) const ENDPOINT: &str = "unix:///run/containerd/containerd.sock";
 /// The pause and base images.
-pub const SYSTEM_IMAGES: &str = "/usr/share/cairn/images.tar";
+const SYSTEM_IMAGES: &str = "/usr/share/cairn/images.tar";
+/// What `cairn image build --oci` adds. A line has an archive's path, and the names of its images.
+const EXTRA_IMAGES: &str = "/usr/share/cairn/images.list";
+const MAX_LIST_BYTES: usize = 1 << 20;
 
 pub fn configuration() -> String {
     toml::toml! {
@@ -35,8 +41,15 @@ pub fn import_arguments(archive: &str) -> [&str; 5] {
     ["--namespace", "k8s.io", "images", "import", archive]
 }
 
-/// The runs of `ctr` that keep the kubelet from collecting the system's images, which no registry has.
-pub fn pin_arguments() -> [[&'static str; 6]; 2] {
-    [PAUSE_IMAGE, BASE_IMAGE]
-        .map(|image| ["--namespace", "k8s.io", "images", "label", image, "io.cri-containerd.pinned=pinned"])
+/// The runs of `ctr` that import the node's own images, and keep the kubelet from collecting them.
+pub fn load_arguments() -> Result<Vec<Vec<String>>> {
+    let extras = files::read_optional(EXTRA_IMAGES.as_ref(), MAX_LIST_BYTES)?.unwrap_or_default();
+    let list = format!("{SYSTEM_IMAGES} {PAUSE_IMAGE} {BASE_IMAGE}\n{}", String::from_utf8(extras)?);
+    let pin = |image| ["--namespace", "k8s.io", "images", "label", image, "io.cri-containerd.pinned=pinned"];
+    let mut runs = Vec::new();
+    for (archive, images) in list.lines().filter_map(|line| line.split_once(' ')) {
+        runs.push(import_arguments(archive).map(String::from).into());
+        runs.extend(images.split(' ').map(|image| pin(image).map(String::from).into()));
+    }
+    Ok(runs)
 }

@@ -1,11 +1,14 @@
-//! What `make image` leaves: static programs, and a root with no way in.
+//! What `make image` leaves: static programs, a root with no way in, an SBOM, and the same bytes each time.
 
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
-use cairn::host::program;
 use cairn::host::tools::Tools;
+use cairn::host::{files, program};
 use cairn::model::{Components, Digest};
+use serde_json::Value;
+
+use super::lab::{cairn_in, run};
 
 fn built(variable: &str) -> PathBuf {
     std::env::var_os(variable).unwrap_or_else(|| panic!("{variable} is not set; run this through `make test`")).into()
@@ -45,17 +48,90 @@ fn the_root_has_no_shell_and_the_programs_that_it_states() {
 
 #[test]
 #[ignore = "needs `make image`"]
-fn the_same_inputs_give_the_same_uki_and_are_built_once() {
+fn the_same_inputs_give_the_same_image_and_are_built_once() {
     let scratch = tempfile::tempdir().unwrap();
-    let output = scratch.path().join("an image, $elsewhere");
-    let build = || cairn::image::build::build(&built("CAIRN_DIST").join("cairnd"), &output, &|_| ()).unwrap();
-    let first = build();
-    let digest = |path| Digest::of(std::fs::read(path).unwrap());
-    assert_eq!(digest(first.uki), digest(built("CAIRN_IMAGE").join("cairn.efi")));
-    assert!(first.rebuilt && !build().rebuilt);
+    let output = "an image, $elsewhere";
+    let rebuilt = || run(&mut build(scratch.path(), output)).json()["rebuilt"].clone();
+    assert_eq!([rebuilt(), rebuilt()], [true, false]);
+    assert_eq!(diff(&scratch.path().join(output)), (Some(0), vec![]));
+    assert_eq!(sbom(&scratch.path().join(output)), sbom(&built("CAIRN_IMAGE")));
 }
 
-fn extract_root(scratch: &Path) -> PathBuf {
+#[test]
+#[ignore = "needs `make image`"]
+fn the_sbom_names_what_the_image_holds_and_no_more() {
+    let names = sbom(&built("CAIRN_IMAGE"));
+    for held in ["root containerd", "root libc6", "root catatonit", "boot systemd-boot-efi", "kubernetes kubelet"] {
+        assert!(names.contains(&held.into()), "{held} is not in {names:?}");
+    }
+    for linked in ["rustls", "tpm2-tss", "libmbedtls-dev", "libc6-dev", "rustc"] {
+        assert!(names.contains(&format!("agent {linked}")), "{linked} is not in {names:?}");
+    }
+    assert!(names.iter().any(|name| name.starts_with("root linux-image-6")));
+    for absent in ["root bash", "root dpkg", "root tiny-initramfs", "agent gcc", "agent proptest", "agent protox"] {
+        assert!(!names.contains(&absent.into()), "{absent}");
+    }
+}
+
+#[test]
+#[ignore = "needs `make image`"]
+fn a_diff_names_the_extras_and_the_agent() {
+    let scratch = tempfile::tempdir().unwrap();
+    files::write(&scratch.path().join("files/opt/secret"), "", 0o600).unwrap();
+    std::os::unix::fs::symlink("/etc/passwd", scratch.path().join("files/opt/link")).unwrap();
+    let agent = [std::fs::read(built("CAIRN_DIST").join("cairnd")).unwrap(), vec![0]].concat();
+    std::fs::write(scratch.path().join("cairnd"), agent).unwrap();
+    let flags = ["image", "build", "--output=image", "--agent=cairnd", "--files=files", "--module=dummy"];
+    run(cairn_in(scratch.path(), &flags).current_dir(&scratch)).text();
+    assert!(sbom(&scratch.path().join("image")).contains(&"extra /opt/secret".into()));
+
+    let (status, found) = diff(&scratch.path().join("image"));
+    let expected = [
+        "changed disk partition table",
+        "changed disk partition 1 (esp)",
+        "changed esp /EFI/Linux/cairn-a.efi",
+        "changed uki .cmdline",
+        "changed uki .initrd",
+        "changed initramfs /init",
+        "changed disk partition 2 (cairn-root-a)",
+        "added root /opt/link: link to /etc/passwd",
+        &format!("added root /opt/secret: sha256:{}, mode 644", Digest::of("")),
+        "changed root /usr/bin/cairnd",
+        &format!("added root /usr/share/cairn/modules: sha256:{}, mode 644", Digest::of("dummy\n")),
+        "changed disk partition 3 (cairn-verity-a)",
+    ];
+    assert_eq!((status, &found), (Some(1), &expected.map(String::from).into()));
+    assert_eq!(diff(&scratch.path().join("image/cairn.efi")).1, expected[3..6]);
+}
+
+/// `cairn image build` in `folder`, with the agent of `make dist`.
+pub fn build(folder: &Path, output: &str) -> Command {
+    let mut command = cairn_in(folder, &["image", "build", "--output", output, "--agent"]);
+    command.arg(built("CAIRN_DIST").join("cairnd")).current_dir(folder);
+    command
+}
+
+/// From the image of `make image` to another: the exit status, and a line for each difference.
+fn diff(other: &Path) -> (Option<i32>, Vec<String>) {
+    let finished = run(cairn_in(other, &["image", "diff"]).arg(built("CAIRN_IMAGE")).arg(other));
+    let result: Value = serde_json::from_slice(&finished.stdout).expect(&finished.stderr);
+    assert_eq!(result["unread"], serde_json::json!([]));
+    let line = |found: &Value| {
+        let words = ["change", "part", "name"].map(|key| found[key].as_str().unwrap()).join(" ");
+        if found["change"] == "added" { format!("{words}: {}", found["b"].as_str().unwrap()) } else { words }
+    };
+    (finished.status, result["differences"].as_array().unwrap().iter().map(line).collect())
+}
+
+/// Each component's part and name.
+fn sbom(image: &Path) -> Vec<String> {
+    let sbom: Value = serde_json::from_slice(&std::fs::read(image.join("cairn.cdx.json")).unwrap()).unwrap();
+    let line =
+        |entry: &Value| [&entry["properties"][0]["value"], &entry["name"]].map(|text| text.as_str().unwrap()).join(" ");
+    sbom["components"].as_array().unwrap().iter().map(line).collect()
+}
+
+pub fn extract_root(scratch: &Path) -> PathBuf {
     let image = built("CAIRN_IMAGE");
     let disk = gpt::GptConfig::new().writable(false).open(image.join("cairn.raw")).unwrap();
     let partition = disk.partitions().values().find(|partition| partition.name == "cairn-root-a").unwrap();

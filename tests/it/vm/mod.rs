@@ -4,6 +4,7 @@ mod boot;
 mod boot_image;
 mod cluster;
 mod disk;
+mod extras;
 mod failover;
 mod lab;
 mod outage;

@@ -1,0 +1,215 @@
+//! Says in what two images differ: partitions, UKI sections and files.
+
+mod disk;
+mod unpack;
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::fs::File;
+use std::io::Read;
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result};
+use object::read::pe::PeFile64;
+use serde::Serialize;
+
+use super::measure::image_file;
+use crate::host::files;
+use crate::model::{Digest, Invalid};
+use disk::Disk;
+use unpack::{Format, Unpacker};
+
+const MAX_UKI_BYTES: usize = 512 << 20;
+/// The PE format's own limit.
+const MAX_SECTIONS: usize = 96;
+/// Sections that are shown as they are.
+const TEXT_SECTIONS: [&str; 2] = [".cmdline", ".uname"];
+/// Stands for a difference that no section or file explains.
+const OTHER_BYTES: &str = "(other bytes)";
+
+#[derive(Debug, Default, Serialize)]
+pub struct Comparison {
+    pub same: bool,
+    /// One is a disk and the other a bare UKI, so no more than the UKIs were compared.
+    pub uki_only: bool,
+    pub differences: Vec<Difference>,
+    /// Why the files of some part could not be compared.
+    pub unread: Vec<String>,
+}
+
+#[derive(Debug, Serialize)]
+pub struct Difference {
+    /// `disk`, `esp`, `uki`, `initramfs` or `root`.
+    pub part: &'static str,
+    pub name: String,
+    /// `added`, `removed` or `changed`, from A to B.
+    pub change: &'static str,
+    /// What each image has there, if that can be put in a line.
+    pub a: Option<String>,
+    pub b: Option<String>,
+}
+
+/// What there is under each name.
+type Listing = BTreeMap<String, String>;
+
+enum Image {
+    Uki(Vec<u8>),
+    Disk(Disk),
+}
+
+/// Each is a disk image, a UKI, or a folder that holds `cairn.raw`.
+pub fn compare(a: &Path, b: &Path, progress: &dyn Fn(&str)) -> Result<Comparison> {
+    let mut differ = Differ { unpacker: Unpacker::new(progress), found: Comparison::default() };
+    match [open(a)?, open(b)?] {
+        [Image::Disk(a), Image::Disk(b)] => differ.disks([&a, &b])?,
+        [a, b] => {
+            differ.found.uki_only = matches!(a, Image::Disk(_)) || matches!(b, Image::Disk(_));
+            let ukis = [differ.uki_of(a)?, differ.uki_of(b)?];
+            differ.ukis(&ukis)?;
+        }
+    }
+    Ok(Comparison { same: differ.found.differences.is_empty(), ..differ.found })
+}
+
+fn open(path: &Path) -> Result<Image, Invalid> {
+    let path = image_file(path)?;
+    let attempt = || {
+        let mut magic = Vec::new();
+        File::open(&path)?.take(2).read_to_end(&mut magic)?;
+        if magic != b"MZ" {
+            return Disk::open(&path).map(Image::Disk);
+        }
+        let uki = files::read(&path, MAX_UKI_BYTES)?;
+        sections(&uki)?;
+        Ok(Image::Uki(uki))
+    };
+    attempt().map_err(|error| Invalid(format!("cannot compare {}: {error:#}", path.display())))
+}
+
+struct Differ<'a> {
+    unpacker: Unpacker<'a>,
+    found: Comparison,
+}
+
+impl Differ<'_> {
+    fn disks(&mut self, disks: [&Disk; 2]) -> Result<()> {
+        let [a, b] = disks;
+        if !a.same_outside_partitions(b)? {
+            self.note("disk", "partition table", "changed");
+        }
+        for number in BTreeSet::from_iter(a.partitions.keys().chain(b.partitions.keys())) {
+            let (in_a, in_b) = match (a.partitions.get(number), b.partitions.get(number)) {
+                (Some(in_a), Some(in_b)) => (in_a, in_b),
+                (in_a, _) => {
+                    self.note("disk", &format!("partition {number}"), if in_a.is_some() { "removed" } else { "added" });
+                    continue;
+                }
+            };
+            if a.same_bytes(&in_a.bytes, b, &in_b.bytes)? {
+                continue;
+            }
+            self.note("disk", &format!("partition {number} ({})", in_b.name), "changed");
+            let Some(format) = in_b.format else { continue };
+            let sources = [(&*a.path, in_a.bytes.start), (&*b.path, in_b.bytes.start)];
+            if let (Some([in_a, in_b]), Format::Esp) = (self.files(format, sources)?, format) {
+                match uki_in(&in_a).and_then(|uki| Ok([uki, uki_in(&in_b)?])) {
+                    Ok(ukis) => self.ukis(&ukis)?,
+                    Err(error) => self.found.unread.push(format!("uki: {error:#}")),
+                }
+            }
+        }
+        Ok(())
+    }
+
+    fn uki_of(&mut self, image: Image) -> Result<Vec<u8>> {
+        let disk = match image {
+            Image::Uki(uki) => return Ok(uki),
+            Image::Disk(disk) => disk,
+        };
+        let invalid = |error| Invalid(format!("cannot find the UKI in {}: {error:#}", disk.path.display()));
+        let esp = disk.partitions.values().find(|partition| partition.format == Some(Format::Esp));
+        let esp = esp.context("it has no EFI system partition").map_err(invalid)?;
+        let unpacked = self.unpacker.unpack(Format::Esp, &disk.path, esp.bytes.start)?;
+        Ok(unpacked.and_then(|(folder, _)| uki_in(&folder)).map_err(invalid)?)
+    }
+
+    fn ukis(&mut self, [a, b]: &[Vec<u8>; 2]) -> Result<()> {
+        if a == b {
+            return Ok(());
+        }
+        let (a, b) = (sections(a)?, sections(b)?);
+        let describe = |(name, data): (&String, &&[u8])| match TEXT_SECTIONS.contains(&name.as_str()) {
+            true if let Ok(text) = str::from_utf8(data) => (name.clone(), text.to_owned()),
+            _ => (name.clone(), format!("sha256:{}", Digest::of(data))),
+        };
+        self.listings("uki", [&a, &b].map(|sections| sections.iter().map(describe).collect()));
+        if let (Some(a), Some(b)) = (a.get(".initrd"), b.get(".initrd"))
+            && a != b
+        {
+            let (a, b) = (self.unpacker.save(a)?, self.unpacker.save(b)?);
+            self.files(Format::Initramfs, [(&a, 0), (&b, 0)])?;
+        }
+        Ok(())
+    }
+
+    /// Compares two file systems whose bytes differ, and returns where they were unpacked.
+    fn files(&mut self, format: Format, [a, b]: [(&Path, u64); 2]) -> Result<Option<[PathBuf; 2]>> {
+        match (self.unpacker.unpack(format, a.0, a.1)?, self.unpacker.unpack(format, b.0, b.1)?) {
+            (Ok((a, in_a)), Ok((b, in_b))) => {
+                self.listings(format.part(), [in_a, in_b]);
+                return Ok(Some([a, b]));
+            }
+            (Err(error), _) => self.found.unread.push(format!("{} of A: {error:#}", format.part())),
+            (_, Err(error)) => self.found.unread.push(format!("{} of B: {error:#}", format.part())),
+        }
+        Ok(None)
+    }
+
+    /// For two things whose bytes differ, so it always finds something.
+    fn listings(&mut self, part: &'static str, [in_a, in_b]: [Listing; 2]) {
+        if in_a == in_b {
+            self.note(part, OTHER_BYTES, "changed");
+        }
+        for name in BTreeSet::from_iter(in_a.keys().chain(in_b.keys())) {
+            let (a, b) = (in_a.get(name).cloned(), in_b.get(name).cloned());
+            let change = match (&a, &b) {
+                _ if a == b => continue,
+                (None, _) => "added",
+                (_, None) => "removed",
+                _ => "changed",
+            };
+            self.found.differences.push(Difference { part, name: name.clone(), change, a, b });
+        }
+    }
+
+    fn note(&mut self, part: &'static str, name: &str, change: &'static str) {
+        self.found.differences.push(Difference { part, name: name.into(), change, a: None, b: None });
+    }
+}
+
+/// The first in `EFI/Linux`, or else the program that firmware starts.
+fn uki_in(esp: &Path) -> Result<Vec<u8>> {
+    let listed = super::tree::list(esp)?;
+    let find = |prefix: &str| {
+        let is_it = |path: &str| path.starts_with(prefix) && path.ends_with(".efi");
+        listed.iter().find(|(path, found)| found.is_file() && is_it(&path.to_string_lossy().to_lowercase()))
+    };
+    let (path, _) = find("efi/linux/").or_else(|| find("efi/boot/bootx64")).context("the ESP has no UKI")?;
+    let uki = files::read(&esp.join(path), MAX_UKI_BYTES)?;
+    sections(&uki)?;
+    Ok(uki)
+}
+
+/// A name that recurs, as in a UKI with several profiles, gets its position added.
+fn sections(uki: &[u8]) -> Result<BTreeMap<String, &[u8]>> {
+    let table = PeFile64::parse(uki).context("the UKI is no 64-bit EFI program")?.section_table();
+    anyhow::ensure!(table.len() <= MAX_SECTIONS, "the UKI has more than {MAX_SECTIONS} sections");
+    let mut sections = BTreeMap::new();
+    for (position, section) in table.iter().enumerate() {
+        let mut name = String::from_utf8_lossy(section.raw_name()).into_owned();
+        if sections.contains_key(&name) {
+            name += &format!(" (section {position})");
+        }
+        sections.insert(name, section.pe_data(uki).context("the UKI is cut short or damaged")?);
+    }
+    Ok(sections)
+}
