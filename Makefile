@@ -35,7 +35,7 @@ lint: setup ## run rustfmt, clippy and shellcheck
 	cargo fmt --check
 	$(CARGO) clippy --locked --all-targets -- -D warnings
 	$(CARGO) clippy --locked --no-default-features -- -D warnings
-	shellcheck .ci/run scripts/* mkosi/assemble mkosi/make-base mkosi/mkosi.finalize
+	shellcheck .ci/run scripts/* mkosi/assemble mkosi/make-base mkosi/mkosi.finalize mkosi/include/mkosi.postinst
 
 image: dist ## build the node image in build/image; LOCKED=1 insists on image.lock
 	$(CAIRN) image build --output build/image $(if $(CAIRN_LOCKED),--locked)

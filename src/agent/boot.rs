@@ -1,5 +1,6 @@
 //! From the agent's start to a node that serves evidence.
 
+use std::convert::Infallible;
 use std::net::Ipv4Addr;
 use std::sync::{Arc, OnceLock};
 use std::time::Duration;
@@ -11,12 +12,13 @@ use tokio::sync::watch;
 
 use super::joining::Invitation;
 use super::saved::Saved;
-use super::status::Status;
+use super::status::{self, Status};
+use super::systemd::notify;
 use super::ticket::Ticket;
-use super::{Agent, Environment, Exit, Image, Logs, Machine, Next, blocking, filled, life, rpc};
+use super::{Agent, Environment, Exit, Image, Logs, Machine, Network, Next, blocking, filled, life, rpc};
 use crate::channel::{self, Attester, Deed, Server, api};
 use crate::host::net::firewall::Firewall;
-use crate::host::net::{mesh, underlay};
+use crate::host::net::{observer, underlay};
 use crate::host::tpm::Tpm;
 use crate::kube::Paths;
 use crate::model::{AgentEvent, Components, NodeConfig, ports};
@@ -41,7 +43,7 @@ pub async fn run(environment: Environment, machine: Arc<dyn Machine>, logs: Logs
 async fn serve(agent: &Arc<Agent>) -> Result<Next> {
     let listener = channel::listen((Ipv4Addr::UNSPECIFIED, ports::AGENT).into())?;
     let routes = rpc::routes(agent)?;
-    let resolv_conf = agent.saved.resolv_conf();
+    notify::ready();
     let show_address = async {
         let mut changes = agent.underlay.subscribe();
         while changes.changed().await.is_ok() {
@@ -57,10 +59,23 @@ async fn serve(agent: &Arc<Agent>) -> Result<Next> {
     };
     tokio::select! {
         next = end => Ok(next),
-        Err(error) = underlay::run(agent.config.network.clone(), &resolv_conf, &agent.underlay).boxed() => Err(error),
+        Err(error) = keep_underlay(agent).boxed() => Err(error),
         Err(error) = life::live(agent).boxed() => Err(error),
         _ = futures::future::join(agent.server.serve(listener, routes), show_address) => bail!("the server stopped"),
     }
+}
+
+async fn keep_underlay(agent: &Agent) -> Result<Infallible> {
+    let (fixed, resolv_conf) = (agent.config.network.clone(), agent.saved.resolv_conf());
+    if agent.environment.network == Network::Own {
+        return underlay::run(fixed, &resolv_conf, &agent.underlay).await;
+    }
+    if fixed.is_some() {
+        let warning = "ignoring [network] in the configuration, since this image sets up its network itself";
+        tracing::warn!("{warning}");
+        status::console(warning);
+    }
+    observer::run(&agent.environment.root, &resolv_conf, &agent.underlay).await
 }
 
 async fn start(environment: Environment, machine: Arc<dyn Machine>, logs: Logs, tpm: Option<Tpm>) -> Result<Agent> {
@@ -75,7 +90,7 @@ async fn start(environment: Environment, machine: Arc<dyn Machine>, logs: Logs, 
         if saved.folder.ticket()?.is_some() {
             return Ok(());
         }
-        Firewall { mesh_link: mesh::LINK.into(), ranges: None, kubernetes_api: false, node_ports: false }.apply().await
+        Firewall::closed().apply().await
     };
     let (tpm, ()) = tokio::try_join!(opening, closing)?;
 

@@ -4,33 +4,44 @@ use std::collections::{BTreeMap, VecDeque};
 use std::io::{self, Write};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
+use anyhow::{Context, Result};
 use tokio::io::{AsyncRead, AsyncReadExt};
 use tracing::Level;
 use tracing_subscriber::filter::Targets;
+use tracing_subscriber::fmt::format::debug_fn;
 use tracing_subscriber::prelude::*;
 use tracing_subscriber::{Layer, Registry};
 
+use crate::model::text::printable;
+
 const BYTES_PER_SERVICE: usize = 256 << 10;
+/// Fields for the journal, which spells them `CAIRN_…`. They would only repeat the lines around them.
+const JOURNAL_FIELDS: &str = "cairn.";
 
 #[derive(Clone, Default)]
 pub struct Logs(Arc<Mutex<BTreeMap<&'static str, VecDeque<u8>>>>);
 
 impl Logs {
-    /// Sends this process's own log to the service `agent`.
-    pub fn install() -> Self {
+    /// Sends this process's own log to the service `agent`, and if asked also to the journal.
+    pub fn install(journal: bool) -> Result<Self> {
         let logs = Self::default();
+        let journal = journal.then(tracing_journald::layer).transpose().context("cannot reach systemd's journal")?;
+        let journal = journal.map(|layer| layer.with_field_prefix(None).with_filter(own_events()));
         // Where the program has a subscriber already, that one stays.
-        let _ = tracing_subscriber::registry().with(logs.layer()).try_init();
-        logs
+        let _ = tracing_subscriber::registry().with(logs.layer()).with(journal).try_init();
+        Ok(logs)
     }
 
     /// For a program that sets up its own subscriber.
     pub fn layer(&self) -> impl Layer<Registry> + use<> {
         let writer = self.clone();
-        // Libraries stay out: at some levels they print requests, and those hold secrets.
-        let own = Targets::new().with_target("cairn", Level::INFO);
+        let fields = debug_fn(|line, field, value| match field.name() {
+            "message" => write!(line, "{}", printable(&format!("{value:?}"))),
+            name if name.starts_with(JOURNAL_FIELDS) => Ok(()),
+            name => write!(line, " {name}={value:?}"),
+        });
         let layer = tracing_subscriber::fmt::layer().with_target(false).with_writer(move || AgentLog(writer.clone()));
-        layer.with_filter(own)
+        layer.fmt_fields(fields).with_filter(own_events())
     }
 
     pub fn append(&self, service: &'static str, bytes: &[u8]) {
@@ -60,6 +71,11 @@ impl Logs {
     fn services(&self) -> MutexGuard<'_, BTreeMap<&'static str, VecDeque<u8>>> {
         self.0.lock().unwrap_or_else(PoisonError::into_inner)
     }
+}
+
+/// Libraries stay out: at some levels they print requests, and those hold secrets.
+fn own_events() -> Targets {
+    Targets::new().with_target("cairn", Level::INFO)
 }
 
 fn text(buffer: &mut VecDeque<u8>) -> String {

@@ -1,6 +1,7 @@
 //! The work that needs a kernel of the node's own: the state disk, containerd, kubeadm and the kubelet.
 
 use std::collections::BTreeMap;
+use std::ffi::OsString;
 use std::fs::{self, File};
 use std::io::{Read, Seek, SeekFrom};
 use std::net::Ipv4Addr;
@@ -13,6 +14,7 @@ use tokio::io::{AsyncRead, empty};
 use tokio::net::{TcpStream, UnixStream};
 
 use super::supervisor::{Conditions, Supervisor};
+use super::systemd::units;
 use super::{Logs, blocking};
 use crate::host::cgroup::Cgroup;
 use crate::host::state_disk::Volume;
@@ -26,6 +28,8 @@ const CONTAINERD_CONFIG: &str = "/run/cairn/containerd.toml";
 /// In the root group, each thread of the kubelet would weigh as much as all pods together.
 const RUNTIME_CGROUP: &str = "runtime";
 const RUNTIME_CPU_WEIGHT: u16 = 100;
+/// Over the settings that all kubelets share. The system's resolv.conf may name a stub on loopback, and search domains.
+const SYSTEMD_KUBELET_FLAGS: [&str; 2] = ["--cgroup-driver=systemd", "--resolv-conf=/run/cairn/resolv.conf"];
 const POD_LOGS: &str = "/var/log/pods";
 /// Only the system's pods: a workload's log is not the node's to give out.
 const SYSTEM_PODS: &str = "kube-system_";
@@ -46,17 +50,27 @@ pub trait Machine: Send + Sync {
     /// Does nothing unless it was started.
     async fn restart_kubelet(&self) -> Result<()>;
     async fn import_image(&self, archive: Archive) -> Result<()>;
-    /// The end of each system pod's log, by the pod's name.
+    /// The end of each system pod's log, by the pod's name, and of each service whose log the agent does not hold.
     async fn pod_logs(&self) -> Result<BTreeMap<String, String>>;
 }
 
+/// What PID 1 is. Only the image says so, never the node's configuration.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Init {
+    Own,
+    /// It runs the services and owns the cgroups, and `/var` is the system's.
+    Systemd,
+}
+
 pub struct Linux {
+    init: Init,
     supervisor: Supervisor,
+    environment: &'static [(&'static str, &'static str)],
 }
 
 impl Linux {
-    pub fn new(logs: Logs) -> Self {
-        let cgroup = |weight| Some(Cgroup::new(RUNTIME_CGROUP, weight));
+    pub fn new(logs: Logs, init: Init) -> Self {
+        let cgroup = |weight| (init == Init::Own).then(|| Cgroup::new(RUNTIME_CGROUP, weight));
         let conditions = match cpu::is_emulated() {
             true => Conditions {
                 environment: emulation::GO_ENVIRONMENT,
@@ -65,12 +79,25 @@ impl Linux {
             },
             false => Conditions { cgroup: cgroup(RUNTIME_CPU_WEIGHT), ..Conditions::default() },
         };
-        Self { supervisor: Supervisor::new(logs, conditions) }
+        Self { init, environment: conditions.environment, supervisor: Supervisor::new(logs, conditions) }
     }
 
     /// Stops the kubelet and containerd. PID 1 stops the containers.
     pub async fn stop(&self) {
         self.supervisor.stop().await;
+    }
+
+    /// A unit says by itself when it is up.
+    async fn start<F: Future<Output = bool>>(
+        &self,
+        program: &'static str,
+        arguments: Vec<OsString>,
+        is_up: impl Fn() -> F,
+    ) -> Result<()> {
+        match self.init {
+            Init::Own => self.supervisor.start(program, arguments, is_up).await,
+            Init::Systemd => units::start(program, &arguments, self.environment).await,
+        }
     }
 }
 
@@ -82,7 +109,8 @@ impl Machine for Linux {
 
     async fn mount_state(&self, measured: &Measured, key: &Secret, volume: Volume) -> Result<()> {
         let (measured, key) = (measured.clone(), key.clone());
-        blocking(move || state_disk::mount(&measured, &state_disk::find()?, &key, volume)).await
+        let mount = if self.init == Init::Own { state_disk::mount } else { state_disk::mount_within_var };
+        blocking(move || mount(&measured, &state_disk::find()?, &key, volume)).await
     }
 
     async fn set_clock(&self, time: SystemTime) -> Result<()> {
@@ -92,9 +120,10 @@ impl Machine for Linux {
 
     async fn start_runtime(&self, _: &Measured, name: &NodeName) -> Result<()> {
         nix::unistd::sethostname(name.as_str()).context("cannot set the host name")?;
-        files::write(Path::new(CONTAINERD_CONFIG), containerd::configuration(), files::PUBLIC)?;
+        let configuration = containerd::configuration(self.init == Init::Systemd);
+        files::write(Path::new(CONTAINERD_CONFIG), configuration, files::PUBLIC)?;
         let listens = || async { UnixStream::connect(containerd::SOCKET).await.is_ok() };
-        self.supervisor.start("containerd", vec!["--config".into(), CONTAINERD_CONFIG.into()], listens).await?;
+        self.start("containerd", vec!["--config".into(), CONTAINERD_CONFIG.into()], listens).await?;
         for arguments in containerd::load_arguments()? {
             self.supervisor.run("ctr", &arguments, empty()).await?;
         }
@@ -109,11 +138,18 @@ impl Machine for Linux {
         // The kubelet watches this folder only if it is there at its start.
         fs::create_dir_all(setup.paths.manifests())?;
         let listens = || async { TcpStream::connect((Ipv4Addr::LOCALHOST, kubelet::HEALTH_PORT)).await.is_ok() };
-        self.supervisor.start("kubelet", kubelet::arguments(setup.paths, setup.record, setup.emulated), listens).await
+        let mut arguments = kubelet::arguments(setup.paths, setup.record, setup.emulated);
+        if self.init == Init::Systemd {
+            arguments.extend(SYSTEMD_KUBELET_FLAGS.map(Into::into));
+        }
+        self.start("kubelet", arguments, listens).await
     }
 
     async fn restart_kubelet(&self) -> Result<()> {
-        self.supervisor.restart("kubelet");
+        match self.init {
+            Init::Own => self.supervisor.restart("kubelet"),
+            Init::Systemd => units::restart("kubelet").await?,
+        }
         Ok(())
     }
 
@@ -122,8 +158,13 @@ impl Machine for Linux {
     }
 
     async fn pod_logs(&self) -> Result<BTreeMap<String, String>> {
-        blocking(|| {
-            let mut logs = BTreeMap::<String, String>::new();
+        let mut logs = BTreeMap::<String, String>::new();
+        if self.init == Init::Systemd {
+            for program in units::PROGRAMS {
+                logs.insert(program.into(), units::log(program).await.unwrap_or_else(|error| format!("{error:#}\n")));
+            }
+        }
+        blocking(move || {
             let pods = children(Path::new(POD_LOGS)).into_iter().filter_map(|folder| {
                 let name = folder.file_name()?.to_str()?.strip_prefix(SYSTEM_PODS)?.split('_').next()?.to_owned();
                 Some((name, folder))

@@ -15,33 +15,33 @@ mod life;
 mod logs;
 mod machine;
 mod member;
+mod process;
 mod rpc;
 mod saved;
 mod status;
 mod stored;
 mod supervisor;
+mod systemd;
 mod ticket;
 mod unlocking;
 
 use std::path::PathBuf;
-use std::process::ExitCode;
 use std::sync::{Arc, OnceLock};
 
 use anyhow::{Context, Result};
-use clap::Parser;
 use tokio::sync::{Mutex, watch};
 use wireguard_control::Backend;
 
 use crate::channel::{Attester, ConnectionId, Deed, Server};
 use crate::host::net::underlay::Underlay;
-use crate::host::tpm::{Measured, RegisterMismatch, Tpm};
-use crate::host::{button, cpu, power};
-use crate::kube::{Paths, emulation};
+use crate::host::tpm::{Measured, Tpm};
+use crate::kube::Paths;
 use crate::model::{BootId, Components, Endpoint, NodeConfig, NodeName};
 use crate::registry::Timing;
 pub use boot::run;
 pub use logs::Logs;
 pub use machine::{Archive, Machine};
+pub use process::main;
 use status::{State, Status};
 use ticket::Ticket;
 
@@ -53,7 +53,16 @@ pub struct Environment {
     pub tcti: String,
     pub firmware_log: PathBuf,
     pub wireguard: Backend,
+    pub network: Network,
     pub timing: Timing,
+}
+
+/// Who configures the underlay.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Network {
+    Own,
+    /// The agent only follows the address and the MTU.
+    System,
 }
 
 /// What the agent wants of the machine.
@@ -69,56 +78,6 @@ enum Next {
     /// Another follows, with the keys that the disk held.
     Unlocked,
     Exit(Exit),
-}
-
-/// Cairn's node agent. It belongs in a node image, where it is also PID 1.
-#[derive(Parser)]
-#[command(name = "cairnd", version)]
-enum Command {
-    /// Run the agent. It takes over this machine's network, TPM and state disk
-    Run,
-}
-
-pub fn main() -> ExitCode {
-    let Command::Run = Command::parse();
-    let status = tokio::runtime::Runtime::new().map_err(Into::into).and_then(|runtime| {
-        let outcome = runtime.block_on(run_in_image());
-        // A blocking call to a device that hangs must not keep the machine on.
-        runtime.shutdown_background();
-        outcome
-    });
-    ExitCode::from(status.unwrap_or_else(|error| {
-        status::console(&format!("error: {error:#}"));
-        if error.downcast_ref::<RegisterMismatch>().is_some() { power::EXIT_REBOOT } else { 1 }
-    }))
-}
-
-async fn run_in_image() -> Result<u8> {
-    let logs = Logs::install();
-    let machine = Arc::new(machine::Linux::new(logs.clone()));
-    let environment = Environment {
-        root: "/".into(),
-        tcti: "device:/dev/tpmrm0".into(),
-        firmware_log: "/sys/kernel/security/tpm0/binary_bios_measurements".into(),
-        wireguard: Backend::Kernel,
-        timing: Timing::default().stretched(if cpu::is_emulated() { emulation::PATIENCE } else { 1 }),
-    };
-    let pressed = async {
-        if let Err(error) = button::pressed().await {
-            tracing::warn!("the power button will not work: {error:#}");
-            std::future::pending::<()>().await;
-        }
-    };
-    let exit = tokio::select! {
-        exit = run(environment, machine.clone(), logs) => exit?,
-        () = pressed => Exit::PowerOff,
-    };
-    status::console("shutting down");
-    machine.stop().await;
-    Ok(match exit {
-        Exit::PowerOff => power::EXIT_POWER_OFF,
-        Exit::Reboot => power::EXIT_REBOOT,
-    })
 }
 
 /// What the agent's tasks share, from the moment that the configuration is measured.
@@ -179,6 +138,7 @@ impl Agent {
                 *held = Some(claim.clone());
             }
         });
+        self.status.set_node(claim.ticket.record.id, &claim.ticket.record.name);
         claim
     }
 

@@ -12,7 +12,9 @@ use tokio::sync::broadcast;
 use tokio::time::{Instant, sleep, timeout_at};
 use tokio_stream::wrappers::BroadcastStream;
 
+use super::systemd::notify;
 use crate::model::text::printable;
+use crate::model::{NodeId, NodeName};
 
 pub const REMOVED: &str = "this node is no longer in the cluster; `cairn node reset` lets it join again";
 
@@ -65,11 +67,30 @@ struct Current {
     address: Option<Ipv4Addr>,
     step: String,
     error: String,
+    /// Its ID and name, once it has a ticket.
+    node: Option<(String, String)>,
+}
+
+/// Logs a message with where the node stands, as fields for the journal.
+macro_rules! log {
+    ($level:ident, $current:expr, $message:expr) => {{
+        let Current { state, address, step, node, .. } = &*$current;
+        tracing::$level!(
+            cairn.state = %state,
+            cairn.step = Some(step.as_str()).filter(|step| !step.is_empty()),
+            cairn.address = address.map(tracing::field::display),
+            cairn.node_id = node.as_ref().map(|(id, _)| id.as_str()),
+            cairn.node_name = node.as_ref().map(|(_, name)| name.as_str()),
+            "{}",
+            $message
+        )
+    }};
 }
 
 impl Status {
     pub fn new() -> Self {
-        let current = Current { state: State::Starting, address: None, step: String::new(), error: String::new() };
+        let current =
+            Current { state: State::Starting, address: None, step: String::new(), error: String::new(), node: None };
         current.show();
         Self { current: Mutex::new(current), events: broadcast::Sender::new(BACKLOG) }
     }
@@ -112,12 +133,16 @@ impl Status {
         }
     }
 
+    pub fn set_node(&self, id: NodeId, name: &NodeName) {
+        self.current().node = Some((id.to_string(), name.to_string()));
+    }
+
     /// Says what the node is doing or waiting for.
     pub fn progress(&self, step: &str) {
         let mut current = self.current();
         if current.step != step {
-            tracing::info!("{step}");
             step.clone_into(&mut current.step);
+            log!(info, current, step);
             self.publish(Event::Step(step.to_owned()));
         }
     }
@@ -125,7 +150,7 @@ impl Status {
     pub fn fail(&self, cause: &str) {
         let mut current = self.current();
         if current.error != cause {
-            tracing::error!("{cause}");
+            log!(error, current, cause);
             console(&format!("error: {cause}"));
             cause.clone_into(&mut current.error);
         }
@@ -191,7 +216,8 @@ impl Current {
     fn show(&self) {
         let address = self.address.map_or("none".into(), |address| address.to_string());
         let line = format!("{}, address {address}", self.state);
-        tracing::info!("{line}");
+        log!(info, self, line);
+        notify::status(&line);
         console(&line);
     }
 }

@@ -188,7 +188,7 @@ async fn serve(
 impl Conditions {
     fn spawn(&self, program: &str, arguments: &[impl AsRef<OsStr>], stdin: Stdio) -> io::Result<(Child, Receiver)> {
         let mut command = Command::new(program);
-        command.args(arguments).envs(self.environment.iter().copied());
+        command.args(arguments).envs(self.environment.iter().copied()).env_remove("NOTIFY_SOCKET");
         let (child, output) = child::spawn(command, stdin, self.timer_slack)?;
         if let Some((cgroup, id)) = self.cgroup.as_ref().zip(child.id()) {
             cgroup.add(id)?;

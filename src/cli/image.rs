@@ -13,6 +13,18 @@ use crate::image::build::{Extras, Options};
 pub enum Command {
     /// Build a node image: cairn.raw, the disk, cairn.efi, its UKI, and cairn.cdx.json, its SBOM
     Build(Build),
+    /// Write an mkosi include that makes your own systemd image a node
+    Include {
+        /// The static cairnd to put in it [default: cairnd beside this program]
+        #[arg(long, value_name = "FILE")]
+        agent: Option<PathBuf>,
+        /// The new folder
+        #[arg(long, value_name = "DIR", default_value = "cairn")]
+        output: PathBuf,
+        /// Take Kubernetes from this folder, as `cairn image build` does
+        #[arg(long, value_name = "DIR")]
+        kubernetes_dir: Option<PathBuf>,
+    },
     /// Name the sections and files in which two images differ. Exits with 0 if they are the same, and else with 1
     Diff {
         /// A disk image, a UKI, or the folder that holds cairn.raw
@@ -52,6 +64,13 @@ pub struct Build {
 pub fn run(command: Command, context: &Context) -> Result<()> {
     match command {
         Command::Build(arguments) => build(arguments, context),
+        Command::Include { agent, output, kubernetes_dir } => {
+            let progress = &|message: &str| context.output.step(message);
+            image::include::write(&agent_or_default(agent)?, kubernetes_dir.as_deref(), &output, progress)?;
+            let folder = output.display().to_string();
+            let text = format!("Wrote {folder}. Name it in mkosi.conf, with Include= under [Include]");
+            context.output.result(&serde_json::json!({ "include": folder }), text)
+        }
         Command::Diff { a, b } => diff(&a, &b, context),
         Command::Measure(arguments) => super::measure::run(&arguments, context),
     }
@@ -59,10 +78,7 @@ pub fn run(command: Command, context: &Context) -> Result<()> {
 
 fn build(arguments: Build, context: &Context) -> Result<()> {
     let Build { agent, output, locked, files, module, oci, kubernetes_dir } = arguments;
-    let agent = match agent {
-        Some(agent) => agent,
-        None => std::env::current_exe().context("cannot find cairnd; name it with --agent")?.with_file_name("cairnd"),
-    };
+    let agent = agent_or_default(agent)?;
     let extras = Extras { trees: files, modules: module, archives: oci };
     let options = Options { agent, output, locked, kubernetes: kubernetes_dir, extras };
     let built = image::build::build(&options, &|message| context.output.step(message))?;
@@ -72,6 +88,15 @@ fn build(arguments: Build, context: &Context) -> Result<()> {
     }
     let state = if built.rebuilt { "Built" } else { "Up to date:" };
     context.output.result(&built, format_args!("{state} {} and {}", built.disk.display(), built.uki.display()))
+}
+
+fn agent_or_default(agent: Option<PathBuf>) -> Result<PathBuf> {
+    match agent {
+        Some(agent) => Ok(agent),
+        None => {
+            Ok(std::env::current_exe().context("cannot find cairnd; name it with --agent")?.with_file_name("cairnd"))
+        }
+    }
 }
 
 fn diff(a: &Path, b: &Path, context: &Context) -> Result<()> {

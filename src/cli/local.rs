@@ -45,6 +45,9 @@ pub struct Up {
     /// A disk image, or the folder that holds cairn.raw [default: build one]
     #[arg(long, value_name = "DIR|FILE")]
     image: Option<PathBuf>,
+    /// Another disk image for the workers, which the policy accepts for workers only
+    #[arg(long, value_name = "DIR|FILE")]
+    worker_image: Option<PathBuf>,
     /// Let the nodes reach the host's networks, to pull images
     #[arg(long)]
     online: bool,
@@ -70,9 +73,9 @@ pub fn run(command: Command, context: &Context) -> Result<()> {
         Ok((cluster, nodes))
     };
     match command {
-        Command::Up(Up { control_planes, workers, image, online, unlock, memory, cpus }) => {
-            let options =
-                Options { control_planes, workers, image, online, unlock, size: Size { memory_mib: memory, cpus } };
+        Command::Up(Up { control_planes, workers, image, worker_image, online, unlock, memory, cpus }) => {
+            let size = Size { memory_mib: memory, cpus };
+            let options = Options { control_planes, workers, image, worker_image, online, unlock, size };
             show_cluster(output, &block_on(local::up(&cairn, workspace, &options, progress))?)
         }
         Command::Down => {

@@ -98,7 +98,7 @@ pub fn build(options: &Options, progress: &dyn Fn(&str)) -> Result<Built> {
     Ok(Built { disk, uki, sbom: sbom_file, rebuilt, locked: departures.is_empty(), departures })
 }
 
-fn read_agent(path: &Path) -> Result<Vec<u8>> {
+pub(super) fn read_agent(path: &Path) -> Result<Vec<u8>> {
     let advice = "`make dist` builds one as build/dist/cairnd; name it with --agent";
     let agent = files::read(path, MAX_AGENT_BYTES).map_err(|error| Invalid(format!("{error:#}; {advice}")))?;
     checks::static_program(&agent)
@@ -117,14 +117,17 @@ fn agent_departures(inputs: &[Pin]) -> Vec<String> {
 }
 
 /// Debian's, with the versions and digests of Kubernetes and etcd.
-fn os_release(base: &Base, mut components: Components) -> Result<String> {
+fn os_release(base: &Base, components: Components) -> Result<String> {
+    Ok(fs::read_to_string(base.root().join("usr/lib/os-release"))? + &stated_components(base, components)?)
+}
+
+pub(super) fn stated_components(base: &Base, mut components: Components) -> Result<String> {
     components.components.insert("etcd".into(), Digest::of(fs::read(base.root().join("usr/bin/etcd"))?));
-    let debian = fs::read_to_string(base.root().join("usr/lib/os-release"))?;
-    Ok(format!("{debian}{}CAIRN_ETCD_VERSION={}\n", components.to_os_release(), base.etcd_version()?))
+    Ok(format!("{}CAIRN_ETCD_VERSION={}\n", components.to_os_release(), base.etcd_version()?))
 }
 
 /// The only container images that a node has by itself.
-fn container_images(base: &Path) -> Result<Vec<u8>> {
+pub(super) fn container_images(base: &Path) -> Result<Vec<u8>> {
     let [pause, empty] = oci::SYSTEM_IMAGES;
     let catatonit = fs::read(base.join("catatonit"))?;
     let pause = Image::new(pause, &["/pause", "-P"]).file("pause", catatonit, recipe::EXECUTABLE);

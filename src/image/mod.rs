@@ -6,6 +6,7 @@ mod checks;
 pub mod diff;
 mod elf;
 mod extras;
+pub mod include;
 pub mod kubernetes;
 pub mod measure;
 pub mod oci;

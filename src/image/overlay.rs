@@ -99,7 +99,9 @@ impl Overlay {
                 Entry::Symlink { target } => symlink(target, at),
             })?;
         }
-        self.links.iter().try_for_each(|(path, cached)| place(path, &|at| fs::hard_link(cached, at)))
+        // The folder may be on another file system than the cache.
+        let link = |cached: &Path, at: &Path| fs::hard_link(cached, at).or_else(|_| fs::copy(cached, at).map(drop));
+        self.links.iter().try_for_each(|(path, cached)| place(path, &|at| link(cached, at)))
     }
 }
 

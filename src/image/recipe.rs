@@ -41,6 +41,25 @@ pub const DISK: Recipe = embed![
     "mkosi" / "repart/31-verity-b.conf",
 ];
 
+/// What makes a systemd image a node, without the programs.
+pub const INCLUDE: Recipe = embed![
+    "mkosi/include" / "mkosi.conf",
+    "mkosi/include" / "mkosi.extra/usr/lib/systemd/journald.conf.d/50-cairn.conf",
+    "mkosi/include" / "mkosi.extra/usr/lib/systemd/network/00-cairn.link",
+    "mkosi/include" / "mkosi.extra/usr/lib/systemd/network/00-cairn.network",
+    "mkosi/include" / "mkosi.extra/usr/lib/systemd/networkd.conf.d/50-cairn.conf",
+    "mkosi/include" / "mkosi.extra/usr/lib/systemd/system-preset/10-cairn.preset",
+    "mkosi/include" / "mkosi.extra/usr/lib/systemd/system/cairn-containerd.service",
+    "mkosi/include" / "mkosi.extra/usr/lib/systemd/system/cairn-firewall.service",
+    "mkosi/include" / "mkosi.extra/usr/lib/systemd/system/cairn-kubelet.service",
+    "mkosi/include" / "mkosi.extra/usr/lib/systemd/system/cairnd.service",
+    "mkosi/include" / "mkosi.extra/usr/lib/systemd/system/cri-containerd-.scope.d/50-cairn.conf",
+    "mkosi/include" / "mkosi.extra/usr/lib/systemd/system/etc-cni.mount",
+    "mkosi/include" / "mkosi.extra/usr/lib/systemd/system/etc-kubernetes.mount",
+    "mkosi/include" / "mkosi.extra/usr/lib/udev/rules.d/56-cairn.rules",
+    "mkosi/include" / "mkosi.postinst",
+];
+
 pub const EXECUTABLE: u32 = 0o755;
 
 impl Recipe {

@@ -13,8 +13,15 @@ const SYSTEM_IMAGES: &str = "/usr/share/cairn/images.tar";
 const EXTRA_IMAGES: &str = "/usr/share/cairn/images.list";
 const MAX_LIST_BYTES: usize = 1 << 20;
 
-pub fn configuration() -> String {
-    toml::toml! {
+const SYSTEMD_RUNTIME: &str = r#"
+[plugins."io.containerd.grpc.v1.cri".containerd.runtimes.runc]
+runtime_type = "io.containerd.runc.v2"
+options = { BinaryName = "/usr/bin/crun", SystemdCgroup = true }
+"#;
+
+/// With `systemd`, that makes the containers' cgroups.
+pub fn configuration(systemd: bool) -> String {
+    let common = toml::toml! {
         version = 2
         oom_score = (-999)
         disabled_plugins = [
@@ -32,8 +39,8 @@ pub fn configuration() -> String {
 
         [plugins."io.containerd.grpc.v1.cri".cni]
         bin_dir = "/usr/lib/cni"
-    }
-    .to_string()
+    };
+    format!("{common}{}", if systemd { SYSTEMD_RUNTIME } else { "" })
 }
 
 /// The arguments of `ctr` that import an archive, where `-` is standard input.

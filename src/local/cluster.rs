@@ -13,7 +13,7 @@ use serde::{Deserialize, Serialize};
 
 use super::Node;
 use crate::host::files;
-use crate::model::{Digest, Invalid};
+use crate::model::{Digest, ImageMeasurements, Invalid};
 
 const FOLDER: &str = "local";
 const PLAN: &str = "plan.json";
@@ -31,6 +31,9 @@ const PORTS: Range<u16> = 20000..30000;
 pub struct Plan {
     /// The hash of the UKI, once the image has been copied.
     pub image: Option<Digest>,
+    /// The workers' own image, if they have one.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub worker_image: Option<ImageMeasurements>,
     pub online: bool,
     /// The port on the host's loopback that leads to the Kubernetes API.
     pub api_port: u16,
@@ -76,6 +79,7 @@ impl Cluster {
         Self::check_vacant(workspace)?;
         let plan = Plan {
             image: None,
+            worker_image: None,
             online,
             api_port: free_port(&[])?,
             nodes: Vec::new(),
@@ -157,9 +161,13 @@ impl Cluster {
         self.workspace.join(FOLDER)
     }
 
-    /// The cluster's own copy of the disk image, under every node's boot disk.
+    /// The cluster's own copy of the disk image, under the nodes' boot disks.
     pub fn image(&self) -> PathBuf {
         self.folder().join("image.raw")
+    }
+
+    pub fn worker_image(&self) -> PathBuf {
+        self.folder().join("worker-image.raw")
     }
 
     /// Locked by the supervisor while it lives, and holds its process ID.

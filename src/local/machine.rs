@@ -65,10 +65,10 @@ pub fn endorsement_ca(cluster: &Cluster) -> PathBuf {
 }
 
 /// Copies the image, since a later build would otherwise change the disks under running nodes.
-pub fn copy_image(tools: &Tools, cluster: &Cluster, image: &Path) -> Result<()> {
+pub fn copy_image(tools: &Tools, cluster: &Cluster, image: &Path, to: &Path) -> Result<()> {
     let image = image.canonicalize()?;
     let mut copy = tools.command("qemu-img", &[&cluster.folder(), &image]);
-    copy.args(["convert", "-f", "raw", "-O", "raw"]).arg(&image).arg(cluster.image());
+    copy.args(["convert", "-f", "raw", "-O", "raw"]).arg(&image).arg(to);
     program::output(&mut copy).map(drop).with_context(|| format!("cannot copy {}", image.display()))
 }
 
@@ -85,7 +85,9 @@ pub fn create(tools: &Tools, cluster: &Cluster, node: &Node, size: Size, acceler
     files::write(&folder.join(ARGUMENTS), arguments, files::PUBLIC)?;
     fs::copy(tools.path(BLANK_FIRMWARE_VARIABLES), folder.join("firmware-variables.fd"))?;
     File::create(folder.join("state.raw"))?.set_len(STATE_DISK_BYTES)?;
-    let overlay = ["create", "-f", "qcow2", "-F", "raw", "-b", "../image.raw", "boot.qcow2"];
+    let has_own = node.role == Role::Worker && cluster.plan.worker_image.is_some();
+    let image = if has_own { "../worker-image.raw" } else { "../image.raw" };
+    let overlay = ["create", "-f", "qcow2", "-F", "raw", "-b", image, "boot.qcow2"];
     program::output(in_folder(tools, cluster, &folder, "qemu-img").args(overlay))?;
     create_tpm(tools, cluster, node).context("cannot make the TPM")
 }

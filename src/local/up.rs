@@ -1,6 +1,7 @@
 //! From an empty folder to a cluster whose nodes are Ready. Each step is skipped once it is done.
 
-use std::fs::File;
+use std::collections::BTreeMap;
+use std::fs::{self, File};
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
@@ -11,8 +12,9 @@ use tokio::time::{Instant, sleep};
 use super::accelerator::Accelerator;
 use super::control::Tether;
 use super::{Cairn, Cluster, Node, Progress, Size, console, machine, power};
-use crate::host::cache;
+use crate::evidence::AcceptedImage;
 use crate::host::tools::Tools;
+use crate::host::{cache, files};
 use crate::model::{Digest, ImageMeasurements, Invalid, Role, Unlock};
 
 /// Emulated nodes that share a few cores take minutes to start their first pods.
@@ -26,6 +28,8 @@ pub struct Options {
     pub workers: Option<u8>,
     /// Without it, a new cluster builds one.
     pub image: Option<PathBuf>,
+    /// For a new cluster. Without it, workers boot the same image.
+    pub worker_image: Option<PathBuf>,
     pub online: bool,
     /// For a new cluster. Without it, the TPMs.
     pub unlock: Option<Unlock>,
@@ -66,17 +70,25 @@ pub async fn prepare(
         None if existing.as_ref().is_some_and(|cluster| cluster.plan.image.is_some()) => None,
         None => Some(disk_image(cairn, workspace, &build_image(cairn, workspace, progress).await?).await?),
     };
+    let worker_image = match &options.worker_image {
+        Some(path) => Some(disk_image(cairn, workspace, path).await?),
+        None => None,
+    };
     let tools = Tools::ensure(progress)?;
     let accelerator = Accelerator::choose(&tools, progress)?;
 
     let mut cluster = existing.map_or_else(|| Cluster::create(workspace, options.online), Ok)?;
     let lock = cluster.lock()?;
-    check_unchanged(&cluster, options, image.as_ref().map(|(_, uki)| *uki))?;
+    check_unchanged(&cluster, options, [&image, &worker_image].map(|image| Some(image.as_ref()?.1.uki)))?;
     let new_nodes = missing_nodes(&cluster.plan.nodes, options)?;
-    if let Some((file, uki)) = image.filter(|_| cluster.plan.image.is_none()) {
+    if let Some((file, measurements)) = image.filter(|_| cluster.plan.image.is_none()) {
         progress(&format!("Copying the image into {}", cluster.folder().display()));
-        machine::copy_image(&tools, &cluster, &file)?;
-        cluster.plan.image = Some(uki);
+        machine::copy_image(&tools, &cluster, &file, &cluster.image())?;
+        if let Some((file, measurements)) = worker_image {
+            machine::copy_image(&tools, &cluster, &file, &cluster.worker_image())?;
+            cluster.plan.worker_image = Some(measurements);
+        }
+        cluster.plan.image = Some(measurements.uki);
         cluster.save()?;
     }
     for node in new_nodes {
@@ -99,8 +111,8 @@ pub async fn prepare(
     Ok((cluster, lock))
 }
 
-/// The image's file, and the hash of its UKI.
-async fn disk_image(cairn: &Cairn, workspace: &Path, path: &Path) -> Result<(PathBuf, Digest)> {
+/// The image's file, and what it measures as.
+async fn disk_image(cairn: &Cairn, workspace: &Path, path: &Path) -> Result<(PathBuf, ImageMeasurements)> {
     #[derive(Deserialize)]
     struct Measured {
         file: PathBuf,
@@ -113,7 +125,7 @@ async fn disk_image(cairn: &Cairn, workspace: &Path, path: &Path) -> Result<(Pat
         let file = file.display();
         return Err(Invalid(format!("{file} has no boot loader; give the disk image, cairn.raw, or its folder")).into());
     }
-    Ok((file, measurements.uki))
+    Ok((file, measurements))
 }
 
 async fn build_image(cairn: &Cairn, workspace: &Path, progress: Progress<'_>) -> Result<PathBuf> {
@@ -122,9 +134,12 @@ async fn build_image(cairn: &Cairn, workspace: &Path, progress: Progress<'_>) ->
     Ok(folder)
 }
 
-fn check_unchanged(cluster: &Cluster, options: &Options, image: Option<Digest>) -> Result<(), Invalid> {
+fn check_unchanged(cluster: &Cluster, options: &Options, [image, workers]: [Option<Digest>; 2]) -> Result<(), Invalid> {
+    let planned = cluster.plan.worker_image.as_ref().map(|image| image.uki);
     let difference = if cluster.plan.image.zip(image).is_some_and(|(ours, given)| ours != given) {
         "from another image"
+    } else if cluster.plan.image.is_some() && workers.is_some() && workers != planned {
+        "without this --worker-image"
     } else if options.online && !cluster.plan.online {
         "without --online"
     } else {
@@ -174,6 +189,13 @@ async fn new_workspace(cairn: &Cairn, cluster: &mut Cluster, unlock: Unlock, pro
             progress,
         )
         .await?;
+    if let Some(image) = cluster.plan.worker_image.clone().filter(|image| Some(image.uki) != cluster.plan.image) {
+        let file = workspace.join("policy.toml");
+        let entry = BTreeMap::from([("images", [AcceptedImage { control_plane: false, ..AcceptedImage::new(image) }])]);
+        // Appended, to keep the file's comments.
+        let policy = format!("{}\n{}", fs::read_to_string(&file)?, toml::to_string(&entry)?);
+        files::write(&file, policy, files::PUBLIC)?;
+    }
     cairn.run(workspace, &[&"config", &"check", &workspace.join("cluster.toml")], progress).await.map(drop)
 }
 

@@ -95,3 +95,14 @@ fn fetch_from_a_mirror_that_says(status: &'static str, cache: &Path) -> Output {
     fetch.arg("source").env("CAIRN_CACHE", cache).env("CAIRN_LOCKED", "1").env("no_proxy", "127.0.0.1");
     fetch.env("CAIRN_DEBIAN_MIRROR", &mirror).env("CAIRN_DEBIAN_SECURITY_MIRROR", &mirror).output().unwrap()
 }
+
+#[test]
+fn an_include_never_replaces_a_folder() {
+    let folder = tempfile::tempdir().unwrap();
+    std::fs::write(folder.path().join("mkosi.conf"), "mine").unwrap();
+    let mut cairn = Command::new(env!("CARGO_BIN_EXE_cairn"));
+    let output = cairn.env("PATH", "").args(["image", "include", "--output"]).arg(folder.path()).output().unwrap();
+    assert_eq!(output.status.code(), Some(2));
+    assert!(String::from_utf8_lossy(&output.stderr).contains("remove it first"));
+    assert_eq!(std::fs::read_to_string(folder.path().join("mkosi.conf")).unwrap(), "mine");
+}

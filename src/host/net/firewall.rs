@@ -31,6 +31,11 @@ pub struct Firewall {
 }
 
 impl Firewall {
+    /// For a node that is in no cluster yet.
+    pub fn closed() -> Self {
+        Self { mesh_link: super::mesh::LINK.into(), ranges: None, kubernetes_api: false, node_ports: false }
+    }
+
     /// Replaces Cairn's table in one transaction. Other tables are left alone.
     pub async fn apply(&self) -> Result<()> {
         check_link_name(&self.mesh_link)?;

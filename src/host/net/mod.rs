@@ -12,6 +12,8 @@ mod forwarding;
 pub mod mesh;
 #[cfg(feature = "agent")]
 mod netlink;
+#[cfg(feature = "agent")]
+pub mod observer;
 mod resolver;
 #[cfg(feature = "agent")]
 mod settings;

@@ -8,7 +8,7 @@ use futures::TryStreamExt;
 use ipnet::Ipv4Net;
 use rtnetlink::packet_route::address::{AddressAttribute, AddressMessage, CacheInfo};
 use rtnetlink::packet_route::link::{InfoKind, LinkAttribute, LinkFlags, LinkInfo, LinkLayerType, LinkMessage};
-use rtnetlink::packet_route::route::{RouteAddress, RouteAttribute, RouteMessage, RouteScope, RouteType};
+use rtnetlink::packet_route::route::{RouteAddress, RouteAttribute, RouteHeader, RouteMessage, RouteScope, RouteType};
 use rtnetlink::{Handle, LinkUnspec, RouteMessageBuilder};
 use tokio_util::task::AbortOnDropHandle;
 
@@ -64,6 +64,21 @@ impl Netlink {
         Ok(self.addresses(link).await?.first().map(|(address, _)| *address))
     }
 
+    /// The first that is not link-local.
+    pub async fn routable_address(&self, link: &Link) -> Result<Option<Ipv4Net>> {
+        let mut addresses = self.addresses(link).await?.into_iter().map(|(address, _)| address);
+        Ok(addresses.find(|address| !address.addr().is_link_local()))
+    }
+
+    /// The index of the link with the best default route. The kernel lists routes in the order of their metrics.
+    pub async fn default_link(&self) -> Result<Option<u32>> {
+        let is_default = |route: &RouteMessage| {
+            route.header.destination_prefix_length == 0 && route.header.table == RouteHeader::RT_TABLE_MAIN
+        };
+        let mut attributes = self.routes().await?.into_iter().filter(is_default).flat_map(|route| route.attributes);
+        Ok(attributes.find_map(|attribute| if let RouteAttribute::Oif(index) = attribute { Some(index) } else { None }))
+    }
+
     /// Makes `address` the link's only one. The kernel removes it after `lifetime`, even if the agent has died.
     pub async fn set_address(&self, link: &Link, address: Ipv4Net, lifetime: Option<Duration>) -> Result<()> {
         // The old one goes first, since it would take a new one in the same subnet with it.
@@ -109,8 +124,7 @@ impl Netlink {
 
     /// Removes the routes that [`Self::add_route`] gave the link.
     pub async fn remove_routes(&self, link: &Link, except: &[Route]) -> Result<()> {
-        let all = self.handle.route().get(RouteMessageBuilder::<Ipv4Addr>::new().build()).execute();
-        for mut message in all.try_collect::<Vec<_>>().await.context("cannot list the routes")? {
+        for mut message in self.routes().await? {
             let marks = [RouteAttribute::Oif(link.index), RouteAttribute::Priority(metric(link))];
             if marks.iter().all(|mark| message.attributes.contains(mark))
                 && route_of(&message).is_some_and(|route| !except.contains(&route))
@@ -122,6 +136,11 @@ impl Netlink {
             }
         }
         Ok(())
+    }
+
+    async fn routes(&self) -> Result<Vec<RouteMessage>> {
+        let all = self.handle.route().get(RouteMessageBuilder::<Ipv4Addr>::new().build()).execute();
+        all.try_collect().await.context("cannot list the routes")
     }
 
     async fn addresses(&self, link: &Link) -> Result<Vec<(Ipv4Net, AddressMessage)>> {

@@ -36,11 +36,15 @@ impl Settings {
         Ok(Self { address, routes, name_servers: Vec::new(), mtu: None, hostname: None })
     }
 
-    /// There is no search domain. Kubelet would hand it to pods, which try it before a Service's full name,
-    /// so whoever runs the underlay's DNS could answer for the cluster's Services.
     pub fn resolv_conf(&self) -> String {
-        self.name_servers.iter().take(MAX_NAME_SERVERS).map(|server| format!("nameserver {server}\n")).collect()
+        resolv_conf(&self.name_servers)
     }
+}
+
+/// There is no search domain. Kubelet would hand it to pods, which try it before a Service's full name,
+/// so whoever runs the underlay's DNS could answer for the cluster's Services.
+pub fn resolv_conf(name_servers: &[IpAddr]) -> String {
+    name_servers.iter().take(MAX_NAME_SERVERS).map(|server| format!("nameserver {server}\n")).collect()
 }
 
 impl TryFrom<StaticNetwork> for Settings {

@@ -57,7 +57,7 @@ async fn first_ethernet(netlink: &Netlink) -> Result<Link> {
     info!("waiting for an Ethernet link");
     loop {
         let links = netlink.links().await?.into_iter();
-        let cards = links.filter(|link| link.ethernet.is_some() && !link.name.starts_with(POD_LINK_PREFIX));
+        let cards = links.filter(is_card);
         match cards.min_by_key(|link| link.index) {
             Some(link) if link.has_carrier => return Ok(link),
             Some(link) => netlink.set_up(&link).await?,
@@ -65,6 +65,10 @@ async fn first_ethernet(netlink: &Netlink) -> Result<Link> {
         }
         sleep(LINK_POLL).await;
     }
+}
+
+pub(super) fn is_card(link: &Link) -> bool {
+    link.ethernet.is_some() && !link.name.starts_with(POD_LINK_PREFIX)
 }
 
 struct Interface<'a> {

@@ -8,7 +8,6 @@ use std::process::Command;
 use anyhow::{Context, Result};
 use nix::mount::MsFlags;
 
-use super::MOUNT_POINT;
 use crate::host::program;
 
 /// mkfs.ext4 writes the superblock as a part of the first block, which reads the rest. This covers read-ahead too.
@@ -43,7 +42,7 @@ pub fn format(device: &Path) -> Result<()> {
 }
 
 /// The kernel replays the journal. e2fsck is never run: it may read unused blocks, and would "repair" what a host damaged.
-pub fn mount(device: &Path) -> Result<()> {
-    nix::mount::mount(Some(device), MOUNT_POINT, Some("ext4"), MsFlags::MS_NOATIME, Some(MOUNT_OPTIONS))
+pub fn mount(device: &Path, place: &Path) -> Result<()> {
+    nix::mount::mount(Some(device), place, Some("ext4"), MsFlags::MS_NOATIME, Some(MOUNT_OPTIONS))
         .context("its file system is damaged or cut short; attach a good copy of the disk, or reset the node")
 }

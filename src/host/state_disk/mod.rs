@@ -7,7 +7,7 @@ mod integrity;
 mod volume;
 
 pub use find::find;
-pub use volume::{Volume, close, mount};
+pub use volume::{Volume, close, mount, mount_within_var};
 
 /// Where the volume begins. The bytes before it are the header's.
 pub const VOLUME_OFFSET: u64 = 2 << 20;

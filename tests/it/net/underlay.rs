@@ -2,6 +2,7 @@ use std::convert::Infallible;
 use std::fs;
 use std::path::Path;
 
+use cairn::host::net::observer;
 use cairn::host::net::underlay::{self, Underlay};
 use cairn::model::StaticNetwork;
 use tokio::sync::watch;
@@ -93,6 +94,33 @@ fn a_static_address_goes_on_the_first_card_whenever_that_appears() {
     drop(running);
     Running::start(&node, Some(config)).wait_for("192.0.2.10/32");
     assert_eq!(routes(&node), ["default via 192.0.2.1", "192.0.2.1"]);
+}
+
+#[test]
+fn a_network_that_the_system_configures_is_followed_and_left_alone() {
+    let network = Network::new();
+    let node = network.bare_host();
+    node.run("ip link set eth0 up mtu 1400");
+    node.run("ip address add 169.254.7.7/16 scope link dev eth0");
+    node.run("ip link add name bridge0 up type bridge");
+    node.run("ip address add 198.51.100.2/24 dev bridge0");
+    let root = tempfile::tempdir().unwrap();
+    let servers = "search example\nnameserver 127.0.0.53\nnameserver 192.0.2.53\n";
+    cairn::host::files::write(&root.path().join("etc/resolv.conf"), servers, 0o644).unwrap();
+    let (sender, state) = watch::channel(None);
+    let task = node.spawn(async move { observer::run(root.path(), Path::new(RESOLV_CONF), &sender).await });
+    let mut running = Running { state, task };
+
+    node.run("ip address add 192.0.2.10/24 dev eth0");
+    assert_eq!(running.wait_for("192.0.2.10/24").mtu, 1400);
+    assert_eq!(resolv_conf(&node), "nameserver 192.0.2.53\n");
+    node.run("ip route add default via 198.51.100.1");
+    assert_eq!(running.wait_for("198.51.100.2/24").interface, "bridge0");
+    assert_eq!(addresses(&node), ["169.254.7.7/16", "192.0.2.10/24"]);
+
+    node.run("ip address del 192.0.2.10/24 dev eth0");
+    node.run("ip link del bridge0");
+    running.wait_for_loss();
 }
 
 #[test]

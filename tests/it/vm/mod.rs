@@ -9,4 +9,5 @@ mod failover;
 mod lab;
 mod outage;
 mod restore;
+mod systemd;
 mod tampering;

@@ -1,0 +1,94 @@
+//! `cairnd` as a process of a node: its command line, and how it ends.
+
+use std::future::pending;
+use std::process::ExitCode;
+use std::sync::Arc;
+
+use anyhow::Result;
+use clap::Parser;
+use wireguard_control::Backend;
+
+use super::machine::{Init, Linux};
+use super::systemd::{notify, units};
+use super::{Environment, Exit, Logs, Network, run, status};
+use crate::host::net::firewall::Firewall;
+use crate::host::tpm::RegisterMismatch;
+use crate::host::{button, cpu, power};
+use crate::kube::emulation;
+use crate::registry::Timing;
+
+/// Cairn's node agent. It belongs in a node image, as PID 1 or as a unit of systemd.
+#[derive(Parser)]
+#[command(name = "cairnd", version)]
+enum Command {
+    /// Run the agent. It takes over this machine's network, TPM and state disk
+    Run {
+        /// Log to the journal, and leave the network, the power button and the services to systemd
+        #[arg(long)]
+        systemd: bool,
+    },
+    /// Close this machine's firewall, for a system that brings up its network before it starts the agent
+    Firewall,
+}
+
+pub fn main() -> ExitCode {
+    let command = Command::parse();
+    let status = tokio::runtime::Runtime::new().map_err(Into::into).and_then(|runtime| {
+        let outcome = match command {
+            Command::Run { systemd } => runtime.block_on(run_in_image(if systemd { Init::Systemd } else { Init::Own })),
+            Command::Firewall => runtime.block_on(Firewall::closed().apply()).map(|()| 0),
+        };
+        // A blocking call to a device that hangs must not keep the machine on.
+        runtime.shutdown_background();
+        outcome
+    });
+    ExitCode::from(status.unwrap_or_else(|error| {
+        report(&error);
+        1
+    }))
+}
+
+async fn run_in_image(init: Init) -> Result<u8> {
+    let logs = Logs::install(init == Init::Systemd)?;
+    let machine = Arc::new(Linux::new(logs.clone(), init));
+    let environment = Environment {
+        root: "/".into(),
+        tcti: "device:/dev/tpmrm0".into(),
+        firmware_log: "/sys/kernel/security/tpm0/binary_bios_measurements".into(),
+        wireguard: Backend::Kernel,
+        network: if init == Init::Systemd { Network::System } else { Network::Own },
+        timing: Timing::default().stretched(if cpu::is_emulated() { emulation::PATIENCE } else { 1 }),
+    };
+    let outcome = tokio::select! {
+        outcome = run(environment, machine.clone(), logs) => outcome,
+        () = button_pressed(), if init == Init::Own => Ok(Exit::PowerOff),
+        never = notify::feed_watchdog() => match never {},
+    };
+    let exit = match outcome {
+        Err(error) if error.downcast_ref::<RegisterMismatch>().is_some() => {
+            report(&error);
+            Exit::Reboot
+        }
+        other => other?,
+    };
+    status::console("shutting down");
+    match init {
+        Init::Own => machine.stop().await,
+        Init::Systemd => units::stop_machine(exit).await?,
+    }
+    Ok(match exit {
+        Exit::PowerOff => power::EXIT_POWER_OFF,
+        Exit::Reboot => power::EXIT_REBOOT,
+    })
+}
+
+async fn button_pressed() {
+    if let Err(error) = button::pressed().await {
+        tracing::warn!("the power button will not work: {error:#}");
+        pending().await
+    }
+}
+
+fn report(error: &anyhow::Error) {
+    status::console(&format!("error: {error:#}"));
+}

@@ -1,0 +1,93 @@
+//! containerd and the kubelet as units, which cannot start until the agent has written their arguments.
+
+use std::ffi::OsString;
+use std::path::Path;
+use std::process::Stdio;
+use std::time::Duration;
+
+use anyhow::{Context, Result, ensure};
+use tokio::process::Command;
+use tokio::time::timeout;
+
+use crate::agent::Exit;
+use crate::host::files;
+
+pub const PROGRAMS: [&str; 2] = ["containerd", "kubelet"];
+
+/// Above a unit's own limits for stopping and starting.
+const TIME_LIMIT: Duration = Duration::from_secs(6 * 60);
+const LOG_LINES: usize = 1000;
+const LOG_BYTES: usize = 256 << 10;
+
+/// Starts a program's unit, unless it runs, and waits until it is ready. systemd starts it again whenever it ends.
+pub async fn start(program: &str, arguments: &[OsString], environment: &[(&str, &str)]) -> Result<()> {
+    let file = format!("/run/cairn/{program}.env");
+    files::write(Path::new(&file), environment_file(arguments, environment)?, files::PUBLIC)?;
+    let Err(error) = run("systemctl", &["start", &unit(program)]).await else { return Ok(()) };
+    let said = journal(&[&format!("_SYSTEMD_UNIT={}", unit(program))], 1).await.unwrap_or_default();
+    Err(error.context(format!("{program} did not start; its last line is {:?}", said.trim())))
+}
+
+/// Does nothing unless it runs.
+pub async fn restart(program: &str) -> Result<()> {
+    run("systemctl", &["try-restart", "--no-block", &unit(program)]).await.map(drop)
+}
+
+/// The end of what a program, and systemd about it, have said in this boot.
+pub async fn log(program: &str) -> Result<String> {
+    let mut text = journal(&["--unit", &unit(program)], LOG_LINES).await?;
+    Ok(text.split_off(text.ceil_char_boundary(text.len().saturating_sub(LOG_BYTES))))
+}
+
+/// Has systemd stop every unit and then the machine.
+pub async fn stop_machine(exit: Exit) -> Result<()> {
+    // `systemctl reboot` may choose a soft reboot or kexec, which would leave the PCRs as they are.
+    let target = match exit {
+        Exit::PowerOff => "poweroff.target",
+        Exit::Reboot => "reboot.target",
+    };
+    run("systemctl", &["start", "--no-block", "--job-mode=replace-irreversibly", target]).await.map(drop)
+}
+
+fn unit(program: &str) -> String {
+    format!("cairn-{program}.service")
+}
+
+fn environment_file(arguments: &[OsString], environment: &[(&str, &str)]) -> Result<String> {
+    let words: Vec<_> = arguments.iter().map(|word| word.to_string_lossy()).collect();
+    for word in &words {
+        // systemd splits the line at spaces, and reads quotes and escapes in it.
+        let plain = word.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"-_=./:,".contains(&byte));
+        ensure!(plain && !word.is_empty(), "{word:.80?} cannot be an argument of a unit");
+    }
+    let variables: String = environment.iter().map(|(name, value)| format!("{name}={value}\n")).collect();
+    Ok(format!("{variables}ARGUMENTS={}\n", words.join(" ")))
+}
+
+async fn journal(filter: &[&str], lines: usize) -> Result<String> {
+    run("journalctl", &[&["--boot", "--quiet", "--output=cat", &format!("--lines={lines}")], filter].concat()).await
+}
+
+async fn run(program: &str, arguments: &[&str]) -> Result<String> {
+    let mut command = Command::new(program);
+    command.args(arguments).env_remove("NOTIFY_SOCKET").stdin(Stdio::null()).kill_on_drop(true);
+    let output = timeout(TIME_LIMIT, command.output()).await.with_context(|| format!("{program} did not finish"))?;
+    let output = output.with_context(|| format!("cannot run {program}"))?;
+    let complaint = String::from_utf8_lossy(&output.stderr);
+    ensure!(output.status.success(), "{program} failed: {}", complaint.lines().next().unwrap_or("it gave no reason"));
+    Ok(String::from_utf8_lossy(&output.stdout).into_owned())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn an_argument_cannot_become_two_or_set_a_variable() {
+        let file = environment_file(&["--config".into(), "/a/b.json".into()], &[("GOGC", "300")]);
+        assert_eq!(file.unwrap(), "GOGC=300\nARGUMENTS=--config /a/b.json\n");
+        for word in ["a --b", "a\nLD_PRELOAD=b", "'a", "a\\", ""] {
+            assert!(environment_file(&[word.into()], &[]).is_err(), "{word}");
+        }
+    }
+}
