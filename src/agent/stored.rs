@@ -76,3 +76,44 @@ impl Stored {
         self.folder.write_json(CLOCK, &time)
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use std::fs::{self, File};
+
+    use super::super::header::Header;
+    use super::super::ticket::Ticket;
+    use super::*;
+    use crate::channel::api::required;
+    use crate::host::state_disk::header::{self, Found};
+    use crate::model::{NodeConfig, Role};
+
+    #[test]
+    fn the_disk_and_state_of_version_1_open() {
+        let (sample, root) = (Path::new("tests/samples/node-v1"), tempfile::tempdir().unwrap());
+        let (disk, state) = (root.path().join("disk"), root.path().join("var/lib/cairn"));
+        let mut start = flate2::read::GzDecoder::new(File::open(sample.join("disk-start.gz")).unwrap());
+        std::io::copy(&mut start, &mut File::create(&disk).unwrap()).unwrap();
+        fs::create_dir_all(&state).unwrap();
+        for file in fs::read_dir(sample.join("state")).unwrap().flatten() {
+            fs::copy(file.path(), state.join(file.file_name())).unwrap();
+        }
+        let owner = NodeConfig::parse(&fs::read(sample.join("node.toml")).unwrap()).unwrap().owner_key;
+
+        let stored = Stored::open(root.path()).unwrap();
+        let [record] = &stored.control_planes().unwrap().unwrap()[..] else { panic!("not one control plane") };
+        let Found::Header(bytes) = header::read(&disk).unwrap() else { panic!("no header") };
+        let header = Header::parse(&bytes, owner, record.node.as_ref().unwrap().machine).unwrap();
+        let message = stored.folder.ticket().unwrap().unwrap();
+        let keys = header.open(&required("disk_key", message.disk_key.clone()).unwrap()).unwrap();
+        let ticket = Ticket::check(message, owner, &keys).unwrap();
+        assert_eq!(
+            (ticket.record.id, ticket.record.name.as_str(), ticket.role),
+            (record.id, "first", Role::ControlPlane)
+        );
+        // `cairn recover` must derive the same key as ever.
+        assert!(header.deed.covers(&ticket.issuer.unwrap().secrets.disk_key(record.id)));
+        assert!(header.sealed_key.is_some() && stored.clock().unwrap().is_some());
+        assert!(stored.folder.is_done("addons").unwrap());
+    }
+}

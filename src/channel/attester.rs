@@ -57,7 +57,8 @@ impl Attester {
 
     /// Blocks on the TPM. Judges this node as a verifier would, with evidence that never leaves it.
     pub fn judge_self(&self, policy: &Policy) -> Result<Verdict> {
-        let binding = Binding { exporter: *Secret::random().expose(), purpose: Purpose::Attest };
+        let purpose = if self.identity().is_some() { Purpose::Renew } else { Purpose::Attest };
+        let binding = Binding { exporter: *Secret::random().expose(), purpose };
         let (verifier, challenge) =
             Verifier::challenge(policy, binding, self.keys.identity, &self.hello(), SystemTime::now())?;
         Ok(verifier.verify(&self.answer(binding, &challenge)?)?)

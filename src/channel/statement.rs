@@ -24,6 +24,7 @@ pub struct Member {
     pub id: NodeId,
     pub role: Role,
     pub address: IpAddr,
+    pub failed: bool,
 }
 
 /// A statement that a control plane signed for its own evidence.
@@ -38,11 +39,12 @@ impl Statement {
     pub const MAX_BYTES: usize = 4 << 20;
 
     pub fn sign(&self, key: &SigningKey, quoted_value: Digest) -> api::SignedStatement {
-        let members = self.members.iter().map(|Member { name, id, role, address }| api::ListedMember {
+        let members = self.members.iter().map(|Member { name, id, role, address, failed }| api::ListedMember {
             name: name.to_string(),
             id: id.to_string(),
             role: role.to_string(),
             address: address.to_string(),
+            failed: *failed,
         });
         let (policy, kubernetes_ca) = (self.policy.to_toml(), self.kubernetes_ca.clone());
         let statement = api::Statement { policy, kubernetes_ca, members: members.collect() }.encode_to_vec();
@@ -57,6 +59,7 @@ impl Statement {
                 id: field("id", &listed.id)?,
                 role: field("role", &listed.role)?,
                 address: field("address", &listed.address)?,
+                failed: listed.failed,
             })
         };
         Ok(Self {
@@ -113,6 +116,10 @@ impl Vouched {
     pub fn check_member(&self, member: &Member, node: &Findings) -> Result<(), Refusal> {
         let listed = Identity { node: member.id, role: member.role, ..self.by };
         match node.identity {
+            // A reboot cleans the registers, and not the state disk.
+            Some(shown) if shown == listed && member.failed => {
+                refuse!("its evidence passes now, but the cluster refused earlier evidence; see `cairn node list`")
+            }
             Some(shown) if shown == listed => Ok(()),
             Some(Identity { owner, cluster, .. }) if (owner, cluster) != (listed.owner, listed.cluster) => refuse!(
                 "the node belongs to cluster {cluster} of owner {owner}, not to {} of {}",

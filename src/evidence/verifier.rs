@@ -38,6 +38,8 @@ impl<'a> Verifier<'a> {
             refuse!("the evidence is for another TLS key: {}, and the connection's is {tls_key}", keys.identity);
         }
         let endorsement_key = EndorsementKey::parse(&hello.endorsement_key)?;
+        // A member's record fixes its machine, and the host sets the clock that could otherwise fail it.
+        let now = (binding.purpose != Purpose::Renew).then_some(now);
         let ours = endorsement_key.judge(&policy.endorsement, &hello.certificates, now)?;
         let attestation_key = AttestationKey::parse(&hello.attestation_key)?;
         let secret = Secret::random();

@@ -116,7 +116,8 @@ impl Meta {
             );
             Ok(Self { transaction: number(&bytes[48..56]), page_size, root: number(&bytes[16..24]) })
         };
-        let first = at(0)?;
+        // A power cut may have torn either. Without the first, the page size is that of x86-64.
+        let Ok(first) = at(0) else { return at(4096) };
         Ok(at(first.page_size).ok().filter(|second| second.transaction > first.transaction).unwrap_or(first))
     }
 

@@ -9,7 +9,7 @@ use super::Writes;
 use super::etcd::Etcd;
 use super::view::HEAD;
 use crate::channel::api;
-use crate::model::{Phase, Record};
+use crate::model::{Phase, Record, Standing};
 
 pub struct Import {
     etcd: Etcd,
@@ -49,6 +49,10 @@ pub fn returning(mut record: Record, founder: &Record) -> Result<Record, Status>
     }
     if let Some(node) = &mut record.node {
         (record.phase, record.healthy, node.boot) = (Phase::Restored, false, None);
+        // Its evidence has not met the workspace's policy yet.
+        if node.standing == Standing::Good {
+            node.standing = Standing::Overdue;
+        }
     }
     Ok(record)
 }

@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, VecDeque};
 use std::sync::Arc;
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 
 use super::kms::KmsState;
 use crate::evidence::Policy;
@@ -12,6 +12,8 @@ use crate::model::{Attempt, NodeId, Phase, Record};
 pub(super) const PREFIX: &str = "/cairn/v1/";
 /// Every write touches this key, so its revision stands for the whole registry.
 pub(super) const HEAD: &str = "/cairn/v1/head";
+/// Absent, or 1. A release whose records this one would misread sets it higher.
+const VERSION: &str = "/cairn/v1/version";
 pub(super) const LEADER: &str = "/cairn/v1/leader";
 pub(super) const POLICY: &str = "/cairn/v1/policy";
 pub(super) const NODES: &str = "/cairn/v1/nodes/";
@@ -75,6 +77,10 @@ impl Entry {
                 Self::Kms(value.map(serde_json::from_slice).transpose()?)
             } else if key == POLICY {
                 Self::Policy(value.map(Policy::parse).transpose()?.map(Arc::new))
+            } else if key == VERSION {
+                let version = String::from_utf8_lossy(value.unwrap_or(b"1"));
+                ensure!(version == "1", "the records have version {version:.10}; boot the release that wrote them");
+                Self::Other
             } else if key == HEAD {
                 Self::Head
             } else {
@@ -132,7 +138,7 @@ fn set<K: Ord, V>(map: &mut BTreeMap<K, V>, key: K, value: Option<V>) {
 #[cfg(test)]
 pub(super) mod tests {
     use super::*;
-    use crate::model::{Ranges, WireguardKey};
+    use crate::model::{Ranges, Role, WireguardKey};
 
     pub fn record(slot: u32) -> Record {
         Record {
@@ -144,6 +150,24 @@ pub(super) mod tests {
             healthy: false,
             node: None,
         }
+    }
+
+    #[test]
+    fn the_records_of_version_1_are_read_and_later_ones_refused() {
+        let sample: BTreeMap<String, String> =
+            serde_json::from_str(include_str!("../../tests/samples/etcd-records-v1.json")).unwrap();
+        let mut view = View::default();
+        for (key, value) in &sample {
+            view.apply(1, Entry::parse(key.as_bytes(), Some(value.as_bytes())).unwrap());
+        }
+        let mut records: Vec<_> = view.records.values().map(|record| (record.name.as_str(), record.role())).collect();
+        records.sort();
+        assert_eq!(records, [("first", Some(Role::ControlPlane)), ("laptop", None), ("worker", Some(Role::Worker))]);
+        assert!(view.attempts.len() == 1 && view.live(view.leader.unwrap()).is_some());
+
+        assert!(Entry::parse(VERSION.as_bytes(), Some(b"1")).is_ok());
+        let refusal = Entry::parse(VERSION.as_bytes(), Some(b"2")).err().unwrap();
+        assert!(format!("{refusal:#}").contains("version 2; boot the release that wrote them"));
     }
 
     #[test]

@@ -68,5 +68,6 @@ impl PublicService {
 
 fn listed(record: &Record) -> Option<Member> {
     let node = record.node.as_ref().filter(|_| record.is_live())?;
-    Some(Member { name: record.name.clone(), id: record.id, role: node.role, address: node.status.address })
+    let (name, failed) = (record.name.clone(), record.failure().is_some());
+    Some(Member { name, id: record.id, role: node.role, address: node.status.address, failed })
 }

@@ -95,6 +95,9 @@ impl Shared {
                 _ => Who::Candidate(verdict.pristine(&self.owner)?.into()),
             };
             slot.prove_candidate(tls_key.node_id(), machine)?;
+            // Only from here on would a change of policy close this connection.
+            let is_current = lock(&self.admission).as_ref().is_some_and(|(held, _)| Arc::ptr_eq(held, &policy));
+            ensure!(is_current, "the policy changed during the exchange");
             Ok(who)
         });
         if let Some(refusal) = outcome.as_ref().err().and_then(|error| error.downcast_ref()) {

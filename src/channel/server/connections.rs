@@ -105,6 +105,10 @@ impl Connections {
         self.close_where(|_, entry| entry.node == Some(node));
     }
 
+    pub fn close_attesters(&self) {
+        self.close_where(|_, entry| entry.candidate.is_some());
+    }
+
     /// Returns how many such connections are still there.
     fn close_where(&self, chosen: impl Fn(ConnectionId, &Entry) -> bool) -> usize {
         let table = lock(&self.table);

@@ -132,6 +132,8 @@ impl Server {
         if let Some((held, _)) = &mut *lock(&self.0.admission) {
             *held = policy;
         }
+        // Their evidence has passed only the old one.
+        self.0.connections.close_attesters();
     }
 
     pub fn set_on_member_refusal(&self, hook: OnMemberRefusal) {

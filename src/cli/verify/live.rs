@@ -15,7 +15,7 @@ use crate::channel::statement::{Member, Statement, Vouched};
 use crate::cli::Output;
 use crate::cli::workspace::Contact;
 use crate::evidence::{Findings, Policy};
-use crate::model::{Endpoint, Host, Invalid, ports};
+use crate::model::{Endpoint, Host, Invalid, NodeId, ports};
 
 /// Nodes that are down each hold a place for ten seconds.
 const AT_ONCE: usize = 32;
@@ -31,9 +31,15 @@ pub struct Plan<'a> {
     pub keep: bool,
 }
 
+/// Where to begin, and who must answer there if the workspace says so.
+pub struct Start {
+    pub endpoint: Endpoint,
+    pub node: Option<NodeId>,
+}
+
 impl Plan<'_> {
-    pub async fn verify(&self, endpoints: &[Endpoint], output: &Output) -> Result<(Report, Vec<Visit>)> {
-        let (mut report, first) = self.begin_at_any(endpoints, output).await?;
+    pub async fn verify(&self, starts: &[Start], output: &Output) -> Result<(Report, Vec<Visit>)> {
+        let (mut report, first) = self.begin_at_any(starts, output).await?;
         let mut visits = vec![first];
         let Some(vouched) = &report.vouched else { return Ok((report, visits)) };
         if self.all {
@@ -51,11 +57,11 @@ impl Plan<'_> {
     }
 
     /// A refusal of one endpoint is passed over only for a list, which then shows that node again.
-    async fn begin_at_any(&self, endpoints: &[Endpoint], output: &Output) -> Result<(Report, Visit)> {
+    async fn begin_at_any(&self, starts: &[Start], output: &Output) -> Result<(Report, Visit)> {
         let mut worst: Option<(Report, Visit)> = None;
-        for endpoint in endpoints {
-            output.step(format_args!("Attesting {endpoint}"));
-            let (report, visit) = self.begin(endpoint).await;
+        for start in starts {
+            output.step(format_args!("Attesting {}", start.endpoint));
+            let (report, visit) = self.begin(start).await;
             if report.vouched.is_some()
                 || (!self.all && !matches!(report.rows[0].outcome(), Err(Failure::Unreachable(_))))
             {
@@ -68,8 +74,19 @@ impl Plan<'_> {
         Ok(worst.ok_or_else(|| Invalid("name a node's endpoint; no workspace here knows a control plane".into()))?)
     }
 
-    async fn begin(&self, endpoint: &Endpoint) -> (Report, Visit) {
+    async fn begin(&self, Start { endpoint, node: named }: &Start) -> (Report, Visit) {
         let (mut visit, attested) = self.visit(endpoint).await;
+        // The network decides who answers at an address.
+        let attested = attested.and_then(|(channel, node)| match (named, node.identity) {
+            (Some(named), Some(shown)) if shown.node != *named => Err(Failure::Refused(format!(
+                "the node that answers is {} {}, and not {named}",
+                shown.role, shown.node
+            ))),
+            (Some(named), None) => Err(Failure::Refused(format!(
+                "the node that answers is pristine or locked, and has not measured {named}"
+            ))),
+            _ => Ok((channel, node)),
+        });
         visit.all = self.all;
         if let Ok((channel, node)) = &attested
             && Vouched::check_speaker(node).is_ok()

@@ -14,7 +14,8 @@ use super::workspace::{self, Contact, Workspace};
 use crate::channel::archive;
 use crate::evidence::Policy;
 use crate::host::files;
-use crate::model::{Endpoint, Invalid, Role};
+use crate::model::{Invalid, Role};
+use live::Start;
 
 #[derive(Args)]
 pub struct Arguments {
@@ -48,10 +49,10 @@ pub async fn run(arguments: Arguments, context: &Context) -> Result<()> {
     }
 
     let contacts = workspace.as_ref().map_or(Ok(Vec::new()), Workspace::contacts)?;
-    let endpoints = endpoints(arguments.endpoint.as_deref(), &contacts)?;
+    let starts = starts(arguments.endpoint.as_deref(), &contacts)?;
     let keep = arguments.save.is_some();
     let plan = live::Plan { policy: &policy, contacts: &contacts, all: arguments.all, keep };
-    let (report, visits) = plan.verify(&endpoints, &context.output).await?;
+    let (report, visits) = plan.verify(&starts, &context.output).await?;
     let written = arguments.save.map(|path| files::write(&path, archive::write(&visits)?, files::PUBLIC));
     // The result is shown whatever became of the file, and its failure matters more.
     if let Some(Err(error)) = &written {
@@ -61,14 +62,15 @@ pub async fn run(arguments: Arguments, context: &Context) -> Result<()> {
 }
 
 /// Where to begin, in order.
-fn endpoints(named: Option<&str>, contacts: &[Contact]) -> Result<Vec<Endpoint>, Invalid> {
+fn starts(named: Option<&str>, contacts: &[Contact]) -> Result<Vec<Start>, Invalid> {
     let wanted = |contact: &&Contact| match named {
         Some(name) => contact.name.as_str().eq_ignore_ascii_case(name),
         None => contact.role == Role::ControlPlane,
     };
-    let known: Vec<Endpoint> = contacts.iter().filter(wanted).map(|contact| contact.endpoint.clone()).collect();
+    let start = |contact: &Contact| Start { endpoint: contact.endpoint.clone(), node: Some(contact.id) };
+    let known: Vec<_> = contacts.iter().filter(wanted).map(start).collect();
     match named {
-        Some(endpoint) if known.is_empty() => Ok(vec![endpoint.parse()?]),
+        Some(endpoint) if known.is_empty() => Ok(vec![Start { endpoint: endpoint.parse()?, node: None }]),
         _ => Ok(known),
     }
 }

@@ -46,11 +46,13 @@ impl EndorsementKey {
     }
 
     /// Refuses a key that the policy does not accept, and otherwise says whether the machine is ours.
+    ///
+    /// Without a time, the certificates are judged as of the day on which the key's was issued.
     pub(in crate::evidence) fn judge(
         &self,
         policy: &Endorsement,
         certificates: &[Vec<u8>],
-        now: SystemTime,
+        now: Option<SystemTime>,
     ) -> Result<bool, Refusal> {
         if policy.keys.contains(&self.machine) {
             return Ok(true);
@@ -64,7 +66,12 @@ impl EndorsementKey {
         })
     }
 
-    fn judge_chain(&self, policy: &Endorsement, certificates: &[Vec<u8>], now: SystemTime) -> Result<bool, Refusal> {
+    fn judge_chain(
+        &self,
+        policy: &Endorsement,
+        certificates: &[Vec<u8>],
+        now: Option<SystemTime>,
+    ) -> Result<bool, Refusal> {
         let Some((stored, intermediates)) = certificates.split_first() else { refuse!("it has no certificate") };
         if certificates.len() > MAX_CERTIFICATES {
             refuse!("it comes with more than {MAX_CERTIFICATES} certificates");
@@ -83,8 +90,8 @@ impl EndorsementKey {
             refuse!("its certificate is not a TPM's: it has no extended key usage and names no TPM manufacturer");
         }
         let intermediates: Vec<CertificateDer> = intermediates.iter().map(|der| der.as_slice().into()).collect();
-        let now = now.duration_since(SystemTime::UNIX_EPOCH).unwrap_or_default();
         let issued = Duration::from_secs(parsed.validity().not_before.timestamp().try_into().unwrap_or(0));
+        let now = now.map_or(issued, |now| now.duration_since(SystemTime::UNIX_EPOCH).unwrap_or_default());
         let time = UnixTime::since_unix_epoch(issued.clamp(now, now.saturating_add(CLOCK_SKEW)));
 
         let mut failure = None;

@@ -89,7 +89,10 @@ async fn only_a_node_of_this_cluster_gets_through_renew() {
 
     assert_refused(renew(&node).await, "has not measured an identity in this cluster");
     node.tpm.measure_identity(world.identity(&node.key, Role::Worker)).unwrap();
-    assert!(matches!(serving.caller(&renew(&node).await.unwrap()).await.who, Who::Attested(_)));
+    let channel = renew(&node).await.unwrap();
+    assert!(matches!(serving.caller(&channel).await.who, Who::Attested(_)));
+    serving.server.set_policy(world.policy.clone().into());
+    eventually(async || call(&channel, "/").await.is_err()).await;
     let node = node.reboot(&world.image.boot(), &world.configuration());
     node.tpm.measure_identity(world.sibling().identity(&node.key, Role::Worker)).unwrap();
     assert_refused(renew(&node).await, "has not measured an identity in this cluster");

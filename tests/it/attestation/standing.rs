@@ -11,7 +11,7 @@ fn member(world: &World, role: Role) -> (Node, Findings, Member) {
     node.tpm.measure_identity(world.identity(&node.key, role)).unwrap();
     let findings = node.verify(&world.policy).unwrap().findings().clone();
     let (name, id) = (role.as_str().parse().unwrap(), node.key.public().node_id());
-    (node, findings, Member { name, id, role, address: [192, 0, 2, 1].into() })
+    (node, findings, Member { name, id, role, address: [192, 0, 2, 1].into(), failed: false })
 }
 
 #[test]

@@ -197,6 +197,9 @@ fn an_endorsement_key_needs_a_pin_or_a_ca_of_the_policy() {
     };
     hours_ago(1).unwrap();
     assert_refused(hours_ago(72), "not valid at this time");
+    let renewing = Binding { purpose: Purpose::Renew, ..BINDING };
+    Verifier::challenge(&world.policy, renewing, ours.key.public(), &ours.attester.hello(), SystemTime::UNIX_EPOCH)
+        .unwrap();
 
     world.policy.endorsement.cas[0].ours = false;
     assert!(!ours.verify(&world.policy).unwrap().ours());

@@ -1,11 +1,15 @@
 //! A cluster loses its only control plane, and is restored on another machine.
 
+use std::collections::BTreeMap;
 use std::fs;
 use std::path::Path;
 
+use base64::prelude::{BASE64_STANDARD, Engine};
 use cairn::channel::api::{self, node_client::NodeClient};
 use cairn::channel::{self, Expect};
+use cairn::cli::archive::Reader;
 use cairn::model::Phase;
+use nix::sys::signal::Signal;
 use serde_json::{Value, json};
 use tonic::Code;
 
@@ -31,6 +35,7 @@ fn a_lost_cluster_is_restored_and_its_workers_return_once_approved() {
     let new = lab.pristine("first");
     let restore = format!("restore {file} {}", new.address);
     what_is_refused_changes_nothing(&lab, &file, &new);
+    a_silent_etcd_is_read_from_its_file(&lab, &old);
     [&old, &dropped].into_iter().for_each(Node::power_off);
     [&locked, &removed].into_iter().for_each(|node| lab.power_cycle(node));
     interrupt(&lab, &restore, &new, &id);
@@ -46,6 +51,8 @@ fn a_lost_cluster_is_restored_and_its_workers_return_once_approved() {
     assert_eq!(lab.kubectl("get node first -o jsonpath={.metadata.labels.old}", "").text(), "");
     assert_eq!(new.etcdctl("get /left-over")["kvs"], Value::Null);
     assert_eq!(new.etcdctl("get /cairn/v1/kms")["count"], 1);
+    assert_eq!(new.etcdctl("get /cairn/v1/policy")["kvs"], Value::Null);
+    assert_eq!(lab.listed("nodes", "running")["standing"], "overdue");
     let states = || {
         let list = lab.cairn("node list").json();
         let rows = list["nodes"].as_array().unwrap().iter();
@@ -114,6 +121,8 @@ fn back_up(lab: &Lab, old: &Node) -> (String, String) {
     for name in ["operator", "former-operator"] {
         lab.cairn(&format!("vpn --name {name}")).json();
     }
+    lab.edit_policy(|policy| policy.reattestation.interval *= 2);
+    lab.cairn("policy apply").json();
     old.etcdctl(r#"put /cairn/v1/kms {"epoch":1,"rotation":null}"#);
 
     let file = lab.path("cluster.backup").display().to_string();
@@ -148,6 +157,31 @@ fn what_is_refused_changes_nothing(lab: &Lab, file: &str, new: &Node) {
     assert_eq!(read("nodes.toml"), contacts);
 }
 
+fn a_silent_etcd_is_read_from_its_file(lab: &Lab, old: &Node) {
+    let (large, file) = ("/registry/configmaps/default/large", lab.path("silent.backup"));
+    let stored = old.etcdctl(&format!("get {large}"));
+    old.signal(Some("etcd"), Signal::SIGSTOP);
+    assert_eq!(lab.cairn(&format!("backup {}", file.display())).json()["quorum"], false);
+    let entries = content_of(lab, &file).1;
+    assert!(stored["kvs"][0]["value"] == BASE64_STANDARD.encode(&entries[large.as_bytes()]));
+    let has = |name: &str| entries.contains_key(format!("/registry/{name}").as_bytes());
+    assert!(has("minions/running") && has("configmaps/default/later") && !has("minions/removed"));
+    assert!(!entries.keys().any(|key| key.starts_with(b"/registry/masterleases/")));
+}
+
+pub fn content_of(lab: &Lab, file: &Path) -> (Vec<api::NodeRecord>, BTreeMap<Vec<u8>, Vec<u8>>) {
+    let mut reader = Reader::new(fs::File::open(file).unwrap(), &lab.owner().secrets).unwrap();
+    let (mut records, mut entries) = (Vec::new(), BTreeMap::new());
+    loop {
+        let part = reader.read().unwrap();
+        records.extend(part.records);
+        entries.extend(part.entries.into_iter().map(|entry| (entry.key, entry.value)));
+        if part.last {
+            return (records, entries);
+        }
+    }
+}
+
 /// The client is killed, some data arrives without its end, and the power goes.
 fn interrupt(lab: &Lab, restore: &str, new: &Node, id: &str) {
     new.inject("start_kubelet", Fault::Hang);
@@ -175,7 +209,7 @@ fn interrupt(lab: &Lab, restore: &str, new: &Node, id: &str) {
 }
 
 fn nobody_follows(lab: &Lab, old: &Node, workers: &[&Node]) {
-    old.await_console("cairn: member");
+    old.await_call("kubeadm-ApiServer");
     for worker in workers {
         eventually("the old cluster misses its worker", || !old.stored()[&worker.id()].healthy);
         assert!(!worker.peers().contains(&old.record().wireguard));

@@ -1,16 +1,15 @@
 //! Three control planes, of which any one may be lost.
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::fs::File;
 use std::time::Instant;
 
 use base64::prelude::{BASE64_STANDARD, Engine};
-use cairn::cli::archive::Reader;
 use cairn::model::{NodeId, Phase, Record, ports};
 use nix::sys::signal::Signal;
 use serde_json::json;
 use tonic::Code;
 
+use super::backup::content_of;
 use super::watcher::Client;
 use super::{await_peers, heartbeat, watch_all};
 use crate::support::cluster::{Fault, Lab, Node, assert_code};
@@ -84,15 +83,10 @@ fn the_survivor_gives_a_backup(lab: &Lab, survivor: &Node) {
     let back_up = |name: &str| {
         let ran = lab.cairn(&format!("backup {}", lab.path(name).display()));
         assert!(ran.json()["source"] == survivor.name && ran.stderr.contains("may lack the last writes"), "{ran:#?}");
-        let mut reader = Reader::new(File::open(lab.path(name)).unwrap(), &lab.owner().secrets).unwrap();
-        let mut parts = vec![reader.read().unwrap()];
-        while !parts.last().unwrap().last {
-            parts.push(reader.read().unwrap());
-        }
-        parts.split_off(1)
+        content_of(lab, &lab.path(name))
     };
     let from_etcd = back_up("running.backup");
-    assert!(from_etcd.iter().flat_map(|part| &part.records).any(|record| record.name == "joins-in-outage"));
+    assert!(from_etcd.0.iter().any(|record| record.name == "joins-in-outage"));
     assert!(!survivor.log("agent").contains("reads its file"));
 
     lab.power_cycle(survivor);

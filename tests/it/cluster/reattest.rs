@@ -158,6 +158,7 @@ fn only_a_pardon_with_good_evidence_ends_a_failure(cluster @ Cluster { lab, firs
     tampered.await_console("cairn: member");
     eventually("a clean boot is not enough", || tampered.log("agent").contains("gets no certificates"));
     assert_eq!(lab.listed("nodes", "tampered")["standing"], "failed");
+    lab.cairn("verify --all").assert_failed(3, "tampered is refused: its evidence passes now");
     assert_eq!(lab.cairn("node pardon --all").json()["pardoned"], json!(["tampered"]));
     cluster.await_marks(tampered, Some(&label_value(RENAMED)), None);
     await_peers(first, &[worker]);

@@ -86,9 +86,10 @@ pub fn the_owner_needs_no_arguments(Cluster { lab, first, worker, .. }: &Cluster
     let contacts = fs::read_to_string(lab.path("nodes.toml")).unwrap();
     fs::write(lab.path("nodes.toml"), contacts.replace(&worker.address.to_string(), &first.address.to_string()))
         .unwrap();
-    let misled = lab.cairn("verify --all");
+    let (misled, by_name) = (lab.cairn("verify --all"), lab.cairn("verify worker"));
     fs::write(lab.path("nodes.toml"), contacts).unwrap();
     misled.assert_failed(3, "worker is refused: the node that answers is control-plane");
+    by_name.assert_failed(3, "the node that answers is control-plane");
 }
 
 pub fn the_enforced_policy_may_accept_less_but_not_more(Cluster { lab, first, .. }: &Cluster) {
