@@ -36,7 +36,7 @@ pub fn list_status_and_logs_describe_the_cluster(Cluster { lab, first, worker, .
     let member = json!({ "name": "first", "mesh_address": mesh, "learner": false, "reachable": true });
     assert_eq!(status["etcd"], json!({ "quorum": true, "members": [member] }));
     let plain = lab.start_plain("status").finish();
-    let row = ["worker", "worker", "member", "yes", "yes", "v1", "tpm"];
+    let row = ["worker", "worker", "member", "yes", "yes", "v1", "tpm", "good"];
     assert!(plain.text().lines().any(|line| line.split_whitespace().eq(row)), "{plain:#?}");
     assert!(plain.text().contains("quorum, 1 of 1 members answer"), "{plain:#?}");
 
