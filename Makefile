@@ -10,7 +10,7 @@ TEST := CAIRN_IMAGE="$$PWD/build/image" CAIRN_DIST="$$PWD/build/dist" PATH="$$PW
 	$(CARGO) test --locked
 VM_TEST := $(TEST) --test it -- --ignored --test-threads 1
 
-.PHONY: help up down test test-vm lint image dist repro lock setup
+.PHONY: help up down test test-long test-vm lint image dist repro lock setup
 
 help: ## list these targets
 	@sed -n 's/^\([a-z-]*\):.*## /\1\t/p' Makefile | expand -t 10
@@ -25,6 +25,9 @@ down: ## remove that cluster
 test: image ## run the tests, with one cluster in VMs
 	$(TEST)
 	$(VM_TEST) vm::boot vm::cluster
+
+test-long: setup ## run the namespace scenarios that are too long for `make test`
+	$(TEST) --test it -- --ignored cluster:: --skip vm::
 
 test-vm: image ## run every VM scenario, or only SCENARIO=name
 	@$(VM_TEST) --list "vm::$$SCENARIO" | grep -q ': test$$' || \

@@ -34,6 +34,7 @@ fn an_agent_that_is_killed_at_every_step_converges() {
 }
 
 #[test]
+#[ignore = "boots a node ninety times"]
 fn a_node_that_loses_power_at_every_step_converges() {
     converge(Lab::power_cycle);
 }

@@ -15,6 +15,7 @@ use crate::support::netns::eventually;
 const WAITING: &str = "or for `cairn recover`";
 
 #[test]
+#[ignore = "starts three API servers three times"]
 fn three_control_planes_return_by_their_tpms_and_by_unlocking_each_other() {
     let lab = Lab::with("--unlock tpm");
     let mut planes = [lab.founder("one"), lab.pristine("two"), lab.pristine("three")];

@@ -2,6 +2,7 @@
 
 use std::fs;
 
+use cairn::evidence::Policy;
 use cairn::kube::labels::{ASSURANCE, IMAGE};
 use cairn::model::{AgentEvent, Identity};
 use serde_json::Value;
@@ -50,6 +51,9 @@ pub fn a_second_init_is_refused(nodes: &TwoNodes) {
     let other = nodes.lab.scratch.path().join("other");
     let mut new = cairn_in(&other, &["new", "local", "--endpoint", "127.0.0.1:6443", "--image"]);
     run(new.arg(image()).arg("--endorsement-ca").arg(nodes.lab.cluster().folder().join("ca/certificate.pem"))).text();
+    run(&mut cairn_in(&other, &["init", &endpoint])).assert_fails(3, "the node has another owner");
+    let policy = Policy::parse(&fs::read(other.join("policy.toml")).unwrap()).unwrap();
+    fs::write(other.join("policy.toml"), Policy { owner_key: None, cluster_id: None, ..policy }.to_toml()).unwrap();
     run(&mut cairn_in(&other, &["init", &endpoint])).assert_fails(3, "not pristine: it is already control-plane");
 
     assert!(!other.join("kubeconfig").exists());
