@@ -51,8 +51,9 @@ fn a_flipped_sector_is_an_error(nodes: &TwoNodes) {
     let disk = File::options().read(true).write(true).open(state_disk(nodes, &nodes.worker)).unwrap();
     let before = extents(&disk);
     // More than dm-integrity's journal holds, so that most of it has reached its place.
-    nodes.exec("client", "dd if=/dev/zero of=/data/large bs=1M count=40 conv=fsync").text();
-    let read = || nodes.exec("client", "set -o pipefail; dd if=/data/large bs=1M iflag=direct | md5sum");
+    let file = format!("/data/large-{}", cairn::registry::now());
+    nodes.exec("client", &format!("dd if=/dev/zero of={file} bs=1M count=40 conv=fsync")).text();
+    let read = || nodes.exec("client", &format!("set -o pipefail; dd if={file} bs=1M iflag=direct | md5sum"));
     let whole = read().text();
 
     let written_before = |offset: u64| before.iter().any(|extent| extent.contains(&offset));
@@ -65,7 +66,8 @@ fn a_flipped_sector_is_an_error(nodes: &TwoNodes) {
         disk.write_all_at(&[byte[0] ^ 1], offset).unwrap();
     };
     flip();
-    read().assert_fails(1, "Input/output error");
+    // A read past the cache gets EILSEQ, the block layer's word for a failed check. Any other gets EIO.
+    read().assert_fails(1, "Invalid or incomplete multibyte or wide character");
     flip();
     assert_eq!(read().text(), whole);
 }
