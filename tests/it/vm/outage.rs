@@ -174,13 +174,12 @@ fn a_join_survives_a_power_cut(nodes: &TwoNodes) {
 
 /// It comes last, since the control plane's clock stays ahead.
 fn a_control_plane_renews_its_certificates(nodes: &TwoNodes) {
-    let in_system = |kind, name: &str| {
-        let found =
-            run(&mut nodes.kubectl(&["get", "--output=json", "--namespace=kube-system", kind, name])).result()?;
-        Ok::<Value, String>(serde_json::from_str(&found).unwrap())
-    };
+    // kubeadm dates a certificate from the node's clock, so this machine will find the new one not yet valid.
+    let at_any_date = |arguments: &[&str]| run(nodes.kubectl(&["--insecure-skip-tls-verify"]).args(arguments)).result();
     let holders = || {
-        let holder = |name| Ok::<_, String>(in_system("lease", name)?["spec"]["holderIdentity"].to_string());
+        let holder = |name| {
+            at_any_date(&["get", "--namespace=kube-system", "lease", name, "--output=jsonpath={.spec.holderIdentity}"])
+        };
         Ok::<_, String>([holder("kube-scheduler")?, holder("kube-controller-manager")?])
     };
     let before = holders().unwrap();
@@ -188,7 +187,8 @@ fn a_control_plane_renews_its_certificates(nodes: &TwoNodes) {
     pods::run_privileged(nodes, "clock", &nodes.control_plane, &format!("date -s @{in_five_months}"));
     within(UP_TIME, || {
         let logs = run(&mut nodes.lab.cairn(&["logs", &nodes.control_plane.name()])).result()?;
-        let renewed = ["renewed the certificates", "for serving the Kubernetes API renewed", "to serve etcd renewed"];
+        let renewed =
+            ["renewed the certificates", "for serving the Kubernetes API renewed", "for serving etcd renewed"];
         renewed.iter().find(|line| !logs.contains(**line)).map_or(Ok(()), |line| Err(format!("no {line:?}")))
     });
     // Each run of a program holds its lease under a new name.
@@ -196,7 +196,8 @@ fn a_control_plane_renews_its_certificates(nodes: &TwoNodes) {
         now if now[0] != before[0] && now[1] != before[1] => Ok(()),
         now => Err(format!("the leases are still held by {now:?}")),
     });
-    eventually(|| nodes.exec("server", "cat /data/marker").result());
+    run(&mut nodes.kubectl(&["get", "nodes"])).assert_fails(1, "not yet valid");
+    eventually(|| at_any_date(&["exec", "server", "--", "cat", "/data/marker"]));
 }
 
 /// What must not change over a reboot.
