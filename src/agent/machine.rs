@@ -25,6 +25,9 @@ use crate::kube::{containerd, emulation, kubelet};
 use crate::model::{NodeName, Secret};
 
 const CONTAINERD_CONFIG: &str = "/run/cairn/containerd.toml";
+const CONTAINERD_STORE: &str = "/var/lib/containerd";
+/// containerd records an image before its files are durable. After a power cut it would keep them, empty, for ever.
+const IMAGES_SYNCED: &str = "/var/lib/containerd/cairn-images-synced";
 /// In the root group, each thread of the kubelet would weigh as much as all pods together.
 const RUNTIME_CGROUP: &str = "runtime";
 const RUNTIME_CPU_WEIGHT: u16 = 100;
@@ -120,6 +123,14 @@ impl Machine for Linux {
 
     async fn start_runtime(&self, _: &Measured, name: &NodeName) -> Result<()> {
         nix::unistd::sethostname(name.as_str()).context("cannot set the host name")?;
+        let is_usable = Path::new(IMAGES_SYNCED).try_exists()?;
+        // No pod has run yet, and neither has containerd in this boot.
+        if !is_usable && !Path::new(CONTAINERD_CONFIG).try_exists()? {
+            for path in children(Path::new(CONTAINERD_STORE)) {
+                let removed = if path.is_dir() { fs::remove_dir_all(&path) } else { fs::remove_file(&path) };
+                removed.with_context(|| format!("cannot delete {}", path.display()))?;
+            }
+        }
         let configuration = containerd::configuration(self.init == Init::Systemd);
         files::write(Path::new(CONTAINERD_CONFIG), configuration, files::PUBLIC)?;
         let listens = || async { UnixStream::connect(containerd::SOCKET).await.is_ok() };
@@ -127,7 +138,8 @@ impl Machine for Linux {
         for arguments in containerd::load_arguments()? {
             self.supervisor.run("ctr", &arguments, empty()).await?;
         }
-        Ok(())
+        sync().await?;
+        if is_usable { Ok(()) } else { files::write(Path::new(IMAGES_SYNCED), "", files::PUBLIC) }
     }
 
     async fn kubeadm(&self, _: &Measured, setup: &Setup<'_>, stage: Stage) -> Result<()> {
@@ -154,7 +166,8 @@ impl Machine for Linux {
     }
 
     async fn import_image(&self, archive: Archive) -> Result<()> {
-        self.supervisor.run("ctr", &containerd::import_arguments("-"), archive).await
+        self.supervisor.run("ctr", &containerd::import_arguments("-"), archive).await?;
+        sync().await
     }
 
     async fn pod_logs(&self) -> Result<BTreeMap<String, String>> {
@@ -181,6 +194,10 @@ impl Machine for Linux {
         })
         .await
     }
+}
+
+async fn sync() -> Result<()> {
+    blocking(|| Ok(nix::unistd::syncfs(File::open(CONTAINERD_STORE)?)?)).await
 }
 
 fn children(folder: &Path) -> Vec<PathBuf> {

@@ -170,6 +170,10 @@ fn a_join_survives_a_power_cut(nodes: &TwoNodes) {
     assert_eq!(run(&mut lab.cairn(&["node", "list"])).json()["nodes"].as_array().unwrap().len(), 2);
     let ready = ["wait", "--for=condition=Ready", "--timeout=30s", &format!("node/{name}")];
     eventually(|| run(&mut nodes.kubectl(&ready)).result());
+    // The cut came just after the import of the images that every pod needs.
+    let on_it = format!("--field-selector=spec.nodeName={name}");
+    let running = ["wait", "--for=condition=Ready", "--timeout=30s", "--namespace=kube-system", "pods", &on_it];
+    within(UP_TIME, || run(&mut nodes.kubectl(&running)).result());
 }
 
 /// It comes last, since the control plane's clock stays ahead.
