@@ -68,7 +68,7 @@ fn a_lost_cluster_is_restored_and_its_workers_return_once_approved() {
     );
 
     for node in [&running, &locked] {
-        eventually(&format!("{} is told to wait", node.name), || node.log("agent").contains(WAITING));
+        node.await_log(WAITING);
         assert!(
             !new.peers().contains(&before.values().find(|record| record.name.as_str() == node.name).unwrap().wireguard)
         );
@@ -195,7 +195,7 @@ fn interrupt(lab: &Lab, restore: &str, new: &Node, id: &str) {
     new.await_call("start_kubelet");
     drop(client);
     new.clear("start_kubelet");
-    eventually("the node wants the data", || new.log("agent").contains("taking the backup's data"));
+    new.await_log("taking the backup's data");
 
     let channel = lab.dial(new, &lab.owner().credentials());
     let send = |backup: &str| {

@@ -1,6 +1,7 @@
 //! Three control planes, of which any one may be lost.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::net::{Ipv4Addr, TcpStream};
 use std::time::Instant;
 
 use base64::prelude::{BASE64_STANDARD, Engine};
@@ -87,13 +88,16 @@ fn the_survivor_gives_a_backup(lab: &Lab, survivor: &Node) {
     };
     let from_etcd = back_up("running.backup");
     assert!(from_etcd.0.iter().any(|record| record.name == "joins-in-outage"));
+    survivor.await_log("giving the owner a backup");
     assert!(!survivor.log("agent").contains("reads its file"));
 
     lab.power_cycle(survivor);
     lab.cairn(&format!("recover {}", survivor.address)).json();
-    survivor.await_call("start_kubelet");
+    // Refused by etcd, a backup would read the file at once, while etcd opens it and writes to it.
+    let connect = || TcpStream::connect((Ipv4Addr::LOCALHOST, ports::ETCD_CLIENT)).is_ok();
+    eventually("etcd listens", || survivor.host.enter(connect));
     assert!(back_up("rebooted.backup") == from_etcd, "the two backups differ");
-    assert!(survivor.log("agent").contains("reads its file"));
+    survivor.await_log("reads its file");
 }
 
 struct Trial<'a> {

@@ -7,7 +7,6 @@ use cairn::model::{Approval, ClusterSecrets, Digest, NodeId, Role};
 use tonic::Code;
 
 use crate::support::cluster::{Lab, Node, Owner, assert_code};
-use crate::support::netns::eventually;
 use crate::support::tpm::{EkCa, Swtpm};
 
 #[test]
@@ -126,7 +125,7 @@ fn a_caller_without_the_owner_key_gets_no_logs_and_changes_nothing() {
 fn a_node_that_is_told_to_join_itself_waits() {
     let lab = Lab::new();
     let node = lab.machine("first", lab.tpm(), "--join 192.0.2.1").started();
-    eventually("it has asked itself", || node.log("agent").contains("not a member of a cluster yet"));
+    node.await_log("not a member of a cluster yet");
     assert!(!node.log("console").contains("the join was refused"));
     lab.assert_untouched(&node);
 }

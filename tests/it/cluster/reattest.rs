@@ -143,7 +143,7 @@ fn an_isolated_node_is_cut_off(cluster @ Cluster { lab, first, worker, tampered 
     assert_code(lab.run(registry.update_node_status(heartbeat(tampered))), Code::FailedPrecondition, "is isolated");
     let outside = format!("--server=https://{}:6443 get node tampered", first.address);
     cluster.kubelet(tampered, &outside, "").assert_failed(1, "is isolated");
-    eventually("it learns why", || tampered.log("agent").contains("is isolated"));
+    tampered.await_log("is isolated");
     assert!(!tampered.log("console").contains("removed"));
 
     lab.cairn("node pardon tampered").json();
@@ -156,7 +156,7 @@ fn an_isolated_node_is_cut_off(cluster @ Cluster { lab, first, worker, tampered 
 fn only_a_pardon_with_good_evidence_ends_a_failure(cluster @ Cluster { lab, first, worker, tampered }: &Cluster) {
     cluster.apply("", |policy| policy.reattestation.on_failure = OnFailure::Taint).json();
     tampered.await_console("cairn: member");
-    eventually("a clean boot is not enough", || tampered.log("agent").contains("gets no certificates"));
+    tampered.await_log("gets no certificates");
     assert_eq!(lab.listed("nodes", "tampered")["standing"], "failed");
     lab.cairn("verify --all").assert_failed(3, "tampered is refused: its evidence passes now");
     assert_eq!(lab.cairn("node pardon --all").json()["pardoned"], json!(["tampered"]));

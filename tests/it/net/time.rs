@@ -131,7 +131,7 @@ fn time_comes_from_the_configuration_then_dhcp_then_the_hypervisor() {
         server.set_ahead(1000 - cairn::registry::now());
     }
     node.restart_agent();
-    eventually("1970 is refused", || node.log("agent").contains("behind a time that has passed"));
+    node.await_log("behind a time that has passed");
     assert_eq!(node.clock_steps(), steps);
 
     for (servers, cause) in [("--ntp 2001:db8::1".to_owned(), "IPv6"), ("--ntp a.test ".repeat(5), "at most 4")] {

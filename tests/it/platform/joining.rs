@@ -130,7 +130,5 @@ fn a_locked_node_finds_a_control_plane_that_moved(Clouds { lab, first, aws, .. }
     first.host.run("ip address add 192.0.2.200/24 dev eth0");
     aws.cloud().instances = vec![([192, 0, 2, 200].into(), role_tag(lab, Role::ControlPlane).to_string())];
     lab.power_on(aws);
-    eventually("it is unlocked", || {
-        aws.log("agent").contains("the control plane at 192.0.2.200:9000 gave the disk key")
-    });
+    aws.await_log("the control plane at 192.0.2.200:9000 gave the disk key");
 }

@@ -23,7 +23,7 @@ pub fn a_server_neither_advances_the_saved_time_nor_gets_behind_it(Cluster { lab
 
     server.set_ahead(-3600);
     node.restart_agent();
-    eventually("the server is refused", || node.log("agent").contains("behind a time that has passed"));
+    node.await_log("behind a time that has passed");
     assert!(node.clock_steps().iter().all(|time| *time >= saved), "{:?}", node.clock_steps());
     lab.cairn("node remove timed --skip-drain").json();
 }

@@ -56,7 +56,7 @@ fn nodes_follow_the_api_server_and_keep_their_rules_without_it() {
     assert_closed(&stranger.host, DB);
 
     first.signal(Some("kube-apiserver"), Signal::SIGKILL);
-    eventually("the worker is told", || worker.log("agent").contains("cannot follow its API server"));
+    worker.await_log("cannot follow its API server");
     assert_open(&client.host, DB);
     assert_closed(&stranger.host, DB);
     eventually("the API server is back", || {

@@ -197,9 +197,14 @@ impl Node {
         eventually(&format!("{} calls {call}", self.name), || self.calls().iter().any(|made| made == call));
     }
 
-    /// `console`, `agent`, `etcd` or `kube-apiserver`.
+    /// `console`, `agent`, `etcd` or `kube-apiserver`. The agent's is a copy that lags, so see [`Self::await_log`].
     pub fn log(&self, name: &str) -> String {
         String::from_utf8_lossy(&fs::read(self.path("logs").join(name)).unwrap_or_default()).into_owned()
+    }
+
+    #[track_caller]
+    pub fn await_log(&self, text: &str) {
+        eventually(&format!("the agent of {} logs {text:?}", self.name), || self.log("agent").contains(text));
     }
 
     #[track_caller]
