@@ -40,9 +40,13 @@ pub fn main() -> ! {
 
 fn run() -> Result<RebootMode> {
     mounts::mount_early()?;
-    modules::load_from_initramfs()?;
-    let root = Root::open()?;
-    let outcome = enter(&root).and_then(|()| supervisor::run(&root));
+    let drivers = modules::load_from_initramfs()?;
+    let root = match Root::open() {
+        Ok(root) => root,
+        // A driver that did not load explains a missing disk.
+        Err(error) => return drivers.wait().and(Err(error)),
+    };
+    let outcome = enter(&root).and_then(|()| drivers.wait()).and_then(|()| supervisor::run(&root));
     // A bad block shows up as any kind of failure, so it is named first.
     outcome.or_else(|error| root.check().and(Err(error)))
 }

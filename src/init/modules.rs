@@ -1,9 +1,11 @@
 //! Loads kernel modules.
 
 use std::fs::{self, File};
+use std::path::PathBuf;
 use std::process::{Command, Stdio};
+use std::thread::{self, JoinHandle};
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, anyhow};
 use nix::errno::Errno;
 use nix::kmod::{ModuleInitFlags, finit_module};
 
@@ -11,8 +13,10 @@ use nix::kmod::{ModuleInitFlags, finit_module};
 const INITRAMFS_FOLDER: &str = "/modules";
 /// Likewise, but a failure here only means that the machine is of another kind.
 const PLATFORM_FOLDER: &str = "/platform-modules";
-const ROOT_MODULES: &str =
-    concat!(include_str!("../../initramfs/root-modules"), include_str!("../../initramfs/platform-root-modules"));
+const ROOT_MODULES: &str = include_str!("../../initramfs/root-modules");
+const PLATFORM_MODULES: &str = include_str!("../../initramfs/platform-root-modules");
+/// It loads ahead of the platforms' cards, and not beside them, so that the links have the same order at each boot.
+const FIRST_CARD: &str = "virtio_net";
 /// Those of the root's modules that load while the agent starts. Only a member needs them, and the kernel asks for
 /// each by itself if it is needed sooner. That rules out drivers and ciphers.
 const UNHURRIED: [&str; 12] = [
@@ -32,38 +36,59 @@ const UNHURRIED: [&str; 12] = [
 /// What `cairn image build --module` adds, a name on each line.
 const EXTRA_MODULES: &str = "/usr/share/cairn/modules";
 
-pub fn load_from_initramfs() -> Result<()> {
-    load_folder(INITRAMFS_FOLDER, &[Errno::ENODEV])?;
-    // ENOENT: it needs the symbols of a module that found no hardware.
-    load_folder(PLATFORM_FOLDER, &[Errno::ENODEV, Errno::ENOENT])
+/// The other disks' drivers, which load while the boot goes on.
+pub struct DiskDrivers(JoinHandle<Result<()>>);
+
+impl DiskDrivers {
+    pub fn wait(self) -> Result<()> {
+        self.0.join().map_err(|_| anyhow!("the loading of the disks' drivers ended abruptly"))?
+    }
 }
 
-/// `absent` are the errors of a driver for hardware that this machine lacks.
-fn load_folder(folder: &str, absent: &[Errno]) -> Result<()> {
+pub fn load_from_initramfs() -> Result<DiskDrivers> {
+    load(take_folder(INITRAMFS_FOLDER)?, &[Errno::ENODEV])?;
+    let drivers = take_folder(PLATFORM_FOLDER)?;
+    // ENOENT: it needs the symbols of a module that found no hardware. EEXIST and EBUSY: modprobe got there first.
+    let harmless = [Errno::ENODEV, Errno::ENOENT, Errno::EEXIST, Errno::EBUSY];
+    let loading = thread::Builder::new().spawn(move || load(drivers, &harmless));
+    loading.map(DiskDrivers).context("cannot start loading the disks' drivers")
+}
+
+/// Opens the files in order, so that they can be read after the switch to the root.
+fn take_folder(folder: &str) -> Result<Vec<(PathBuf, File)>> {
     let entries = fs::read_dir(folder).context("cannot list the modules of the initramfs")?;
     let mut paths: Vec<_> = entries.flatten().map(|entry| entry.path()).collect();
     paths.sort();
-    for path in paths {
-        match finit_module(File::open(&path)?, c"", ModuleInitFlags::empty()) {
-            Err(error) if absent.contains(&error) => {}
-            other => other.with_context(|| format!("cannot load {}", path.display()))?,
-        }
-    }
+    let files = paths.into_iter().map(|path| File::open(&path).map(|file| (path, file))).collect::<Result<_, _>>()?;
     // The initramfs cannot be unmounted. Only this gives its memory back.
-    Ok(fs::remove_dir_all(folder)?)
+    fs::remove_dir_all(folder)?;
+    Ok(files)
+}
+
+fn load(modules: Vec<(PathBuf, File)>, harmless: &[Errno]) -> Result<()> {
+    modules.into_iter().try_for_each(|(path, file)| match finit_module(file, c"", ModuleInitFlags::empty()) {
+        Err(error) if harmless.contains(&error) => Ok(()),
+        other => other.with_context(|| format!("cannot load {}", path.display())),
+    })
 }
 
 pub fn load_from_root() -> Result<()> {
-    let names = ROOT_MODULES.lines().filter(|line| !line.is_empty() && !line.starts_with('#'));
-    let (later, first): (Vec<&str>, Vec<&str>) = names.partition(|name| UNHURRIED.contains(name));
-    // The status is ignored: some drivers fail without their hardware, and the build has checked the names.
+    let (later, first): (Vec<&str>, Vec<&str>) =
+        names(ROOT_MODULES).filter(|name| *name != FIRST_CARD).partition(|name| UNHURRIED.contains(name));
+    // The statuses are ignored: some drivers fail without their hardware, and the build has checked the names.
+    let platform = modprobe().arg("--quiet").arg(FIRST_CARD).args(names(PLATFORM_MODULES)).spawn();
     modprobe().arg("--quiet").args(first).status().context("cannot run modprobe")?;
+    platform.and_then(|mut beside| beside.wait()).context("cannot run modprobe")?;
     if let Ok(extras) = fs::read_to_string(EXTRA_MODULES) {
         // Not quietly: the owner asked for these, so the console says why one did not load.
         modprobe().args(extras.lines()).status().context("cannot run modprobe")?;
     }
     // It is reaped like any orphan.
     modprobe().arg("--quiet").args(later).spawn().map(drop).context("cannot run modprobe")
+}
+
+fn names(list: &str) -> impl Iterator<Item = &str> {
+    list.lines().filter(|line| !line.is_empty() && !line.starts_with('#'))
 }
 
 fn modprobe() -> Command {
