@@ -41,7 +41,7 @@ pub fn main() -> ! {
 fn run() -> Result<RebootMode> {
     mounts::mount_early()?;
     let drivers = modules::load_from_initramfs()?;
-    let root = match Root::open() {
+    let root = match Root::open(&drivers) {
         Ok(root) => root,
         // A driver that did not load explains a missing disk.
         Err(error) => return drivers.wait().and(Err(error)),

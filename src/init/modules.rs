@@ -15,8 +15,9 @@ const INITRAMFS_FOLDER: &str = "/modules";
 const PLATFORM_FOLDER: &str = "/platform-modules";
 const ROOT_MODULES: &str = include_str!("../../initramfs/root-modules");
 const PLATFORM_MODULES: &str = include_str!("../../initramfs/platform-root-modules");
-/// It loads ahead of the platforms' cards, and not beside them, so that the links have the same order at each boot.
-const FIRST_CARD: &str = "virtio_net";
+/// These load ahead of the platforms' modules, and not beside them. The links then have the same order at each boot,
+/// and `sev-guest`, which picks its AES once, never gets the one that leaks through the cache.
+const AHEAD_OF_PLATFORMS: [&str; 2] = ["virtio_net", "aesni-intel"];
 /// Those of the root's modules that load while the agent starts. Only a member needs them, and the kernel asks for
 /// each by itself if it is needed sooner. That rules out drivers and ciphers.
 const UNHURRIED: [&str; 12] = [
@@ -40,6 +41,10 @@ const EXTRA_MODULES: &str = "/usr/share/cairn/modules";
 pub struct DiskDrivers(JoinHandle<Result<()>>);
 
 impl DiskDrivers {
+    pub fn are_loading(&self) -> bool {
+        !self.0.is_finished()
+    }
+
     pub fn wait(self) -> Result<()> {
         self.0.join().map_err(|_| anyhow!("the loading of the disks' drivers ended abruptly"))?
     }
@@ -73,10 +78,10 @@ fn load(modules: Vec<(PathBuf, File)>, harmless: &[Errno]) -> Result<()> {
 }
 
 pub fn load_from_root() -> Result<()> {
-    let (later, first): (Vec<&str>, Vec<&str>) =
-        names(ROOT_MODULES).filter(|name| *name != FIRST_CARD).partition(|name| UNHURRIED.contains(name));
+    let others = names(ROOT_MODULES).filter(|name| !AHEAD_OF_PLATFORMS.contains(name));
+    let (later, first): (Vec<&str>, Vec<&str>) = others.partition(|name| UNHURRIED.contains(name));
     // The statuses are ignored: some drivers fail without their hardware, and the build has checked the names.
-    let platform = modprobe().arg("--quiet").arg(FIRST_CARD).args(names(PLATFORM_MODULES)).spawn();
+    let platform = modprobe().arg("--quiet").args(AHEAD_OF_PLATFORMS).args(names(PLATFORM_MODULES)).spawn();
     modprobe().arg("--quiet").args(first).status().context("cannot run modprobe")?;
     platform.and_then(|mut beside| beside.wait()).context("cannot run modprobe")?;
     if let Ok(extras) = fs::read_to_string(EXTRA_MODULES) {

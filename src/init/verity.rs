@@ -8,6 +8,7 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
 
+use super::modules::DiskDrivers;
 use crate::host::device_mapper::{Mapping, Target};
 use crate::host::partitions::{self, Uuid};
 use crate::model::Digest;
@@ -28,11 +29,11 @@ pub type Superblock = [u8; 88 + SALT_BYTES];
 pub struct Root(Mapping);
 
 impl Root {
-    pub fn open() -> Result<Self> {
+    pub fn open(drivers: &DiskDrivers) -> Result<Self> {
         let hash = root_hash(&fs::read_to_string("/proc/cmdline").context("cannot read the command line")?)?;
         // By the Discoverable Partitions Specification, the halves of the hash are the partitions' UUIDs.
-        let data = wait_for("root", std::array::from_fn(|index| hash.0[index]))?;
-        let tree = wait_for("verity", std::array::from_fn(|index| hash.0[16 + index]))?;
+        let data = wait_for("root", std::array::from_fn(|index| hash.0[index]), drivers)?;
+        let tree = wait_for("verity", std::array::from_fn(|index| hash.0[16 + index]), drivers)?;
 
         let mut superblock = [0; _];
         File::open(&tree)
@@ -64,11 +65,15 @@ fn root_hash(command_line: &str) -> Result<Digest> {
     value.parse().context("roothash= on the kernel's command line is invalid")
 }
 
-fn wait_for(what: &str, uuid: Uuid) -> Result<PathBuf> {
-    let started = Instant::now();
+fn wait_for(what: &str, uuid: Uuid, drivers: &DiskDrivers) -> Result<PathBuf> {
+    let mut started = Instant::now();
     loop {
         if let Some(device) = partitions::find(uuid) {
             return Ok(device);
+        }
+        // A slow driver does not use up the disk's time.
+        if drivers.are_loading() {
+            started = Instant::now();
         }
         ensure!(
             started.elapsed() < DISK_DEADLINE,
