@@ -203,6 +203,7 @@ fn partition(node: &Node) {
 
 fn without_quorum_nothing_is_served(lab: &Lab, cut: &Node, worker: &Node) {
     let mut client = lab.registry(cut, &worker.credentials());
+    eventually("it notices the loss", || lab.run(client.update_node_status(heartbeat(worker))).is_err());
     assert_code(lab.run(client.update_node_status(heartbeat(worker))), Code::Unavailable, "etcd");
     assert_code(lab.run(client.watch(watch_all(0))), Code::Unavailable, "etcd");
 }

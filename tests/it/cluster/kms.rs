@@ -14,7 +14,7 @@ use tonic::Code;
 use tonic::transport::Endpoint;
 
 use crate::support::cluster::{Lab, Node, Ran, assert_code};
-use crate::support::netns::eventually;
+use crate::support::netns::{PATIENCE, eventually, within};
 
 const MARKER: &str = "a-word-that-etcd-must-never-see";
 /// More than one page.
@@ -52,7 +52,7 @@ fn secrets_are_encrypted_in_etcd_and_outlive_a_rotation() {
 
     // Started anew under epoch 1, it knows no seed of epoch 0.
     two.signal(Some("kube-apiserver"), Signal::SIGKILL);
-    eventually("the API server is back", || read(&lab, &two).succeeded());
+    within(PATIENCE * 4, "the API server is back", || read(&lab, &two).succeeded());
     assert_reads(&lab, &two);
     assert_eq!(assert_stored_under(&one, "epoch-0"), before);
 

@@ -48,10 +48,10 @@ pub fn assert_closed(from: &Host, to: &str) {
     assert!(connect(from, to).is_none(), "{to} accepted a connection");
 }
 
-/// For a path that a change is about to close.
+/// For a path that a change is about to close. One miss may be only a stall.
 #[track_caller]
 pub fn await_closed(from: &Host, to: &str) {
-    eventually(&format!("{to} accepts no connection"), || connect(from, to).is_none());
+    eventually(&format!("{to} accepts no connection"), || (0..3).all(|_| connect(from, to).is_none()));
 }
 
 fn connect(from: &Host, to: &str) -> Option<TcpStream> {

@@ -90,7 +90,13 @@ pub fn every_rpc_serves_only_its_callers(Cluster { lab, first, worker, .. }: &Cl
 
     let (removed, candidate) = (lab.worker("removed"), Candidate::new(lab, lab.tpm()));
     lab.cairn("node remove removed").json();
+    // First, since a stranger's connection is soon closed.
     let stranger = lab.attest(first, None).0;
+    for (path, _) in ANSWERS {
+        let (code, cause) =
+            if *path == STATEMENT { (Invalid, "32 bytes") } else { (Code::Unauthenticated, "owner key") };
+        assert_code(call(lab, &stranger, path), code, cause);
+    }
     let callers = [
         ("a worker", lab.dial(first, &worker.credentials())),
         ("a removed node", lab.dial(first, &removed.credentials())),
@@ -99,9 +105,6 @@ pub fn every_rpc_serves_only_its_callers(Cluster { lab, first, worker, .. }: &Cl
         ("the owner", lab.dial(first, &lab.owner().credentials())),
     ];
     for (path, answers) in ANSWERS {
-        let (code, cause) =
-            if *path == STATEMENT { (Invalid, "32 bytes") } else { (Code::Unauthenticated, "owner key") };
-        assert_code(call(lab, &stranger, path), code, cause);
         for ((caller, channel), answer) in callers.iter().zip(answers) {
             let outcome = call(lab, channel, path);
             assert_eq!(

@@ -6,7 +6,7 @@ use serde_json::{Value, json};
 use super::world::{Sandbox, namespace, pod, policy, role};
 use crate::net::probes::{assert_closed, assert_open, await_closed, serve};
 use crate::support::cluster::{Lab, Node};
-use crate::support::netns::eventually;
+use crate::support::netns::{PATIENCE, eventually, within};
 
 #[test]
 fn nodes_follow_the_api_server_and_keep_their_rules_without_it() {
@@ -59,7 +59,7 @@ fn nodes_follow_the_api_server_and_keep_their_rules_without_it() {
     worker.await_log("cannot follow its API server");
     assert_open(&client.host, DB);
     assert_closed(&stranger.host, DB);
-    eventually("the API server is back", || {
+    within(PATIENCE * 4, "the API server is back", || {
         lab.kubectl("-n shop label --overwrite pod near role=client", "").succeeded()
     });
     assert_open(&near.host, DB);

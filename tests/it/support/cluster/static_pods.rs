@@ -15,6 +15,7 @@ use cairn::model::ports::{ETCD_CLIENT, ETCD_PEER, KUBERNETES_API};
 use cairn::registry::etcd_members::peer_url;
 use nix::sys::signal::{Signal, kill};
 use nix::unistd::Pid;
+use rcgen::KeyPair;
 
 use super::{KUBERNETES, TOOLS};
 
@@ -107,8 +108,12 @@ fn certify(setup: &Setup, ca: &str, name: &str, lifetime: Duration) -> Result<()
     let addresses = &addresses;
     let read = |ending| fs::read_to_string(paths.pki(&format!("{ca}.{ending}")));
     let authority = Authority(Certified { certificate: read("crt")?, key: read("key")?.into() });
-    authority
-        .issue(&Subject { name, client: true, addresses, lifetime: Some(lifetime), ..Subject::default() })?
+    let subject = Subject { name, client: true, addresses, lifetime: Some(lifetime), ..Subject::default() };
+    // A renewal keeps the key, so that etcdctl never reads a certificate and a key that do not match.
+    let Ok(key) = fs::read_to_string(paths.pki(&format!("{name}.key"))) else {
+        return authority.issue(&subject)?.write(paths, name);
+    };
+    Certified { certificate: authority.certify(&subject, &KeyPair::from_pem(&key)?)?, key: key.into() }
         .write(paths, name)
 }
 
