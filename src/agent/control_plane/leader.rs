@@ -139,7 +139,7 @@ async fn gather(plane: &ControlPlane, other: &Record, channel: Option<Channel>) 
         None => channel::dial_member(&endpoint, &plane.member.credentials(), Expect::Node(other.id)).await?,
     };
     let heard = RegistryClient::new(channel.clone()).list_heartbeats(api::ListHeartbeatsRequest {}).await?;
-    let api::ListHeartbeatsResponse { ages, evidence_ages } = heard.into_inner();
+    let api::ListHeartbeatsResponse { ages, evidence_ages, .. } = heard.into_inner();
     for (ages, kept) in [(ages, &plane.heartbeats), (evidence_ages, &plane.attestations.passes)] {
         for (id, age) in ages {
             let id = id.parse()?;

@@ -131,6 +131,7 @@ async fn report(mut client: RegistryClient<Channel>, agent: &Agent, member: &Mem
             boot_id: agent.boot.to_string(),
             first_of_boot,
             spec_version: report.spec_version,
+            mesh_revision: 0,
         };
         // This is also how a control plane that lost power is noticed.
         match timeout(timing.etcd, client.update_node_status(request)).await.context("no answer to a heartbeat")? {

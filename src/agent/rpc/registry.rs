@@ -109,6 +109,7 @@ impl registry_server::Registry for RegistryService {
         Ok(Response::new(api::ListHeartbeatsResponse {
             ages,
             evidence_ages: list(&plane.attestations.passes, Duration::MAX),
+            mesh_revisions: Default::default(),
         }))
     }
 
@@ -169,7 +170,7 @@ impl registry_server::Registry for RegistryService {
         timeout(REMOVAL_WAIT, store.until(|view| !view.records.contains_key(&id))).await.map_err(|_| {
             Status::deadline_exceeded("its credentials have ended, but the leader is still clearing it away")
         })?;
-        Ok(Response::new(api::RemoveNodeResponse {}))
+        Ok(Response::new(api::RemoveNodeResponse::default()))
     }
 
     async fn apply_policy(&self, request: Request<api::ApplyPolicyRequest>) -> Reply<api::ApplyPolicyResponse> {

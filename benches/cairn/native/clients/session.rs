@@ -127,6 +127,7 @@ impl Session {
                 boot_id: BootId(worker.id.0).to_string(),
                 first_of_boot: false,
                 spec_version: worker.spec_version.load(Relaxed),
+                ..Default::default()
             };
             let reply = timeout(timing.etcd, client.update_node_status(request)).await;
             if let Some(spec) = reply.context("no answer to a heartbeat")??.into_inner().spec {
