@@ -80,7 +80,7 @@ pub async fn run(Arguments { dry_run, yes, timeout }: Arguments, context: &Conte
     let sent = send(&cluster, &api::ApplySpecRequest { dry_run: false, replaces: planned.version, ..trial }).await;
     let sent = if checked.changed { sent.context("only the policy is known to have changed") } else { sent };
     let progress = wait(&cluster, sent?.version, Duration::from_secs(timeout.into()), context).await;
-    let api::GetSpecProgressResponse { waiting, down, failure } =
+    let api::GetSpecProgressResponse { waiting, down, failure, .. } =
         progress.context("the cluster has taken the change, but cannot say which nodes have it")?;
     (applied.waiting, applied.down, applied.failure) = (waiting, down, Some(failure).filter(|it| !it.is_empty()));
     report(&applied, context)

@@ -131,6 +131,7 @@ async fn report(mut client: RegistryClient<Channel>, agent: &Agent, member: &Mem
             boot_id: agent.boot.to_string(),
             first_of_boot,
             spec_version: report.spec_version,
+            condition: None,
             mesh_revision: 0,
         };
         // This is also how a control plane that lost power is noticed.

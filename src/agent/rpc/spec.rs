@@ -44,6 +44,7 @@ impl Specification for Service {
         request: Request<api::SpecProgressRequest>,
     ) -> Reply<api::ListSpecHoldersResponse> {
         let holders = self.0.plane()?.spec_versions.holders(request.into_inner().version);
-        Ok(Response::new(api::ListSpecHoldersResponse { node_ids: holders.iter().map(ToString::to_string).collect() }))
+        let node_ids = holders.iter().map(ToString::to_string).collect();
+        Ok(Response::new(api::ListSpecHoldersResponse { node_ids, ..Default::default() }))
     }
 }
