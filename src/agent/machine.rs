@@ -75,6 +75,8 @@ pub trait Machine: Send + Sync {
     /// The end of one of those logs.
     async fn read_log(&self, name: &str) -> Result<Vec<LogLine>>;
     async fn services(&self) -> Result<Vec<ServiceReport>>;
+    /// Whether containerd or the kubelet takes connections.
+    async fn is_up(&self, program: &str) -> bool;
 }
 
 /// What PID 1 is. Only the image says so, never the node's configuration.
@@ -211,8 +213,7 @@ impl Machine for Linux {
             }
         }
         files::write(Path::new(CONTAINERD_STARTED), "", files::PUBLIC)?;
-        let listens = || async { UnixStream::connect(containerd::SOCKET).await.is_ok() };
-        self.start("containerd", Vec::new(), listens).await?;
+        self.start("containerd", Vec::new(), || self.is_up("containerd")).await?;
         for arguments in containerd::load_arguments()? {
             self.supervisor.run("ctr", &arguments, empty()).await?;
         }
@@ -231,12 +232,11 @@ impl Machine for Linux {
     async fn start_kubelet(&self, _: &Measured, setup: &Setup<'_>) -> Result<()> {
         // The kubelet watches this folder only if it is there at its start.
         fs::create_dir_all(setup.paths.manifests())?;
-        let listens = || async { TcpStream::connect((Ipv4Addr::LOCALHOST, kubelet::HEALTH_PORT)).await.is_ok() };
         let mut arguments = kubelet::arguments(setup.paths, setup.record, &setup.membership().taints, setup.emulated);
         if self.init == Init::Systemd {
             arguments.extend(SYSTEMD_KUBELET_FLAGS.map(Into::into));
         }
-        self.start("kubelet", arguments, listens).await
+        self.start("kubelet", arguments, || self.is_up("kubelet")).await
     }
 
     async fn restart_kubelet(&self) -> Result<()> {
@@ -278,6 +278,13 @@ impl Machine for Linux {
             }
         }
         Ok(services)
+    }
+
+    async fn is_up(&self, program: &str) -> bool {
+        match program {
+            "containerd" => UnixStream::connect(containerd::SOCKET).await.is_ok(),
+            _ => TcpStream::connect((Ipv4Addr::LOCALHOST, kubelet::HEALTH_PORT)).await.is_ok(),
+        }
     }
 }
 

@@ -158,7 +158,11 @@ impl Machine for Double {
 
     async fn configure(&self, _: &Measured, launch: &Launch, restart: bool) -> Result<()> {
         self.supervisor.configure(launch);
-        if restart { self.call(&format!("restart_{}", launch.program)).await } else { Ok(()) }
+        if restart {
+            self.call(&format!("restart_{}", launch.program)).await?;
+            self.supervisor.restart(launch.program);
+        }
+        Ok(())
     }
 
     async fn slew_clock(&self, _: f64) -> Result<()> {
@@ -258,5 +262,11 @@ impl Machine for Double {
 
     async fn services(&self) -> Result<Vec<ServiceReport>> {
         Ok(self.supervisor.services())
+    }
+
+    /// A service that no program plays is always up.
+    async fn is_up(&self, program: &str) -> bool {
+        let played = self.supervisor.services().into_iter().find(|service| service.name == program);
+        played.is_none_or(|service| service.running && self.root.join(KUBELET_UP).exists())
     }
 }
