@@ -15,6 +15,7 @@ mod image;
 mod init;
 mod inspect;
 mod keys;
+mod load;
 mod local;
 mod logs;
 mod manifest;

@@ -1,20 +1,16 @@
 //! `cairn node`: who is in the cluster.
 
-use std::path::{Path, PathBuf};
 use std::time::Duration;
 
-use anyhow::{Context as _, Result, bail};
+use anyhow::{Result, bail};
 use clap::{Args, Subcommand};
-use futures::{StreamExt, TryStreamExt};
+use futures::TryStreamExt;
 use serde_json::json;
-use tokio_util::io::ReaderStream;
 
-use super::cluster::{CALL_LIMIT, Cluster, Overview, error_of, locate};
+use super::cluster::{CALL_LIMIT, Cluster, Overview, error_of};
 use super::enrol::{Enrolment, Target};
-use super::workspace::Workspace;
-use super::{Context, policy, power, status};
+use super::{Context, load, policy, power, status};
 use crate::channel::api::{self, node_client::NodeClient};
-use crate::channel::{self, Expect};
 use crate::evidence::Verdict;
 use crate::model::{Approval, Endpoint, Invalid, JoinConfig, NodeId, NodeName, Phase, Role, ports};
 
@@ -22,7 +18,6 @@ use crate::model::{Approval, Endpoint, Invalid, JoinConfig, NodeId, NodeName, Ph
 const REMOVAL_LIMIT: Duration = Duration::from_secs(300);
 /// Thousands of nodes, some of them dead.
 const SYNC_LIMIT: Duration = Duration::from_secs(1800);
-const CHUNK_BYTES: usize = 64 << 10;
 
 #[derive(Subcommand)]
 pub enum Command {
@@ -71,13 +66,8 @@ pub enum Command {
         #[arg(long)]
         force: bool,
     },
-    /// Put an OCI archive on nodes
-    Load {
-        file: PathBuf,
-        /// Names, IDs, or the endpoints at which they were added
-        #[arg(required = true)]
-        nodes: Vec<String>,
-    },
+    #[command(flatten)]
+    Images(load::Command),
 }
 
 #[derive(Args, Clone, Copy)]
@@ -101,7 +91,7 @@ pub async fn run(command: Command, context: &Context) -> Result<()> {
         Command::Remove { node, drain } => remove(&cluster()?, &node, drain, context).await,
         Command::Reboot(target) => power::reboot(&target, context).await,
         Command::Reset { target, drain, force } => power::reset(&target, drain, force, context).await,
-        Command::Load { file, nodes } => load(&file, &nodes, context).await,
+        Command::Images(command) => load::run(command, context).await,
     }
 }
 
@@ -220,23 +210,4 @@ pub async fn take_out(
         context.output.note(format_args!("Run `cairn vpn` again for each operator: their files still trust {name}."));
     }
     Ok(())
-}
-
-async fn load(file: &Path, nodes: &[String], context: &Context) -> Result<()> {
-    let workspace = Workspace::open(context)?;
-    let owner = workspace.owner()?;
-    if !file.is_file() {
-        bail!(Invalid(format!("{} is not a file; give an OCI archive", file.display())));
-    }
-    for node in nodes {
-        let archive = tokio::fs::File::open(file).await.with_context(|| format!("cannot read {}", file.display()))?;
-        context.output.step(format_args!("Loading {} on {node}", file.display()));
-        let (id, endpoint) = locate(node, context).await?;
-        let channel = channel::dial_member(&endpoint, &owner.credentials, Expect::Node(id)).await?;
-        // A read that fails ends the stream, and containerd refuses the short archive.
-        let chunks = ReaderStream::with_capacity(archive, CHUNK_BYTES)
-            .filter_map(async |chunk| Some(api::LoadImageRequest { chunk: chunk.ok()?.into() }));
-        NodeClient::new(channel).load_image(chunks).await.map_err(|status| error_of(&status)).context(node.clone())?;
-    }
-    context.output.result(&json!({ "nodes": nodes }), format_args!("Loaded {}.", file.display()))
 }
