@@ -13,7 +13,7 @@ use super::workspace::{CLUSTER_FILE, POLICY_FILE, Workspace, read};
 use crate::evidence::{AcceptedImage, Admission, EndorsementCa, Policy};
 use crate::host::files;
 use crate::image::{kubernetes, measure};
-use crate::model::{ClusterName, Components, Endpoint, Invalid, MachineId, Platform, Ranges, Unlock};
+use crate::model::{Assurance, ClusterName, Components, Endpoint, Invalid, MachineId, Platform, Ranges, Unlock};
 
 const POLICY_HEADER: &str = "\
 # Which images and machines may be part of this cluster. It holds nothing secret: publish it for `cairn verify`.
@@ -104,6 +104,10 @@ pub struct Arguments {
     /// Accept nodes of this platform: aws, azure, gcp, svsm or tdx. The policy's [hardware] takes the rest
     #[arg(long)]
     platform: Vec<Platform>,
+    /// The least that a node must prove: confidential, or tpm, which its hypervisor can forge
+    /// [default: the best that the platforms can give]
+    #[arg(long, value_name = "LEVEL")]
+    minimum_assurance: Option<Assurance>,
     /// Lift Pod Security, default seccomp and the block on NodePorts, as the conformance tests need
     #[arg(long)]
     conformance: bool,
@@ -135,6 +139,12 @@ pub fn run(arguments: Arguments, context: &Context) -> Result<()> {
         components = image.kubernetes.unwrap_or(components);
     }
     policy.hardware.platforms.clone_from(&arguments.platform);
+    let best = policy.hardware.best_assurance();
+    policy.minimum_assurance = arguments.minimum_assurance.unwrap_or(best);
+    if policy.minimum_assurance > best {
+        let advice = "name a platform that can be confidential with --platform: azure, gcp, svsm or tdx";
+        return Err(Invalid(format!("no node could pass this minimum assurance; {advice}")).into());
+    }
     policy.endorsement.keys.clone_from(&arguments.endorsement_key);
     for (paths, ours) in [(&arguments.endorsement_ca, true), (&arguments.vendor_ca, false)] {
         for path in paths {
@@ -167,8 +177,12 @@ pub fn run(arguments: Arguments, context: &Context) -> Result<()> {
     if let Err(collision) = workspace.cluster_alone()?.check_endpoint() {
         context.output.note(format_args!("warning: in {CLUSTER_FILE}, {collision}"));
     }
+    warn_of_weaker_nodes(&policy, context);
     let kept = if arguments.secrets_command { "what the secrets command prints" } else { "its secrets folder" };
     let next = match policy.check_usable() {
+        Ok(()) if policy.minimum_assurance == Assurance::Confidential => format!(
+            "Next, in {POLICY_FILE}: pin the firmware, as docs/hardware.md says. Only confidential machines will pass."
+        ),
         Ok(()) => "Next: boot a node with the output of `cairn config node`, then run `cairn init ADDRESS`.".into(),
         Err(missing) => format!("Next, in {POLICY_FILE}: {missing}."),
     };
@@ -180,6 +194,18 @@ pub fn run(arguments: Arguments, context: &Context) -> Result<()> {
         }),
         format_args!("Made {folder}. Back up {kept}: whoever has it owns the cluster.\n{next}"),
     )
+}
+
+/// Names the kinds of machine that were asked for, and that cannot reach the minimum assurance.
+fn warn_of_weaker_nodes(policy: &Policy, context: &Context) {
+    let has_tpms = !policy.endorsement.keys.is_empty() || !policy.endorsement.cas.is_empty();
+    let platforms = policy.hardware.platforms.iter().copied().chain(has_tpms.then_some(Platform::Tpm));
+    for platform in platforms.filter(|platform| platform.best_assurance() < policy.minimum_assurance) {
+        context.output.note(format_args!(
+            "warning: the policy refuses the nodes of the platform {platform}, which cannot be confidential; \
+             to accept them, set minimum_assurance = \"tpm\" in {POLICY_FILE}"
+        ));
+    }
 }
 
 fn cluster_file(arguments: &Arguments, kubernetes: &Components) -> Result<String> {

@@ -12,7 +12,7 @@ use super::{
     Binding, Certificates, Collateral, Evidence, Hello, Measurement, Policy, Refusal, Roots, Unverified, collateral,
     refuse, snp, tdx,
 };
-use crate::model::{Assurance, MachineId, NodeKeys, Platform, Processor};
+use crate::model::{Assurance, Digest384, MachineId, NodeKeys, Platform, Processor};
 
 /// A cloud certifies a key moments before it is used, by a clock that may be ahead of the verifier's.
 const CLOCK_SKEW: Duration = Duration::from_secs(15 * 60);
@@ -134,9 +134,7 @@ impl Case<'_> {
 
     pub fn tdx(&self) -> Result<Anchor, Unverified> {
         let verified = self.tdx_quote()?;
-        if !verified.firmware_pinned() {
-            refuse!("unknown firmware: the MRTD {} is not in hardware.tdx.measurements", verified.report().mr_td);
-        }
+        check_pinned(&verified)?;
         Ok(Anchor {
             key: None,
             rtmrs: Some(verified.report().rtmrs),
@@ -153,25 +151,57 @@ impl Case<'_> {
     ///
     /// On SEV-SNP it has no register, and so raises no assurance. On TDX with pinned firmware, its RTMRs do.
     pub fn with_report(&self, anchor: Anchor) -> Result<Anchor, Unverified> {
-        let (Evidence { snp_report, tdx_quote, .. }, hardware) = (self.evidence, &self.policy.hardware);
-        let (processor, pins, outcome) = if !tdx_quote.is_empty() {
-            let rtmrs = self.tdx_quote().map(|verified| verified.firmware_pinned().then_some(verified.report().rtmrs));
-            (Processor::Tdx, &hardware.tdx.measurements, rtmrs)
-        } else if !snp_report.is_empty() {
-            let bound = |verified: snp::Verified| Ok(self.check_report_data(&verified.report().report_data.0)?);
-            (Processor::SevSnp, &hardware.snp.measurements, self.snp(&hardware.snp).and_then(bound).map(|()| None))
-        } else if hardware.require_report {
-            refuse!("the machine gives no SEV-SNP report and no TDX quote, and hardware.require_report is set");
-        } else {
-            return Ok(anchor);
+        let processor = match self.evidence {
+            Evidence { tdx_quote, .. } if !tdx_quote.is_empty() => Some(Processor::Tdx),
+            Evidence { snp_report, .. } if !snp_report.is_empty() => Some(Processor::SevSnp),
+            _ => None,
         };
+        self.check_report_is_wanted(processor)?;
+        let outcome = match processor {
+            Some(Processor::Tdx) => self.pinned_rtmrs(),
+            Some(Processor::SevSnp) => self.check_snp_report().map(|()| None),
+            None => return Ok(anchor),
+        };
+        let is_optional = self.policy.pinned_processors().is_empty() && !self.policy.hardware.require_report;
         match outcome {
-            Ok(rtmrs @ Some(_)) => Ok(Anchor { rtmrs, ..anchor }.confidential(processor)),
-            Ok(None) => Ok(Anchor { processor: Some(processor), ..anchor }),
+            Ok(rtmrs @ Some(_)) => Ok(Anchor { rtmrs, ..anchor }.confidential(Processor::Tdx)),
+            Ok(None) => Ok(Anchor { processor, ..anchor }),
             // The policy rests nothing on this report, and would take the machine without one.
-            Err(Unverified::Lacking(_)) if pins.is_empty() && !hardware.require_report => Ok(anchor),
+            Err(Unverified::Lacking(_)) if is_optional => Ok(anchor),
             Err(other) => Err(other),
         }
+    }
+
+    /// The host chooses which report comes, if any. That must not let it choose whether a pin applies.
+    fn check_report_is_wanted(&self, given: Option<Processor>) -> Result<(), Refusal> {
+        if given.is_none() && self.policy.hardware.require_report {
+            refuse!("the machine gives no SEV-SNP report and no TDX quote, and hardware.require_report is set");
+        }
+        let pinned = self.policy.pinned_processors();
+        if pinned.is_empty() || given.is_some_and(|given| pinned.contains(&given)) {
+            return Ok(());
+        }
+        let names = pinned.iter().map(Processor::to_string).collect::<Vec<_>>().join(" or ");
+        refuse!(
+            "the policy pins the firmware of {names} guests, and the machine gives no evidence of being one; \
+             use such a machine, or pin this one's launch measurement too if it has one"
+        )
+    }
+
+    /// The RTMRs are only as honest as the firmware, so they count only where that is pinned.
+    fn pinned_rtmrs(&self) -> Result<Option<[Measurement; 4]>, Unverified> {
+        let verified = self.tdx_quote()?;
+        let rtmrs = verified.report().rtmrs;
+        if self.policy.minimum_assurance == Assurance::Confidential {
+            check_pinned(&verified)?;
+        }
+        self.policy.firmware.check_rtmr0(Digest384(rtmrs[0].0))?;
+        Ok(verified.firmware_pinned().then_some(rtmrs))
+    }
+
+    fn check_snp_report(&self) -> Result<(), Unverified> {
+        let verified = self.snp(&self.policy.hardware.snp)?;
+        Ok(self.check_report_data(&verified.report().report_data.0)?)
     }
 
     fn snp(&self, policy: &snp::Policy) -> Result<snp::Verified, Unverified> {
@@ -226,6 +256,13 @@ impl Case<'_> {
         let latest = self.now.checked_add(CLOCK_SKEW).unwrap_or(self.now);
         if self.ignores_dates { issued } else { issued.clamp(self.now, latest) }
     }
+}
+
+fn check_pinned(quote: &tdx::Verified) -> Result<(), Refusal> {
+    if !quote.firmware_pinned() {
+        refuse!("unknown firmware: the MRTD {} is not in hardware.tdx.measurements", quote.report().mr_td);
+    }
+    Ok(())
 }
 
 /// A node that has just started may not have its certificate's issuers yet.

@@ -5,7 +5,7 @@ use serde::{Deserialize, Serialize};
 use super::cloud::{aws, azure, gcp, nitro};
 use super::pki::listed_certificates;
 use super::{Measurement, Refusal, Roots, snp, tdx};
-use crate::model::Platform;
+use crate::model::{Assurance, Platform};
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(default, deny_unknown_fields)]
@@ -39,6 +39,11 @@ pub struct Svsm {
 impl HardwarePolicy {
     pub fn is_default(&self) -> bool {
         *self == Self::default()
+    }
+
+    /// The most that a node of any listed platform can prove. A policy asks for that, unless it names less.
+    pub fn best_assurance(&self) -> Assurance {
+        self.platforms.iter().copied().map(Platform::best_assurance).max().unwrap_or(Assurance::Tpm)
     }
 
     pub fn trusted_roots(&self) -> Result<Roots, Refusal> {

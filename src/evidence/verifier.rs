@@ -209,7 +209,8 @@ fn check_standing(policy: &Policy, node: &Findings) -> Result<(), Refusal> {
     if node.assurance < policy.minimum_assurance {
         refuse!(
             "the evidence gives the assurance {}, and the policy's minimum_assurance is {}: \
-             whoever runs this TPM or its hypervisor could forge it",
+             whoever runs this TPM or its hypervisor could forge it; use a machine that docs/hardware.md calls \
+             confidential, or accept that by lowering minimum_assurance",
             node.assurance,
             policy.minimum_assurance
         );

@@ -5,7 +5,7 @@ use std::str::FromStr;
 
 use serde::{Deserialize, Serialize};
 
-use super::Invalid;
+use super::{Assurance, Invalid};
 
 /// What vouches for a node's registers. The numbers are those on the wire.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, prost::Enumeration)]
@@ -29,6 +29,14 @@ impl Platform {
     /// Whether only credential activation ties its attestation key to its TPM.
     pub fn needs_activation(self) -> bool {
         matches!(self, Self::Tpm | Self::Svsm)
+    }
+
+    /// The most that a machine of this platform can prove.
+    pub fn best_assurance(self) -> Assurance {
+        match self {
+            Self::Tpm | Self::Aws => Assurance::Tpm,
+            Self::Azure | Self::Gcp | Self::Svsm | Self::Tdx => Assurance::Confidential,
+        }
     }
 }
 
@@ -56,9 +64,18 @@ impl fmt::Display for Platform {
 }
 
 /// The technology that encrypts a guest's memory.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize)]
 #[serde(rename_all = "kebab-case")]
 pub enum Processor {
     SevSnp,
     Tdx,
+}
+
+impl fmt::Display for Processor {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(match self {
+            Self::SevSnp => "SEV-SNP",
+            Self::Tdx => "TDX",
+        })
+    }
 }

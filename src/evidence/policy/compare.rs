@@ -55,6 +55,11 @@ impl Policy {
         }
 
         more.extend(super::hardware::beyond(&self.hardware, &other.hardware));
+        // A pin on one processor shuts out the other's guests, so a pin on both accepts more.
+        let (own, theirs) = (self.pinned_processors(), other.pinned_processors());
+        if !theirs.is_empty() {
+            more.extend(missing(&own, &theirs).map(|processor| format!("accepts {processor} guests")));
+        }
 
         let (own, theirs) = (self.reattestation, other.reattestation);
         if own.interval > theirs.interval {

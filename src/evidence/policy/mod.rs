@@ -9,7 +9,7 @@ use rustls_pki_types::CertificateDer;
 use serde::{Deserialize, Serialize};
 
 use super::{Collateral, HardwarePolicy, Refusal, parse_certificates, refuse};
-use crate::model::{Assurance, ClusterId, ImageMeasurements, Invalid, MachineId, PublicKey, Role, text};
+use crate::model::{Assurance, ClusterId, ImageMeasurements, Invalid, MachineId, Processor, PublicKey, Role, text};
 pub use compare::Difference;
 pub use firmware::{Firmware, FirmwarePcr};
 pub use reattestation::{OnFailure, Reattestation};
@@ -28,6 +28,7 @@ pub struct Policy {
     pub cluster_id: Option<ClusterId>,
     #[serde(default)]
     pub admission: Admission,
+    /// Where a file leaves it out, [`Self::parse`] sets the best that the listed platforms can give.
     #[serde(default = "least_assurance")]
     pub minimum_assurance: Assurance,
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
@@ -98,13 +99,17 @@ impl Policy {
         struct Versioned {
             #[serde(default, rename = "version", deserialize_with = "known_version")]
             _version: u32,
+            minimum_assurance: Option<serde::de::IgnoredAny>,
         }
 
         if bytes.len() > Self::MAX_BYTES {
             return Err(Invalid(format!("a policy has at most {} bytes", Self::MAX_BYTES)));
         }
-        text::parse_toml::<Versioned>(bytes)?;
-        let policy: Self = text::parse_toml(bytes)?;
+        let written: Versioned = text::parse_toml(bytes)?;
+        let mut policy: Self = text::parse_toml(bytes)?;
+        if written.minimum_assurance.is_none() {
+            policy.minimum_assurance = policy.hardware.best_assurance();
+        }
         for (number, ca) in (1..).zip(&policy.endorsement.cas) {
             ca.der().map_err(|cause| Invalid(format!("entry {number} of endorsement.cas: {cause}")))?;
         }
@@ -124,6 +129,18 @@ impl Policy {
             refuse!("this is another cluster: {cluster}, and the policy's cluster_id is {named}");
         }
         Ok(())
+    }
+
+    /// The processors whose guests' firmware is pinned. If there are any, a TPM outside the guest is not enough.
+    pub(super) fn pinned_processors(&self) -> Vec<Processor> {
+        let mut pinned = Vec::new();
+        if !self.hardware.snp.measurements.is_empty() {
+            pinned.push(Processor::SevSnp);
+        }
+        if !self.hardware.tdx.measurements.is_empty() || !self.firmware.rtmr0_values.is_empty() {
+            pinned.push(Processor::Tdx);
+        }
+        pinned
     }
 
     /// Says what to add to a policy that no node could pass.

@@ -8,7 +8,7 @@ use cairn::evidence::{Binding, Bytes, Collateral, Evidence, Hello, Policy, Purpo
 use cairn::host::hardware::Hardware;
 use cairn::model::Cloud::{Aws, Azure, Gcp};
 use cairn::model::Processor::{SevSnp, Tdx};
-use cairn::model::{Assurance, Platform, Role, Secret, SigningKey};
+use cairn::model::{Assurance, Digest384, Platform, Processor, Role, Secret, SigningKey};
 
 use super::fixture::{BINDING, DAY, World};
 use crate::support::ccel::EV_EVENT_TAG;
@@ -33,7 +33,10 @@ pub struct Machine {
 impl Machine {
     pub fn new(kind: Kind) -> Self {
         let (mut world, key) = (World::new(), SigningKey::random());
-        MAKERS.trust(&mut world.policy);
+        match kind {
+            Kind::In(_, None) => MAKERS.trust_unpinned(&mut world.policy),
+            _ => MAKERS.trust(&mut world.policy),
+        }
         let swtpm = Swtpm::booted(&world.ek_ca, &world.image);
         let guest = Guest::new(kind, &swtpm, &world.image, INSTANCE, OURS);
         let hardware = guest.open_in(guest.cloud()).unwrap();
@@ -225,14 +228,62 @@ fn unpinned_firmware_never_gives_confidential_assurance() {
 
     let gcp = Machine::new(Kind::In(Gcp, Some(Tdx)));
     assert_eq!(gcp.verify_under(unpin).unwrap().assurance(), Assurance::Tpm);
-    assert_eq!(gcp.verify_changed(|evidence, _| evidence.tdx_quote.clear()).unwrap().assurance(), Assurance::Tpm);
+    let unpinned_and_confidential = |policy: &mut Policy| {
+        unpin(policy);
+        policy.minimum_assurance = Assurance::Confidential;
+    };
+    assert_refused(gcp.verify_under(unpinned_and_confidential), "is not in hardware.tdx.measurements");
     assert!(gcp.hardware.tpm_for_seal(Assurance::Confidential).is_none());
     assert!(gcp.hardware.tpm_for_seal(Assurance::Tpm).is_some());
     assert!(azure.hardware.tpm_for_seal(Assurance::Confidential).is_some());
 
     // Google's TPM would say anything that Google wants, so RTMR 3 must agree.
-    gcp.guest.kernel.state().rtmr3 = Some(cairn::model::Digest384::of("an identity"));
+    gcp.guest.kernel.state().rtmr3 = Some(Digest384::of("an identity"));
     assert_refused(gcp.verify(), "does not explain RTMR 3");
+}
+
+#[test]
+fn a_pin_applies_whichever_report_the_host_lets_through() {
+    type Pin = fn(&mut Policy);
+    let pins: [(Pin, Processor); 3] = [
+        (|policy| policy.hardware.snp.measurements = vec![Bytes::ZERO], SevSnp),
+        (|policy| policy.hardware.tdx.measurements = vec![Bytes::ZERO], Tdx),
+        (|policy| policy.firmware.rtmr0_values = vec![Digest384::ZERO], Tdx),
+    ];
+    for (kind, processor) in
+        [(Kind::In(Gcp, Some(Tdx)), Tdx), (Kind::In(Aws, Some(SevSnp)), SevSnp), (Kind::Snp, SevSnp)]
+    {
+        let node = Machine::new(kind);
+        let without_report = |policy: &Policy| {
+            node.exchange(policy, BINDING, SystemTime::now(), |evidence, _| {
+                evidence.snp_report.clear();
+                evidence.tdx_quote.clear();
+            })
+        };
+        let mut unpinned = node.world.policy.clone();
+        MAKERS.trust_unpinned(&mut unpinned);
+        assert_eq!(without_report(&unpinned).unwrap().assurance(), Assurance::Tpm);
+
+        for (pin, pinned) in pins {
+            let mut policy = unpinned.clone();
+            pin(&mut policy);
+            let absent = format!("pins the firmware of {pinned} guests");
+            assert_refused(without_report(&policy), &absent);
+            // No machine has these values, so the right kind of report is refused too, for what it says.
+            let with_report = node.exchange(&policy, BINDING, SystemTime::now(), |_, _| {}).unwrap_err();
+            assert_eq!(with_report.to_string().contains(&absent), pinned != processor, "{kind:?}: {with_report}");
+        }
+    }
+}
+
+#[test]
+fn a_pin_on_a_second_processor_accepts_more() {
+    let mut both = Policy::default();
+    MAKERS.trust(&mut both);
+    let mut tdx_alone = both.clone();
+    tdx_alone.hardware.snp.measurements.clear();
+    let differences = both.differences_from(&tdx_alone);
+    assert!(differences.iter().any(|found| found.accepts_more && found.text.contains("SEV-SNP")), "{differences:?}");
 }
 
 #[test]

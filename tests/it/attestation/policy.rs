@@ -6,6 +6,7 @@ use cairn::evidence::{Admission, EndorsementCa, OnFailure, Policy, Reattestation
 use cairn::model::{Assurance, ClusterId, Digest, MachineId, PublicKey};
 
 use super::fixture::World;
+use crate::cli::{assert_bad_input, cairn, json};
 use crate::support::tpm::{EkCa, Image};
 
 #[test]
@@ -107,4 +108,33 @@ fn each_way_in_which_a_policy_accepts_more_is_named() {
     same.images.reverse();
     same.images[0].name = "renamed".into();
     assert_eq!(same.differences_from(&strict), []);
+}
+
+#[test]
+fn a_policy_asks_for_the_best_that_its_platforms_give_unless_it_names_less() {
+    for (platforms, flags, wanted) in [
+        (&[][..], "", "tpm"),
+        (&["aws"], "", "tpm"),
+        (&["gcp"], "", "confidential"),
+        (&["azure"], "", "confidential"),
+        (&["svsm"], "", "confidential"),
+        (&["tdx"], "", "confidential"),
+        (&["aws", "gcp"], "", "confidential"),
+        (&["azure"], " --minimum-assurance tpm", "tpm"),
+    ] {
+        let folder = tempfile::tempdir().unwrap();
+        let listed: String = platforms.iter().map(|platform| format!(" --platform {platform}")).collect();
+        let made = cairn(folder.path(), &format!("new demo{listed}{flags}"));
+        assert_eq!(String::from_utf8_lossy(&made.stderr).contains("refuses the nodes"), platforms.len() == 2);
+        json(made);
+        assert_eq!(json(cairn(folder.path(), "config check demo/policy.toml"))["minimum_assurance"], wanted);
+
+        let named = if flags.is_empty() { "" } else { "minimum_assurance = 'tpm'" };
+        let by_hand = Policy::parse(format!("version = 1\n{named}\nhardware.platforms = {platforms:?}").as_bytes());
+        assert_eq!(by_hand.unwrap().minimum_assurance.to_string(), wanted, "{platforms:?}");
+    }
+    let folder = tempfile::tempdir().unwrap();
+    let impossible = cairn(folder.path(), "new demo --platform aws --minimum-assurance confidential");
+    assert_bad_input(impossible, "no node could pass");
+    assert!(!folder.path().join("demo").exists());
 }

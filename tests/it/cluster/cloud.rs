@@ -13,7 +13,7 @@ use crate::support::guest::{Kind, MAKERS, OURS};
 const TABLE: &str = "\n[cloud]\nprovider = 'aws'\nregion = 'us-east-2'\ncredential = 'cloud.json'\n";
 
 fn init_and_join(lab: &Lab) -> [Node; 2] {
-    lab.edit_policy(|policy| MAKERS.trust(policy));
+    lab.edit_policy(|policy| MAKERS.trust_unpinned(policy));
     fs::write(lab.path("cluster.toml"), fs::read_to_string(lab.path("cluster.toml")).unwrap() + TABLE).unwrap();
     let outsider = lab.pristine("outsider");
     lab.cairn(&format!("init {}", outsider.address)).assert_failed(2, "cloud.json");

@@ -19,7 +19,7 @@ struct Clouds {
 #[test]
 fn a_node_of_each_cloud_joins() {
     let lab = Lab::new();
-    lab.edit_policy(|policy| MAKERS.trust(policy));
+    lab.edit_policy(|policy| MAKERS.trust_unpinned(policy));
     let first = lab.founder("first");
     let aws = lab.guest("", Kind::In(Cloud::Aws, Some(Processor::SevSnp)), OURS, "--join-tag");
     let gcp = lab.guest(

@@ -54,6 +54,7 @@ impl Makers {
         hardware.platforms = vec![Platform::Aws, Platform::Azure, Platform::Gcp, Platform::Svsm, Platform::Tdx];
         (hardware.roots, hardware.intermediates) = (self.roots.clone(), vec![pem_of(&self.amd.ask.der)]);
         hardware.svsm.measurements = vec![Bytes(MEASUREMENT)];
+        hardware.snp.measurements = vec![Bytes(MEASUREMENT)];
         hardware.tdx.measurements = vec![Bytes(MR_TD)];
         hardware.azure.measurements = vec![Bytes(MEASUREMENT), Bytes(MR_TD)];
         hardware.gcp.project_numbers = vec![OURS.into()];
@@ -63,6 +64,14 @@ impl Makers {
         policy.collateral = self.intel_collateral.clone();
         policy.firmware.rtmr0_values = vec![Digest384(Ccel::of_boot(&sample_measurements("any")).rtmrs()[0])];
         policy.firmware.values = [("pcr1".parse().unwrap(), vec![Digest::ZERO.extended(Digest::of([0; 4]))])].into();
+    }
+
+    /// Like [`Self::trust`], without the pins that shut out a machine with only a TPM.
+    pub fn trust_unpinned(&self, policy: &mut Policy) {
+        self.trust(policy);
+        policy.hardware.snp.measurements.clear();
+        policy.hardware.tdx.measurements.clear();
+        policy.firmware.rtmr0_values.clear();
     }
 
     /// What an agent gathers from its cloud.
