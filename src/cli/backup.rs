@@ -1,5 +1,6 @@
 //! `cairn backup`: an encrypted copy of etcd and the PKI.
 
+use std::cell::Cell;
 use std::fs::File;
 use std::io::BufReader;
 use std::path::{Path, PathBuf};
@@ -9,6 +10,7 @@ use anyhow::{Context as _, Result, bail, ensure};
 use clap::Args;
 use futures::StreamExt;
 use futures::stream::FuturesUnordered;
+use prost::Message;
 use serde_json::json;
 use tempfile::NamedTempFile;
 use time::OffsetDateTime;
@@ -77,18 +79,25 @@ pub async fn take(path: &Path, workspace: &Workspace, owner: &Owner, context: &C
     let unwritable = || format!("cannot write {}", path.display());
     let file = NamedTempFile::new_in(folder).map_err(|error| Invalid(format!("{}: {error}", unwritable())))?;
     context.output.step("Asking the control planes");
-    let Source { header, mut parts } = choose(workspace, owner).await?;
+    let waiting = || "Waiting for a control plane's etcd".into();
+    let Source { header, mut parts } = context.output.with_news(waiting, choose(workspace, owner)).await?;
     context.output.step(format_args!("Copying revision {} from {}", header.revision, header.source));
 
     let mut writer = Writer::new(file, &owner.secrets).with_context(unwritable)?;
     let mut part = api::BackupPart { header: Some(header), ..Default::default() };
-    loop {
-        writer.write(&part).with_context(unwritable)?;
-        if part.last {
-            break;
+    let copied = Cell::new(0);
+    let copy = async {
+        loop {
+            writer.write(&part).with_context(unwritable)?;
+            copied.set(copied.get() + part.encoded_len());
+            if part.last {
+                return anyhow::Ok(());
+            }
+            part = next_part(&mut parts).await.context("no backup was made")?;
         }
-        part = next_part(&mut parts).await.context("no backup was made")?;
-    }
+    };
+    context.output.with_news(|| format!("Copied {} KiB so far", copied.get() >> 10), copy).await?;
+    context.output.step("Reading the file back");
     let file = writer.finish().with_context(unwritable)?;
     file.as_file().sync_all().with_context(unwritable)?;
     let backup = Backup::verify(file.path(), &owner.secrets)?;

@@ -2,6 +2,7 @@
 
 use std::fmt::Display;
 use std::io::{self, ErrorKind, Write};
+use std::pin::pin;
 use std::time::{Duration, Instant};
 
 use anyhow::{Result, anyhow};
@@ -9,6 +10,8 @@ use indicatif::{ProgressBar, ProgressStyle};
 use serde::Serialize;
 
 use crate::model::text::{printable, printable_json};
+
+const NEWS_INTERVAL: Duration = Duration::from_secs(5);
 
 #[derive(Clone)]
 pub struct Output {
@@ -36,6 +39,17 @@ impl Output {
         self.spinner.suspend(|| say(&line));
         self.spinner.reset_elapsed();
         self.spinner.enable_steady_tick(Duration::from_millis(120));
+    }
+
+    /// Awaits `work`, and says every few seconds how far it has got, so that slow can be told from stuck.
+    pub async fn with_news<T>(&self, news: impl Fn() -> String, work: impl Future<Output = T>) -> T {
+        let mut work = pin!(work);
+        loop {
+            match tokio::time::timeout(NEWS_INTERVAL, &mut work).await {
+                Ok(outcome) => return outcome,
+                Err(_) => self.step(news()),
+            }
+        }
     }
 
     /// Says something that is neither a step nor the result.

@@ -9,13 +9,11 @@ use tonic::Status;
 use super::Writes;
 use super::etcd::Etcd;
 use super::etcd_file::EtcdFile;
+use super::pages::Cursor;
 use super::view::{ATTEMPTS, HEAD, LEADER, NODES, OPERATORS, POLICY, RESTART, SPEC};
 use crate::channel::api;
 use crate::model::Record;
 
-const PAGE: i64 = 256;
-/// So many of etcd's largest values fit in one reply.
-const SMALL_PAGE: i64 = 16;
 /// Only a part with a single entry is larger.
 const PART_BYTES: usize = 512 << 10;
 /// Where API servers note how far they have compacted. A restored etcd counts its revisions anew.
@@ -110,16 +108,13 @@ impl Packer {
 
 /// Keys under a lease are left out, since they would never expire.
 fn pages(etcd: Etcd, client: KvClient, revision: i64) -> BoxStream<'static, Result<api::StoredEntry, Status>> {
-    flatten(stream::try_unfold(Some(vec![0]), move |from: Option<Vec<u8>>| {
+    flatten(stream::try_unfold(Some(Cursor::start()), move |cursor: Option<Cursor>| {
         let (etcd, mut client) = (etcd.clone(), client.clone());
         async move {
-            let Some(from) = from else { return Ok(None) };
-            let options = GetOptions::new().with_from_key().with_serializable().with_revision(revision);
-            let page = match etcd.call(client.get(from.clone(), Some(options.clone().with_limit(PAGE)))).await {
-                Ok(page) => page,
-                Err(_) => etcd.call(client.get(from, Some(options.with_limit(SMALL_PAGE)))).await?,
-            };
-            let next = page.kvs().last().filter(|_| page.more()).map(|last| [last.key(), &[0]].concat());
+            let Some(cursor) = cursor else { return Ok(None) };
+            let (from, options) = cursor.request();
+            let page = etcd.call(client.get(from, Some(options.with_serializable().with_revision(revision)))).await?;
+            let next = cursor.after(page.kvs().last().map(|last| last.key()), page.count());
             let lasting = page.kvs().iter().filter(|kv| kv.lease() == 0);
             let entries = lasting.map(|kv| api::StoredEntry { key: kv.key().into(), value: kv.value().into() });
             Ok(Some((entries.collect(), next)))

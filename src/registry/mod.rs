@@ -15,6 +15,7 @@ mod index;
 pub mod kms;
 pub mod membership;
 pub mod operators;
+mod pages;
 pub mod restart;
 pub mod restore;
 mod store;

@@ -1,6 +1,7 @@
 //! The registry against real etcd, and its Kubernetes side against a real API server. No agent runs.
 
 mod admission;
+mod backup;
 mod cloud;
 mod instances;
 mod kubernetes;
