@@ -12,6 +12,7 @@ use http::Uri;
 use serde_json::json;
 
 use super::Context;
+use super::evidence::encoding;
 use super::status::table;
 use super::workspace::{self, POLICY_FILE, Workspace};
 use crate::channel::{self, Unreachable};
@@ -108,7 +109,10 @@ impl Fetch {
 
     fn named(&self) -> Result<Vec<Wanted>> {
         let read = |file: &PathBuf, of: fn(&[u8]) -> Result<Wanted, Refusal>| {
-            workspace::read(file, |bytes| of(bytes).map_err(|Refusal(cause)| Invalid(cause)))
+            workspace::read(file, |bytes| {
+                encoding::require_binary(bytes)?;
+                of(bytes).map_err(|Refusal(cause)| Invalid(cause))
+            })
         };
         let snp = self.snp.iter().map(|file| read(file, |it| Wanted::of_snp(azure::snp_report(it).unwrap_or(it))));
         let tdx = self.tdx.iter().map(|file| read(file, Wanted::of_tdx));

@@ -93,9 +93,9 @@ struct TpmQuote {
 
 impl Azure {
     pub fn run(&self, context: &Context) -> Result<Value> {
-        let (report, trust) = (input::bytes(&self.report)?, self.trust.load()?);
+        let (report, trust) = (input::binary(&self.report)?, self.trust.load()?);
         let (vcek, ak_chain) = (read_certificates(&self.cert, &self.crl)?, read_certificates(&self.ak_cert, &[])?);
-        let quote = self.td_quote.as_deref().map(input::bytes).transpose()?;
+        let quote = self.td_quote.as_deref().map(input::binary).transpose()?;
         let collateral = self.collateral.as_deref().map(read_collateral).transpose()?;
         let support = match (&quote, &collateral) {
             (Some(quote), Some(collateral)) => azure::Support::Tdx { quote, collateral },
@@ -131,7 +131,7 @@ impl Gcp {
 
 impl Nitro {
     pub fn run(&self, context: &Context) -> Result<Value> {
-        let (bytes, trust) = (input::bytes(&self.document)?, self.trust.load()?);
+        let (bytes, trust) = (input::binary(&self.document)?, self.trust.load()?);
         let verified = trust.judge(context, |policy| nitro::verify(&bytes, &policy.nitro, &trust.roots, trust.now))?;
         let document = verified.document();
         input::check_nonce("the document", document.nonce.as_deref().unwrap_or_default(), self.nonce.as_ref())?;

@@ -28,7 +28,7 @@ enum Kind {
 }
 
 pub fn run(arguments: &Arguments, context: &Context) -> Result<()> {
-    let bytes = input::bytes(&arguments.file)?;
+    let bytes = input::binary(&arguments.file)?;
     // Nothing is judged here, so a log that does not parse is only bad input.
     let unreadable = |cause: Refusal| {
         Invalid(format!("{}: {cause}; give a whole binary TPM event log, or a CCEL's data", arguments.file.display()))

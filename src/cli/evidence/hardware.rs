@@ -47,7 +47,7 @@ pub struct Tdx {
 
 impl Snp {
     pub fn run(&self, context: &Context) -> Result<Value> {
-        let (report, trust) = (input::bytes(&self.report)?, self.trust.load()?);
+        let (report, trust) = (input::binary(&self.report)?, self.trust.load()?);
         let certificates = read_certificates([&self.cert], &self.crl)?;
         let verified =
             trust.judge(context, |policy| snp::verify(&report, &certificates, &policy.snp, &trust.roots, trust.now))?;
@@ -58,9 +58,9 @@ impl Snp {
 
 impl Tdx {
     pub fn run(&self, context: &Context) -> Result<Value> {
-        let (quote, trust) = (input::bytes(&self.quote)?, self.trust.load()?);
+        let (quote, trust) = (input::binary(&self.quote)?, self.trust.load()?);
         let collateral = read_collateral(&self.collateral)?;
-        let ccel = self.ccel.as_deref().map(input::bytes).transpose()?;
+        let ccel = self.ccel.as_deref().map(input::binary).transpose()?;
         let verified =
             trust.judge(context, |policy| tdx::verify(&quote, &collateral, &policy.tdx, &trust.roots, trust.now))?;
         input::check_padded("report data", Some(verified.report().report_data), self.report_data.as_ref())?;

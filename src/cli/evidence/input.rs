@@ -5,6 +5,7 @@ use std::str::FromStr;
 
 use anyhow::{Context as _, Result};
 
+use super::encoding;
 use crate::evidence::{Bytes, Refusal, refuse};
 use crate::host::files;
 use crate::model::{Invalid, text};
@@ -24,12 +25,22 @@ impl FromStr for HexBytes {
     }
 }
 
-pub fn bytes(path: &Path) -> Result<Vec<u8>> {
+fn bytes(path: &Path) -> Result<Vec<u8>> {
     Ok(files::read(path, MAX_FILE_BYTES).map_err(|error| Invalid(format!("{error:#}")))?)
 }
 
 pub fn parsed<T>(path: &Path, parse: impl FnOnce(&[u8]) -> Result<T, Invalid>) -> Result<T> {
     parse(&bytes(path)?).with_context(|| path.display().to_string())
+}
+
+/// A report, quote, signature or log, as its maker wrote it.
+pub fn binary(path: &Path) -> Result<Vec<u8>> {
+    parsed(path, |bytes| encoding::require_binary(bytes).map(|()| bytes.to_vec()))
+}
+
+/// A certificate, key or revocation list, which has forms in text too.
+pub fn pem_or_der<T>(path: &Path, parse: impl FnOnce(&[u8]) -> Result<T, Invalid>) -> Result<T> {
+    parsed(path, |bytes| parse(bytes).map_err(|cause| encoding::explain(bytes, cause)))
 }
 
 pub fn check_nonce(what: &str, signed: &[u8], wanted: Option<&HexBytes>) -> Result<(), Refusal> {

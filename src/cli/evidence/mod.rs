@@ -1,6 +1,7 @@
 //! `cairn evidence`: verifies saved evidence. It needs no workspace and no network.
 
 mod cloud;
+pub mod encoding;
 mod eventlog;
 mod hardware;
 mod input;

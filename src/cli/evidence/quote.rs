@@ -7,8 +7,8 @@ use anyhow::Result;
 use clap::Args;
 use serde_json::{Value, json};
 
-use super::hex_banks;
 use super::input::{self, HexBytes};
+use super::{encoding, hex_banks};
 use crate::cli::Context;
 use crate::evidence::tpm::{AnyQuote, Key};
 use crate::evidence::{Bank, Banks, EventLog, Refusal, refuse};
@@ -44,7 +44,7 @@ pub struct Checks {
 }
 
 pub fn run(arguments: &Arguments, context: &Context) -> Result<Value> {
-    let key = input::parsed(&arguments.key, Key::parse)?;
+    let key = input::pem_or_der(&arguments.key, Key::parse)?;
     arguments.checks.verify(&arguments.quote, &key, arguments.nonce.as_ref(), None, context)
 }
 
@@ -58,10 +58,10 @@ impl Checks {
         known: Option<Banks>,
         context: &Context,
     ) -> Result<Value> {
-        let attest = input::bytes(quote)?;
-        let signature = self.signature.as_deref().map(input::bytes).transpose()?.unwrap_or_default();
+        let attest = input::binary(quote)?;
+        let signature = self.signature.as_deref().map(input::binary).transpose()?.unwrap_or_default();
         let claimed = self.pcrs.as_deref().map(|path| input::parsed(path, parse_pcrs)).transpose()?;
-        let log = self.eventlog.as_deref().map(input::bytes).transpose()?;
+        let log = self.eventlog.as_deref().map(input::binary).transpose()?;
 
         let quote = AnyQuote::verify(key, &attest, &signature)?;
         input::check_nonce("the quote", quote.value(), nonce)?;
@@ -105,6 +105,7 @@ fn check_log(log: &EventLog, quoted: &Banks) -> Result<Vec<String>, Refusal> {
 }
 
 fn parse_pcrs(bytes: &[u8]) -> Result<Banks, Invalid> {
+    encoding::require_json(bytes)?;
     let written: BTreeMap<Bank, BTreeMap<u32, String>> = serde_json::from_str(&text::decode(bytes)?)
         .map_err(|cause| Invalid(format!(r#"{cause}; write PCR values as {{"sha256": {{"0": "HEX"}}}}"#)))?;
     let mut banks = Banks::new();

@@ -8,7 +8,7 @@ use clap::Args;
 use time::OffsetDateTime;
 use time::format_description::well_known::Rfc3339;
 
-use super::input;
+use super::{encoding, input};
 use crate::cli::Context;
 use crate::evidence::{Certificates, HardwarePolicy, Refusal, Roots, parse_certificates, parse_revocation_list, tdx};
 use crate::model::{Invalid, text};
@@ -66,7 +66,10 @@ pub fn read_certificates<'a>(
 pub fn read_collateral(folder: &Path) -> Result<tdx::Collateral> {
     // What is no text goes to the verifier as it is, to be refused there.
     let json = |name: &str| {
-        input::bytes(&folder.join(name)).map(|bytes| text::decode(&bytes).map_or(bytes, String::into_bytes))
+        input::parsed(&folder.join(name), |bytes| {
+            encoding::require_json(bytes)?;
+            Ok(text::decode(bytes).map_or_else(|_| bytes.to_vec(), String::into_bytes))
+        })
     };
     let either = |name: &str| {
         let usual = folder.join(name);
@@ -82,12 +85,12 @@ pub fn read_collateral(folder: &Path) -> Result<tdx::Collateral> {
 }
 
 fn read_chain<'a>(files: impl IntoIterator<Item = &'a PathBuf>) -> Result<Vec<Vec<u8>>> {
-    let each = files.into_iter().map(|path| input::parsed(path, parse_certificates));
+    let each = files.into_iter().map(|path| input::pem_or_der(path, parse_certificates));
     Ok(each.collect::<Result<Vec<_>>>()?.concat())
 }
 
 fn read_lists(files: &[PathBuf]) -> Result<Vec<Vec<u8>>> {
-    files.iter().map(|path| input::parsed(path, parse_revocation_list)).collect()
+    files.iter().map(|path| input::pem_or_der(path, parse_revocation_list)).collect()
 }
 
 fn parse_time(text: &str) -> Result<SystemTime, Invalid> {

@@ -7,6 +7,7 @@ use anyhow::{Context as _, Result};
 
 use super::report::{Failure, Report, Row};
 use crate::channel::archive::{self, Visit};
+use crate::cli::evidence::encoding;
 use crate::evidence::{Findings, Policy, Verifier};
 use crate::host::files;
 use crate::model::Invalid;
@@ -17,7 +18,7 @@ pub fn verify(path: &Path, policy: &Policy, all: bool) -> Result<Report> {
 }
 
 fn replay_file(file: &[u8], policy: &Policy, all: bool) -> Result<Report, Invalid> {
-    let mut visits = archive::read(file)?;
+    let mut visits = archive::read(file).map_err(|cause| encoding::explain(file, cause))?;
     let first = visits
         .next()
         .unwrap_or_else(|| Err(Invalid("this file holds no evidence; save it again with `cairn verify`".into())))?;

@@ -103,7 +103,8 @@ fn a_file_that_is_no_log_is_bad_input() {
     for (bytes, options, cause) in [
         (b"".as_slice(), "", "is empty"),
         (&[0; 64], "", "is empty"),
-        (b"version: 1\nevents:\n- EventNum: 0\n  PCRIndex: 0\n", "", "does not exist"),
+        (b"version: 1\nevents:\n- EventNum: 0\n  PCRIndex: 0\n", "", "this is text"),
+        (&[0x81; 64], "", "does not exist"),
         (&whole[..whole.len() - 1], "", "cut short"),
         (&header(0, 32), "", "lists 0 hash algorithms"),
         (&header(1, 20), "", "a size of 20 bytes"),

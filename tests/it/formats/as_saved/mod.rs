@@ -1,6 +1,7 @@
 //! Files and values as people save and paste them, through the real `cairn`.
 
 mod certificates;
+mod evidence;
 mod mistakes;
 mod texts;
 
