@@ -52,7 +52,8 @@ pub async fn run(arguments: Arguments, context: &Context) -> Result<()> {
     let starts = starts(arguments.endpoint.as_deref(), &contacts)?;
     let keep = arguments.save.is_some();
     let plan = live::Plan { policy: &policy, contacts: &contacts, all: arguments.all, keep };
-    let (report, visits) = plan.verify(&starts, &context.output).await?;
+    let (mut report, visits) = plan.verify(&starts, &context.output).await?;
+    report.refuse_removed(&workspace.as_ref().map_or(Ok(Vec::new()), Workspace::removed)?);
     let written = arguments.save.map(|path| files::write(&path, archive::write(&visits)?, files::PUBLIC));
     // The result is shown whatever became of the file, and its failure matters more.
     if let Some(Err(error)) = &written {

@@ -10,10 +10,12 @@ use crate::channel::archive::Visit;
 use crate::channel::statement::{Member, Vouched};
 use crate::cli::{Context, status};
 use crate::evidence::{Difference, Findings, Policy, Refusal, Replayed};
-use crate::model::Digest;
+use crate::model::{Digest, NodeId, PublicKey};
 
 /// The JSON has them all.
 const SHOWN_DIFFERENCES: usize = 20;
+const MEMBERSHIP_UNKNOWN: &str = "This does not show that the node is still a member: one that was removed gives the same \
+    evidence. `cairn verify --all`, at a control plane, checks that.";
 
 pub struct Report {
     /// The endpoint's comes first.
@@ -22,6 +24,8 @@ pub struct Report {
     /// Unix seconds, for evidence from a file.
     pub saved_at: Option<u64>,
     differences: Vec<Difference>,
+    /// The given policy's. Every node that passed has this owner.
+    owner_key: Option<PublicKey>,
 }
 
 pub struct Row {
@@ -51,13 +55,25 @@ impl Report {
         };
         let differences =
             vouched.iter().flat_map(|vouched| vouched.statement().policy.differences_from(policy)).collect();
-        Self { rows: vec![row], vouched, saved_at: None, differences }
+        Self { rows: vec![row], vouched, saved_at: None, differences, owner_key: policy.owner_key }
+    }
+
+    /// A node that was removed keeps its measured identity, so its evidence cannot tell.
+    pub fn refuse_removed(&mut self, removed: &[NodeId]) {
+        for row in &mut self.rows {
+            let id = row.outcome().ok().and_then(|node| node.identity).map(|identity| identity.node);
+            if let Some(id) = id.filter(|id| removed.contains(id)) {
+                let cause = format!("node {id} was removed from the cluster; `cairn node reset` lets it join again");
+                row.outcome = Err(Failure::Refused(cause));
+            }
+        }
     }
 
     /// Prints the result, and fails if anything did.
     pub fn conclude(mut self, context: &Context) -> Result<()> {
         self.rows.sort_by_key(Row::label);
-        let (outcome, nodes) = (self.outcome(), self.rows.iter().map(Row::json).collect::<Vec<_>>());
+        let outcome = self.outcome();
+        let nodes: Vec<_> = self.rows.iter().map(|row| row.json(self.owner_key)).collect();
         let cluster = self.vouched.as_ref().map(|vouched| {
             json!({
                 "id": vouched.cluster(),
@@ -102,7 +118,11 @@ impl Report {
         );
         match self.rows.iter().find_map(|row| row.outcome().ok()).map(|node| node.identity) {
             Some(Some(identity)) => {
-                lines.push(format!("owner          {}\ncluster        {}", identity.owner, identity.cluster))
+                lines.push(match self.owner_key {
+                    Some(key) => format!("owner_key      {key}"),
+                    None => format!("owner ID       {} (unchecked: the policy has no owner_key)", identity.owner),
+                });
+                lines.push(format!("cluster_id     {}", identity.cluster));
             }
             Some(None) => lines.push(
                 "This node is pristine or locked: it has measured no identity, so nothing ties it to a cluster.".into(),
@@ -121,6 +141,7 @@ impl Report {
                 self.differences.iter().take(SHOWN_DIFFERENCES).map(|difference| format!("  - {}", difference.text)),
             );
         }
+        lines.extend(self.rows.iter().find_map(Row::caveat).map(String::from));
         if let Some(seconds) = self.saved_at {
             let time = i64::try_from(seconds).ok().filter(|seconds| *seconds > 0);
             let time =
@@ -173,7 +194,13 @@ impl Row {
         self.member.as_ref().map_or_else(|| self.endpoint.clone(), |member| member.name.to_string())
     }
 
-    fn json(&self) -> Value {
+    /// What passing does not say about a node that no member list came with.
+    fn caveat(&self) -> Option<&'static str> {
+        let has_identity = self.outcome().is_ok_and(|node| node.identity.is_some());
+        (has_identity && self.member.is_none()).then_some(MEMBERSHIP_UNKNOWN)
+    }
+
+    fn json(&self, owner_key: Option<PublicKey>) -> Value {
         let (member, node) = (self.member.as_ref(), self.outcome().ok());
         let identity = node.and_then(|node| node.identity);
         let role = member.map(|member| member.role).or(identity.map(|identity| identity.role));
@@ -188,6 +215,8 @@ impl Row {
                 Err(Failure::Unreachable(_)) => "unreachable",
             },
             "reason": self.outcome().err().map(Failure::cause),
+            "caveat": self.caveat(),
+            "owner_key": node.and(owner_key),
             "owner_id": identity.map(|identity| identity.owner),
             "cluster_id": identity.map(|identity| identity.cluster),
             "image": node.map(|node| &node.image.name),

@@ -60,6 +60,7 @@ fn a_cluster_with_one_control_plane() {
             verify::the_enforced_policy_may_accept_less_but_not_more,
             verify::a_connection_gets_one_statement_and_only_from_a_control_plane,
             verify::a_changed_or_silent_member_fails_and_the_rest_are_reported,
+            verify::a_removed_worker_does_not_pass_for_a_member,
             verify::a_node_tells_the_command_line_that_it_is_refused_for,
             verify::saved_evidence_is_verified_again_unless_it_was_changed,
             commands::sync_repairs_a_peer_that_was_deleted_by_hand,

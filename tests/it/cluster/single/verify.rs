@@ -64,7 +64,13 @@ pub fn a_stranger_verifies_one_node_or_all(Cluster { lab, first, worker, .. }: &
     assert_eq!((&node["id"], &node["role"], &node["cluster_id"]), (&json!(worker.id()), &json!("worker"), &cluster));
     assert_eq!((&node["assurance"], &one["cluster"], &one["verified"]), (&json!("tpm"), &Value::Null, &json!(true)));
 
+    let key = lab.policy().owner_key.unwrap().to_string();
+    assert!(node["owner_key"] == key && stranger.run(&worker.address.to_string()).text().contains(&key));
+    let anyones = Stranger::with(lab, |policy| policy.owner_key = None).run(&worker.address.to_string());
+    assert!(anyones.text().contains("the policy has no owner_key"), "{anyones:#?}");
+
     let ran = stranger.verify(first, "--all");
+    assert_eq!(report(&ran)["nodes"][1].get("caveat"), Some(&Value::Null));
     assert_eq!(results(&ran), ["first verified", "worker verified"]);
     let all = &ran.json()["cluster"];
     assert_eq!(all["kubernetes_ca"], fs::read_to_string(first.kubernetes().pki("ca.crt")).unwrap());
@@ -124,6 +130,18 @@ pub fn a_changed_or_silent_member_fails_and_the_rest_are_reported(Cluster { lab,
         assert_eq!(results(&ran), ["first verified", "victim unreachable", "worker verified"]);
     }
     lab.cairn("node remove victim --skip-drain").json();
+}
+
+pub fn a_removed_worker_does_not_pass_for_a_member(Cluster { lab, .. }: &Cluster) {
+    let (stranger, former) = (Stranger::new(lab), lab.worker("former"));
+    lab.cairn("node remove former --skip-drain").json();
+    lab.cairn(&format!("verify {}", former.address)).assert_failed(3, "was removed from the cluster");
+
+    // A stranger cannot know, and is told so.
+    let caveat = stranger.verify(&former, "--save saved").json()["nodes"][0]["caveat"].take();
+    for line in [former.address.to_string(), "--saved saved".into()] {
+        assert!(stranger.run(&line).text().contains(caveat.as_str().unwrap()));
+    }
 }
 
 pub fn a_node_tells_the_command_line_that_it_is_refused_for(Cluster { lab, .. }: &Cluster) {
