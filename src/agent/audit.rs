@@ -7,16 +7,17 @@ use std::time::Duration;
 
 use anyhow::{Context, Result};
 use futures::stream::{self, BoxStream, StreamExt, TryStreamExt};
-use tokio::io::{AsyncBufReadExt, BufReader};
 use tokio::time::{Instant, timeout};
 
 use super::blocking;
-use super::folder::Folder;
+use super::saved::Saved;
+use super::stored::Stored;
 use crate::host::journal::Journal;
+use crate::host::tags::Tags;
 use crate::model::text::one_line;
 use crate::model::{AuditEntry, Secret};
 
-const FOLDER: &str = "audit";
+pub const FOLDER: &str = "audit";
 /// A disk that hangs must not hold up the call that reboots the node.
 const WRITE_LIMIT: Duration = Duration::from_secs(10);
 /// So many entries may one source have in one part, in each window.
@@ -52,16 +53,18 @@ struct Shares {
 }
 
 impl Audit {
-    /// `memory` holds the log while the state disk is not open.
-    pub fn new(memory: &Folder) -> Result<Self> {
+    /// The log is in memory while the state disk is not open.
+    pub fn new(saved: &Saved) -> Result<Self> {
         let shares = Shares { since: Instant::now(), used: HashMap::new(), omitted: HashMap::new() };
-        Ok(Self { journal: Journal::new(memory.0.join(FOLDER))?, shares: Arc::new(Mutex::new(shares)) })
+        // Every agent of this boot has these keys, also before the node is unlocked.
+        let journal = Journal::new(saved.folder.0.join(FOLDER), Tags::new(&saved.new_keys()?.volume))?;
+        Ok(Self { journal, shares: Arc::new(Mutex::new(shares)) })
     }
 
     /// A full disk must not keep the node down.
-    pub async fn move_to(&self, disk: &Folder) {
-        let (journal, folder) = (self.journal.clone(), disk.0.join(FOLDER));
-        if let Err(error) = blocking(move || journal.move_to(&folder, &PARTS)).await {
+    pub async fn move_to(&self, stored: &Stored) {
+        let (journal, folder, tags) = (self.journal.clone(), stored.folder.0.join(FOLDER), stored.tags.clone());
+        if let Err(error) = blocking(move || journal.move_to(&folder, tags, &PARTS)).await {
             tracing::warn!("cannot move the audit log to the state disk: {error:#}");
         }
     }
@@ -91,21 +94,17 @@ impl Audit {
     }
 
     /// The entries from a time on, as JSON.
-    pub async fn export(&self, since: i64) -> Result<BoxStream<'static, std::io::Result<String>>> {
+    pub fn export(&self, since: i64) -> BoxStream<'static, Result<String>> {
         let journal = self.journal.clone();
-        let files = blocking(move || journal.open(&PARTS)).await?;
-        let lines = stream::iter(files).flat_map(|file| {
-            let lines = BufReader::new(tokio::fs::File::from_std(file)).split(b'\n');
-            stream::try_unfold(lines, |mut lines| async move {
-                let line = lines.next_segment().await?;
-                std::io::Result::Ok(line.map(|line| (line, lines)))
+        let parts = stream::iter(PARTS).then(move |part| {
+            let journal = journal.clone();
+            blocking(move || {
+                let is_wanted = |line: &&str| serde_json::from_str::<AuditEntry>(line).is_ok_and(|it| it.time >= since);
+                let wanted = journal.read(part)?.lines().filter(is_wanted).map(|line| Ok(line.to_owned())).collect();
+                Ok(stream::iter::<Vec<_>>(wanted))
             })
         });
-        let wanted = lines.try_filter_map(move |line| {
-            let is_wanted = serde_json::from_slice::<AuditEntry>(&line).is_ok_and(|entry| entry.time >= since);
-            std::future::ready(Ok(String::from_utf8(line).ok().filter(|_| is_wanted)))
-        });
-        Ok(wanted.boxed())
+        parts.try_flatten().boxed()
     }
 
     fn line(&self, part: Part, source: &str, mut entry: AuditEntry) -> Option<String> {

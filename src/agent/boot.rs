@@ -134,7 +134,7 @@ async fn start(
         claim: watch::Sender::default(),
         paths: Paths::under(&environment.root),
         boot: saved.boot()?,
-        audit: Audit::new(&saved.folder)?,
+        audit: Audit::new(&saved)?,
         machine_id: watch::Sender::default(),
         header: OnceLock::new(),
         deed: watch::Sender::new(deed),

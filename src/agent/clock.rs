@@ -150,7 +150,7 @@ async fn follow(agent: &Agent, sample: &Sample) -> Result<()> {
     if offset.abs() <= (STEP_ABOVE + sample.error).as_secs_f64() {
         return agent.machine.slew_clock(offset).await;
     }
-    let floor = Stored::clock_under(&agent.environment.root)?.unwrap_or(EARLIEST).max(EARLIEST);
+    let floor = Stored::under(&agent.environment.root, &agent.keys).clock()?.unwrap_or(EARLIEST).max(EARLIEST);
     let short = floor - i64::try_from(sample.now().duration_since(SystemTime::UNIX_EPOCH)?.as_secs())?;
     ensure!(short <= 0, "{source} is {short} seconds behind a time that has passed; check its clock");
     if agent.saved.folder.read_json::<i64>(BEFORE_STEPS)?.is_none() {

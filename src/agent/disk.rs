@@ -8,7 +8,7 @@ use anyhow::{Context, Result, ensure};
 use super::header::Header;
 use super::stored::Stored;
 use super::ticket::Ticket;
-use super::{Agent, Exit, Next, blocking, filled, status};
+use super::{Agent, Exit, Next, blocking, filled, revocations, status};
 use crate::host::state_disk::Volume;
 use crate::host::state_disk::header::{self, Found};
 use crate::host::tpm::Measured;
@@ -39,7 +39,11 @@ pub async fn look(agent: &Agent) -> Result<Content> {
 /// Mounts the volume, and puts the clock forward to the time that is saved there.
 pub async fn mount(agent: &Agent, measured: &Measured, volume: Volume) -> Result<Stored> {
     agent.machine.mount_state(measured, &agent.keys.volume, volume).await?;
-    let stored = Stored::open(&agent.environment.root)?;
+    let stored = Stored::open(&agent.environment.root, &agent.keys)?;
+    if agent.saved.unlocked()?.is_some_and(|unlocked| unlocked.untagged) {
+        let stored = stored.clone();
+        blocking(move || stored.adopt()).await?;
+    }
     let _turn = agent.clock_turn.lock().await;
     if let Some(saved) = stored.clock()?.filter(|saved| *saved > now()) {
         tracing::warn!("the clock was {} seconds behind the time that this node has seen", saved - now());
@@ -62,7 +66,7 @@ pub async fn seal(agent: &Agent, ticket: &Ticket) -> Result<()> {
         let sealed = blocking(move || tpm.seal(&key)).await;
         agent.saved.save_sealed_key(&sealed.context("the TPM cannot keep the key, as `unlock = \"tpm\"` asks")?)?;
     }
-    Ok(())
+    revocations::keep_in_tpm(agent, agent.saved.floor()?).await
 }
 
 /// From the first of these on, the disk is not blank. What the node needs to go on must be stored before.

@@ -1,16 +1,16 @@
 //! What the state disk says before it is unlocked, and the node's keys inside that.
 
-use anyhow::{Context, Result, anyhow, ensure};
+use anyhow::{Context, Result, ensure};
 use prost::Message;
-use ring::aead::{AES_256_GCM, Aad, LessSafeKey, NONCE_LEN, Nonce, UnboundKey};
 use zeroize::Zeroizing;
 
+use super::cipher;
 use super::saved::Keys;
 use crate::channel::Deed;
 use crate::channel::api::{self, missing};
 use crate::model::{Endpoint, Invalid, JoinConfig, MachineId, PublicKey, Secret};
 
-const PURPOSE: &[u8] = b"cairn node keys";
+const PURPOSE: &str = "cairn node keys";
 
 pub struct Header {
     pub deed: Deed,
@@ -27,12 +27,8 @@ impl Header {
         sealed_key: Option<Vec<u8>>,
         hints: Vec<Endpoint>,
     ) -> Result<Self> {
-        let nonce = *Secret::random().expose().first_chunk::<NONCE_LEN>().context("no nonce")?;
-        let mut text = Zeroizing::new(serde_json::to_vec(keys)?);
-        let tag =
-            cipher(key)?.seal_in_place_separate_tag(Nonce::assume_unique_for_key(nonce), Aad::from(PURPOSE), &mut text);
-        let tag = tag.map_err(|_| anyhow!("cannot encrypt the node's keys"))?;
-        Ok(Self { deed, sealed_key, hints, encrypted_keys: [&nonce, text.as_slice(), tag.as_ref()].concat() })
+        let encrypted_keys = cipher::encrypt(key, PURPOSE, &Zeroizing::new(serde_json::to_vec(keys)?))?;
+        Ok(Self { deed, sealed_key, hints, encrypted_keys })
     }
 
     /// The error ends the sentence "the state disk is not blank, and ...".
@@ -62,18 +58,11 @@ impl Header {
     /// The keys of the node that the deed names. Wherever `key` came from, only the deed makes it a disk key.
     pub fn open(&self, key: &Secret) -> Result<Keys> {
         ensure!(self.deed.covers(key), Invalid("this is not the key that the cluster signed for this disk".into()));
-        let decrypt = || {
-            let (nonce, rest) = self.encrypted_keys.split_first_chunk()?;
-            let (nonce, mut text) = (Nonce::assume_unique_for_key(*nonce), Zeroizing::new(rest.to_vec()));
-            serde_json::from_slice(cipher(key).ok()?.open_in_place(nonce, Aad::from(PURPOSE), &mut text).ok()?).ok()
-        };
-        let keys = decrypt().filter(|keys: &Keys| keys.id() == self.deed.identity.node);
+        let text = cipher::decrypt(key, PURPOSE, &self.encrypted_keys);
+        let keys = text.and_then(|text| serde_json::from_slice(&text).ok());
+        let keys = keys.filter(|keys: &Keys| keys.id() == self.deed.identity.node);
         keys.context("the keys in the disk's header are damaged, or are not this node's")
     }
-}
-
-fn cipher(key: &Secret) -> Result<LessSafeKey> {
-    UnboundKey::new(&AES_256_GCM, key.expose()).map(LessSafeKey::new).map_err(|_| anyhow!("not a key for AES-256"))
 }
 
 #[cfg(test)]

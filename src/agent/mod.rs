@@ -6,6 +6,7 @@
 mod audit;
 mod boot;
 mod calling;
+mod cipher;
 mod clock;
 mod cloud;
 mod configuring;
@@ -22,6 +23,7 @@ mod machine;
 mod member;
 mod operators;
 mod process;
+mod revocations;
 mod rpc;
 mod saved;
 mod spec;

@@ -4,6 +4,7 @@ use std::fs::{self, Permissions};
 use std::net::Ipv4Addr;
 use std::os::unix::fs::{PermissionsExt, symlink};
 use std::path::{Path, PathBuf};
+use std::sync::{Mutex, PoisonError};
 
 use anyhow::{Context, Result};
 use serde::de::DeserializeOwned;
@@ -17,12 +18,15 @@ use crate::model::{BootId, NodeId, Secret, SigningKey};
 const KEYS: &str = "keys.json";
 const UNLOCKED: &str = "unlocked.json";
 const BOOT: &str = "boot.json";
+const FLOOR: &str = "floor.json";
 const SEAL: &str = "seal.json";
 const NETWORK_RESOLV_CONF: &str = "network-resolv.conf";
 const CLUSTER_RESOLV_CONF: &str = "cluster-resolv.conf";
 
 pub struct Saved {
     pub folder: Folder,
+    /// Held to raise the floor.
+    raising: Mutex<()>,
 }
 
 /// The node's private keys. They are made at its first boot, and leave its memory only under its disk key.
@@ -32,6 +36,22 @@ pub struct Keys {
     pub wireguard: Secret,
     pub kubelet: KubeletKey,
     pub volume: Secret,
+    /// It is here, under the disk key, so that a host cannot say that the files need no tags.
+    #[serde(default)]
+    pub state: StateFormat,
+}
+
+/// How the agent's files on the state disk are protected.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum StateFormat {
+    /// A release that sets no tags wrote the header last.
+    #[default]
+    Plain,
+    /// Version 1 with tags, which such a release can still read after a rollback.
+    Tagged,
+    /// Version 2, which every new disk has.
+    Encrypted,
 }
 
 /// What a checked disk key gave. One file, so that no agent has a member's keys without the duty to measure them.
@@ -42,6 +62,8 @@ pub struct Unlocked {
     pub keys: Keys,
     /// The seal, if that is what opened.
     pub sealed_key: Option<Vec<u8>>,
+    /// Whether the header said [`StateFormat::Plain`], so that the files are still to get their tags.
+    pub untagged: bool,
 }
 
 impl Keys {
@@ -57,7 +79,7 @@ impl Saved {
             // Others may reach resolv.conf, but not look around.
             .and_then(|()| fs::set_permissions(&folder, Permissions::from_mode(0o711)))
             .with_context(|| format!("cannot make {}", folder.display()))?;
-        let saved = Self { folder: Folder(folder) };
+        let saved = Self { folder: Folder::plain(folder), raising: Mutex::default() };
         if !saved.resolv_conf().is_symlink() {
             saved.use_name_servers(&[])?;
         }
@@ -93,7 +115,8 @@ impl Saved {
     pub fn new_keys(&self) -> Result<Keys> {
         self.once(KEYS, || {
             let (identity, kubelet) = (SigningKey::random(), KubeletKey::generate()?);
-            Ok(Keys { identity, wireguard: Secret::random(), kubelet, volume: Secret::random() })
+            let state = StateFormat::Encrypted;
+            Ok(Keys { identity, wireguard: Secret::random(), kubelet, volume: Secret::random(), state })
         })
     }
 
@@ -116,6 +139,16 @@ impl Saved {
 
     pub fn save_sealed_key(&self, sealed: &[u8]) -> Result<()> {
         self.folder.write_json(SEAL, sealed)
+    }
+
+    /// The highest [revocation counter](super::revocations) that this boot has heard of.
+    pub fn floor(&self) -> Result<u64> {
+        Ok(self.folder.read_json(FLOOR)?.unwrap_or(0))
+    }
+
+    pub fn raise_floor(&self, counter: u64) -> Result<()> {
+        let _turn = self.raising.lock().unwrap_or_else(PoisonError::into_inner);
+        if counter > self.floor()? { self.folder.write_json(FLOOR, &counter) } else { Ok(()) }
     }
 
     fn once<T: Serialize + DeserializeOwned>(&self, name: &str, make: impl FnOnce() -> Result<T>) -> Result<T> {

@@ -141,6 +141,10 @@ impl Issuer {
         api::UpdateNodeStatusResponse { policy_digest: digest.to_string(), attestation_interval, ..Default::default() }
     }
 
+    pub fn policy_digest(&self) -> Digest {
+        self.enforced.borrow().1
+    }
+
     pub fn enforce(&self, policy: Arc<Policy>) {
         self.enforced.send_replace(with_digest(policy));
     }
@@ -212,8 +216,12 @@ impl Issuer {
 }
 
 fn with_digest(policy: Arc<Policy>) -> (Arc<Policy>, Digest) {
-    let digest = Digest::of(policy.to_toml());
+    let digest = digest_of(&policy);
     (policy, digest)
+}
+
+pub fn digest_of(policy: &Policy) -> Digest {
+    Digest::of(policy.to_toml())
 }
 
 #[cfg(test)]
@@ -234,7 +242,7 @@ mod tests {
         std::io::copy(&mut start, &mut disk).unwrap();
         let Found::Header(bytes) = header::read(disk.path()).unwrap() else { panic!("no header") };
         let owner = NodeConfig::parse(&fs::read(sample.join("node.toml")).unwrap()).unwrap().owner_key;
-        let message = Folder(sample.join("state")).ticket().unwrap().unwrap();
+        let message = Folder::plain(sample.join("state")).ticket().unwrap().unwrap();
         let header = Header::parse(&bytes, owner, message.deed.as_ref().unwrap().machine.parse().unwrap()).unwrap();
         let keys = header.open(&required("disk_key", message.disk_key.clone()).unwrap()).unwrap();
         (message, owner, keys)

@@ -3,14 +3,14 @@
 use std::convert::Infallible;
 use std::time::Duration;
 
-use anyhow::Result;
+use anyhow::{Result, ensure};
 use prost::Message;
 use tokio::time::timeout;
 use tonic::Code;
 
 use super::calling::{self, Denied};
 use super::header::Header;
-use super::saved::Unlocked;
+use super::saved::{StateFormat, Unlocked};
 use super::status::{self, REMOVED, State};
 use super::{Agent, Next, blocking};
 use crate::channel::api::{self, registry_client::RegistryClient};
@@ -40,9 +40,14 @@ pub async fn run(agent: &Agent, header: Header) -> Infallible {
 }
 
 /// Takes a key from any source, if it is this disk's. `sealed_key` is the seal that it came from.
-pub fn accept(agent: &Agent, header: &Header, key: &Secret, sealed_key: Option<Vec<u8>>) -> Result<()> {
-    let keys = header.open(key)?;
-    agent.saved.save_unlocked(&Unlocked { deed: header.deed.message().encode_to_vec(), keys, sealed_key })?;
+///
+/// `floor` is the [revocation counter](super::revocations) that came with it.
+pub fn accept(agent: &Agent, header: &Header, key: &Secret, floor: u64, sealed_key: Option<Vec<u8>>) -> Result<()> {
+    let mut keys = header.open(key)?;
+    let untagged = keys.state == StateFormat::Plain;
+    keys.state = keys.state.max(StateFormat::Tagged);
+    agent.saved.raise_floor(floor)?;
+    agent.saved.save_unlocked(&Unlocked { deed: header.deed.message().encode_to_vec(), keys, sealed_key, untagged })?;
     agent.end(Next::Unlocked);
     Ok(())
 }
@@ -50,7 +55,16 @@ pub fn accept(agent: &Agent, header: &Header, key: &Secret, sealed_key: Option<V
 async fn unseal(agent: &Agent, header: &Header, sealed: Vec<u8>) -> bool {
     let Some(tpm) = agent.hardware.tpm().cloned() else { return false };
     let blob = sealed.clone();
-    let outcome = blocking(move || tpm.unseal(&blob)).await.and_then(|key| accept(agent, header, &key, Some(sealed)));
+    let unsealed = blocking(move || {
+        let key = tpm.unseal(&blob)?;
+        Ok((tpm.counter(&key)?, key))
+    });
+    let outcome = unsealed.await.and_then(|(counter, key)| {
+        // A release that sets no tags keeps no counter either.
+        let is_whole = counter.is_some() || header.open(&key)?.state == StateFormat::Plain;
+        ensure!(is_whole, "its revocation counter is gone");
+        accept(agent, header, &key, counter.unwrap_or(0), Some(sealed))
+    });
     match &outcome {
         Ok(()) => tracing::info!("the TPM gave the disk key"),
         Err(error) => agent.status.fail(&format!("the TPM does not give the disk key: {error:#}")),
@@ -88,7 +102,8 @@ async fn ask(agent: &Agent, header: &Header, endpoint: Endpoint) -> Result<()> {
     let request = api::RejoinRequest { node_id: header.deed.identity.node.to_string() };
     let key =
         calling::reply(agent.environment.timing.silence * 2, RegistryClient::new(channel).rejoin(request)).await?;
-    accept(agent, header, &key.try_into()?, None)?;
+    let floor = key.revocations;
+    accept(agent, header, &key.try_into()?, floor, None)?;
     tracing::info!("the control plane at {endpoint} gave the disk key");
     Ok(())
 }

@@ -10,6 +10,7 @@ use tonic::transport::Channel;
 use tonic::{Code, Response, Status};
 
 use super::Context;
+use super::output::Output;
 use super::user::User;
 use super::workspace::{NO_CONTROL_PLANE, Workspace};
 use crate::channel::api::{self, registry_client::RegistryClient};
@@ -80,7 +81,15 @@ impl Cluster {
                     anyhow::Ok(timeout(limit, rpc(client)).await.map_err(late)?)
                 };
                 match called.await {
-                    Ok(Ok(response)) => return Ok(response.into_inner()),
+                    Ok(Ok(response)) => {
+                        // The call has been carried out, and a workspace may be read-only.
+                        if let Err(error) = self.workspace.note_revocations(response.metadata()) {
+                            Output::new(false).note(format_args!(
+                                "warning: `cairn recover` will not know of the latest revocations: {error:#}"
+                            ));
+                        }
+                        return Ok(response.into_inner());
+                    }
                     Ok(Err(status)) if !api::is_transient(&status) => return Err(error_of(&status)),
                     Ok(Err(status)) => failures.push(error_of(&status)),
                     Err(error) => failures.push(error),

@@ -139,6 +139,7 @@ fn reserve(workspace: &Workspace, verdict: &Verdict, endpoint: &Endpoint) -> Res
              or destroy that machine and delete [founding] from {NODES_FILE}"
         );
     }
+    workspace.forget_revocations()?;
     workspace.set_founding(Some(Founding { machine: verdict.machine(), endpoint: endpoint.clone(), backup: None }))?;
     Ok(earlier)
 }

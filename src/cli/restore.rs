@@ -14,14 +14,14 @@ use tokio_stream::wrappers::ReceiverStream;
 use tonic::Status;
 use tonic::transport::Channel;
 
-use super::Context;
 use super::backup::{self, Backup};
 use super::cluster::error_of;
 use super::enrol::{Enrolment, Target};
 use super::init::{self, Kubeconfig};
 use super::workspace::{CLUSTER_FILE, Founding, Owner, Workspace};
+use super::{Context, direct};
 use crate::channel::api::{self, node_client::NodeClient};
-use crate::channel::{self, Expect};
+use crate::channel::{self, Expect, Unreachable};
 use crate::evidence::Verdict;
 use crate::model::changes::{self, Change};
 use crate::model::{
@@ -70,7 +70,8 @@ pub async fn run(arguments: Arguments, context: &Context) -> Result<()> {
     let (kubeconfig, restore) = (Kubeconfig::default(), &restore);
     let start = async |mut client: NodeClient<Channel>, verdict: &Verdict| {
         let (plan, earlier) = (restore.plan(verdict.machine())?, (workspace.generation()?, workspace.founding()?));
-        let request = init::request(&owner, &policy, &spec, credential.as_ref(), restore.reserve(verdict).await?)?;
+        let generation = restore.reserve(&mut client, verdict).await?;
+        let request = init::request(&owner, &policy, &spec, credential.as_ref(), generation)?;
         let reply = client.init(api::InitRequest { restore: Some(plan), ..request }).await;
         // A refusal changes nothing on the node. After a broken connection there is no telling.
         if reply.as_ref().is_err_and(|status| status.source().is_none()) {
@@ -157,13 +158,20 @@ impl Restore<'_> {
     }
 
     /// The generation for this node. A new one is in the workspace before any node sees it.
-    async fn reserve(&self, verdict: &Verdict) -> Result<u32> {
+    async fn reserve(&self, client: &mut NodeClient<Channel>, verdict: &Verdict) -> Result<u32> {
         let (workspace, machine, backup) = (self.workspace, verdict.machine(), Some(self.backup.id));
         let (current, founding) = (workspace.generation()?, workspace.founding()?);
-        let resumes = founding.as_ref().is_some_and(|begun| (begun.machine, begun.backup) == (machine, backup));
         // A node with an identity takes no new ticket. It knows whether this restore gave it the one that it has.
-        if resumes || verdict.identity().is_some() {
+        if verdict.identity().is_some() {
             return Ok(current);
+        }
+        if founding.as_ref().is_some_and(|begun| (begun.machine, begun.backup) == (machine, backup)) {
+            let node = direct::reply(client.describe(api::DescribeRequest {})).await?;
+            ensure!(node.state != "starting", Unreachable("the node is still starting".into()));
+            // On a blank disk the restore begins again. The host may have kept the disk of the first attempt.
+            if node.deed.is_some() {
+                return Ok(current);
+            }
         }
         if !self.arguments.force {
             self.check_old_cluster_is_gone(founding).await?;

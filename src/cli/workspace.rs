@@ -1,6 +1,8 @@
 //! The owner's folder: `cluster.toml`, the policy, the secrets, and where the nodes were reached.
 //! An operator's has a credential in place of the secrets.
 
+mod revocations;
+
 use std::fs::{self, File};
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, OnceLock};

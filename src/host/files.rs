@@ -1,7 +1,7 @@
 //! Bounded reads and atomic writes.
 
 use std::fs::{self, File, Permissions};
-use std::io::{ErrorKind, Read, Write};
+use std::io::{self, ErrorKind, Read, Write};
 use std::os::unix::fs::PermissionsExt;
 use std::path::Path;
 
@@ -37,6 +37,14 @@ pub fn read_optional(path: &Path, limit: usize) -> Result<Option<Vec<u8>>> {
 /// Replaces a file so that a crash leaves the old content or the new. Makes its folder if need be.
 pub fn write(path: &Path, content: impl AsRef<[u8]>, mode: u32) -> Result<()> {
     place(path, content.as_ref(), mode, |file| file.persist(path))
+}
+
+/// Like [`write`], but the file passes through `prepare` before it takes its name.
+pub fn write_with(path: &Path, content: &[u8], mode: u32, prepare: impl FnOnce(&File) -> io::Result<()>) -> Result<()> {
+    place(path, content, mode, |file| match prepare(file.as_file()) {
+        Ok(()) => file.persist(path),
+        Err(error) => Err(tempfile::PersistError { error, file }),
+    })
 }
 
 /// Like [`write`], but fails if the file exists.

@@ -2,14 +2,15 @@
 
 use std::collections::BTreeMap;
 use std::fs::{self, DirBuilder, File, OpenOptions};
-use std::io::{self, ErrorKind, Write};
-use std::os::unix::fs::{DirBuilderExt, FileExt, OpenOptionsExt};
+use std::io::{self, Write};
+use std::os::unix::fs::{DirBuilderExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, Mutex};
 
 use anyhow::{Context, Result, anyhow};
 use tokio::sync::{mpsc, oneshot};
 
+use super::tags::Tags;
 use super::{files, lock};
 
 /// A part has two files. When the newer has reached this size, the older goes.
@@ -21,8 +22,13 @@ const BATCH: usize = 512;
 #[derive(Clone)]
 pub struct Journal {
     /// Held to use any file in it.
-    folder: Arc<Mutex<PathBuf>>,
+    place: Arc<Mutex<Place>>,
     queue: mpsc::Sender<Line>,
+}
+
+struct Place {
+    folder: PathBuf,
+    tags: Tags,
 }
 
 struct Line {
@@ -33,11 +39,11 @@ struct Line {
 
 impl Journal {
     /// It touches the folder only once there is something to write.
-    pub fn new(folder: PathBuf) -> Result<Self> {
-        let (folder, (queue, lines)) = (Arc::new(Mutex::new(folder)), mpsc::channel(QUEUE));
-        let shared = folder.clone();
+    pub fn new(folder: PathBuf, tags: Tags) -> Result<Self> {
+        let (place, (queue, lines)) = (Arc::new(Mutex::new(Place { folder, tags })), mpsc::channel(QUEUE));
+        let shared = place.clone();
         std::thread::Builder::new().name("journal".into()).spawn(move || write_all(&shared, lines))?;
-        Ok(Self { folder, queue })
+        Ok(Self { place, queue })
     }
 
     /// Returns once the line is on the disk, with the number of the batch that took it there.
@@ -53,31 +59,30 @@ impl Journal {
     }
 
     /// Goes on in another folder, and takes its lines along. After a crash in between, some are there twice. It blocks.
-    pub fn move_to(&self, new: &Path, parts: &[&str]) -> Result<()> {
-        let mut folder = lock(&self.folder);
-        if folder.as_path() == new {
+    pub fn move_to(&self, folder: &Path, tags: Tags, parts: &[&str]) -> Result<()> {
+        let mut place = lock(&self.place);
+        if place.folder == folder {
             return Ok(());
         }
-        let old = std::mem::replace(&mut *folder, new.to_owned());
+        let old = std::mem::replace(&mut *place, Place { folder: folder.to_owned(), tags });
         for part in parts {
-            for path in paths(&old, part).iter().filter(|path| path.exists()) {
-                append(new, part, &fs::read(path)?).with_context(|| format!("cannot write to {}", new.display()))?;
+            for path in paths(&old.folder, part).iter().filter(|path| path.exists()) {
+                let moved = append(&place, part, &old.tags.read_log(path)?);
+                moved.with_context(|| format!("cannot write to {}", folder.display()))?;
                 fs::remove_file(path)?;
             }
         }
         Ok(())
     }
 
-    /// The files of these parts, each part's older first. A line that a crash has cut short stays in them. It blocks.
-    pub fn open(&self, parts: &[&str]) -> Result<Vec<File>> {
-        let folder = lock(&self.folder);
-        let opened = parts.iter().flat_map(|part| paths(&folder, part)).map(File::open);
-        let present = opened.filter(|file| !file.as_ref().is_err_and(|error| error.kind() == ErrorKind::NotFound));
-        present.collect::<io::Result<_>>().with_context(|| format!("cannot read {}", folder.display()))
+    /// The lines of a part, the oldest first. It blocks.
+    pub fn read(&self, part: &str) -> Result<String> {
+        let place = lock(&self.place);
+        paths(&place.folder, part).iter().map(|path| place.tags.read_log(path)).collect()
     }
 }
 
-fn write_all(folder: &Mutex<PathBuf>, mut queue: mpsc::Receiver<Line>) {
+fn write_all(place: &Mutex<Place>, mut queue: mpsc::Receiver<Line>) {
     let (mut lines, mut batch) = (Vec::new(), 0);
     while queue.blocking_recv_many(&mut lines, BATCH) > 0 {
         batch += 1;
@@ -85,7 +90,7 @@ fn write_all(folder: &Mutex<PathBuf>, mut queue: mpsc::Receiver<Line>) {
         lines.drain(..).for_each(|line| parts.entry(line.part).or_default().push(line));
         for (part, lines) in parts {
             let text: String = lines.iter().flat_map(|line| [line.text.as_str(), "\n"]).collect();
-            let outcome = append(&lock(folder), part, text.as_bytes()).map(|()| batch);
+            let outcome = append(&lock(place), part, &text).map(|()| batch);
             for line in lines {
                 let _ = line.done.send(outcome.as_ref().copied().map_err(ToString::to_string));
             }
@@ -93,22 +98,15 @@ fn write_all(folder: &Mutex<PathBuf>, mut queue: mpsc::Receiver<Line>) {
     }
 }
 
-fn append(folder: &Path, part: &str, lines: &[u8]) -> io::Result<()> {
+fn append(Place { folder, tags }: &Place, part: &str, lines: &str) -> io::Result<()> {
     let [older, newer] = paths(folder, part);
     DirBuilder::new().recursive(true).mode(0o700).create(folder)?;
     if fs::metadata(&newer).is_ok_and(|metadata| metadata.len() >= FILE_BYTES) {
         fs::rename(&newer, older)?;
     }
-    let mut file = OpenOptions::new().read(true).append(true).create(true).mode(files::SECRET).open(newer)?;
-    let (length, mut last) = (file.metadata()?.len(), *b"\n");
-    if length > 0 {
-        file.read_exact_at(&mut last, length - 1)?;
-    }
-    // What a crash has left of a line must not spoil the next.
-    if last != *b"\n" {
-        file.write_all(b"\n")?;
-    }
-    file.write_all(lines)?;
+    let mut file = OpenOptions::new().append(true).create(true).mode(files::SECRET).open(&newer)?;
+    let length = file.metadata()?.len();
+    file.write_all(tags.batch(&newer, lines).as_bytes())?;
     file.sync_data()?;
     if length == 0 {
         folder.ancestors().take(2).try_for_each(|folder| File::open(folder)?.sync_all())?;

@@ -33,6 +33,8 @@ pub mod readiness;
 pub mod source;
 #[cfg(feature = "agent")]
 pub mod state_disk;
+#[cfg(feature = "agent")]
+pub mod tags;
 pub mod tools;
 #[cfg(feature = "agent")]
 pub mod tpm;

@@ -13,12 +13,14 @@ const AUTHORIZATION: &str = "authorization.json";
 const AUTHORIZER_KUBECONFIG: &str = "authorizer.json";
 const ENCRYPTION: &str = "encryption.json";
 
-pub fn flags(paths: &Paths) -> Vec<(&'static str, String)> {
+pub fn flags(paths: &Paths, spec: &ClusterSpec) -> Vec<(&'static str, String)> {
+    // With `externalIPs` a Service takes the traffic to any address. Kubernetes' own tests use them.
+    let plugins = if spec.conformance { "NodeRestriction" } else { "NodeRestriction,DenyServiceExternalIPs" };
     let file = |name: &str| paths.control_plane().join(name).display().to_string();
     let mut flags = vec![
         ("admission-control-config-file", file(ADMISSION)),
         ("authorization-config", file(AUTHORIZATION)),
-        ("enable-admission-plugins", "NodeRestriction".into()),
+        ("enable-admission-plugins", plugins.into()),
         ("enable-bootstrap-token-auth", "false".into()),
         ("encryption-provider-config", file(ENCRYPTION)),
         ("kubelet-certificate-authority", paths.pki("ca.crt").display().to_string()),

@@ -181,7 +181,7 @@ impl Setup<'_> {
         // With plain HTTP out of the way, etcd serves gRPC natively and not through Go's slower HTTP server.
         let http = format!("https://{}", client::loopback(ports::ETCD_HTTP));
         let mut etcd = vec![("listen-client-http-urls", http.as_str())];
-        let mut api = api_server::flags(self.paths);
+        let mut api = api_server::flags(self.paths, self.spec);
         if self.emulated {
             common.extend(emulation::CONTROLLER_FLAGS);
             manager.extend(emulation::CONTROLLER_MANAGER_FLAGS);

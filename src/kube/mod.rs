@@ -25,6 +25,7 @@ pub mod pki;
 pub mod reserve;
 pub mod rollout;
 pub mod stored;
+pub mod tenancy;
 pub mod upstream_dns;
 pub mod volumes;
 

@@ -31,6 +31,14 @@ impl Secret {
         Zeroizing::new(hex::encode(self.expose()))
     }
 
+    /// A key for one purpose, from which this secret cannot be found.
+    #[expect(clippy::expect_used, reason = "HKDF refuses only outputs of more than 255 blocks")]
+    pub fn subkey(&self, purpose: &str) -> Self {
+        let mut key = Zeroizing::new([0; 32]);
+        hkdf(&[], self.expose(), &[b"cairn ", purpose.as_bytes()], key.as_mut()).expect("one block of output");
+        Self(key)
+    }
+
     /// The public half, where this secret is a WireGuard private key.
     pub fn wireguard_key(&self) -> WireguardKey {
         let secret = x25519_dalek::StaticSecret::from(*self.expose());

@@ -45,7 +45,7 @@ pub use ids::{
 pub use instance::{Cloud, Instance};
 pub use keys::{ClusterSecrets, Secret, SigningKey};
 pub use measurements::{ImageMeasurements, Sha384Measurements, TdxMeasurements};
-pub use names::{ClusterName, NodeName, OperatorName, VolumeName};
+pub use names::{ClusterName, Namespace, NodeName, OperatorName, VolumeName};
 pub use node_config::{JoinConfig, NodeConfig, StaticNetwork, VendorUrls};
 pub use operator::{Level, Operator};
 pub use platform::{Platform, Processor};

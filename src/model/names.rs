@@ -59,6 +59,12 @@ label!(
     NodeName, "node name"
 );
 label!(VolumeName, "volume name");
+label!(Namespace, "namespace");
+
+impl Namespace {
+    /// Every cluster has it, and it holds no pod.
+    pub const NODE_LEASES: &str = "kube-node-lease";
+}
 
 impl NodeName {
     /// Makes a name from a host name that nobody checked, such as DHCP's.

@@ -5,7 +5,8 @@ use std::str::FromStr;
 use serde::{Deserialize, Serialize};
 
 use super::{
-    CloudSpec, ClusterName, Components, Endpoint, Host, Invalid, ProviderId, Ranges, Role, Settings, Traffic, text,
+    CloudSpec, ClusterName, Components, Endpoint, Host, Invalid, Namespace, ProviderId, Ranges, Role, Settings,
+    Traffic, text,
 };
 
 /// A cluster as Init takes it, with nothing left open.
@@ -15,8 +16,10 @@ pub struct ClusterSpec {
     /// The Kubernetes API, as the owner reaches it.
     pub endpoint: Endpoint,
     pub api_server_sans: Vec<Host>,
-    /// Lifts Pod Security `baseline`, the default seccomp profile and the block on NodePorts.
+    /// Lifts Pod Security `baseline`, the default seccomp profile, and the blocks on NodePorts and `externalIPs`.
     pub conformance: bool,
+    /// Beside `kube-system`, those whose pods may run on a control plane.
+    pub control_plane_namespaces: Vec<Namespace>,
     pub unlock: Unlock,
     pub ranges: Ranges,
     pub kubernetes: Components,
@@ -64,6 +67,8 @@ pub struct ClusterFile {
     pub api_server_sans: Vec<Host>,
     #[serde(default)]
     pub conformance: bool,
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub control_plane_namespaces: Vec<Namespace>,
     #[serde(default)]
     pub unlock: Unlock,
     #[serde(default)]
@@ -82,6 +87,7 @@ impl ClusterSpec {
 
     pub fn check(&self) -> Result<(), Invalid> {
         check(&self.api_server_sans, &self.ranges, self.cloud.as_ref())?;
+        check_namespaces(&self.control_plane_namespaces)?;
         self.traffic.check()?;
         self.settings.check(&self.ranges)?;
         self.settings.check_files()
@@ -106,6 +112,7 @@ impl ClusterFile {
     pub fn parse(bytes: &[u8]) -> Result<Self, Invalid> {
         let file: Self = text::parse_toml(bytes)?;
         check(&file.api_server_sans, &file.ranges, file.cloud.as_deref())?;
+        check_namespaces(&file.control_plane_namespaces)?;
         file.traffic.check()?;
         file.settings.check_keys(bytes)?;
         file.settings.check(&file.ranges)?;
@@ -119,14 +126,26 @@ impl ClusterFile {
 
     /// Where the file names no endpoint, the first control plane is it.
     pub fn into_spec(self, first_node: &Host) -> ClusterSpec {
-        let Self { name, endpoint, api_server_sans, conformance, unlock, ranges, kubernetes, cloud, settings, traffic } =
-            self;
+        let Self {
+            name,
+            endpoint,
+            api_server_sans,
+            conformance,
+            control_plane_namespaces,
+            unlock,
+            ranges,
+            kubernetes,
+            cloud,
+            settings,
+            traffic,
+        } = self;
         let endpoint = endpoint.unwrap_or_else(|| Endpoint { host: first_node.clone(), port: None });
         ClusterSpec {
             name,
             endpoint,
             api_server_sans,
             conformance,
+            control_plane_namespaces,
             unlock,
             ranges,
             kubernetes,
@@ -135,6 +154,20 @@ impl ClusterFile {
             traffic,
         }
     }
+}
+
+fn check_namespaces(listed: &[Namespace]) -> Result<(), Invalid> {
+    const MAX: usize = 100;
+    if listed.len() > MAX {
+        return Err(Invalid(format!("control_plane_namespaces takes at most {MAX} entries")));
+    }
+    if listed.iter().any(|namespace| namespace.as_str() == Namespace::NODE_LEASES) {
+        let name = Namespace::NODE_LEASES;
+        return Err(Invalid(format!(
+            "control_plane_namespaces: {name} is for nodes' leases; choose another namespace"
+        )));
+    }
+    Ok(())
 }
 
 fn check(sans: &[Host], ranges: &Ranges, cloud: Option<&CloudSpec>) -> Result<(), Invalid> {

@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 use std::convert::Infallible;
 use std::net::Ipv4Addr;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering};
 
 use anyhow::{Result, bail};
 use etcd_client::{Client, Compare, CompareOp, EventType, GetOptions, KeyValue, Txn, TxnOp, WatchOptions};
@@ -15,7 +16,7 @@ use super::encoded::Encoded;
 use super::etcd::Etcd;
 use super::kms::KmsState;
 use super::restart::Restart;
-use super::view::{ATTEMPTS, Entry, HEAD, KMS, NODES, OPERATORS, POLICY, PREFIX, RESTART, SPEC, View};
+use super::view::{ATTEMPTS, Entry, HEAD, KMS, NODES, OPERATORS, POLICY, PREFIX, RESTART, REVOCATIONS, SPEC, View};
 use super::{Term, Timing};
 use crate::channel::api;
 use crate::evidence::Policy;
@@ -33,6 +34,8 @@ pub struct Store {
     /// Whether the last check reached a quorum and found the copy current.
     pub(super) in_sync: watch::Sender<bool>,
     pub(super) encoded: Arc<Encoded>,
+    /// A registry that has counted fewer revocations is from an old disk.
+    floor: AtomicU64,
     writing: Mutex<()>,
     /// When the last read for [`Store::catch_up_together`] began, and how it went.
     lookup: Mutex<Option<(Instant, Result<i64, Status>)>>,
@@ -92,6 +95,22 @@ impl Writes {
         self.0.insert(format!("{ATTEMPTS}{source}"), None);
     }
 
+    /// Counts the transaction if putting back the state before it would give somebody a right again.
+    fn count_revocation(&mut self, view: &View) {
+        let has_rights = |record: &Record| record.is_live() && record.failure().is_none_or(|failure| failure.pardoned);
+        let revokes = self.0.iter().any(|(key, value)| match key.strip_prefix(NODES) {
+            Some(id) => {
+                let before = id.parse().ok().and_then(|id| view.records.get(&id));
+                let after = value.as_ref().and_then(|value| serde_json::from_slice(value).ok());
+                before.is_some_and(|before| after.is_none_or(|after| has_rights(before) && !has_rights(&after)))
+            }
+            None => [POLICY, SPEC, OPERATORS].contains(&key.as_str()),
+        });
+        if revokes {
+            self.0.insert(REVOCATIONS.into(), Some(json(&view.revocations.saturating_add(1))));
+        }
+    }
+
     pub(super) fn into_operations(self) -> impl Iterator<Item = TxnOp> {
         self.0.into_iter().map(|(key, value)| match value {
             Some(value) => TxnOp::put(key, value, None),
@@ -117,9 +136,15 @@ impl Store {
             view,
             in_sync,
             encoded: Arc::default(),
+            floor: AtomicU64::default(),
             writing: Mutex::default(),
             lookup: Mutex::default(),
         })
+    }
+
+    /// From here on, a registry that has counted fewer revocations is out of service.
+    pub fn raise_floor(&self, revocations: u64) {
+        self.floor.fetch_max(revocations, Ordering::Relaxed);
     }
 
     /// Keeps the copy current. `on_departure` hears of each node whose credentials stop working.
@@ -208,7 +233,9 @@ impl Store {
                 let mut writes = Writes::default();
                 let (head, result) = {
                     let view = self.view();
-                    (view.head, decide(&view, &mut writes)?)
+                    let result = decide(&view, &mut writes)?;
+                    writes.count_revocation(&view);
+                    (view.head, result)
                 };
                 if writes.is_empty() || self.commit(head, term, writes).await? {
                     return Ok(result);
@@ -239,7 +266,17 @@ impl Store {
         timeout(self.timing.etcd, self.until(|view| view.damage.is_some() || (view.revision > 0 && view.head >= head)))
             .await
             .map_err(|_| Status::unavailable("this control plane's copy of the registry is behind etcd"))?;
-        self.view().damage.as_ref().map_or(Ok(()), |damage| Err(Status::unavailable(damage)))
+        let view = self.view();
+        if let Some(damage) = &view.damage {
+            return Err(Status::unavailable(damage));
+        }
+        if view.revocations < self.floor.fetch_max(view.revocations, Ordering::Relaxed) {
+            return Err(Status::unavailable(
+                "etcd's data is from before a revocation, so a state disk is an old copy; \
+                 attach the current disks, or use `cairn backup` and `cairn restore`",
+            ));
+        }
+        Ok(())
     }
 
     async fn mirror(&self, loaded: &mut bool, on_departure: &impl Fn(NodeId)) -> Result<Infallible> {

@@ -23,6 +23,7 @@ pub(super) const RESTART: &str = "/cairn/v1/restart";
 pub(super) const OPERATORS: &str = "/cairn/v1/operators";
 pub(super) const NODES: &str = "/cairn/v1/nodes/";
 pub(super) const ATTEMPTS: &str = "/cairn/v1/attempts/";
+pub(super) const REVOCATIONS: &str = "/cairn/v1/revocations";
 pub(super) const KMS: &str = "/cairn/v1/kms";
 
 /// How many changes a watcher may be behind.
@@ -41,6 +42,8 @@ pub struct View {
     /// The specification, still encrypted. Absent until it first changes.
     pub spec: Option<Arc<[u8]>>,
     pub restart: Option<Restart>,
+    /// How many writes have taken something away: a policy, a specification, a credential or a node.
+    pub revocations: u64,
     /// The etcd revision that this copy has reached.
     pub revision: i64,
     pub(super) head: i64,
@@ -75,6 +78,7 @@ pub(super) enum Entry {
     Record(NodeId, Option<Arc<Record>>),
     Attempt(String, Option<Attempt>),
     Kms(Option<KmsState>),
+    Revocations(Option<u64>),
     /// A later release's.
     Other,
 }
@@ -94,6 +98,8 @@ impl Entry {
                 Self::Leader(value.map(|id| String::from_utf8_lossy(id).parse()).transpose()?)
             } else if key == KMS {
                 Self::Kms(value.map(serde_json::from_slice).transpose()?)
+            } else if key == REVOCATIONS {
+                Self::Revocations(value.map(serde_json::from_slice).transpose()?)
             } else if key == SPEC {
                 Self::Spec(value.map(Arc::from))
             } else if key == RESTART {
@@ -161,6 +167,7 @@ impl View {
             }
             Entry::Attempt(source, attempt) => set(&mut self.attempts, source, attempt),
             Entry::Kms(state) => self.kms = state.unwrap_or_default(),
+            Entry::Revocations(count) => self.revocations = count.unwrap_or(0),
             Entry::Other => {}
         }
     }

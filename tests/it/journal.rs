@@ -2,19 +2,20 @@
 
 use std::collections::BTreeSet;
 use std::fs;
-use std::io::read_to_string;
 
 use cairn::host::journal::{FILE_BYTES, Journal};
+use cairn::host::tags::Tags;
+use cairn::model::Secret;
 use futures::future::try_join_all;
 
 fn text(journal: &Journal, part: &str) -> String {
-    journal.open(&[part]).unwrap().into_iter().map(|file| read_to_string(file).unwrap()).collect()
+    journal.read(part).unwrap()
 }
 
 #[tokio::test]
 async fn a_flood_shares_syncs_and_pushes_out_only_its_own_part() {
     let folder = tempfile::tempdir().unwrap();
-    let journal = Journal::new(folder.path().join("audit")).unwrap();
+    let journal = Journal::new(folder.path().join("audit"), Tags::new(&Secret::random())).unwrap();
     journal.append("owner", "kept".into()).await.unwrap();
     let line = |number: usize| format!("{number:05} {}", "x".repeat(2500));
     let lines: Vec<_> = (0..5000).map(line).collect();
@@ -35,13 +36,14 @@ async fn a_flood_shares_syncs_and_pushes_out_only_its_own_part() {
 #[tokio::test]
 async fn lines_follow_a_move_and_outlast_one_that_was_cut_short() {
     let (memory, disk) = (tempfile::tempdir().unwrap(), tempfile::tempdir().unwrap());
-    fs::write(disk.path().join("owner"), "earlier\ncut sh").unwrap();
-    let journal = Journal::new(memory.path().into()).unwrap();
+    let (tags, file) = (Tags::new(&Secret::random()), disk.path().join("owner"));
+    fs::write(&file, tags.batch(&file, "earlier\n") + "a replayed block\ncut sh").unwrap();
+    let journal = Journal::new(memory.path().into(), Tags::new(&Secret::random())).unwrap();
     journal.append("owner", "while locked".into()).await.unwrap();
-    journal.move_to(disk.path(), &["owner", "unused"]).unwrap();
+    journal.move_to(disk.path(), tags.clone(), &["owner", "unused"]).unwrap();
     journal.append("owner", "later".into()).await.unwrap();
 
-    let next = Journal::new(disk.path().into()).unwrap();
-    assert_eq!(text(&next, "owner"), "earlier\ncut sh\nwhile locked\nlater\n");
+    let next = Journal::new(disk.path().into(), tags).unwrap();
+    assert_eq!(text(&next, "owner"), "earlier\nwhile locked\nlater\n");
     assert_eq!(fs::read_dir(memory.path()).unwrap().count(), 0);
 }

@@ -80,6 +80,7 @@ async fn lead(plane: &Arc<ControlPlane>, term: Term) {
         nodes.watch(&plane.kubernetes),
         super::manifests::keep_applied(plane, &fence),
         repeat("labelling Nodes", round, mark),
+        repeat("keeping tenants off the control planes", silence, || super::tenancy::enforce(plane)),
         repeat("expiring joins", round, expire),
         repeat("reconciling etcd", round, || async { Ok(store.reconcile_etcd(&term).await?) }),
         repeat("removing nodes", round, || finish_removals(plane, &term, &fence)),

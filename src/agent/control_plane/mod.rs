@@ -12,6 +12,7 @@ mod serving;
 pub mod spec;
 pub mod spec_progress;
 mod standing;
+pub mod tenancy;
 mod volumes;
 
 use std::convert::Infallible;
@@ -27,7 +28,7 @@ use tokio::time::sleep;
 
 use super::member::{self, Member, listen_on_loopback};
 use super::ticket::{Issuer, Ticket};
-use super::{Agent, operators};
+use super::{Agent, operators, revocations};
 use crate::channel::api;
 use crate::host::net::sockets;
 use crate::host::tpm::Measured;
@@ -123,6 +124,7 @@ pub async fn bring_up(
         kubernetes: client::local(&issuer.pki).await?,
         measured: measured.clone(),
     });
+    plane.store.raise_floor(agent.saved.floor()?.saturating_sub(revocations::first_of(&issuer)));
     tokio::spawn(mirror(agent.clone(), plane.clone()));
     kms::start(&plane, setup.paths)?;
     let enter = || async {
@@ -149,6 +151,7 @@ pub async fn bring_up(
     // After a restart or a restore the add-ons are left as the owner may have changed them.
     let install = setup.founder && !member.stored.folder.is_done(ADDONS)?;
     status.step("starting the controllers", || serving::start_controllers(agent, member, measured)).await;
+    status.wait("keeping tenants off the control planes", || tenancy::enforce(&plane)).await;
     if install {
         // After a restore too, since the credential and the node groups may be new.
         if setup.spec.cloud.is_some() {
@@ -200,9 +203,12 @@ async fn serve(agent: &Arc<Agent>, plane: &Arc<ControlPlane>) -> Result<()> {
         is_member
     }));
     tokio::spawn(standing::write_failures(plane.clone()));
+    // Before the registry answers anyone, since the policy from the disk may be older.
+    policy::enforce(agent, plane);
     tokio::spawn(policy::follow(agent.clone(), plane.clone()));
     tokio::spawn(spec::follow(plane.clone()));
     agent.control_plane.get_or_init(|| plane.clone());
+    tokio::spawn(revocations::follow(agent.clone(), plane.clone()));
     tokio::spawn(leader::run(plane.clone()));
     Ok(())
 }

@@ -17,9 +17,21 @@ use crate::model::{Invalid, NodeId, Record};
 use crate::registry::{View, attestation};
 
 impl ControlPlane {
-    pub(super) fn policy_in<'a>(&'a self, view: &'a View) -> &'a Arc<Policy> {
+    pub fn policy_in<'a>(&'a self, view: &'a View) -> &'a Arc<Policy> {
         view.policy.as_ref().unwrap_or(&self.issuer.given_policy)
     }
+}
+
+/// Judges by what the registry holds. Returns that, which is `None` while the ticket's policy holds.
+pub fn enforce(agent: &Agent, plane: &ControlPlane) -> Option<Arc<Policy>> {
+    let held = plane.store.view().policy.clone();
+    let policy = held.as_ref().unwrap_or(&plane.issuer.given_policy);
+    if *policy != plane.issuer.policy() {
+        agent.server.set_policy(policy.clone());
+        plane.issuer.enforce(policy.clone());
+        tracing::info!("the policy has changed");
+    }
+    held
 }
 
 /// Enforces what the registry holds, and keeps it on the state disk for a cold start.
@@ -27,15 +39,10 @@ pub async fn follow(agent: Arc<Agent>, plane: Arc<ControlPlane>) -> Infallible {
     // A copy that has not been loaded has no policy either.
     plane.store.until(|view| view.revision > 0).await;
     loop {
-        let held = plane.store.view().policy.clone();
+        // Before the write, which the host can hold up.
+        let held = enforce(&agent, &plane);
         let (stored, kept) = (plane.member.stored.clone(), held.clone());
         let saved = blocking(move || stored.save_policy(kept.as_deref())).await;
-        let policy = held.as_ref().unwrap_or(&plane.issuer.given_policy);
-        if *policy != plane.issuer.policy() {
-            agent.server.set_policy(policy.clone());
-            plane.issuer.enforce(policy.clone());
-            tracing::info!("the policy has changed");
-        }
         if let Err(error) = &saved {
             tracing::warn!("cannot keep the policy on the state disk: {error:#}");
         }

@@ -21,8 +21,9 @@ use crate::agent::stored::Stored;
 use crate::agent::{Agent, Logs, Machine, blocking};
 use crate::channel::api::LogLine;
 use crate::host::files;
+use crate::host::tags::Tags;
 
-const FOLDER: &str = "logs";
+pub const FOLDER: &str = "logs";
 const PREVIOUS: &str = "previous";
 const ENDING: &str = "log";
 const FILE_BYTES: usize = 2 * BYTES_PER_SERVICE;
@@ -34,27 +35,41 @@ const LAST_SAVE_LIMIT: Duration = Duration::from_secs(10);
 
 #[derive(Default)]
 pub struct History {
-    /// This boot's folder, once the disk is open.
-    folder: OnceLock<PathBuf>,
+    /// This boot, once the disk is open.
+    boot: OnceLock<Boot>,
     /// The position of each file's last line. Held to write.
     ends: Mutex<BTreeMap<String, u64>>,
 }
 
+/// The saved logs of one boot.
+#[derive(Clone)]
+pub struct Boot {
+    folder: PathBuf,
+    tags: Tags,
+}
+
 impl History {
-    pub fn current(&self) -> Option<PathBuf> {
-        self.folder.get().cloned()
+    pub fn current(&self) -> Option<Boot> {
+        self.boot.get().cloned()
     }
 
-    pub fn previous(&self) -> Option<PathBuf> {
-        self.folder.get().map(|folder| folder.with_file_name(PREVIOUS))
+    pub fn previous(&self) -> Option<Boot> {
+        self.boot.get().map(Boot::previous)
+    }
+}
+
+impl Boot {
+    fn previous(&self) -> Self {
+        Self { folder: self.folder.with_file_name(PREVIOUS), tags: self.tags.clone() }
     }
 }
 
 pub async fn keep(agent: &Agent, stored: &Stored) -> Infallible {
-    let (folder, mut failure) = (stored.folder.0.join(FOLDER).join(agent.boot.to_string()), None);
+    let boot = Boot { folder: stored.folder.0.join(FOLDER).join(agent.boot.to_string()), tags: stored.tags.clone() };
+    let mut failure = None;
     loop {
         let attempt = async {
-            begin(agent, &folder).await?;
+            begin(agent, &boot).await?;
             save(&agent.logs, agent.machine.as_ref()).await
         };
         let cause = attempt.await.err().map(|error| format!("{error:#}"));
@@ -72,16 +87,15 @@ pub async fn save_last(logs: &Logs, machine: &dyn Machine) {
     let _ = timeout(LAST_SAVE_LIMIT, save(logs, machine)).await;
 }
 
-async fn begin(agent: &Agent, folder: &Path) -> Result<()> {
+async fn begin(agent: &Agent, boot: &Boot) -> Result<()> {
     let history = agent.logs.history();
     if history.current().is_some() {
         return Ok(());
     }
-    let own = folder.to_owned();
+    let own = boot.folder.clone();
     let turned = blocking(move || turn_over(&own)).await?;
-    let copied =
-        if turned { copy_pods(agent.machine.as_ref(), &folder.with_file_name(PREVIOUS)).await } else { Ok(()) };
-    history.folder.get_or_init(|| folder.to_owned());
+    let copied = if turned { copy_pods(agent.machine.as_ref(), &boot.previous()).await } else { Ok(()) };
+    history.boot.get_or_init(|| boot.clone());
     copied
 }
 
@@ -102,83 +116,83 @@ fn turn_over(own: &Path) -> Result<bool> {
 }
 
 /// Pods start long after the disk is open, so their files still end with the last boot.
-async fn copy_pods(machine: &dyn Machine, previous: &Path) -> Result<()> {
+async fn copy_pods(machine: &dyn Machine, previous: &Boot) -> Result<()> {
     for source in machine.log_sources().await? {
-        let path = file(previous, &source.name);
-        if source.is_pod && !path.exists() {
-            let lines = machine.read_log(&source.name).await?;
-            blocking(move || append(&path, lines)).await?;
+        if source.is_pod && !file(previous, &source.name).exists() {
+            let (previous, lines) = (previous.clone(), machine.read_log(&source.name).await?);
+            blocking(move || append(&previous, &source.name, lines)).await?;
         }
     }
     Ok(())
 }
 
 async fn save(logs: &Logs, machine: &dyn Machine) -> Result<()> {
-    let Some(folder) = logs.history().current() else { return Ok(()) };
+    let Some(boot) = logs.history().current() else { return Ok(()) };
     let mut ends = logs.history().ends.lock().await;
     for name in logs.names() {
-        let after = end(&mut ends, &folder, name).await?;
-        add(&mut ends, &folder, name, logs.lines(name, after)).await?;
+        let after = end(&mut ends, &boot, name).await?;
+        add(&mut ends, &boot, name, logs.lines(name, after)).await?;
     }
     for source in machine.log_sources().await? {
         if !source.is_pod {
-            let after = end(&mut ends, &folder, &source.name).await?;
+            let after = end(&mut ends, &boot, &source.name).await?;
             let mut lines = machine.read_log(&source.name).await?;
             lines.retain(|line| line.position > after);
-            add(&mut ends, &folder, &source.name, lines).await?;
+            add(&mut ends, &boot, &source.name, lines).await?;
         }
     }
     Ok(())
 }
 
 /// An earlier agent of this boot may have begun the file.
-async fn end(ends: &mut BTreeMap<String, u64>, folder: &Path, name: &str) -> Result<u64> {
+async fn end(ends: &mut BTreeMap<String, u64>, boot: &Boot, name: &str) -> Result<u64> {
     if let Some(end) = ends.get(name) {
         return Ok(*end);
     }
-    let end = read(folder, name).await?.last().map_or(0, |line| line.position);
+    let end = read(boot, name).await?.last().map_or(0, |line| line.position);
     ends.insert(name.to_owned(), end);
     Ok(end)
 }
 
-async fn add(ends: &mut BTreeMap<String, u64>, folder: &Path, name: &str, lines: Vec<LogLine>) -> Result<()> {
+async fn add(ends: &mut BTreeMap<String, u64>, boot: &Boot, name: &str, lines: Vec<LogLine>) -> Result<()> {
     let Some(end) = lines.last().map(|line| line.position) else { return Ok(()) };
-    let path = file(folder, name);
-    blocking(move || append(&path, lines)).await?;
+    let (own, log) = (boot.clone(), name.to_owned());
+    blocking(move || append(&own, &log, lines)).await?;
     ends.insert(name.to_owned(), end);
     Ok(())
 }
 
-pub async fn names(folder: PathBuf) -> Result<Vec<String>> {
+pub async fn names(Boot { folder, .. }: Boot) -> Result<Vec<String>> {
     let name = |path: PathBuf| Some(path.file_name()?.to_str()?.strip_suffix(ENDING)?.strip_suffix('.')?.to_owned());
     blocking(move || Ok(children(&folder).into_iter().filter_map(name).collect())).await
 }
 
-pub async fn read(folder: &Path, name: &str) -> Result<Vec<LogLine>> {
-    let path = file(folder, name);
-    blocking(move || load(&path)).await
+pub async fn read(boot: &Boot, name: &str) -> Result<Vec<LogLine>> {
+    let (boot, name) = (boot.clone(), name.to_owned());
+    blocking(move || load(&boot, &name)).await
 }
 
-fn file(folder: &Path, name: &str) -> PathBuf {
-    folder.join(format!("{name}.{ENDING}"))
+fn file(boot: &Boot, name: &str) -> PathBuf {
+    boot.folder.join(format!("{name}.{ENDING}"))
 }
 
-/// A line that a power cut tore is left out.
-fn load(path: &Path) -> Result<Vec<LogLine>> {
-    let bytes = files::read_optional(path, FILE_BYTES)?.unwrap_or_default();
+fn load(boot: &Boot, name: &str) -> Result<Vec<LogLine>> {
+    let text = boot.tags.read_log(&file(boot, name))?;
     let parse = |line: &str| {
-        let (position, rest) = line.strip_suffix('\n')?.split_once(' ')?;
+        let (position, rest) = line.split_once(' ')?;
         let (time, text) = rest.split_once(' ')?;
         Some(LogLine { position: position.parse().ok()?, time_micros: time.parse().ok()?, text: text.to_owned() })
     };
-    Ok(Buffer::end_of(String::from_utf8_lossy(&bytes).split_inclusive('\n').filter_map(parse)))
+    Ok(Buffer::end_of(text.split_terminator('\n').filter_map(parse)))
 }
 
 /// The lines must fit one [`Buffer`].
-fn append(path: &Path, lines: Vec<LogLine>) -> Result<()> {
-    let (length, text) = (path.metadata().map_or(0, |metadata| metadata.len()), encode(&lines));
+fn append(boot: &Boot, name: &str, lines: Vec<LogLine>) -> Result<()> {
+    let path = &file(boot, name);
+    let (length, text) = (path.metadata().map_or(0, |metadata| metadata.len()), boot.tags.batch(path, &encode(&lines)));
     if length + text.len() as u64 > FILE_BYTES as u64 {
-        return files::write(path, encode(&Buffer::end_of(load(path)?.into_iter().chain(lines))), files::SECRET);
+        let kept = Buffer::end_of(load(boot, name)?.into_iter().chain(lines));
+        return boot.tags.write(path, encode(&kept).as_bytes());
     }
     let write = || {
         let mut file = OpenOptions::new().create(true).append(true).mode(files::SECRET).open(path)?;
@@ -198,20 +212,20 @@ mod tests {
 
     #[test]
     fn a_file_stays_bounded_and_only_two_boots_are_kept() {
-        let all = tempfile::tempdir().unwrap();
+        let (all, tags) = (tempfile::tempdir().unwrap(), Tags::new(&crate::model::Secret::random()));
+        let saved = |name: &str| Boot { folder: all.path().join(name), tags: tags.clone() };
         for (boot, turned) in [("one", false), ("two", true), ("two", false), ("three", true)] {
             assert_eq!(turn_over(&all.path().join(boot)).unwrap(), turned);
             let line = |position| LogLine { position, time_micros: 7, text: format!("{boot} {position:4000}") };
             for round in 0..4 {
-                append(&file(&all.path().join(boot), "noisy"), (1..=50).map(|n| line(round * 50 + n)).collect())
-                    .unwrap();
+                append(&saved(boot), "noisy", (1..=50).map(|n| line(round * 50 + n)).collect()).unwrap();
             }
         }
         assert_eq!(children(all.path()), [PREVIOUS, "three"].map(|name| all.path().join(name)));
-        let kept = file(&all.path().join(PREVIOUS), "noisy");
+        let kept = file(&saved(PREVIOUS), "noisy");
         assert!(kept.metadata().unwrap().len() <= FILE_BYTES as u64);
-        OpenOptions::new().append(true).open(&kept).unwrap().write_all(b"201 7 torn").unwrap();
-        let last = load(&kept).unwrap().pop().unwrap();
+        OpenOptions::new().append(true).open(&kept).unwrap().write_all(b"201 7 a replayed block\n").unwrap();
+        let last = load(&saved(PREVIOUS), "noisy").unwrap().pop().unwrap();
         assert!(last.position == 200 && last.text.starts_with("two "));
     }
 }

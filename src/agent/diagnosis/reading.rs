@@ -1,7 +1,6 @@
 //! Reads logs for a caller, one at a time and only as fast as it takes them. Nothing is queued for a follower.
 
 use std::collections::BTreeMap;
-use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::{Duration, SystemTime};
 
@@ -27,7 +26,7 @@ enum Origin {
     Held,
     Machine,
     KubeAudit,
-    Saved(PathBuf),
+    Saved(history::Boot),
 }
 
 pub struct Reader {

@@ -31,7 +31,7 @@ use super::spec::Versioned;
 use super::status::State;
 use super::stored::Stored;
 use super::ticket::Ticket;
-use super::{Agent, control_plane, disk, filled};
+use super::{Agent, control_plane, disk, filled, revocations};
 use crate::channel::{Credentials, api};
 use crate::host::net::firewall::Firewall;
 use crate::host::net::mesh::{self, Mesh};
@@ -113,7 +113,7 @@ impl Member {
 }
 
 pub async fn run(agent: &Arc<Agent>, ticket: &Ticket, measured: &Measured, stored: Stored) -> Result<Infallible> {
-    agent.audit.move_to(&stored.folder).await;
+    agent.audit.move_to(&stored).await;
     restored::resume_reboot(agent)?;
     let control_planes = stored.control_planes()?.unwrap_or_else(|| ticket.peers.clone());
     if let Some((issuer, policy)) = ticket.issuer.as_ref().zip(stored.policy()?) {
@@ -143,6 +143,8 @@ pub async fn run(agent: &Arc<Agent>, ticket: &Ticket, measured: &Measured, store
             terms: watch::Sender::default(),
         })
     });
+    let believed = revocations::operators(agent, &member.stored)?;
+    member.operators.list.send_modify(|list| list.retain(|operator| believed.contains(&operator.id)));
     tokio::spawn(operators::enforce(agent.clone(), member.clone()));
     let hints = member.other_control_planes();
     agent.status.step("writing the disk's header", || disk::write_header(agent, ticket, hints.clone())).await;

@@ -7,7 +7,6 @@ use futures::stream::{BoxStream, StreamExt};
 use tonic::body::Body;
 use tonic::{Code, Request, Response, Status};
 
-use super::status_of;
 use crate::agent::Agent;
 use crate::agent::audit::{self, Audit, Part, STRANGERS};
 use crate::channel::api::{self, audit_server};
@@ -152,9 +151,9 @@ impl audit_server::Audit for Service {
         request: Request<api::ExportAuditRequest>,
     ) -> Result<Response<Self::ExportAuditStream>, Status> {
         let since = request.get_ref().since;
-        let lines = self.0.export(since).await.map_err(status_of)?.map(|line| match line {
+        let lines = self.0.export(since).map(|line| match line {
             Ok(json) => Ok(api::AuditLine { json }),
-            Err(error) => Err(Status::internal(format!("cannot read the audit log: {error}"))),
+            Err(error) => Err(Status::internal(format!("cannot read the audit log: {error:#}"))),
         });
         Ok(Response::new(lines.boxed()))
     }

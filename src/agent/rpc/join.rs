@@ -5,7 +5,7 @@ use tokio::time::timeout;
 use tonic::Status;
 
 use super::{audit, status_of};
-use crate::agent::control_plane::{ControlPlane, rollout};
+use crate::agent::control_plane::{ControlPlane, rollout, tenancy};
 use crate::channel::api::{self, field};
 use crate::evidence::{Admission, Pristine};
 use crate::kube::{joining_node, kubelet};
@@ -43,6 +43,11 @@ pub async fn admit(
         if !matches!(timeout(store.timing.silence, creating).await, Ok(Ok(()))) {
             return Err(Status::unavailable("Kubernetes is not ready on this control plane"));
         }
+    }
+    if record.is_control_plane() {
+        // Before its kubelet exists, since a tenant's pod may be waiting under its name.
+        let enforced = tenancy::enforce(plane).await;
+        enforced.map_err(|error| Status::unavailable(format!("cannot keep tenants off the node: {error:#}")))?;
     }
     tracing::info!("admitted {} ({}) as a {}", record.name, record.id, application.node.role);
     audit::about(format!("{} {} ({})", application.node.role, record.name, record.id));

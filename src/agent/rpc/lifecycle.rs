@@ -13,17 +13,18 @@ use crate::channel::{Caller, Principal, Who};
 use crate::model::{BootId, Invalid, JoinConfig, NodeId, Secret, ports};
 
 pub fn recover(agent: &Agent, key: api::DiskKey) -> Result<(), Status> {
+    let floor = key.revocations;
     let key = Secret::try_from(key)?;
     match (agent.header.get(), agent.status.state()) {
-        (Some(header), _) => unlock(agent, header, &key),
+        (Some(header), _) => unlock(agent, header, &key, floor),
         _ if agent.returning.is_some() => Ok(()),
         (None, State::Starting) => Err(Status::unavailable(agent.status.explain("the node is still starting"))),
         (None, _) => Err(Status::failed_precondition(agent.status.explain("this node has no disk that a key opens"))),
     }
 }
 
-pub fn unlock(agent: &Agent, header: &crate::agent::header::Header, key: &Secret) -> Result<(), Status> {
-    unlocking::accept(agent, header, key, None).map_err(status_of)?;
+pub fn unlock(agent: &Agent, header: &crate::agent::header::Header, key: &Secret, floor: u64) -> Result<(), Status> {
+    unlocking::accept(agent, header, key, floor, None).map_err(status_of)?;
     tracing::info!("the owner gave the disk key");
     Ok(())
 }

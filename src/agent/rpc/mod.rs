@@ -29,9 +29,9 @@ use tonic::{Request, Status};
 use tower::ServiceExt;
 use tower::util::BoxCloneService;
 
-use super::Agent;
-use crate::channel::Caller;
+use super::{Agent, revocations};
 use crate::channel::api::{self, keys_server::KeysServer, node_server::NodeServer, registry_server::RegistryServer};
+use crate::channel::{Caller, Principal, Who};
 use crate::model::Invalid;
 use quota::Quota;
 
@@ -93,16 +93,29 @@ pub fn routes(agent: &Arc<Agent>) -> Result<Service> {
                     routes.oneshot(request).await.map(framed::fill)
                 }
             };
-            let served: Result<http::Response<Body>, Infallible> = match call {
+            let mut served: Result<http::Response<Body>, Infallible> = match call {
                 Some(call) => call.record(serving).await,
                 None => serving.await,
             };
+            if let (Ok(response), Some(Caller { who: Who::Certified { principal, .. }, .. })) = (&mut served, &caller) {
+                tell_revocations(&agent, *principal, response).await;
+            }
             match permit {
                 Some(permit) => served.map(|response| response.map(|body| permit.cover(body))),
                 None => served,
             }
         }
     })))
+}
+
+/// A person's call may have revoked something. The reply waits until a power cut could not undo that.
+async fn tell_revocations(agent: &Agent, caller: Principal, response: &mut http::Response<Body>) {
+    if matches!(caller, Principal::Node { .. }) || agent.control_plane.get().is_none() {
+        return;
+    }
+    if let (Ok(counter), Principal::Owner) = (revocations::settle(agent).await, caller) {
+        response.headers_mut().insert(api::REVOCATIONS, counter.into());
+    }
 }
 
 fn open<T>(request: Request<T>) -> Result<(Caller, T), Status> {

@@ -49,7 +49,8 @@ impl node_server::Node for NodeService {
                 let message = "the state disk is of another generation of this cluster; `cairn node reset` wipes it";
                 return Err(Status::failed_precondition(message));
             }
-            lifecycle::unlock(agent, header, &asked.secrets.disk_key(identity.node))?;
+            // The owner sends this only while its cluster has no member, and so nothing to revoke.
+            lifecycle::unlock(agent, header, &asked.secrets.disk_key(identity.node), 0)?;
         }
         let progress = self.follow();
         let claim = match self.check_state(&caller, asked.secrets.cluster_id())? {

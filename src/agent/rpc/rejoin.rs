@@ -5,8 +5,9 @@ use std::sync::Arc;
 use tonic::Status;
 
 use super::{audit, status_of};
-use crate::agent::Agent;
 use crate::agent::control_plane::ControlPlane;
+use crate::agent::ticket::Issuer;
+use crate::agent::{Agent, revocations};
 use crate::channel::api::{self, field};
 use crate::evidence::{Pristine, Verdict};
 use crate::kube::kubelet;
@@ -21,7 +22,7 @@ pub async fn release_key(
     let id = field("node_id", &request.node_id)?;
     let issuer = agent.claimed().and_then(|claim| claim.ticket.issuer.clone());
     let issuer = issuer.ok_or_else(|| Status::failed_precondition("this node is not a control plane"))?;
-    let record = record_of(agent, id).await?;
+    let record = record_of(agent, &issuer, id).await?;
     attestation::check_fixed(&record, candidate.verdict())?;
     // A pardoned node needs its key to give the evidence that decides.
     if record.failure().is_some_and(|failure| !failure.pardoned) {
@@ -29,7 +30,8 @@ pub async fn release_key(
     }
     tracing::info!("gave {} ({id}) its disk key", record.name);
     audit::about(format!("the disk key of {} ({id})", record.name));
-    Ok((&issuer.secrets.disk_key(id)).into())
+    let revocations = revocations::settle(agent).await.map_err(status_of)?;
+    Ok(api::DiskKey { revocations, ..(&issuer.secrets.disk_key(id)).into() })
 }
 
 pub async fn renew(
@@ -44,7 +46,7 @@ pub async fn renew(
 }
 
 /// The registry decides. Only while it cannot, and only for the control planes that it waits for, does the saved list.
-async fn record_of(agent: &Agent, id: NodeId) -> Result<Arc<Record>, Status> {
+async fn record_of(agent: &Agent, issuer: &Issuer, id: NodeId) -> Result<Arc<Record>, Status> {
     let unavailable = match agent.control_plane.get() {
         Some(plane) => match plane.store.live(id).await {
             Ok(record) => return record.ok_or_else(|| membership::not_live(id, &plane.store.view())),
@@ -52,8 +54,10 @@ async fn record_of(agent: &Agent, id: NodeId) -> Result<Arc<Record>, Status> {
         },
         None => Status::unavailable("this control plane is still starting"),
     };
-    let saved = agent.member.get().and_then(|member| {
-        member.control_planes.borrow().iter().find(|record| record.id == id && record.is_live()).cloned()
-    });
+    let Some(member) = agent.member.get() else { return Err(unavailable) };
+    if !revocations::may_unlock(agent, &member.stored, issuer, id).map_err(status_of)? {
+        return Err(unavailable);
+    }
+    let saved = member.control_planes.borrow().iter().find(|record| record.id == id && record.is_live()).cloned();
     saved.map(Arc::new).ok_or(unavailable)
 }

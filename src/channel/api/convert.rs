@@ -70,6 +70,7 @@ impl From<&ClusterSpec> for api::ClusterSpec {
             pod_range: spec.ranges.pods.to_string(),
             service_range: spec.ranges.services.to_string(),
             conformance: spec.conformance,
+            control_plane_namespaces: spec.control_plane_namespaces.iter().map(ToString::to_string).collect(),
             unlock: spec.unlock.as_str().into(),
             kubernetes_version: spec.kubernetes.version.clone(),
             components: components.map(|(name, digest)| (name.clone(), digest.to_string())).collect(),
@@ -92,6 +93,7 @@ impl TryFrom<api::ClusterSpec> for ClusterSpec {
             endpoint: field("endpoint", &spec.endpoint)?,
             api_server_sans: fields("api_server_sans", &spec.api_server_sans)?,
             conformance: spec.conformance,
+            control_plane_namespaces: fields("control_plane_namespaces", &spec.control_plane_namespaces)?,
             unlock: field("unlock", &spec.unlock)?,
             ranges: Ranges {
                 mesh: field("mesh_range", &spec.mesh_range)?,
@@ -240,7 +242,7 @@ impl From<&Attempt> for api::JoinAttempt {
 
 impl From<&Secret> for api::DiskKey {
     fn from(key: &Secret) -> Self {
-        Self { secret: key.expose().to_vec() }
+        Self { secret: key.expose().to_vec(), revocations: 0 }
     }
 }
 

@@ -95,5 +95,8 @@ macro_rules! opaque_debug {
 }
 #[cfg(feature = "agent")]
 pub(crate) use opaque_debug;
+/// The header in which a control plane tells the owner its revocation counter.
+pub const REVOCATIONS: &str = "cairn-revocations";
+
 opaque_debug!(ClusterSecrets, KubernetesPki, Authority, InitResult, IssuedKubeconfig, DiskKey, GetDataKeyResponse);
 opaque_debug!(SettingsFiles);

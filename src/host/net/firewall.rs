@@ -72,6 +72,7 @@ impl Firewall {
         lines.extend(mapped.map(|ports| rule("translated", "ct original proto-dst", ports, "accept")));
         lines.extend(host_network_ports.iter().map(|ports| rule("declared", "th dport", ports, "accept")));
         lines.extend(Traffic::RESERVED.iter().map(|(ports, _)| rule("reserved", "th dport", ports, "drop")));
+        lines.extend(Traffic::RESERVED.iter().map(|(ports, _)| rule("own", "th dport", ports, "dnat ip to ip daddr")));
         lines.join("\n") + "\n"
     }
 }

@@ -4,6 +4,7 @@
 //! so nothing leaks even without a resource manager.
 
 mod azure;
+mod counter;
 mod keys;
 mod nitro;
 mod nv;

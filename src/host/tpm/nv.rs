@@ -6,14 +6,15 @@ use tss_esapi::attributes::NvIndexAttributesBuilder;
 use tss_esapi::handles::NvIndexHandle;
 use tss_esapi::interface_types::algorithm::HashingAlgorithm;
 use tss_esapi::interface_types::resource_handles::{NvAuth, Provision};
-use tss_esapi::structures::NvPublic;
+use tss_esapi::structures::{Auth, NvPublic};
 
 use super::{keys, with_password};
+use crate::model::Secret;
 
 /// Every TPM reads and writes this much at once.
 const CHUNK: u16 = 512;
 
-/// Whose empty password opens an index.
+/// Whose password opens an index.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Access {
     Owner,
@@ -37,12 +38,31 @@ pub fn read(context: &mut Context, number: u32, access: Access) -> Result<Option
     whole().with_context(|| format!("cannot read the TPM's index {number:#010x}"))
 }
 
+fn auth_of(password: &Secret) -> Result<Auth> {
+    Ok(password.expose().as_slice().try_into()?)
+}
+
 impl Index {
     pub fn find(context: &mut Context, number: u32, access: Access) -> Result<Option<Self>> {
         Ok(keys::find(context, number)?.map(|handle| Self { handle: handle.into(), access }))
     }
 
     pub fn define(context: &mut Context, number: u32, size: u16, access: Access) -> Result<Self> {
+        Self::define_as(context, number, size, access, None)
+    }
+
+    /// Only who knows `password` reads or writes it.
+    pub fn define_with_password(context: &mut Context, number: u32, size: u16, password: &Secret) -> Result<Self> {
+        let index = Self::define_as(context, number, size, Access::Index, Some(auth_of(password)?))?;
+        index.use_password(context, password)?;
+        Ok(index)
+    }
+
+    pub fn use_password(self, context: &mut Context, password: &Secret) -> Result<()> {
+        Ok(context.tr_set_auth(self.handle.into(), auth_of(password)?)?)
+    }
+
+    fn define_as(context: &mut Context, number: u32, size: u16, access: Access, auth: Option<Auth>) -> Result<Self> {
         let by_owner = access == Access::Owner;
         let attributes = NvIndexAttributesBuilder::new()
             .with_owner_read(by_owner)
@@ -57,7 +77,7 @@ impl Index {
             .with_index_attributes(attributes)
             .with_data_area_size(size.into())
             .build()?;
-        let handle = with_password(context, |context| context.nv_define_space(Provision::Owner, None, public));
+        let handle = with_password(context, |context| context.nv_define_space(Provision::Owner, auth, public));
         Ok(Self { handle: handle.with_context(|| format!("cannot define the TPM's index {number:#010x}"))?, access })
     }
 

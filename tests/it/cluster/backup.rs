@@ -42,15 +42,16 @@ fn a_lost_cluster_is_restored_and_its_workers_return_once_approved() {
     a_silent_etcd_is_read_from_its_file(&lab, &old);
     [&old, &dropped].into_iter().for_each(Node::power_off);
     [&locked, &removed].into_iter().for_each(|node| lab.power_cycle(node));
+    lose_the_first_attempt(&lab, &restore, &new);
     interrupt(&lab, &restore, &new, &id);
     let restored = lab.cairn(&restore).json();
-    assert_eq!((&restored["generation"], restored["workers"].as_array().unwrap().len()), (&json!(1), 3));
+    assert_eq!((&restored["generation"], restored["workers"].as_array().unwrap().len()), (&json!(2), 3));
     assert_eq!(restored["cluster_id"], lab.owner().cluster().to_string());
 
     assert_eq!(lab.kubectl("get secret kept -o jsonpath={.data.word}", "").text(), "Z3Jhbml0ZQ==");
     assert_eq!(lab.kubectl("get configmap large -o jsonpath={.data.text}", "").text().matches(MARKER).count(), 40_000);
     lab.kubectl("get configmap later", "").assert_failed(1, "NotFound");
-    assert_eq!(lab.kubectl("get pods -o name", "").text(), "pod/on-running\n");
+    assert_eq!(lab.kubectl("get pods --namespace=kube-system -o name", "").text(), "pod/on-running\n");
     assert_eq!(lab.kubectl("get nodes -o name", "").text(), "node/dropped\nnode/first\nnode/locked\nnode/running\n");
     assert_eq!(lab.kubectl("get node first -o jsonpath={.metadata.labels.old}", "").text(), "");
     assert_eq!(new.etcdctl("get /left-over")["kvs"], Value::Null);
@@ -93,7 +94,7 @@ fn a_lost_cluster_is_restored_and_its_workers_return_once_approved() {
         node.await_console("cairn: member");
         let (now, then) = (&new.stored()[&node.id()], &before[&node.id()]);
         assert_eq!((now.phase, &now.name, now.addresses), (Phase::Member, &then.name, then.addresses));
-        assert_eq!(node.credentials().generation(), 1);
+        assert_eq!(node.credentials().generation(), 2);
     }
     await_peers(&new, &[&new, &running, &locked]);
 
@@ -104,7 +105,7 @@ fn a_lost_cluster_is_restored_and_its_workers_return_once_approved() {
 
     // Once more changes nothing.
     lab.kubectl("create configmap since", "").text();
-    assert_eq!(lab.cairn(&restore).json()["generation"], 1);
+    assert_eq!(lab.cairn(&restore).json()["generation"], 2);
     lab.kubectl("get configmap since", "").text();
 
     lab.power_on(&old);
@@ -118,11 +119,11 @@ fn back_up(lab: &Lab, old: &Node) -> (String, String) {
     fs::write(&text, MARKER.repeat(40_000)).unwrap();
     lab.kubectl(&format!("create configmap large --from-file {}", text.display()), "").text();
     lab.kubectl("create secret generic kept --from-literal=word=granite", "").text();
-    lab.kubectl("create serviceaccount default", "").text();
+    lab.kubectl("create serviceaccount default --namespace=kube-system", "").text();
     lab.kubectl("label node first old=yes", "").text();
     for node in ["first", "running", "removed"] {
         let overrides = json!({ "spec": { "nodeName": node } });
-        lab.kubectl(&format!("run on-{node} --image=none --overrides={overrides}"), "").text();
+        lab.kubectl(&format!("run on-{node} --namespace=kube-system --image=none --overrides={overrides}"), "").text();
     }
     for name in ["operator", "former-operator"] {
         lab.cairn(&format!("vpn --name {name}")).json();
@@ -188,6 +189,20 @@ pub fn content_of(lab: &Lab, file: &Path) -> (Vec<api::NodeRecord>, BTreeMap<Vec
     }
 }
 
+/// The host keeps that attempt's disk, and attaches a blank one. The next attempt must have another generation.
+fn lose_the_first_attempt(lab: &Lab, restore: &str, new: &Node) {
+    new.inject("start_kubelet", Fault::Hang);
+    let client = lab.start(restore);
+    new.await_call("start_kubelet");
+    drop(client);
+    assert_eq!(new.credentials().generation(), 1);
+    new.power_off();
+    let size = new.disk().metadata().unwrap().len();
+    fs::File::create(new.disk()).unwrap().set_len(size).unwrap();
+    lab.power_on(new);
+    new.await_console("pristine");
+}
+
 /// The client is killed, some data arrives without its end, and the power goes.
 fn interrupt(lab: &Lab, restore: &str, new: &Node, id: &str) {
     new.inject("start_kubelet", Fault::Hang);
@@ -227,5 +242,5 @@ fn nobody_follows(lab: &Lab, old: &Node, workers: &[&Node]) {
     let contacts = fs::read_to_string(lab.path("nodes.toml")).unwrap();
     let planted = format!("[[nodes]]\nname = 'old'\nid = '{}'\nrole = 'control-plane'", old.id());
     fs::write(lab.path("nodes.toml"), format!("{contacts}\n{planted}\nendpoint = '{}'\n", old.address)).unwrap();
-    lab.cairn(&format!("node load {} old", lab.path("text").display())).assert_failed(3, "generation 0, not 1");
+    lab.cairn(&format!("node load {} old", lab.path("text").display())).assert_failed(3, "generation 0, not 2");
 }

@@ -113,6 +113,25 @@ fn no_open_port_leads_to_a_nodes_own_services() {
     assert_closed(outside, "192.0.2.10:10250");
 }
 
+/// As a Service with `externalIPs` would. The target is masqueraded, so it would see another caller.
+#[test]
+fn no_service_takes_a_nodes_own_ports() {
+    let Cluster { a, b, outside, .. } = &Cluster::new();
+    for host in [&a.host, &b.host, &a.pod] {
+        serve(host, &[9000, 8000]);
+    }
+    a.add_service("tcp dport { 8000, 9000 }", "10.32.0.2");
+    // The pod sees its node's first pod address.
+    let thief = assert_open(&a.host, "192.0.2.11:8000");
+    assert_eq!(thief, "10.32.0.1");
+    assert_eq!(assert_open(&a.host, "10.96.0.9:9000"), thief);
+
+    assert_eq!(assert_open(outside, "192.0.2.10:9000"), "192.0.2.1");
+    assert_eq!(assert_open(&a.host, "192.0.2.11:9000"), "192.0.2.10");
+    assert_eq!(assert_open(&a.host, "10.64.0.2:9000"), "10.64.0.1");
+    assert_eq!(assert_open(&b.host, "10.64.0.1:9000"), "10.64.0.2");
+}
+
 /// As an API server calls a webhook or an aggregated API.
 #[test]
 fn a_node_calls_a_service_on_another_node_from_its_mesh_address() {

@@ -1,5 +1,7 @@
 //! One API server serves all checks, with the flags that a control plane gives it. No kubelet or controller runs.
 
+mod tenancy;
+
 use std::net::Ipv4Addr;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
@@ -35,6 +37,8 @@ fn add_ons_joining_nodes_and_removal() {
     with_api_server(|client, spec, pki| async move {
         let client = &client;
         add_ons_are_accepted_and_repeatable(client, &spec).await;
+        tenancy::only_listed_namespaces_run_pods_on_a_control_plane(client).await;
+        tenancy::a_service_claims_no_outside_address(client, &spec).await;
         a_failing_fence_stops_every_write(client).await;
         a_conflict_is_retried(client).await;
         a_joining_node_ends_with_its_node_or_its_deadline(client).await;
@@ -54,6 +58,7 @@ pub fn with_api_server<F: Future<Output = ()> + Send>(test: impl FnOnce(Client, 
         endpoint: address.to_string().parse().unwrap(),
         api_server_sans: Vec::new(),
         conformance: false,
+        control_plane_namespaces: Vec::new(),
         unlock: Default::default(),
         ranges: Ranges::default(),
         kubernetes: Components { version: cairn::image::kubernetes::VERSION.into(), components: Default::default() },
@@ -63,7 +68,8 @@ pub fn with_api_server<F: Future<Output = ()> + Send>(test: impl FnOnce(Client, 
     };
     let paths = Paths::under(root);
     api_server::write_files(&paths, &spec).unwrap();
-    let flags: Vec<_> = api_server::flags(&paths).iter().map(|(name, value)| format!("--{name}={value}")).collect();
+    let flags: Vec<_> =
+        api_server::flags(&paths, &spec).iter().map(|(name, value)| format!("--{name}={value}")).collect();
     let listener = host.block_on(async { kms::listen(&paths).unwrap() });
     host.spawn(kms::serve(listener, ClusterSecrets::random(), || async { 0 }.boxed()));
     let _etcd = servers::etcd(&host, root, &pki, "etcd", address, &[]);

@@ -28,7 +28,7 @@ pub fn a_worker_returns_as_itself_with_no_new_join(Cluster { lab, first, .. }: &
 
     let later = cairn::registry::now() + 1_000_000;
     node.power_off();
-    fs::write(node.path("var/lib/cairn/clock"), later.to_string()).unwrap();
+    node.tags().write(&node.path("var/lib/cairn/clock"), later.to_string().as_bytes()).unwrap();
     let kubelet_config = node.kubernetes().kubelet_config();
     fs::write(&kubelet_config, "left by a workload").unwrap();
     lab.move_to(&mut node, lab.new_address());
@@ -42,9 +42,9 @@ pub fn a_worker_returns_as_itself_with_no_new_join(Cluster { lab, first, .. }: &
     await_peers(first, &[&node]);
 
     node.power_off();
-    fs::write(node.path("var/lib/cairn/version"), "2").unwrap();
+    fs::write(node.path("var/lib/cairn/version"), "3").unwrap();
     lab.power_on(&node);
-    node.await_console("the node's state has version 2, and this release reads version 1");
+    node.await_console("the node's state has version 3, and this release reads up to version 2");
     assert!(!node.calls().contains(&"start_runtime".into()));
     lab.cairn("node remove returner --skip-drain").json();
 }

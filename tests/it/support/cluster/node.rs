@@ -222,6 +222,11 @@ impl Node {
         serde_json::from_value(keys.unwrap()).unwrap()
     }
 
+    /// What the node's files on the state disk are tagged with.
+    pub fn tags(&self) -> cairn::host::tags::Tags {
+        cairn::host::tags::Tags::new(&self.keys()["volume"].parse().unwrap())
+    }
+
     fn key(&self) -> SigningKey {
         serde_json::from_value(self.keys()["identity"].as_str().into()).unwrap()
     }

@@ -1,0 +1,53 @@
+//! The revocation counter of a control plane that its TPM unlocks. The disk cannot keep it, since a host can put that back.
+
+use anyhow::{Context as _, Result};
+use tss_esapi::Context;
+
+use super::Tpm;
+use super::nv::{Access, Index};
+use crate::model::Secret;
+
+/// In the owner's range.
+const INDEX: u32 = 0x0180_ca12;
+const BYTES: u16 = 8;
+
+impl Tpm {
+    /// `None` unless an agent that had this disk key wrote it.
+    pub fn counter(&self, disk_key: &Secret) -> Result<Option<u64>> {
+        self.sequence(|context| Ok(read(context, &password(disk_key))?.map(|(_, counter)| counter)))
+            .context("cannot read the revocation counter in the TPM")
+    }
+
+    /// It never lowers the counter. Returns what the TPM now has.
+    pub fn raise_counter(&self, disk_key: &Secret, counter: u64) -> Result<u64> {
+        let password = password(disk_key);
+        self.sequence(|context| {
+            let index = match read(context, &password)? {
+                Some((_, held)) if held >= counter => return Ok(held),
+                Some((index, _)) => index,
+                None => {
+                    // Such as that of a node that this machine once was.
+                    if let Some(foreign) = Index::find(context, INDEX, Access::Index)? {
+                        foreign.undefine(context)?;
+                    }
+                    Index::define_with_password(context, INDEX, BYTES, &password)?
+                }
+            };
+            index.write(context, &counter.to_be_bytes())?;
+            Ok(counter)
+        })
+        .context("cannot keep the revocation counter in the TPM")
+    }
+}
+
+/// Whoever boots another system on this TPM can delete the index, but cannot make one that has this password.
+fn password(disk_key: &Secret) -> Secret {
+    disk_key.subkey("counter password")
+}
+
+fn read(context: &mut Context, password: &Secret) -> Result<Option<(Index, u64)>> {
+    let Some(index) = Index::find(context, INDEX, Access::Index)? else { return Ok(None) };
+    index.use_password(context, password)?;
+    let bytes = index.read(context, BYTES).ok().and_then(|bytes| bytes.try_into().ok());
+    Ok(bytes.map(|bytes| (index, u64::from_be_bytes(bytes))))
+}
