@@ -81,11 +81,11 @@ fn compile_protos() -> Result<(), Box<dyn Error>> {
         .skip_debug(SECRET_MESSAGES)
         .skip_debug([".cairn.v1.SettingsFiles"])
         .compile_fds(descriptors)?;
-    // Apart, since port 9000 does not serve it.
+    // Apart, since port 9000 does not serve them.
     tonic_prost_build::configure()
         .build_transport(false)
         .bytes(".v2.DecryptResponse.plaintext")
         .skip_debug([".v2.EncryptRequest", ".v2.DecryptResponse"])
-        .compile_fds(protox::compile(["kubernetes/kms.proto"], ["proto"])?)?;
+        .compile_fds(protox::compile(["kubernetes/kms.proto", "kubernetes/cri.proto"], ["proto"])?)?;
     Ok(())
 }

@@ -5,7 +5,8 @@ use std::fs::{self, File};
 use std::net::Ipv4Addr;
 use std::path::{Path, PathBuf};
 use std::pin::Pin;
-use std::time::SystemTime;
+use std::sync::Once;
+use std::time::{Duration, SystemTime};
 
 use anyhow::{Context, Result};
 use tokio::io::{AsyncRead, empty};
@@ -14,21 +15,27 @@ use tokio::net::{TcpStream, UnixStream};
 use super::diagnosis::{LogSource, children, kernel, pod_logs};
 use super::supervisor::{Conditions, Supervisor};
 use super::systemd::units;
-use super::{Logs, blocking};
+use super::{Logs, blocking, status};
 use crate::channel::api::{LogLine, ServiceReport};
 use crate::host::cgroup::Cgroup;
 use crate::host::clock::{self, Sample};
 use crate::host::state_disk::Volume;
+use crate::host::state_disk::room::{self, Pods};
 use crate::host::tpm::Measured;
 use crate::host::volume_file::{self, Space};
 use crate::host::{cpu, files, state_disk};
 use crate::image::slots::BootDisk;
+use crate::kube::containerd::stopping;
 use crate::kube::kubeadm::{Setup, Stage};
 use crate::kube::launch::Launch;
-use crate::kube::{Paths, containerd, emulation, kubelet};
+use crate::kube::{Paths, client, containerd, emulation, kubelet};
 use crate::model::{NodeName, Secret};
 
 const CONTAINERD_STARTED: &str = "/run/cairn/containerd.started";
+/// Importing them again would need room, which a restarted agent may not have.
+const OWN_IMAGES_IMPORTED: &str = "/run/cairn/images.imported";
+const DISK_WAS_FULL: &str = "/run/cairn/disk.full";
+const RESERVE_INTERVAL: Duration = Duration::from_secs(60);
 const CONTAINERD_STORE: &str = "/var/lib/containerd";
 /// containerd records an image before its files are durable. After a power cut it would keep them, empty, for ever.
 const IMAGES_SYNCED: &str = "/var/lib/containerd/cairn-images-synced";
@@ -92,6 +99,7 @@ pub struct Linux {
     supervisor: Supervisor,
     environment: &'static [(&'static str, &'static str)],
     earlier_agents: u32,
+    keeps_reserve: Once,
 }
 
 impl Linux {
@@ -109,12 +117,22 @@ impl Linux {
         Self {
             init,
             earlier_agents: count_start(),
+            keeps_reserve: Once::new(),
             environment: conditions.environment,
             supervisor: Supervisor::new(logs, conditions),
         }
     }
 
-    /// Stops the kubelet and containerd. PID 1 stops the containers.
+    /// Stops the kubelet, and then the pods. Says whether there were any.
+    pub async fn stop_pods(&self) -> bool {
+        match self.init {
+            Init::Own => self.supervisor.stop_one("kubelet").await,
+            Init::Systemd => units::stop("kubelet").await.unwrap_or_else(|error| tracing::warn!("{error:#}")),
+        }
+        stop_pods_without_kubelet().await
+    }
+
+    /// Stops containerd. PID 1 stops the containers that are left.
     pub async fn stop(&self) {
         self.supervisor.stop().await;
     }
@@ -147,7 +165,15 @@ impl Machine for Linux {
     async fn mount_state(&self, measured: &Measured, key: &Secret, volume: Volume) -> Result<()> {
         let (measured, key) = (measured.clone(), key.clone());
         let mount = if self.init == Init::Own { state_disk::mount } else { state_disk::mount_within_var };
-        blocking(move || mount(&measured, &state_disk::find()?, &key, volume)).await
+        blocking(move || mount(&measured, &state_disk::find()?, &key, volume)).await?;
+        let place = Path::new(if self.init == Init::Own { state_disk::MOUNT_POINT } else { state_disk::ASIDE });
+        let pods = if Path::new(CONTAINERD_STARTED).try_exists()? { Pods::MayRun } else { Pods::NotStarted };
+        if blocking(move || room::make_room(place, pods)).await? {
+            status::warn("the state disk was full; `cairn logs` shows what was deleted");
+            files::write(Path::new(DISK_WAS_FULL), "", files::PUBLIC)?;
+        }
+        self.keeps_reserve.call_once(|| drop(tokio::spawn(keep_reserve(place))));
+        Ok(())
     }
 
     async fn state_space(&self) -> Result<Space> {
@@ -214,15 +240,21 @@ impl Machine for Linux {
         }
         files::write(Path::new(CONTAINERD_STARTED), "", files::PUBLIC)?;
         self.start("containerd", Vec::new(), || self.is_up("containerd")).await?;
-        for arguments in containerd::load_arguments()? {
-            self.supervisor.run("ctr", &arguments, empty()).await?;
+        if !Path::new(OWN_IMAGES_IMPORTED).try_exists()? {
+            for (archive, names) in containerd::own_archives()? {
+                self.supervisor.run("ctr", &containerd::import_arguments(&archive), empty()).await?;
+                for name in &names {
+                    self.supervisor.run("ctr", &containerd::pin_arguments(name), empty()).await?;
+                }
+            }
+            sync().await?;
+            files::write(Path::new(OWN_IMAGES_IMPORTED), "", files::PUBLIC)?;
         }
-        sync().await?;
         if is_usable { Ok(()) } else { files::write(Path::new(IMAGES_SYNCED), "", files::PUBLIC) }
     }
 
     async fn kubeadm(&self, _: &Measured, setup: &Setup<'_>, stage: Stage) -> Result<()> {
-        self.supervisor.run("kubeadm", &setup.prepare(stage)?, empty()).await
+        self.supervisor.run("kubeadm", &setup.prepare(stage)?, empty()).await.map(drop)
     }
 
     async fn stop_api_server(&self, paths: &Paths) -> Result<()> {
@@ -235,6 +267,9 @@ impl Machine for Linux {
         let mut arguments = kubelet::arguments(setup.paths, setup.record, &setup.membership().taints, setup.emulated);
         if self.init == Init::Systemd {
             arguments.extend(SYSTEMD_KUBELET_FLAGS.map(Into::into));
+        }
+        if Path::new(DISK_WAS_FULL).try_exists()? {
+            arguments.retain(|argument| !emulation::CONTROL_PLANE_KUBELET_FLAGS.iter().any(|flag| argument == flag));
         }
         self.start("kubelet", arguments, || self.is_up("kubelet")).await
     }
@@ -285,6 +320,27 @@ impl Machine for Linux {
             "containerd" => UnixStream::connect(containerd::SOCKET).await.is_ok(),
             _ => TcpStream::connect((Ipv4Addr::LOCALHOST, kubelet::HEALTH_PORT)).await.is_ok(),
         }
+    }
+}
+
+/// Says whether there were any. A failure must not keep the machine on.
+pub async fn stop_pods_without_kubelet() -> bool {
+    let socket = Path::new(containerd::SOCKET);
+    if !socket.exists() {
+        return false;
+    }
+    let kubernetes = client::as_kubelet(&Paths::under(Path::new("/"))).await.ok();
+    let stopped = stopping::stop_pods(socket, kubernetes.as_ref(), stopping::LIMITS).await;
+    stopped.inspect_err(|error| tracing::warn!("cannot stop the pods in order: {error:#}")).is_ok_and(|pods| pods > 0)
+}
+
+/// Again and again, since the room for it may come only once the kubelet has evicted a pod.
+async fn keep_reserve(volume: &'static Path) {
+    loop {
+        if let Err(error) = blocking(move || room::keep_reserve(volume)).await {
+            tracing::warn!("cannot set room aside on the state disk: {error:#}");
+        }
+        tokio::time::sleep(RESERVE_INTERVAL).await;
     }
 }
 

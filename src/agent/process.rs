@@ -1,6 +1,7 @@
 //! `cairnd` as a process of a node: its command line, and how it ends.
 
 use std::future::pending;
+use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 use std::sync::Arc;
 use std::time::Duration;
@@ -10,7 +11,7 @@ use clap::Parser;
 use wireguard_control::Backend;
 
 use super::diagnosis::history;
-use super::machine::{Init, Linux};
+use super::machine::{self, Init, Linux};
 use super::systemd::{notify, units};
 use super::{Environment, Exit, Logs, Network, run, status};
 use crate::host::guest::RunningKernel;
@@ -34,9 +35,15 @@ enum Command {
     },
     /// Close this machine's firewall, for a system that brings up its network before it starts the agent
     Firewall,
+    /// Stop this machine's pods in order, for a system that shuts down without the agent's word
+    StopPods,
 }
 
 pub fn main() -> ExitCode {
+    let program = PathBuf::from(std::env::args_os().next().unwrap_or_default());
+    if let Some(requested) = power::request(Path::new("/"), &program) {
+        return requested.inspect_err(report).map_or(ExitCode::FAILURE, |()| ExitCode::SUCCESS);
+    }
     // Started by PID 1, it would be listed as "exe".
     let _ = nix::sys::prctl::set_name(c"cairnd");
     let command = Command::parse();
@@ -44,6 +51,10 @@ pub fn main() -> ExitCode {
         let outcome = match command {
             Command::Run { systemd } => runtime.block_on(run_in_image(if systemd { Init::Systemd } else { Init::Own })),
             Command::Firewall => runtime.block_on(Firewall::closed().apply()).map(|()| 0),
+            Command::StopPods => Logs::install(true).map(|_| {
+                runtime.block_on(machine::stop_pods_without_kubelet());
+                0
+            }),
         };
         // A blocking call to a device that hangs must not keep the machine on.
         runtime.shutdown_background();
@@ -71,6 +82,7 @@ async fn run_in_image(init: Init) -> Result<u8> {
     let outcome = tokio::select! {
         outcome = run(environment, machine.clone(), logs.clone()) => outcome,
         () = button_pressed(), if init == Init::Own => Ok(Exit::PowerOff),
+        exit = kernel_asks(), if init == Init::Own => Ok(exit),
         never = notify::feed_watchdog() => match never {},
     };
     match &outcome {
@@ -86,6 +98,14 @@ async fn run_in_image(init: Init) -> Result<u8> {
         other => other?,
     };
     status::console("shutting down");
+    // The agent's tasks go on meanwhile, so pods still have the mesh, the API balancer and the KMS provider.
+    let had_pods = tokio::select! {
+        had_pods = machine.stop_pods() => had_pods,
+        never = notify::feed_watchdog() => match never {},
+    };
+    if had_pods {
+        history::save_last(&logs, &*machine).await;
+    }
     match init {
         Init::Own => machine.stop().await,
         Init::Systemd => units::stop_machine(exit).await?,
@@ -115,6 +135,10 @@ async fn button_pressed() {
     }
 }
 
+async fn kernel_asks() -> Exit {
+    if power::requested(Path::new("/")).await == power::REBOOT { Exit::Reboot } else { Exit::PowerOff }
+}
+
 fn report(error: &anyhow::Error) {
     status::console(&format!("error: {error:#}"));
 }
@@ -130,7 +154,7 @@ mod tests {
     fn the_agent_has_one_switch_and_none_from_the_environment() {
         let program = Command::command();
         let names: Vec<_> = program.get_subcommands().map(clap::Command::get_name).collect();
-        assert_eq!(names, ["run", "firewall"]);
+        assert_eq!(names, ["run", "firewall", "stop-pods"]);
         let switches = program.get_subcommands().chain([&program]).flat_map(clap::Command::get_arguments);
         let switches: Vec<_> = switches.map(|switch| (switch.get_id().as_str(), switch.get_env())).collect();
         assert_eq!(switches, [("systemd", None)]);

@@ -13,6 +13,7 @@ use tokio::time::{Instant, sleep, timeout_at};
 use tokio_stream::wrappers::BroadcastStream;
 
 use super::systemd::notify;
+use crate::host::program::IT_SAID;
 use crate::model::text::printable;
 use crate::model::{NodeId, NodeName};
 
@@ -235,7 +236,11 @@ pub fn warn(message: &str) {
 
 /// One line on the console. The host reads it, so logs do not go there.
 pub fn console(message: &str) {
-    let line: String = printable(message).replace('\n', " ").chars().take(MAX_CONSOLE_CHARS).collect();
+    let message = match message.split_once(IT_SAID) {
+        Some((cause, _)) => format!("{cause}; `cairn logs` shows what it said"),
+        None => message.to_owned(),
+    };
+    let line: String = printable(&message).replace('\n', " ").chars().take(MAX_CONSOLE_CHARS).collect();
     // A node without a console carries on.
     let _ = writeln!(std::io::stdout(), "cairn: {line}");
 }

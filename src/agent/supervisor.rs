@@ -17,10 +17,11 @@ use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
 
 use super::Logs;
-use super::logs::last_words;
+use super::logs::{last_words, text_of};
 use crate::channel::api::ServiceReport;
 use crate::host::cgroup::Cgroup;
 use crate::host::child;
+use crate::host::program::IT_SAID;
 use crate::kube::launch::Launch;
 
 const FIRST_RESTART: Duration = Duration::from_secs(1);
@@ -58,6 +59,8 @@ struct Service {
     /// Marked as changed to have it started again.
     outdated: watch::Sender<()>,
     report: watch::Sender<ServiceReport>,
+    /// Cancelled to end it for good.
+    stopping: CancellationToken,
 }
 
 impl Supervisor {
@@ -85,7 +88,8 @@ impl Supervisor {
             match services.get(program) {
                 Some(service) => (service.ends.subscribe(), service.report.subscribe()),
                 None => {
-                    let service = services.entry(program).or_default();
+                    let service = Service { stopping: self.stopping.child_token(), ..Service::default() };
+                    let service = services.entry(program).or_insert(service);
                     let ends = service.ends.subscribe();
                     self.keep_alive(program, arguments, service.clone());
                     (ends, service.report.subscribe())
@@ -99,7 +103,7 @@ impl Supervisor {
         };
         tokio::select! {
             up = timeout(START_LIMIT, up) => up.with_context(|| format!("{program} does not answer")),
-            _ = ends.changed() => Err(anyhow!("{program} ended: {}", report.borrow().last_words)),
+            _ = ends.changed() => Err(anyhow!("{program} ended{IT_SAID} {}", report.borrow().last_words)),
         }
     }
 
@@ -125,7 +129,7 @@ impl Supervisor {
     }
 
     fn keep_alive(&self, program: &'static str, arguments: Vec<OsString>, service: Service) {
-        let (logs, conditions, stopping) = (self.logs.clone(), self.conditions.clone(), self.stopping.clone());
+        let (logs, conditions, stopping) = (self.logs.clone(), self.conditions.clone(), service.stopping.clone());
         self.tasks.spawn(async move {
             let mut pause = FIRST_RESTART;
             while !stopping.is_cancelled() {
@@ -154,16 +158,17 @@ impl Supervisor {
                 pause = (pause * 2).min(LAST_RESTART);
                 service.report.send_modify(|report| report.restarts = report.restarts.saturating_add(1));
             }
+            service.report.send_modify(|report| report.running = false);
         });
     }
 
-    /// Runs a tool. A failure carries the line in which it gave its reason.
+    /// Runs a tool, and returns its output. A failure carries the line in which it gave its reason.
     pub async fn run(
         &self,
         program: &'static str,
         arguments: &[impl AsRef<OsStr>],
         mut input: impl AsyncRead + Unpin,
-    ) -> Result<()> {
+    ) -> Result<String> {
         let (mut child, output) = self
             .conditions
             .spawn(program, arguments, Stdio::piped())
@@ -177,10 +182,21 @@ impl Supervisor {
         };
         let all = async { tokio::join!(child.wait(), feed, self.logs.collect(program, output)).0 };
         let status = timeout(TOOL_LIMIT, all).await.with_context(|| format!("{program} did not finish"))??;
+        let said = self.logs.lines(program, earlier);
         if !status.success() {
-            bail!("{program} failed ({status}): {}", last_words(&self.logs.lines(program, earlier)));
+            bail!("{program} failed ({status}){IT_SAID} {}", last_words(&said));
         }
-        Ok(())
+        Ok(text_of(&said))
+    }
+
+    /// Ends one service for good, and leaves the others running.
+    pub async fn stop_one(&self, program: &str) {
+        let service = self.services.lock().unwrap_or_else(PoisonError::into_inner).get(program).cloned();
+        if let Some(service) = service {
+            service.stopping.cancel();
+            // It fails only without a sender, and `service` has one.
+            let _ = service.report.subscribe().wait_for(|report| !report.running).await;
+        }
     }
 
     pub async fn stop(&self) {
@@ -232,7 +248,7 @@ mod tests {
     async fn a_service_that_ends_gives_its_reason_and_is_restarted() {
         let supervisor = Supervisor::new(Logs::default(), Conditions::default());
         let error = supervisor.start("echo", vec!["no config".into()], || async { false }).await.unwrap_err();
-        assert_eq!(error.to_string(), "echo ended: no config");
+        assert_eq!(error.to_string(), "echo ended; it said: no config");
         let twice = async {
             while supervisor.logs.read("echo").lines().count() < 2 {
                 sleep(Duration::from_millis(20)).await;
@@ -255,12 +271,25 @@ mod tests {
     }
 
     #[tokio::test]
+    async fn one_service_is_stopped_and_the_other_goes_on() {
+        let supervisor = Supervisor::new(Logs::default(), Conditions::default());
+        for program in ["sh", "bash"] {
+            let is_up = || async { !supervisor.logs.read(program).is_empty() };
+            supervisor.start(program, vec!["-c".into(), "echo up; exec sleep 600".into()], is_up).await.unwrap();
+        }
+        supervisor.stop_one("sh").await;
+        let running: Vec<_> = supervisor.services().into_iter().filter(|service| service.running).collect();
+        assert_eq!(running, [ServiceReport { name: "bash".into(), running: true, ..Default::default() }]);
+        supervisor.stop().await;
+    }
+
+    #[tokio::test]
     async fn a_failed_tool_gives_its_reason() {
         let script = ["-c", "cat >&2; echo 'run with --v=5'; exit 3"];
         let error = Supervisor::new(Logs::default(), Conditions::default())
             .run("sh", &script, b"no space\n".as_slice())
             .await
             .unwrap_err();
-        assert_eq!(error.to_string(), "sh failed (exit status: 3): no space");
+        assert_eq!(error.to_string(), "sh failed (exit status: 3); it said: no space");
     }
 }

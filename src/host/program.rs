@@ -5,6 +5,8 @@ use std::process::{Command, Stdio};
 
 use anyhow::{Context, Result, bail};
 
+/// Goes in an error before what another program wrote. The console, which the host reads, leaves that out.
+pub const IT_SAID: &str = "; it said:";
 /// Enough of a failed tool's output to hold its cause.
 const LINES_SHOWN: usize = 25;
 
@@ -20,7 +22,8 @@ pub fn output(command: &mut Command) -> Result<String> {
     if !output.status.success() {
         let said = String::from_utf8_lossy(if output.stderr.is_empty() { &output.stdout } else { &output.stderr });
         let skipped = said.lines().count().saturating_sub(LINES_SHOWN);
-        bail!("{name} failed ({}):\n{}", output.status, said.lines().skip(skipped).collect::<Vec<_>>().join("\n"));
+        let end = said.lines().skip(skipped).collect::<Vec<_>>().join("\n");
+        bail!("{name} failed ({}){IT_SAID}\n{end}", output.status);
     }
     Ok(String::from_utf8_lossy(&output.stdout).into_owned())
 }

@@ -16,7 +16,7 @@ use super::sbom::Sbom;
 use super::{checks, kubernetes, recipe};
 use crate::host::pins::{self, Fetcher, Pin};
 use crate::host::tools::Tools;
-use crate::host::{cache, files, program, readiness};
+use crate::host::{cache, files, power, program, readiness};
 use crate::model::{Components, Digest, Invalid};
 
 pub const DISK_FILE: &str = "cairn.raw";
@@ -82,6 +82,9 @@ pub fn build(options: &Options, progress: &dyn Fn(&str)) -> Result<Built> {
     tool_pins.iter().filter(|pin| pin.name == BOOT_PACKAGE).for_each(|pin| sbom.package("boot", pin));
     sbom.agent(Digest::of(&agent.bytes), &agent.inputs);
     overlay.put("usr/bin/cairnd", agent.bytes, recipe::EXECUTABLE);
+    for name in [power::POWER_OFF, power::REBOOT] {
+        overlay.symlink(&format!("usr/sbin/{name}"), "../bin/cairnd");
+    }
     overlay.put("usr/share/cairn/images.tar", container_images(&base.folder)?, files::PUBLIC);
     let programs = kubernetes::add(own_kubernetes, &mut overlay, fetcher)?;
     sbom.kubernetes(&programs.components, &programs.packages);

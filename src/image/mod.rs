@@ -11,6 +11,7 @@ pub mod include;
 pub mod kubernetes;
 pub mod measure;
 pub mod oci;
+pub mod oci_names;
 mod overlay;
 pub mod platform;
 mod recipe;

@@ -37,6 +37,10 @@ impl Overlay {
         self.entries.insert(path.into(), Entry::File { content: content.into(), mode });
     }
 
+    pub fn symlink(&mut self, path: &str, target: &str) {
+        self.entries.insert(path.into(), Entry::Symlink { target: target.into() });
+    }
+
     pub fn link(&mut self, path: &str, cached: PathBuf) {
         self.links.insert(path.into(), cached);
     }

@@ -54,6 +54,7 @@ pub const INCLUDE: Recipe = embed![
     "mkosi/include" / "mkosi.extra/usr/lib/systemd/system/cairn-containerd.service",
     "mkosi/include" / "mkosi.extra/usr/lib/systemd/system/cairn-firewall.service",
     "mkosi/include" / "mkosi.extra/usr/lib/systemd/system/cairn-kubelet.service",
+    "mkosi/include" / "mkosi.extra/usr/lib/systemd/system/cairn-pods.service",
     "mkosi/include" / "mkosi.extra/usr/lib/systemd/system/cairnd.service",
     "mkosi/include" / "mkosi.extra/usr/lib/systemd/system/cri-containerd-.scope.d/50-cairn.conf",
     "mkosi/include" / "mkosi.extra/usr/lib/systemd/system/etc-cni.mount",

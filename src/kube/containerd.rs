@@ -1,5 +1,7 @@
 //! containerd's settings.
 
+pub mod stopping;
+
 use std::path::Path;
 
 use anyhow::Result;
@@ -23,6 +25,11 @@ const SYSTEM_IMAGES: &str = "/usr/share/cairn/images.tar";
 /// What `cairn image build --oci` adds. A line has an archive's path, and the names of its images.
 const EXTRA_IMAGES: &str = "/usr/share/cairn/images.list";
 const MAX_LIST_BYTES: usize = 1 << 20;
+/// How each run of `ctr` on Kubernetes' images begins.
+pub const IMAGES: [&str; 3] = ["--namespace", "k8s.io", "images"];
+/// The kubelet collects no image with this label.
+const PINNED: &str = "io.cri-containerd.pinned=pinned";
+pub const PINNED_FILTER: &str = r#"labels."io.cri-containerd.pinned"==pinned"#;
 
 const SYSTEMD_RUNTIME: &str = r#"
 [plugins."io.containerd.grpc.v1.cri".containerd.runtimes.runc]
@@ -90,6 +97,8 @@ fn configuration(systemd: bool) -> String {
         [plugins."io.containerd.grpc.v1.cri"]
         sandbox_image = PAUSE_IMAGE
         disable_apparmor = true
+        // Otherwise a power cut after a pull leaves an image that is recorded as whole, with empty files.
+        image_pull_with_sync_fs = true
 
         [plugins."io.containerd.grpc.v1.cri".cni]
         bin_dir = "/usr/lib/cni"
@@ -98,19 +107,31 @@ fn configuration(systemd: bool) -> String {
 }
 
 /// The arguments of `ctr` that import an archive, where `-` is standard input.
-pub fn import_arguments(archive: &str) -> [&str; 5] {
-    ["--namespace", "k8s.io", "images", "import", archive]
+pub fn import_arguments(archive: &str) -> Vec<&str> {
+    [&IMAGES[..], &["import", archive]].concat()
 }
 
-/// The runs of `ctr` that import the node's own images, and keep the kubelet from collecting them.
-pub fn load_arguments() -> Result<Vec<Vec<String>>> {
+pub fn pin_arguments(image: &str) -> Vec<&str> {
+    [&IMAGES[..], &["label", image, PINNED]].concat()
+}
+
+/// The archives that come with the node's image, each with the names of the images in it.
+pub fn own_archives() -> Result<Vec<(String, Vec<String>)>> {
     let extras = files::read_optional(EXTRA_IMAGES.as_ref(), MAX_LIST_BYTES)?.unwrap_or_default();
     let list = format!("{SYSTEM_IMAGES} {PAUSE_IMAGE} {BASE_IMAGE}\n{}", String::from_utf8(extras)?);
-    let pin = |image| ["--namespace", "k8s.io", "images", "label", image, "io.cri-containerd.pinned=pinned"];
-    let mut runs = Vec::new();
-    for (archive, images) in list.lines().filter_map(|line| line.split_once(' ')) {
-        runs.push(import_arguments(archive).map(String::from).into());
-        runs.extend(images.split(' ').map(|image| pin(image).map(String::from).into()));
+    let lines = list.lines().filter_map(|line| line.split_once(' '));
+    Ok(lines.map(|(archive, images)| (archive.into(), images.split(' ').map(String::from).collect())).collect())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn pulls_are_synced_under_either_init() {
+        for systemd in [false, true] {
+            let file: toml::Table = configuration(systemd).parse().unwrap();
+            assert_eq!(file["plugins"]["io.containerd.grpc.v1.cri"]["image_pull_with_sync_fs"], true.into());
+        }
     }
-    Ok(runs)
 }

@@ -15,9 +15,9 @@ pub const PATIENCE: u32 = 3;
 pub const RUNTIME_CPU_WEIGHT: u16 = 30;
 
 pub(super) const KUBELET_FLAGS: [&str; 2] = ["--housekeeping-interval=50s", "--node-status-update-frequency=20s"];
-/// With nothing to evict for, a kubelet stops gathering statistics every ten seconds. No workload runs there.
-pub(super) const CONTROL_PLANE_KUBELET_FLAGS: [&str; 2] =
-    ["--eviction-hard=", "--local-storage-capacity-isolation=false"];
+/// With nothing to evict for, a kubelet stops gathering statistics every ten seconds. Workloads seldom run there, and
+/// a boot that finds the disk full leaves these out.
+pub const CONTROL_PLANE_KUBELET_FLAGS: [&str; 2] = ["--eviction-hard=", "--local-storage-capacity-isolation=false"];
 pub(super) const ETCD_FLAGS: [(&str, &str); 5] = [
     ("heartbeat-interval", "2000"),
     ("election-timeout", "20000"),

@@ -26,6 +26,8 @@ pub(super) const USER_PREFIX: &str = "system:node:";
 pub(super) const IDENTITY_GROUP_PREFIX: &str = "cairn:node:";
 /// The default is under `/usr`, which cannot be written.
 pub(super) const VOLUME_PLUGINS: &str = "/var/lib/kubelet/volumeplugins";
+/// Threads count too. Without a limit, one pod could take every process that the others may have.
+const POD_PROCESSES: u32 = 4096;
 
 /// The private key of both of the kubelet's certificates. It never leaves the node.
 #[derive(Clone, Serialize, Deserialize)]
@@ -119,6 +121,7 @@ pub(super) fn configuration(paths: &Paths, spec: &ClusterSpec) -> Value {
         "clusterDomain": "cluster.local",
         "containerRuntimeEndpoint": containerd::ENDPOINT,
         "makeIPTablesUtilChains": false,
+        "podPidsLimit": POD_PROCESSES,
         "seccompDefault": !spec.conformance,
         "staticPodPath": paths.manifests(),
         "tlsCertFile": paths.pki("kubelet.crt"),

@@ -28,9 +28,13 @@ mod packages;
 mod platform;
 #[cfg(feature = "agent")]
 mod registry;
+#[cfg(feature = "agent")]
+mod room;
 mod rtmrs;
 mod settings;
 mod slots;
+#[cfg(feature = "agent")]
+mod stopping;
 mod support;
 mod vm;
 #[cfg(feature = "agent")]

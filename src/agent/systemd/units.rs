@@ -14,6 +14,7 @@ use crate::agent::Exit;
 use crate::agent::logs::{Buffer, last_words};
 use crate::channel::api::{LogLine, ServiceReport};
 use crate::host::files;
+use crate::host::program::IT_SAID;
 use crate::kube::launch::Launch;
 
 pub const PROGRAMS: [&str; 2] = ["containerd", "kubelet"];
@@ -30,7 +31,7 @@ pub async fn start(program: &str, arguments: &[OsString], environment: &[(&str, 
     files::write(Path::new(&file), environment_file("ARGUMENTS", arguments, environment)?, files::PUBLIC)?;
     let Err(error) = run("systemctl", &["start", &unit(program)]).await else { return Ok(()) };
     let said = journal(&[&format!("_SYSTEMD_UNIT={}", unit(program))], 1).await.unwrap_or_default();
-    Err(error.context(format!("{program} did not start; its last line is {:?}", said.trim())))
+    Err(error.context(format!("{program} did not start{IT_SAID} {:?}", said.trim())))
 }
 
 /// For a unit's next start. Only root can read the file, and `systemctl show` does not print it.
@@ -44,6 +45,11 @@ pub fn configure(launch: &Launch) -> Result<()> {
 /// Does nothing unless it runs.
 pub async fn restart(program: &str) -> Result<()> {
     run("systemctl", &["try-restart", "--no-block", &unit(program)]).await.map(drop)
+}
+
+/// Returns once it has ended.
+pub async fn stop(program: &str) -> Result<()> {
+    run("systemctl", &["stop", &unit(program)]).await.map(drop)
 }
 
 /// The end of what a program, and systemd about it, have said in this boot.
@@ -124,7 +130,11 @@ pub(super) async fn run(program: &str, arguments: &[&str]) -> Result<String> {
     let output = timeout(TIME_LIMIT, command.output()).await.with_context(|| format!("{program} did not finish"))?;
     let output = output.with_context(|| format!("cannot run {program}"))?;
     let complaint = String::from_utf8_lossy(&output.stderr);
-    ensure!(output.status.success(), "{program} failed: {}", complaint.lines().next().unwrap_or("it gave no reason"));
+    ensure!(
+        output.status.success(),
+        "{program} failed{IT_SAID} {}",
+        complaint.lines().next().unwrap_or("it gave no reason")
+    );
     Ok(String::from_utf8_lossy(&output.stdout).into_owned())
 }
 

@@ -5,12 +5,14 @@ mod find;
 pub mod header;
 mod integrity;
 mod nvme;
+pub mod room;
+mod scratch;
 mod volume;
 
 pub use find::{find, find_in};
 pub use integrity::{Superblock, capacity};
 pub use nvme::Identify;
-pub use volume::{Volume, close, mount, mount_within_var};
+pub use volume::{ASIDE, Volume, close, mount, mount_within_var};
 
 /// Where the volume begins. The bytes before it are the header's.
 pub const VOLUME_OFFSET: u64 = 2 << 20;

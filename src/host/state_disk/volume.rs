@@ -19,7 +19,7 @@ const NAME: &str = "state";
 /// AES-256-GCM, with a new IV for each write. The tag also covers the block's position.
 const CIPHER: &str = "capi:gcm(aes)-random";
 /// Where the whole volume is when `/var` is the system's.
-const ASIDE: &str = "/run/cairn/volume";
+pub const ASIDE: &str = "/run/cairn/volume";
 /// What the agent and Kubernetes write under `/var`, with each folder's mode.
 const OWN_FOLDERS: [(&str, u32); 7] = [
     ("lib/cairn", 0o700),

@@ -9,13 +9,13 @@ use serde::Deserialize;
 use super::Reader;
 use crate::host::files;
 use crate::image::oci::SYSTEM_IMAGES;
+use crate::image::oci_names::{is_full_name, name_in};
 use crate::image::overlay::Overlay;
 use crate::image::sbom::Sbom;
 use crate::model::{Digest, Invalid};
 
 /// The agent reads it. A line has an archive's path, and the names of its images.
 const LIST: &str = "usr/share/cairn/images.list";
-const NAME_ANNOTATIONS: [&str; 2] = ["io.containerd.image.name", "org.opencontainers.image.ref.name"];
 /// An index may name indexes. Tools write one level.
 const MAX_DEPTH: usize = 4;
 
@@ -82,21 +82,13 @@ fn images(archive: &[u8]) -> Result<Vec<(String, Digest)>> {
     let index: Document = serde_json::from_slice(index).context("its index.json is damaged")?;
     ensure!(!index.manifests.is_empty(), "it holds no image");
     let image = |descriptor: &Descriptor| {
-        let name = NAME_ANNOTATIONS.iter().find_map(|key| descriptor.annotations.get(*key)).map_or("", |name| name);
+        let name = name_in(&descriptor.annotations);
         ensure!(is_full_name(name), "{name:.200?} is not an image's full name, such as docker.io/library/nginx:1");
         ensure!(!SYSTEM_IMAGES.contains(&name), "{name} is the node's own image, and nothing is replaced");
         members.check_image(descriptor, MAX_DEPTH).with_context(|| format!("in {name}"))?;
         Ok((name.to_owned(), Digest::of(members.blob(descriptor)?)))
     };
     index.manifests.iter().map(image).collect()
-}
-
-/// With a registry and a tag or digest. containerd would file any other under a name that no pod asks for.
-fn is_full_name(name: &str) -> bool {
-    let plain = name.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"._-/:@".contains(&byte));
-    let Some((registry, rest)) = name.split_once('/') else { return false };
-    let is_registry = registry.contains(['.', ':']) || registry == "localhost";
-    plain && name.len() <= 400 && !name.starts_with('-') && is_registry && rest.contains(':')
 }
 
 struct Members<'a>(BTreeMap<String, &'a [u8]>);

@@ -6,6 +6,8 @@ pub mod boot_disk;
 pub mod ccel;
 #[cfg(feature = "agent")]
 pub mod cluster;
+#[cfg(feature = "agent")]
+pub mod cri;
 pub mod damage;
 #[cfg(feature = "agent")]
 pub mod dhcp;

@@ -21,6 +21,8 @@ const WORKER: &str = "worker-1";
 const POD_IMAGE: &str = "cairn.invalid/busybox:1";
 /// A credential that systemd would take from the host, and turn into a unit.
 const HOST_UNIT: &str = "from-the-host.service";
+/// What the pod's preStop hook writes on the console.
+const HOOK_RAN: &str = "the hook ran";
 
 #[test]
 #[ignore = "builds an image and boots two VMs"]
@@ -44,7 +46,10 @@ fn a_systemd_image_joins_as_a_worker() {
         check(&lab);
         eprintln!("{name}: ok");
     }
+    // The agent has stopped the pod for the reboot. The power button is logind's, so now a unit does.
+    let hooks = console(&lab).matches(HOOK_RAN).count();
     run(&mut lab.cairn(&["local", "shutdown", WORKER])).text();
+    assert!(hooks > 0 && console(&lab).matches(HOOK_RAN).count() == hooks + 1, "{hooks} before the button");
     assert!(console(&lab).contains("reboot: Power down"));
 }
 
@@ -162,7 +167,9 @@ fn deploy(lab: &Lab) {
     fs::write(&archive, oci::archive(&[image]).unwrap()).unwrap();
     run(lab.cairn(&["local", "load"]).arg(archive)).text();
 
-    let container = json!({ "name": "host", "image": POD_IMAGE, "imagePullPolicy": "Never", "securityContext": { "privileged": true } });
+    let mut container = json!({ "name": "host", "image": POD_IMAGE, "imagePullPolicy": "Never", "securityContext": { "privileged": true } });
+    let hook = ["/busybox", "sh", "-c", &format!("/busybox sleep 3; echo {HOOK_RAN} > /dev/ttyS0")];
+    container["lifecycle"] = json!({ "preStop": { "exec": { "command": hook } } });
     // An emulated reboot can outlast the five minutes after which a pod is evicted.
     let tolerations = json!([{ "operator": "Exists" }]);
     let pod = json!({

@@ -75,6 +75,10 @@ fn status_and_logs_show_why_a_kubelet_does_not_start(cluster: &Cluster) {
     let said = cluster.log(&worker.address.to_string(), "kubelet", "");
     assert!(said.contains(&format!("reading the configuration\n{BAD_GATE}\n")), "{said}");
 
+    // The host reads the console.
+    let console = worker.log("console");
+    assert!(console.contains("kubelet ended") && !console.contains(BAD_GATE), "{console}");
+
     fs::remove_file(worker.path("broken")).unwrap();
     worker.await_console("cairn: member");
     lab.cairn(&add).json();

@@ -70,7 +70,7 @@ fn power_on(lab: &Lab) -> bool {
     cluster.plan.nodes.iter().any(|node| node.member)
 }
 
-fn print_objects(nodes: &TwoNodes) {
+pub fn print_objects(nodes: &TwoNodes) {
     for line in [
         "get nodes,pods,services,endpointslices,statefulsets,pvc,pv --all-namespaces --output=wide",
         "get pods --all-namespaces --field-selector=status.phase!=Running --output=yaml",
@@ -83,7 +83,7 @@ fn print_objects(nodes: &TwoNodes) {
     }
 }
 
-fn print_logs(TwoNodes { lab, control_plane, worker }: &TwoNodes) {
+pub fn print_logs(TwoNodes { lab, control_plane, worker }: &TwoNodes) {
     for node in [worker.name(), control_plane.name()] {
         let answer = run(&mut lab.cairn(&["logs", &node])).json();
         for (name, log) in answer["logs"].as_object().unwrap_or_else(|| panic!("no logs in {answer}")) {

@@ -1,0 +1,135 @@
+//! Keeps a full state disk from holding a node down.
+//!
+//! The kubelet frees room by evicting pods, but the agent, containerd, etcd and the kubelet need some to start.
+//! ext4's reserved blocks do not give it: a pod that runs as root may use them, and no inodes are reserved.
+
+use std::cmp::Reverse;
+use std::fs::{self, File};
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result};
+use nix::fcntl::{FallocateFlags, fallocate};
+use nix::sys::statvfs::statvfs;
+
+use super::scratch::{self, Amount};
+
+/// What the services need to start.
+const NEEDED: Amount = Amount { bytes: 256 << 20, inodes: 1024 };
+/// Holds that much for a disk that is full of what may not be deleted, such as images.
+const RESERVE: &str = "reserve";
+const RESERVED_BLOCKS: &str = "blocks";
+
+/// Unfinished pulls, and the files of containers that have ended. Nothing uses them again after a reboot.
+const LEFTOVERS: [&str; 4] = [
+    "lib/containerd/io.containerd.content.v1.content/ingest",
+    "lib/containerd/io.containerd.grpc.v1.cri/containers/*/volumes",
+    "lib/containerd/io.containerd.grpc.v1.cri/sandboxes/*",
+    "lib/kubelet/pods/*/etc-hosts",
+];
+const SNAPSHOTS: &str = "lib/containerd/io.containerd.snapshotter.v1.overlayfs/snapshots/*";
+/// What an eviction deletes too: emptyDirs, termination messages and logs.
+const POD_DATA: [&str; 3] =
+    ["lib/kubelet/pods/*/volumes/kubernetes.io~empty-dir/*", "lib/kubelet/pods/*/containers/*", "log/pods/*/*"];
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Pods {
+    /// None has run in this boot.
+    NotStarted,
+    MayRun,
+}
+
+/// Frees what the services need to start, if the disk lacks it, and says whether it did lack it.
+pub fn make_room(volume: &Path, pods: Pods) -> Result<bool> {
+    if !Room::of(volume)?.is_short() {
+        return Ok(false);
+    }
+    let mut candidates = scratch::find(volume, RESERVE);
+    if pods == Pods::NotStarted {
+        clear(volume, &leftovers(volume))?;
+        candidates.extend(POD_DATA.iter().flat_map(|pattern| scratch::find(volume, pattern)));
+    }
+    let mut room = Room::of(volume)?;
+    if !room.is_short() {
+        return Ok(true);
+    }
+    let measured = |path: PathBuf| Some((scratch::measure(&path).ok()?, path));
+    let mut candidates: Vec<_> = candidates.into_iter().filter_map(measured).collect();
+    // The largest first, so that the pod that filled the disk loses its data and the others keep theirs.
+    while room.is_short() && !candidates.is_empty() {
+        candidates.sort_by_key(|(size, _)| Reverse(if room.lacks_blocks() { size.bytes } else { size.inodes }));
+        let (size, path) = candidates.remove(0);
+        tracing::warn!("deleting {} MiB in {} files from {}", size.bytes >> 20, size.inodes, path.display());
+        clear(volume, &[path])?;
+        room = Room::of(volume)?;
+    }
+    Ok(true)
+}
+
+/// Sets the reserve aside, unless it is there or the disk has too little to spare.
+pub fn keep_reserve(volume: &Path) -> Result<()> {
+    let (folder, room) = (volume.join(RESERVE), Room::of(volume)?);
+    let needed = room.needed();
+    let is_whole = fs::metadata(folder.join(RESERVED_BLOCKS)).is_ok_and(|file| file.len() >= needed.bytes);
+    if is_whole || !room.can_spare(needed) {
+        return Ok(());
+    }
+    fs::create_dir_all(&folder)?;
+    for number in 0..needed.inodes {
+        File::create(folder.join(number.to_string()))?;
+    }
+    let blocks = File::create(folder.join(RESERVED_BLOCKS))?;
+    fallocate(&blocks, FallocateFlags::empty(), 0, needed.bytes.try_into()?)?;
+    Ok(blocks.sync_all()?)
+}
+
+fn leftovers(volume: &Path) -> Vec<PathBuf> {
+    // overlayfs makes `work/work` when it mounts a snapshot for writing, so only a container's own layer has it.
+    // containerd unpacks an image's layers without such a mount.
+    let layers = scratch::find(volume, SNAPSHOTS).into_iter().filter(|snapshot| snapshot.join("work/work").is_dir());
+    let others = LEFTOVERS.iter().flat_map(|pattern| scratch::find(volume, pattern));
+    layers.map(|snapshot| snapshot.join("fs")).chain(others).collect()
+}
+
+fn clear(volume: &Path, paths: &[PathBuf]) -> Result<()> {
+    for path in paths {
+        if let Err(error) = scratch::clear(path) {
+            tracing::warn!("cannot empty {}: {error}", path.display());
+        }
+    }
+    // ext4 hands freed blocks out again only once its journal has the deletion.
+    Ok(nix::unistd::syncfs(File::open(volume)?)?)
+}
+
+struct Room {
+    total: Amount,
+    free: Amount,
+}
+
+impl Room {
+    fn of(volume: &Path) -> Result<Self> {
+        let found = statvfs(volume).context("cannot measure the state disk")?;
+        Ok(Self {
+            total: Amount { bytes: found.blocks() * found.fragment_size(), inodes: found.files() },
+            free: Amount { bytes: found.blocks_free() * found.fragment_size(), inodes: found.files_free() },
+        })
+    }
+
+    /// At most half of what the kubelet keeps free, so nothing is deleted from a disk that it would have left alone.
+    fn needed(&self) -> Amount {
+        Amount { bytes: NEEDED.bytes.min(self.total.bytes / 20), inodes: NEEDED.inodes.min(self.total.inodes / 40) }
+    }
+
+    fn lacks_blocks(&self) -> bool {
+        self.free.bytes < self.needed().bytes
+    }
+
+    fn is_short(&self) -> bool {
+        self.lacks_blocks() || self.free.inodes < self.needed().inodes
+    }
+
+    /// The kubelet evicts pods when under 15% is free, and the reserve must not be what makes it.
+    fn can_spare(&self, amount: Amount) -> bool {
+        self.free.bytes >= amount.bytes + self.total.bytes / 6
+            && self.free.inodes >= amount.inodes + self.total.inodes / 6
+    }
+}
