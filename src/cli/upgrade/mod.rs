@@ -11,11 +11,12 @@ use std::num::NonZeroUsize;
 use std::path::{Path, PathBuf};
 use std::time::{Duration, SystemTime};
 
-use anyhow::{Context as _, Result, ensure};
+use anyhow::{Context as _, Result, bail, ensure};
 use clap::Args;
 use futures::StreamExt;
 use serde_json::json;
 
+use super::policy::some_of;
 use super::{Context, backup};
 use crate::channel::api::{self, field};
 use crate::image::measure;
@@ -92,18 +93,31 @@ pub async fn run(arguments: Arguments, context: &Context) -> Result<()> {
     settle_kubernetes(&session).await?;
     move_all(&session, &workers, payload, arguments.max_unavailable.get()).await?;
 
-    let text = if arguments.rollback {
+    if arguments.rollback && plan.steps.is_empty() {
         let none = format!("no node runs {} with an accepted image in its other slot", plan.image);
-        ensure!(!plan.steps.is_empty(), Invalid(format!("there is nothing to roll back: {none}")));
-        format!("The upgrade to {} is rolled back.", plan.image)
-    } else {
-        let old = plan.left_behind().into_iter().map(|name| format!("\n  cairn upgrade --retire {name}"));
-        match old.collect::<String>() {
-            old if old.is_empty() => format!("The nodes run {}.", plan.image),
-            old => format!("The nodes run {}. Once you will not roll back, end the old image:{old}", plan.image),
-        }
+        bail!(Invalid(format!("there is nothing to roll back: {none}")));
+    }
+    let mut text = summary(&plan, &arguments);
+    let left_behind = plan.left_behind();
+    if !arguments.rollback && !left_behind.is_empty() {
+        let survey = session.survey().await.context("the nodes have moved, but the cluster no longer answers")?;
+        text += &retire::advice(&survey, &plan.policy, left_behind);
+    }
+    context.output.result(&value, text)?;
+    let skipped: Vec<String> = plan.skipped.keys().cloned().collect();
+    ensure!(skipped.is_empty(), "{} did not move; mend or remove each, and run this again", some_of(&skipped));
+    Ok(())
+}
+
+fn summary(plan: &Plan, arguments: &Arguments) -> String {
+    let other = if plan.skipped.is_empty() { "" } else { "other " };
+    let nodes = match arguments.role {
+        None => "nodes",
+        Some(Role::Worker) => "workers",
+        Some(Role::ControlPlane) => "control planes",
     };
-    context.output.result(&value, format_args!("{text}\n{}", plan.omissions()))
+    let state = if arguments.rollback { "are rolled back from" } else { "run" };
+    format!("{}The {other}{nodes} {state} {}.\n", plan.omissions(), plan.image)
 }
 
 fn read_image(path: &Path, context: &Context) -> Result<Image> {

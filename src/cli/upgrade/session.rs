@@ -21,6 +21,8 @@ use crate::model::changes::Change;
 use crate::model::{Endpoint, Phase, Record, Role};
 
 const NODES_AT_ONCE: usize = 32;
+/// In seconds. Enough for a reboot, and all that a silent worker can hold up the others.
+const WORKER_PATIENCE: u32 = 300;
 
 pub struct Session<'a> {
     pub cluster: Cluster,
@@ -33,6 +35,8 @@ pub struct Session<'a> {
 
 pub struct Survey {
     pub nodes: Vec<Node>,
+    /// The nodes that are joining, or wait for approval after a restore.
+    pub outsiders: Vec<Record>,
     pub etcd: Vec<api::EtcdMember>,
 }
 
@@ -77,18 +81,23 @@ impl<'a> Session<'a> {
 
         let contacts = self.cluster.workspace.contacts()?;
         let known: HashMap<_, _> = contacts.iter().rev().map(|contact| (contact.id, &contact.endpoint)).collect();
-        let members = overview.records.into_iter().filter(|record| record.phase == Phase::Member);
-        let asked = members.filter_map(|record| {
+        let staying = overview.records.into_iter().filter(|it| it.node.is_some() && it.phase != Phase::Leaving);
+        let (members, outsiders): (Vec<_>, Vec<_>) = staying.partition(|record| record.phase == Phase::Member);
+        let asked = members.into_iter().filter_map(|record| {
             let endpoint = known.get(&record.id).copied().cloned().or_else(|| record.agent())?;
             let held = held.contains(&record.name.to_string());
             Some(async move {
-                let patience = if held { self.patience() } else { 0 };
+                let patience = match (held, record.is_control_plane()) {
+                    (false, _) => 0,
+                    (true, true) => self.patience(),
+                    (true, false) => self.patience().min(WORKER_PATIENCE),
+                };
                 let slots = persist(patience, async || self.slots(&record, &endpoint).await).await;
                 Node { record, endpoint, held, slots }
             })
         });
         let nodes = futures::stream::iter(asked).buffered(NODES_AT_ONCE).collect().await;
-        Ok(Survey { nodes, etcd: overview.report.etcd })
+        Ok(Survey { nodes, outsiders, etcd: overview.report.etcd })
     }
 
     /// Calls a control plane, and waits for one that can serve the call.

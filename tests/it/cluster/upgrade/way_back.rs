@@ -25,6 +25,9 @@ pub(super) fn a_workers_word_does_not_count_as_an_upgrade(cluster: &Cluster) {
     assert_eq!(running, new.root_hash.to_string());
 
     assert_eq!(lab.cairn(&format!("{} --dry-run", cluster.upgrade_line())).json()["skipped"], json!(["worker"]));
+    let ran = cluster.run(&cluster.upgrade_line());
+    ran.assert_failed(1, "worker did not move");
+    assert!(ran.stdout.contains("an image that its evidence did not show"), "{ran:#?}");
     let release = api::ReleaseNodeRequest { node_id: worker.id().to_string(), root_hash: running, components };
     assert_code(lab.run(cluster.client(first).release_node(release)), Code::Unavailable, "has not attested");
     lab.cairn(&format!("upgrade --retire {}", old.accepted.name)).assert_failed(1, "worker runs");
