@@ -18,7 +18,7 @@ const MIN_MEMORY_MIB: i64 = 512;
 
 #[derive(Subcommand)]
 pub enum Command {
-    /// Make a cluster in the workspace (default: ./local), or resume it, and wait until all nodes are Ready
+    /// Make a cluster in the workspace (default: ./local), or resume it, and wait until all nodes are Ready and DNS answers
     Up(Up),
     /// Power the cluster off and delete it
     Down,
@@ -132,7 +132,8 @@ fn shown(cluster: &Cluster, nodes: &[Node]) -> Vec<ShownNode> {
 }
 
 fn show_cluster(output: &Output, cluster: &Cluster) -> Result<()> {
-    let nodes = shown(cluster, &cluster.plan.nodes);
+    let members: Vec<Node> = cluster.plan.nodes.iter().copied().filter(|node| node.member).collect();
+    let nodes = shown(cluster, &members);
     let kubeconfig = cluster.kubeconfig().display().to_string();
     let rows = nodes.iter().map(|node| format!("{:<17}{:<17}{}\n", node.name, node.endpoint, node.console));
     let text = format!(

@@ -35,8 +35,13 @@ pub struct Watch<'a> {
 }
 
 impl<'a> Watch<'a> {
-    pub fn new(cluster: &Cluster, nodes: &[Node], progress: Progress<'a>) -> Self {
-        Self { cluster: cluster.clone(), boots: nodes.iter().map(|node| (*node, Boot::default())).collect(), progress }
+    /// Comes before power-on. What the consoles of the `running` nodes hold by now is no news.
+    pub fn new(cluster: &Cluster, nodes: &[Node], running: &[Node], progress: Progress<'a>) -> Self {
+        let boot = |node: &Node| match running.contains(node) {
+            true => Boot::under_way(&fs::read(cluster.console(node)).unwrap_or_default()),
+            false => Boot::default(),
+        };
+        Self { cluster: cluster.clone(), boots: nodes.iter().map(|node| (*node, boot(node))).collect(), progress }
     }
 
     /// Waits until each node's agent has an address.
@@ -86,6 +91,12 @@ struct Boot {
 }
 
 impl Boot {
+    fn under_way(console: &[u8]) -> Self {
+        let mut boot = Self::default();
+        boot.read(console, &|_| ());
+        boot
+    }
+
     fn read(&mut self, console: &[u8], report: Progress) {
         if console.len() < self.bytes_read {
             // The log was rotated.
@@ -106,7 +117,10 @@ impl Boot {
         if let Some((_, news)) = line.split_once("cairn: ") {
             let address = news.rsplit_once(", address ").and_then(|(_, rest)| rest.split([' ', '/']).next());
             let is_state = !news.starts_with("error: ");
-            self.has_address |= is_state && address.is_some_and(|address| address.parse::<IpAddr>().is_ok());
+            if is_state && address.is_some_and(|address| address.parse::<IpAddr>().is_ok()) {
+                // Whatever ended an earlier boot, the machine is past it.
+                (self.has_address, self.dead_end) = (true, None);
+            }
             return Some(news);
         }
         self.hit_stale_breakpoint |= line.contains(STALE_BREAKPOINT);
@@ -135,11 +149,15 @@ fn failure(cluster: &Cluster, node: &Node, cause: &str) -> Error {
     anyhow!("{} failed: {cause}{shown}", node.name())
 }
 
-/// The state that a node's agent has last shown since power-on.
-pub fn state(cluster: &Cluster, node: &Node) -> Option<String> {
-    let console = plain(&String::from_utf8_lossy(&fs::read(cluster.console(node)).ok()?));
-    let state = |line: &str| Some(line.split_once("cairn: ")?.1.split_once(", address ")?.0.to_owned());
-    console.lines().rev().filter_map(state).find(|state| !state.contains(' '))
+/// The state that a node's agent has last shown in this boot, or nothing.
+pub fn state(cluster: &Cluster, node: &Node) -> String {
+    last_state(&plain(&String::from_utf8_lossy(&fs::read(cluster.console(node)).unwrap_or_default()))).to_owned()
+}
+
+fn last_state(console: &str) -> &str {
+    let this_boot = console.lines().rev().take_while(|line| !line.contains(FIRMWARE_STARTS_LOADER));
+    let mut states = this_boot.filter_map(|line| Some(line.split_once("cairn: ")?.1.split_once(", address ")?.0));
+    states.find(|state| !state.contains(' ')).unwrap_or_default()
 }
 
 /// The last lines of a log, or nothing if there is none.
@@ -178,6 +196,24 @@ mod tests {
         let (boot, news) = after(&["\x1b[2J\x1b[01;01Hcairn: pristine, address 192.0.2.1", whole, whole]);
         assert!(boot.has_address);
         assert_eq!(news, ["pristine, address 192.0.2.11"]);
+    }
+
+    #[test]
+    fn what_a_running_machine_has_shown_is_neither_news_nor_a_failure() {
+        let (start, member) = ("BdsDxe: starting Boot1\n", "cairn: member, address 192.0.2.1\n");
+        let old = format!("{start}cairn: error: no lease\n{member}[ 9.1] Kernel panic - not syncing\n{start}{member}");
+        let (mut boot, news) = (Boot::under_way(old.as_bytes()), RefCell::new(Vec::new()));
+        boot.read(format!("{old}cairn: warning: new\n").as_bytes(), &|line| news.borrow_mut().push(line.to_owned()));
+        assert_eq!(news.into_inner(), ["warning: new"]);
+        assert!(boot.has_address && boot.dead_end.is_none());
+        assert!(Boot::under_way(format!("{old}[ 9.9] reboot: System halted\n").as_bytes()).dead_end.is_some());
+    }
+
+    #[test]
+    fn the_state_of_an_earlier_boot_does_not_count() {
+        let before = "cairn: member, address 192.0.2.1\ncairn: error: it has, address none\n";
+        assert_eq!(last_state(before), "member");
+        assert_eq!(last_state(&format!("{before}BdsDxe: starting Boot1\n")), "");
     }
 
     #[test]

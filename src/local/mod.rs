@@ -8,6 +8,7 @@ mod cluster;
 mod commands;
 mod console;
 pub mod control;
+mod form;
 mod machine;
 mod node;
 mod power;

@@ -18,6 +18,9 @@ pub struct Node {
     pub port: u16,
     /// Whether `cairn init` or `cairn node add` has succeeded for it.
     pub member: bool,
+    /// It has left the cluster, and has not been reset.
+    #[serde(default)]
+    pub removed: bool,
 }
 
 impl Node {
@@ -25,7 +28,7 @@ impl Node {
     pub const MAX_WORKERS: u8 = 99;
 
     pub(super) fn new(role: Role, number: u8) -> Self {
-        Self { role, number, port: 0, member: false }
+        Self { role, number, port: 0, member: false, removed: false }
     }
 
     /// Every node that a cluster could have.

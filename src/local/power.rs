@@ -92,13 +92,13 @@ pub(super) async fn boot<'a>(
     progress: Progress<'a>,
 ) -> Result<Watch<'a>> {
     let running = powered(cluster, nodes).await?;
+    let mut watch = Watch::new(cluster, nodes, &running, progress);
     let how =
         if accelerator == Accelerator::Kvm { "with KVM" } else { "under emulation, since KVM does not work here" };
     for node in nodes.iter().filter(|node| !running.contains(node)) {
         progress(&format!("Powering on {} {how}", node.name()));
         control::call(cluster, Request::PowerOn(*node, accelerator)).await?;
     }
-    let mut watch = Watch::new(cluster, nodes, progress);
     watch.until_booted().await?;
     Ok(watch)
 }

@@ -1,28 +1,20 @@
-//! From an empty folder to a cluster whose nodes are Ready. Each step is skipped once it is done.
+//! From an empty folder to a cluster that serves. Each step is skipped once it is done.
 
 use std::collections::BTreeMap;
 use std::fs::{self, File};
 use std::path::{Path, PathBuf};
-use std::time::Duration;
 
-use anyhow::{Context, Result, bail};
-use futures::stream::{FuturesUnordered, StreamExt};
+use anyhow::{Context, Result};
 use serde::Deserialize;
-use tokio::time::{Instant, sleep};
 
 use super::accelerator::Accelerator;
 use super::control::Tether;
-use super::{Cairn, Cluster, Node, Progress, Size, console, machine, power};
+use super::form::form;
+use super::{Cairn, Cluster, Node, Progress, Size, machine, power};
 use crate::evidence::AcceptedImage;
 use crate::host::tools::Tools;
 use crate::host::{cache, files, readiness};
 use crate::model::{Digest, ImageMeasurements, Invalid, Role, Unlock};
-
-/// Emulated nodes that share a few cores take minutes to start their first pods.
-const READY_TIME: Duration = Duration::from_secs(900);
-const READY_POLL: Duration = Duration::from_secs(1);
-/// Longer, since a round may run `cairn recover`.
-const RESUME_POLL: Duration = Duration::from_secs(3);
 
 #[derive(Clone, Debug, Default)]
 pub struct Options {
@@ -209,86 +201,6 @@ async fn new_workspace(cairn: &Cairn, cluster: &mut Cluster, unlock: Unlock, pro
         files::write(&file, policy, files::PUBLIC)?;
     }
     cairn.run(workspace, &[&"config", &"check", &workspace.join("cluster.toml")], progress).await.map(drop)
-}
-
-/// Admits the control planes one at a time, as etcd needs, and then all workers at once.
-async fn form(cairn: &Cairn, cluster: &mut Cluster, progress: Progress<'_>) -> Result<()> {
-    resume(cairn, cluster, progress).await?;
-    let (workspace, first) = (cluster.workspace().to_owned(), cluster.plan.nodes.first().copied());
-    let waiting = cluster.plan.nodes.iter().copied().filter(|node| !node.member);
-    let (workers, control_planes): (Vec<Node>, Vec<Node>) = waiting.partition(|node| node.role == Role::Worker);
-    for batch in control_planes.chunks(1).chain([workers.as_slice()]) {
-        let mut admissions: FuturesUnordered<_> =
-            batch.iter().map(|node| admit(cairn, &workspace, *node, first == Some(*node), progress)).collect();
-        while let Some(admitted) = admissions.next().await {
-            let node = admitted?;
-            cluster.plan.nodes.iter_mut().for_each(|planned| planned.member |= *planned == node);
-            cluster.save()?;
-        }
-    }
-    until_ready(cairn, cluster, progress).await
-}
-
-async fn admit(cairn: &Cairn, workspace: &Path, node: Node, is_first: bool, progress: Progress<'_>) -> Result<Node> {
-    let (name, endpoint) = (node.name(), node.endpoint().to_string());
-    let admitted = if is_first {
-        progress(&format!("Starting the cluster on {name}"));
-        cairn.run(workspace, &[&"init", &endpoint], progress).await
-    } else {
-        progress(&format!("Adding {name}"));
-        cairn.run(workspace, &[&"node", &"add", &endpoint, &"--role", &node.role.as_str()], progress).await
-    };
-    admitted.context(name).map(|_| node)
-}
-
-/// Waits for the nodes that were members before. Kubernetes may still call them Ready from their last boot.
-async fn resume(cairn: &Cairn, cluster: &Cluster, progress: Progress<'_>) -> Result<()> {
-    let deadline = Instant::now() + READY_TIME;
-    loop {
-        let members = cluster.plan.nodes.iter().filter(|node| node.member);
-        let states: Vec<_> = members.map(|node| (node, console::state(cluster, node).unwrap_or_default())).collect();
-        let Some((late, state)) = states.iter().find(|(_, state)| state != "member") else { return Ok(()) };
-        if ["pristine", "removed"].contains(&state.as_str()) || Instant::now() > deadline {
-            bail!("{} was a member, and is now {state:?}; see {}", late.name(), cluster.console(late).display());
-        }
-        if states.iter().all(|(node, state)| node.role != Role::ControlPlane || state == "locked") {
-            cairn.run(cluster.workspace(), &[&"recover"], progress).await?;
-        }
-        sleep(RESUME_POLL).await;
-    }
-}
-
-async fn until_ready(cairn: &Cairn, cluster: &Cluster, progress: Progress<'_>) -> Result<()> {
-    progress("Waiting until every node is Ready");
-    let deadline = Instant::now() + READY_TIME;
-    loop {
-        let Err(cause) = check_ready(cairn, cluster).await else { return Ok(()) };
-        if Instant::now() > deadline {
-            let advice = "see the nodes' console.log, and resume it with `cairn local up`";
-            return Err(cause.context(format!("the cluster is not ready after {READY_TIME:?} ({advice})")));
-        }
-        sleep(READY_POLL).await;
-    }
-}
-
-async fn check_ready(cairn: &Cairn, cluster: &Cluster) -> Result<()> {
-    #[derive(Deserialize)]
-    struct List {
-        nodes: Vec<Listed>,
-    }
-    #[derive(Deserialize)]
-    struct Listed {
-        name: String,
-        ready: bool,
-    }
-
-    let list: List = serde_json::from_value(cairn.run(cluster.workspace(), &[&"node", &"list"], &|_| ()).await?)?;
-    let is_ready = |name: &String| list.nodes.iter().any(|listed| listed.ready && listed.name == *name);
-    let waiting: Vec<String> = cluster.plan.nodes.iter().map(Node::name).filter(|name| !is_ready(name)).collect();
-    if !waiting.is_empty() {
-        bail!("still waiting for {}", waiting.join(", "));
-    }
-    Ok(())
 }
 
 #[cfg(test)]
