@@ -17,7 +17,7 @@ use super::{Environment, Exit, Logs, Network, run, status};
 use crate::host::guest::RunningKernel;
 use crate::host::net::firewall::Firewall;
 use crate::host::tpm::RegisterMismatch;
-use crate::host::{button, cpu, power};
+use crate::host::{button, cpu, power, pulse};
 use crate::kube::emulation;
 use crate::platform::Services;
 use crate::platform::http::Retry;
@@ -49,7 +49,7 @@ pub fn main() -> ExitCode {
     let command = Command::parse();
     let status = tokio::runtime::Runtime::new().map_err(Into::into).and_then(|runtime| {
         let outcome = match command {
-            Command::Run { systemd } => runtime.block_on(run_in_image(if systemd { Init::Systemd } else { Init::Own })),
+            Command::Run { systemd } => runtime.block_on(run_watched(if systemd { Init::Systemd } else { Init::Own })),
             Command::Firewall => runtime.block_on(Firewall::closed().apply()).map(|()| 0),
             Command::StopPods => Logs::install(true).map(|_| {
                 runtime.block_on(machine::stop_pods_without_kubelet());
@@ -64,6 +64,15 @@ pub fn main() -> ExitCode {
         report(&error);
         1
     }))
+}
+
+/// The signs of life go on through the shutdown, which may take longer than a hang is allowed to.
+async fn run_watched(init: Init) -> Result<u8> {
+    tokio::select! {
+        status = run_in_image(init) => status,
+        never = pulse::keep_beating(pulse::FILE.as_ref()), if init == Init::Own => match never {},
+        never = notify::feed_watchdog() => match never {},
+    }
 }
 
 async fn run_in_image(init: Init) -> Result<u8> {
@@ -83,7 +92,6 @@ async fn run_in_image(init: Init) -> Result<u8> {
         outcome = run(environment, machine.clone(), logs.clone()) => outcome,
         () = button_pressed(), if init == Init::Own => Ok(Exit::PowerOff),
         exit = kernel_asks(), if init == Init::Own => Ok(exit),
-        never = notify::feed_watchdog() => match never {},
     };
     match &outcome {
         Ok(exit) => tracing::info!("the agent ends, and asks for {exit:?}"),
@@ -99,11 +107,7 @@ async fn run_in_image(init: Init) -> Result<u8> {
     };
     status::console("shutting down");
     // The agent's tasks go on meanwhile, so pods still have the mesh, the API balancer and the KMS provider.
-    let had_pods = tokio::select! {
-        had_pods = machine.stop_pods() => had_pods,
-        never = notify::feed_watchdog() => match never {},
-    };
-    if had_pods {
+    if machine.stop_pods().await {
         history::save_last(&logs, &*machine).await;
     }
     match init {

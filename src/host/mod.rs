@@ -29,6 +29,8 @@ pub mod partitions;
 pub mod pins;
 pub mod power;
 pub mod program;
+#[cfg(feature = "agent")]
+pub mod pulse;
 pub mod readiness;
 pub mod source;
 #[cfg(feature = "agent")]

@@ -1,5 +1,6 @@
 //! PID 1: opens the verified root, keeps the agent running, and stops the machine. It holds no policy.
 
+mod liveness;
 mod modules;
 mod mounts;
 mod shutdown;

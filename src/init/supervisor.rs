@@ -12,6 +12,7 @@ use nix::sys::reboot::RebootMode;
 use nix::sys::wait::{WaitPidFlag, WaitStatus, waitpid};
 use nix::unistd::Pid;
 
+use super::liveness::Liveness;
 use super::verity::Root;
 use super::{say, trial};
 use crate::host::power::{EXIT_POWER_OFF, EXIT_REBOOT};
@@ -35,6 +36,7 @@ const LONGEST_DELAY: Duration = Duration::from_secs(30);
 pub fn run(root: &Root) -> Result<RebootMode> {
     // Any return but a reboot disarms it, so that a halted machine keeps its cause on the console.
     let mut watchdog = arm_watchdog();
+    let mut liveness = Liveness::of_this_machine();
     let (mut delay, mut trial_ends) = (Duration::ZERO, Some(Instant::now() + trial::LIMIT));
     let mut check = || {
         let is_due = trial_ends.take_if(|end| *end <= Instant::now()).is_some();
@@ -45,7 +47,7 @@ pub fn run(root: &Root) -> Result<RebootMode> {
         let started = Instant::now();
         let cause = match start_agent() {
             Err(error) => format!("could not start ({error})"),
-            Ok(agent) => match wait_for(agent, &mut check, &mut watchdog)? {
+            Ok(agent) => match wait_for(agent, &mut check, || liveness.tick(agent, &mut watchdog))? {
                 WaitStatus::Exited(_, code) if code == i32::from(EXIT_POWER_OFF) => {
                     return Ok(RebootMode::RB_POWER_OFF);
                 }
@@ -104,9 +106,9 @@ fn start_agent() -> std::io::Result<Pid> {
     Ok(Pid::from_raw(child.id().cast_signed()))
 }
 
-fn wait_for(agent: Pid, mut check: impl FnMut() -> Result<()>, watchdog: &mut Watchdog) -> Result<WaitStatus> {
+fn wait_for(agent: Pid, mut check: impl FnMut() -> Result<()>, mut tick: impl FnMut()) -> Result<WaitStatus> {
     loop {
-        watchdog.feed();
+        tick();
         let mut ending = None;
         reap(|status| ending = ending.or((status.pid() == Some(agent)).then_some(status)));
         // The second test is for an ending that nix could not express.
@@ -145,7 +147,7 @@ mod tests {
     fn the_agents_status_is_not_lost_among_those_of_other_children() {
         as_pid_1(|| {
             let [_, agent, _] = [1, 7, 2].map(child_that_has_ended);
-            let status = wait_for(agent, || Ok(()), &mut Watchdog::default()).unwrap();
+            let status = wait_for(agent, || Ok(()), || ()).unwrap();
             assert_eq!(status, WaitStatus::Exited(agent, 7));
             assert!(!reap(|other| panic!("{other:?} was not collected")));
         });
