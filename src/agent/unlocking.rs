@@ -6,7 +6,6 @@ use std::time::Duration;
 use anyhow::{Result, ensure};
 use prost::Message;
 use tokio::time::timeout;
-use tonic::Code;
 
 use super::calling::{self, Denied};
 use super::header::Header;
@@ -82,7 +81,7 @@ async fn keep_asking(agent: &Agent, header: &Header) {
         };
         match error.downcast_ref() {
             // It keeps asking, since a restore may bring its record back.
-            Some(Denied(status)) if status.code() == Code::NotFound => {
+            Some(Denied(status)) if api::Reason::of(status) == api::Reason::Removed => {
                 agent.status.set_state(State::Removed);
                 agent.status.fail(REMOVED);
             }

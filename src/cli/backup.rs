@@ -24,10 +24,22 @@ use super::cluster::error_of;
 use super::workspace::{Contact, NO_CONTROL_PLANE, Owner, Workspace};
 use crate::channel::api::{self, missing, node_client::NodeClient, required};
 use crate::channel::{self, Expect, Unreachable};
+use crate::kube::stored;
+use crate::model::text::some_of;
 use crate::model::{ClusterSecrets, ClusterSpec, Digest, Invalid, Record, Role};
 
 /// For each part. Before the first, a member without quorum waits for etcd twice and may then read its whole file.
 const PART_LIMIT: Duration = Duration::from_secs(600);
+
+/// What no backup holds, each with its name for `--json`.
+const LEFT_OUT: [(&str, &str); 6] = [
+    ("volume-data", "the data in volumes"),
+    ("images", "images on nodes"),
+    ("secrets", "the workspace's secrets"),
+    ("policy", "the policy"),
+    ("operators", "operators' credentials"),
+    ("logs", "logs and Events"),
+];
 
 #[derive(Args)]
 pub struct Arguments {
@@ -45,6 +57,8 @@ pub struct Backup {
     pub spec: ClusterSpec,
     pub records: Vec<Record>,
     keys: usize,
+    /// The names of the PersistentVolumes, whose data it lacks.
+    volumes: Vec<String>,
 }
 
 struct Source {
@@ -66,11 +80,11 @@ pub async fn run(Arguments { file, check }: Arguments, context: &Context) -> Res
     let value = json!({
         "file": file.to_string_lossy(), "id": backup.id, "cluster": cluster, "source": source, "time": time,
         "generation": generation, "revision": revision, "quorum": quorum, "keys": keys,
-        "nodes": nodes.collect::<Vec<_>>(),
+        "nodes": nodes.collect::<Vec<_>>(), "left_out": LEFT_OUT.map(|(name, _)| name), "volumes": backup.volumes,
     });
     let (file, when, records) = (file.display(), backup.time(), backup.records.len());
     let text = format!("{file} holds {cluster} as {source} had it at {when}: {records} records and {keys} keys.");
-    context.output.result(&value, text)
+    context.output.result(&value, format_args!("{text}\n{}", backup.omissions()))
 }
 
 /// The file gets its name only once it has been read back.
@@ -157,18 +171,27 @@ impl Backup {
             let mut reader = open(path, secrets)?;
             let mut part = reader.read()?;
             let header = part.header.take().ok_or_else(|| missing("header"))?;
-            let (mut records, mut keys) = (Vec::new(), 0);
+            let (mut records, mut keys, mut volumes) = (Vec::new(), 0, Vec::new());
             loop {
                 records.extend(api::NodeRecord::check_all(part.records)?);
                 keys += part.entries.len();
+                volumes.extend(part.entries.iter().filter_map(|entry| stored::volume_name(&entry.key)));
                 if part.last {
                     let spec = required("spec", header.spec.clone())?;
-                    return anyhow::Ok(Self { id: reader.id(), header, spec, records, keys });
+                    return anyhow::Ok(Self { id: reader.id(), header, spec, records, keys, volumes });
                 }
                 part = reader.read()?;
             }
         };
         read().with_context(|| format!("cannot use {}", path.display()))
+    }
+
+    fn omissions(&self) -> String {
+        let mut text = format!("It leaves out: {}.", LEFT_OUT.map(|(_, words)| words).join(", "));
+        if !self.volumes.is_empty() {
+            text += &format!("\nBack up these volumes' data by other means: {}.", some_of(&self.volumes));
+        }
+        text
     }
 
     pub fn time(&self) -> String {

@@ -10,7 +10,7 @@ use tonic::{Code, Response, Status};
 
 use super::cluster::{CALL_LIMIT, error_of};
 use super::user::Holder;
-use crate::channel::api::{self, node_client::NodeClient};
+use crate::channel::api::{self, node_client::NodeClient, volumes_client::VolumesClient};
 use crate::channel::{self, Deed, Expect, Unreachable};
 use crate::evidence::{Policy, Refusal, Verdict};
 use crate::model::{Endpoint, Identity, MachineId, NodeId};
@@ -20,6 +20,7 @@ const RETRY: Duration = Duration::from_secs(1);
 /// A node that has proved what it is.
 pub struct Reached {
     pub client: NodeClient<Channel>,
+    pub volumes: VolumesClient<Channel>,
     pub description: api::Description,
     /// Who it is in this cluster or, while it is locked, whose disk it has.
     pub identity: Option<Identity>,
@@ -44,7 +45,7 @@ pub async fn attest(endpoint: &Endpoint, holder: &impl Holder, policy: &Policy) 
             "the node is starting, locked or pristine, and so answers only the owner; wait, or ask the owner".into()
         ));
     }
-    let mut client = NodeClient::new(channel);
+    let mut client = NodeClient::new(channel.clone());
     let described = client.describe(api::DescribeRequest {}).map_err(|status| match status.code() {
         // It has measured its identity, and has yet to read its certificate from the disk.
         Code::Unauthenticated if holder.secrets().is_none() => {
@@ -56,7 +57,8 @@ pub async fn attest(endpoint: &Endpoint, holder: &impl Holder, policy: &Policy) 
     let deed = genuine_deed(&description, holder)?.filter(|deed| deed.machine == verdict.machine());
     let identity = verdict.identity().or(deed.as_ref().map(|deed| deed.identity));
     let (machine, generation) = (verdict.machine(), deed.map(|deed| deed.generation()));
-    Ok(Reached { client, description, identity, machine, generation, verdict: Some(verdict) })
+    let volumes = VolumesClient::new(channel);
+    Ok(Reached { client, volumes, description, identity, machine, generation, verdict: Some(verdict) })
 }
 
 /// Reaches node `id` and no other, whoever the network or a relay puts at its address.
@@ -72,12 +74,13 @@ pub async fn reach(endpoint: &Endpoint, id: NodeId, holder: &impl Holder, policy
             None => bail!("{endpoint} is not node {id}; {}. To mean that machine, give its endpoint", node.state()),
         };
     };
-    let mut client = NodeClient::new(channel);
+    let mut client = NodeClient::new(channel.clone());
     let description = reply(client.describe(api::DescribeRequest {})).await?;
     let deed = genuine_deed(&description, holder)?.filter(|deed| deed.identity.node == id);
     let deed = deed.ok_or_else(|| Refusal(format!("node {id} does not show its own deed; use `cairn node remove`")))?;
     let (identity, machine, generation) = (Some(deed.identity), deed.machine, Some(deed.generation()));
-    Ok(Reached { client, description, identity, machine, generation, verdict: None })
+    let volumes = VolumesClient::new(channel);
+    Ok(Reached { client, volumes, description, identity, machine, generation, verdict: None })
 }
 
 /// The host can write any deed on a disk, and a node that was taken over can show any.

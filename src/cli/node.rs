@@ -1,21 +1,22 @@
 //! `cairn node`: who is in the cluster.
 
+pub(super) mod removal;
+
 use std::time::Duration;
 
 use anyhow::{Result, bail};
-use clap::{Args, Subcommand};
+use clap::Subcommand;
 use futures::TryStreamExt;
 use serde_json::json;
 
-use super::cluster::{CALL_LIMIT, Cluster, Overview, error_of};
+use super::cluster::{CALL_LIMIT, Cluster, error_of};
 use super::enrol::{Enrolment, Target};
 use super::{Context, load, policy, power, status};
 use crate::channel::api::{self, node_client::NodeClient};
 use crate::evidence::Verdict;
-use crate::model::{Approval, Endpoint, Invalid, JoinConfig, NodeId, NodeName, Phase, Role, ports};
+use crate::model::{Approval, Endpoint, Invalid, JoinConfig, Phase, Role, ports};
+use removal::Removal;
 
-/// Beyond the drain: etcd's checks, and the leader's work.
-const REMOVAL_LIMIT: Duration = Duration::from_secs(300);
 /// Thousands of nodes, some of them dead.
 const SYNC_LIMIT: Duration = Duration::from_secs(1800);
 
@@ -52,7 +53,7 @@ pub enum Command {
         /// Its name or ID
         node: String,
         #[command(flatten)]
-        drain: Drain,
+        removal: Removal,
     },
     /// Shut a node down in order, and follow it back into the cluster. Its pods are not drained
     Reboot(power::Target),
@@ -61,23 +62,13 @@ pub enum Command {
         #[command(flatten)]
         target: power::Target,
         #[command(flatten)]
-        drain: Drain,
-        /// Go on if it cannot be removed: the cluster is down, or this is its last control plane
+        removal: Removal,
+        /// Go on if it cannot be removed: the cluster is down, or this is its last control plane. Volumes still stop it
         #[arg(long)]
         force: bool,
     },
     #[command(flatten)]
     Images(load::Command),
-}
-
-#[derive(Args, Clone, Copy)]
-pub struct Drain {
-    /// Do not wait for its pods to be evicted
-    #[arg(long)]
-    skip_drain: bool,
-    /// How long the drain may take
-    #[arg(long, value_name = "SECONDS", default_value_t = 300, value_parser = clap::value_parser!(u32).range(1..))]
-    drain_timeout: u32,
 }
 
 pub async fn run(command: Command, context: &Context) -> Result<()> {
@@ -88,9 +79,9 @@ pub async fn run(command: Command, context: &Context) -> Result<()> {
         Command::Approve { nodes, .. } => approve(&cluster()?, &nodes, context).await,
         Command::Pardon(nodes) => policy::pardon(&cluster()?, nodes, context).await,
         Command::Sync { nodes } => sync(&cluster()?, &nodes, context).await,
-        Command::Remove { node, drain } => remove(&cluster()?, &node, drain, context).await,
+        Command::Remove { node, removal } => removal::remove(&cluster()?, &node, removal, context).await,
         Command::Reboot(target) => power::reboot(&target, context).await,
-        Command::Reset { target, drain, force } => power::reset(&target, drain, force, context).await,
+        Command::Reset { target, removal, force } => power::reset(&target, removal, force, context).await,
         Command::Images(command) => load::run(command, context).await,
     }
 }
@@ -179,35 +170,4 @@ async fn sync(cluster: &Cluster, nodes: &[String], context: &Context) -> Result<
         0 => Ok(()),
         failed => bail!("{failed} of {} nodes did not refresh; see `cairn status`", results.len()),
     }
-}
-
-async fn remove(cluster: &Cluster, node: &str, drain: Drain, context: &Context) -> Result<()> {
-    let overview = cluster.overview().await?;
-    // An earlier run may have lost its reply, and left the node known only here.
-    let known = cluster.workspace.contact(node)?;
-    let (id, name) = match overview.find(node) {
-        Ok(record) => (record.id, record.name.clone()),
-        Err(unknown) => known.map(|contact| (contact.id, contact.name)).ok_or(unknown)?,
-    };
-    take_out(cluster, &overview, id, &name, drain, context).await?;
-    context.output.result(&json!({ "name": name, "id": id }), format_args!("Removed {name}."))
-}
-
-pub async fn take_out(
-    cluster: &Cluster,
-    overview: &Overview,
-    id: NodeId,
-    name: &NodeName,
-    Drain { skip_drain, drain_timeout: drain_seconds }: Drain,
-    context: &Context,
-) -> Result<()> {
-    context.output.step(format_args!("{} {name}", if skip_drain { "Removing" } else { "Draining and removing" }));
-    let request = api::RemoveNodeRequest { node_id: id.to_string(), skip_drain, drain_seconds };
-    let limit = REMOVAL_LIMIT + Duration::from_secs(drain_seconds.into());
-    cluster.call(limit, async |mut client| client.remove_node(request.clone()).await).await?;
-    cluster.workspace.forget(id)?;
-    if overview.records.iter().any(|record| record.node.is_none() && record.id != id) {
-        context.output.note(format_args!("Run `cairn vpn` again for each operator: their files still trust {name}."));
-    }
-    Ok(())
 }

@@ -7,12 +7,13 @@ use serde_json::json;
 use super::Context;
 use super::cluster::{Cluster, address_of};
 use super::direct::{self, Reached};
-use super::node::{self, Drain};
+use super::node::removal::{self, HasVolumes, Removal};
 use super::user::User;
 use super::workspace::Workspace;
 use crate::channel::{Unreachable, api};
 use crate::evidence::{Policy, Refusal};
-use crate::model::{Endpoint, Invalid, NodeId, Role};
+use crate::model::text::some_of;
+use crate::model::{Endpoint, Invalid, NodeId, Role, VolumeName};
 
 #[derive(Args)]
 pub struct Target {
@@ -53,13 +54,13 @@ pub async fn reboot(target: &Target, context: &Context) -> Result<()> {
     machine.await_boot(&before, before.node(), is_back).await
 }
 
-pub async fn reset(target: &Target, drain: Drain, force: bool, context: &Context) -> Result<()> {
+pub async fn reset(target: &Target, removal: Removal, force: bool, context: &Context) -> Result<()> {
     // Or an admin would remove the node, and only then be refused.
     Workspace::open(context)?.require_owner()?;
     let machine = Machine::locate(target, context).await?;
     let before = machine.reach(machine.named).await?;
     if let Some(id) = before.node() {
-        machine.take_out(id, drain, force).await?;
+        machine.take_out(&before, id, removal, force).await?;
     }
     context.output.step(format_args!("Destroying the keys of {}", target.node));
     // A new connection, since the drain may have taken long.
@@ -95,9 +96,12 @@ impl<'a> Machine<'a> {
         }
     }
 
-    async fn take_out(&self, id: NodeId, drain: Drain, force: bool) -> Result<()> {
+    async fn take_out(&self, node: &Reached, id: NodeId, removal: Removal, force: bool) -> Result<()> {
+        // The node's own word, for where no control plane checks. A locked node has none.
+        let on_disk = if removal.delete_volumes { Ok(Vec::new()) } else { list_volumes(node).await };
+        // Nobody unlocks a node that is out of the registry, so a locked one has nothing left to lose.
         if self.workspace.removed()?.contains(&id) {
-            return Ok(());
+            return self.refuse_volumes(&on_disk.unwrap_or_default());
         }
         let listed = async {
             let cluster = Cluster::open(self.context)?;
@@ -113,18 +117,42 @@ impl<'a> Machine<'a> {
         }
         let left = match listed {
             Ok(Some((cluster, overview, name))) => {
-                node::take_out(&cluster, &overview, id, &name, drain, self.context).await
+                removal::take_out(&cluster, &overview, id, &name, removal, self.context).await.map(drop)
             }
-            other => other.map(drop),
+            Ok(None) => {
+                self.refuse_volumes(on_disk.as_deref().unwrap_or_default())?;
+                Ok(())
+            }
+            Err(error) => Err(error),
         };
         match left {
             Ok(()) => {}
+            Err(error) if error.is::<HasVolumes>() => return Err(error.context("nothing was wiped")),
             Err(error) if force => {
+                let Ok(on_disk) = on_disk else {
+                    bail!(
+                        "nothing was wiped: it cannot be removed ({error:#}), and it does not say whether it has \
+                         volumes ({}); add --delete-volumes to wipe it with any that it has",
+                        node.state()
+                    )
+                };
+                self.refuse_volumes(&on_disk)?;
                 self.context.output.note(format_args!("warning: it stays in the registry: {error:#}"))
             }
             Err(error) => return Err(error.context("nothing was wiped, and --force would wipe it all the same")),
         }
         self.workspace.forget(id)
+    }
+
+    fn refuse_volumes(&self, on_disk: &[VolumeName]) -> Result<()> {
+        let names: Vec<_> = on_disk.iter().map(|name| format!("the volume {name}")).collect();
+        ensure!(
+            names.is_empty(),
+            "nothing was wiped: {} has the only copy of {}; add --delete-volumes to wipe it all the same",
+            self.target.node,
+            some_of(&names)
+        );
+        Ok(())
     }
 
     /// `id` is who it should come back as.
@@ -171,6 +199,11 @@ impl<'a> Machine<'a> {
     fn impostor(&self) -> Refusal {
         Refusal(format!("another machine answers at {} now; something may be relaying it", self.endpoint))
     }
+}
+
+async fn list_volumes(node: &Reached) -> Result<Vec<VolumeName>> {
+    let listed = direct::reply(node.volumes.clone().list_volumes(api::ListVolumesRequest {})).await?;
+    Ok(api::fields("names", &listed.names)?)
 }
 
 fn this_boot(node: &Reached) -> api::PowerRequest {

@@ -1,6 +1,6 @@
-//! The labels and the taint that show a node's standing in Kubernetes.
+//! What the leader keeps on each Node: the labels and the taint of its standing, its groups', and its volumes' shield.
 
-use std::collections::{BTreeMap, HashMap};
+use std::collections::{BTreeMap, HashMap, HashSet};
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -16,6 +16,7 @@ use tokio::time::timeout;
 
 use super::joining_node::Fence;
 use super::node_groups;
+use super::volumes::Shield;
 use crate::model::settings::Membership;
 use crate::model::{Digest, NodeId, Record, Settings, Standing};
 
@@ -37,6 +38,8 @@ pub struct Marks {
     /// The effect of [`FAILED`].
     effect: Option<&'static str>,
     groups: Membership,
+    /// Unknown until the volumes have been listed.
+    has_volumes: Option<bool>,
 }
 
 /// As much of each Node as it takes, by name.
@@ -49,6 +52,7 @@ struct Seen {
     labels: [Option<String>; 2],
     all_labels: BTreeMap<String, String>,
     taints: Vec<Taint>,
+    shield: Shield,
 }
 
 /// By the node's name.
@@ -77,6 +81,13 @@ pub fn add_groups(wanted: &mut HashMap<String, Marks>, records: &BTreeMap<NodeId
         if let Some((marks, role)) = wanted.get_mut(record.name.as_str()).zip(record.role()) {
             marks.groups = settings.membership(&record.name, role);
         }
+    }
+}
+
+/// Adds which nodes have volumes. `holders` are their names.
+pub fn add_volumes(wanted: &mut HashMap<String, Marks>, holders: &HashSet<String>) {
+    for (name, marks) in wanted {
+        marks.has_volumes = Some(holders.contains(name));
     }
 }
 
@@ -114,7 +125,12 @@ impl Nodes {
         let mut differing = Vec::new();
         for (name, seen) in self.0.borrow().iter() {
             let marks = wanted.get(name).cloned().unwrap_or_default();
-            let patches = [seen.label_patch(&marks), seen.taint_patch(&marks), seen.group_patch(&marks)];
+            let patches = [
+                seen.label_patch(&marks),
+                seen.taint_patch(&marks),
+                seen.group_patch(&marks),
+                seen.shield_patch(&marks),
+            ];
             let patches: Vec<_> = patches.into_iter().flatten().collect();
             if !patches.is_empty() {
                 differing.push((marks.labels[0].is_some(), name.clone(), patches));
@@ -134,9 +150,10 @@ type Patch = (&'static str, Value);
 impl Seen {
     fn of(node: Node) -> Self {
         let labels = [ASSURANCE, IMAGE].map(|key| node.labels().get(key).cloned());
+        let shield = Shield::of(node.annotations());
         let taints = node.spec.and_then(|spec| spec.taints).unwrap_or_default();
         let all_labels = node.metadata.labels.unwrap_or_default();
-        Self { version: node.metadata.resource_version, labels, all_labels, taints }
+        Self { version: node.metadata.resource_version, labels, all_labels, taints, shield }
     }
 
     fn label_patch(&self, marks: &Marks) -> Option<Patch> {
@@ -155,6 +172,10 @@ impl Seen {
         let mut patch = node_groups::patch(&self.all_labels, &self.taints, &marks.groups)?;
         patch["metadata"]["resourceVersion"] = json!(self.version);
         Some(("application/merge-patch+json", patch))
+    }
+
+    fn shield_patch(&self, marks: &Marks) -> Option<Patch> {
+        Some(("application/merge-patch+json", self.shield.patch(marks.has_volumes?)?))
     }
 
     /// It leaves the taints of others as they are.

@@ -2,6 +2,7 @@
 
 use std::collections::HashSet;
 use std::fmt::Debug;
+use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Context, Result, bail};
@@ -13,7 +14,8 @@ use serde_json::json;
 use tokio::time::{Instant, sleep};
 
 use super::joining_node::Fence;
-use crate::model::NodeName;
+use super::volumes::Inventory;
+use crate::model::{NodeName, Record};
 
 /// Nodes are listed in pages, so that a large cluster is never in memory at once.
 const PAGE: u32 = 250;
@@ -32,6 +34,13 @@ pub async fn ready(client: &Client) -> Result<Vec<String>> {
 /// The names of the Nodes that nobody has deleted. A kubelet's finalizer does not keep its own among them.
 pub async fn present(client: &Client) -> Result<HashSet<String>> {
     Ok(names(client, |node| node.metadata.deletion_timestamp.is_none()).await?.into_iter().collect())
+}
+
+/// Like [`present`], with those of `records` that have volumes. A deleted Node does not prove that its disk is gone.
+pub async fn present_or_with_volumes(client: &Client, records: &[Arc<Record>]) -> Result<HashSet<String>> {
+    let mut names = present(client).await?;
+    names.extend(Inventory::read(client).await?.holders(records));
+    Ok(names)
 }
 
 async fn names(client: &Client, wanted: fn(&Node) -> bool) -> Result<Vec<String>> {

@@ -109,6 +109,15 @@ pub fn one_line(text: &str) -> String {
     if line.chars().count() > MAX_CHARACTERS { format!("{line:.MAX_CHARACTERS$}...") } else { line }
 }
 
+/// Names for a message, which stays short however many there are.
+pub fn some_of(names: &[String]) -> String {
+    const SHOWN: usize = 20;
+    match names.split_at_checked(SHOWN) {
+        Some((shown, rest)) if !rest.is_empty() => format!("{} and {} more", shown.join(", "), rest.len()),
+        _ => names.join(", "),
+    }
+}
+
 /// Decodes exactly `N` bytes of hex, written as for [`from_hex`].
 pub fn parse_hex<const N: usize>(text: &str, what: &str) -> Result<[u8; N], Invalid> {
     let bytes = from_hex(text).map(Zeroizing::new).and_then(|bytes| <[u8; N]>::try_from(bytes.as_slice()).ok());

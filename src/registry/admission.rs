@@ -189,6 +189,10 @@ pub fn enrol_peer(
         if holder.node.is_some() || holder.name != *name || !holder.is_live() {
             return Err(Status::already_exists(format!("{} has this WireGuard key", holder.name)));
         }
+        // The reply is its new list of peers, so this write acknowledges the removals before it.
+        if view.holds.count() > 0 {
+            writes.put(holder);
+        }
         return Ok(Record::clone(holder));
     }
     check_name(name, &[], view)?;
@@ -215,8 +219,15 @@ fn check_name(name: &NodeName, except: &[NodeId], view: &View) -> Result<(), Sta
 
 fn allot(ranges: &Ranges, view: &View) -> Result<Addresses, Status> {
     view.index.lowest_free(ranges).ok_or_else(|| {
+        let advice = match view.holds.count() {
+            0 => "remove a node".into(),
+            held => format!(
+                "the addresses of {held} removed nodes are held back until all members have heard of that, so start or \
+                 remove the nodes that are down, and run `cairn vpn` again for each operator"
+            ),
+        };
         Status::resource_exhausted(format!(
-            "the mesh range {} and the pod range {} hold {} nodes, and are full; remove a node",
+            "the mesh range {} and the pod range {} hold {} nodes, and are full; {advice}",
             ranges.mesh,
             ranges.pods,
             ranges.capacity()

@@ -1,6 +1,7 @@
 //! Who holds each name, machine and mesh address, so that an admission need not look at every record.
 
 use std::collections::BTreeSet;
+use std::net::Ipv4Addr;
 
 use crate::model::{Addresses, MachineId, NodeId, NodeName, Ranges, Record};
 
@@ -9,6 +10,8 @@ pub struct Index {
     names: BTreeSet<(NodeName, NodeId)>,
     machines: BTreeSet<(MachineId, NodeId)>,
     addresses: BTreeSet<(u32, NodeId)>,
+    /// The addresses of removed nodes that are not free yet.
+    held: BTreeSet<u32>,
     /// Each free address that follows a taken one.
     gaps: BTreeSet<u32>,
 }
@@ -22,6 +25,16 @@ impl Index {
         }
         let address = record.addresses.mesh.to_bits();
         mark(&mut self.addresses, (address, id), present);
+        self.find_gaps(address);
+    }
+
+    /// Notes that a hold on an address has come, or gone.
+    pub fn set_held(&mut self, address: Ipv4Addr, present: bool) {
+        mark(&mut self.held, address.to_bits(), present);
+        self.find_gaps(address.to_bits());
+    }
+
+    fn find_gaps(&mut self, address: u32) {
         for address in [address, address.wrapping_add(1)] {
             let is_gap = self.is_taken(address.wrapping_sub(1)) && !self.is_taken(address);
             mark(&mut self.gaps, address, is_gap);
@@ -36,7 +49,7 @@ impl Index {
         holders(&self.machines, machine)
     }
 
-    /// The lowest addresses that no record holds.
+    /// The lowest addresses that neither a record nor a hold has.
     pub fn lowest_free(&self, ranges: &Ranges) -> Option<Addresses> {
         let first = ranges.addresses(0)?.mesh.to_bits();
         let free = if self.is_taken(first) { *self.gaps.range(first..).next()? } else { first };
@@ -44,7 +57,7 @@ impl Index {
     }
 
     fn is_taken(&self, address: u32) -> bool {
-        !holders(&self.addresses, address).is_empty()
+        self.held.contains(&address) || !holders(&self.addresses, address).is_empty()
     }
 }
 

@@ -5,6 +5,7 @@ use std::net::IpAddr;
 use tonic::Status;
 
 use super::{View, Writes};
+use crate::channel::api::Reason;
 use crate::model::{Applicant, Attempt, BootId, Invalid, NodeId, NodeStatus, Outcome, Phase, Ranges, Record};
 
 /// What a heartbeat says.
@@ -29,12 +30,13 @@ pub fn check_address(address: IpAddr, ranges: &Ranges) -> Result<(), Invalid> {
 
 /// The record after a node's report, if the report changes it.
 pub fn reported(id: NodeId, report: Report, view: &View) -> Result<Option<Record>, Status> {
-    let before = view.live(id).ok_or_else(|| unknown(id))?;
+    let before = view.live(id).ok_or_else(|| not_live(id, view))?;
     let mut after = Record::clone(&before);
     let node = after.node.as_mut().ok_or_else(|| unknown(id))?;
     if !report.first_of_boot && node.boot.zip(report.boot).is_some_and(|(holder, boot)| holder != boot) {
         let address = node.status.address;
-        return Err(Status::already_exists(format!("a later boot, at {address}, holds this node's identity")));
+        let message = format!("a later boot, at {address}, holds this node's identity");
+        return Err(Reason::Superseded.attach(Status::already_exists(message)));
     }
     (node.status, node.boot) = (report.status, report.boot.or(node.boot));
     if report.joined {
@@ -47,12 +49,12 @@ pub fn unknown(id: NodeId) -> Status {
     Status::not_found(format!("node {id} is not in the registry: it was removed, or its join expired"))
 }
 
-/// Why a node that is not live gets nothing. A restored worker must not take itself for removed.
+/// Why a caller that is not live gets nothing. A restored worker must not take itself for removed.
 pub fn not_live(id: NodeId, view: &View) -> Status {
     // It may have been approved since it was looked up.
     match view.restored(id).or_else(|| view.live(id)) {
         Some(_) => Status::unavailable("the cluster was restored, and this node is waiting for `cairn node approve`"),
-        None => unknown(id),
+        None => Reason::Removed.attach(unknown(id)),
     }
 }
 

@@ -11,6 +11,7 @@ pub mod etcd;
 pub mod etcd_file;
 pub mod etcd_members;
 mod heartbeats;
+pub mod holds;
 mod index;
 pub mod kms;
 pub mod membership;

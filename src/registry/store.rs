@@ -14,9 +14,12 @@ use tonic::Status;
 
 use super::encoded::Encoded;
 use super::etcd::Etcd;
+use super::holds::Hold;
 use super::kms::KmsState;
 use super::restart::Restart;
-use super::view::{ATTEMPTS, Entry, HEAD, KMS, NODES, OPERATORS, POLICY, PREFIX, RESTART, REVOCATIONS, SPEC, View};
+use super::view::{
+    ATTEMPTS, Entry, HEAD, HELD, KMS, NODES, OPERATORS, POLICY, PREFIX, RESTART, REVOCATIONS, SPEC, View,
+};
 use super::{Term, Timing};
 use crate::channel::api;
 use crate::evidence::Policy;
@@ -81,6 +84,10 @@ impl Writes {
 
     pub fn put_attempt(&mut self, source: &str, attempt: &Attempt) {
         self.0.insert(format!("{ATTEMPTS}{source}"), Some(json(attempt)));
+    }
+
+    pub(super) fn set_hold(&mut self, address: Ipv4Addr, hold: Option<&Hold>) {
+        self.0.insert(format!("{HELD}{address}"), hold.map(json));
     }
 
     pub(super) fn put_kms(&mut self, state: &KmsState) {

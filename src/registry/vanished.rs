@@ -14,7 +14,7 @@ use crate::model::{NodeId, Phase, Record};
 pub struct Vanished(Mutex<HashMap<NodeId, Instant>>);
 
 impl Vanished {
-    /// Dismisses the members that every sweep has found so for `grace`. `nodes` gives the names of all Nodes.
+    /// Dismisses the members that every sweep has found so for `grace`. `nodes` gives the names that must stay.
     pub async fn sweep(
         &self,
         store: &Store,

@@ -1,10 +1,12 @@
 //! The registry's keys in etcd, and one control plane's copy of them.
 
 use std::collections::{BTreeMap, VecDeque};
+use std::net::Ipv4Addr;
 use std::sync::Arc;
 
 use anyhow::{Context, Result, ensure};
 
+use super::holds::{Hold, Holds};
 use super::index::Index;
 use super::kms::KmsState;
 use super::restart::Restart;
@@ -24,6 +26,7 @@ pub(super) const OPERATORS: &str = "/cairn/v1/operators";
 pub(super) const NODES: &str = "/cairn/v1/nodes/";
 pub(super) const ATTEMPTS: &str = "/cairn/v1/attempts/";
 pub(super) const REVOCATIONS: &str = "/cairn/v1/revocations";
+pub(super) const HELD: &str = "/cairn/v1/held/";
 pub(super) const KMS: &str = "/cairn/v1/kms";
 
 /// How many changes a watcher may be behind.
@@ -35,6 +38,7 @@ pub struct View {
     /// By machine, or by address where the machine is unknown.
     pub attempts: BTreeMap<String, Attempt>,
     pub operators: Arc<Vec<Operator>>,
+    pub holds: Holds,
     pub leader: Option<NodeId>,
     pub kms: KmsState,
     /// Until the owner applies one, the policy in the tickets holds.
@@ -77,6 +81,7 @@ pub(super) enum Entry {
     Restart(Option<Restart>),
     Record(NodeId, Option<Arc<Record>>),
     Attempt(String, Option<Attempt>),
+    Hold(Ipv4Addr, Option<Hold>),
     Kms(Option<KmsState>),
     Revocations(Option<u64>),
     /// A later release's.
@@ -92,6 +97,8 @@ impl Entry {
                 Self::Record(id.parse()?, value.map(serde_json::from_slice).transpose()?.map(Arc::new))
             } else if let Some(source) = key.strip_prefix(ATTEMPTS) {
                 Self::Attempt(source.to_owned(), value.map(serde_json::from_slice).transpose()?)
+            } else if let Some(address) = key.strip_prefix(HELD) {
+                Self::Hold(address.parse()?, value.map(serde_json::from_slice).transpose()?)
             } else if key == OPERATORS {
                 Self::Operators(value.map(serde_json::from_slice).transpose()?)
             } else if key == LEADER {
@@ -154,6 +161,7 @@ impl View {
                 let concerns_peers = self.records.get(&id).zip(record.as_ref()).is_none_or(|(old, new)| {
                     new.role() != Some(Role::Worker) || **new != Record { healthy: new.healthy, ..Record::clone(old) }
                 });
+                self.holds.note_record(id, record.as_deref(), revision);
                 set(&mut self.records, id, record.clone());
                 self.history.push_back(Change { revision, id, record, concerns_peers });
                 if self.history.len() > HISTORY
@@ -166,6 +174,10 @@ impl View {
                 }
             }
             Entry::Attempt(source, attempt) => set(&mut self.attempts, source, attempt),
+            Entry::Hold(address, hold) => {
+                self.index.set_held(address, hold.is_some());
+                self.holds.set(address, hold, revision);
+            }
             Entry::Kms(state) => self.kms = state.unwrap_or_default(),
             Entry::Revocations(count) => self.revocations = count.unwrap_or(0),
             Entry::Other => {}

@@ -1,25 +1,24 @@
 //! The background work that one control plane does for all. Each duty has its own loop, so that none waits for another.
 
-use std::collections::HashMap;
 use std::convert::Infallible;
 use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow};
 use futures::FutureExt;
-use futures::future::join_all;
+use tokio::sync::watch;
 use tokio::time::{Instant, sleep, timeout};
 use tonic::Status;
-use tonic::transport::Channel;
 
-use super::{ControlPlane, outreach, standing};
-use crate::channel::api::{self, registry_client::RegistryClient};
-use crate::channel::{self, Expect};
+use super::gathering::Gatherer;
+use super::{ControlPlane, outreach, removal, standing};
+use crate::channel::api;
 use crate::kube::joining_node::{self, Fence};
+use crate::kube::volumes::Inventory;
 use crate::kube::{labels, nodes};
-use crate::model::{NodeId, Phase, Record};
+use crate::model::Phase;
 use crate::registry::vanished::Vanished;
-use crate::registry::{Term, admission, membership, now};
+use crate::registry::{Term, admission, holds, membership, now};
 
 /// For clearing away one node, however slow Kubernetes is.
 const REMOVAL_LIMIT: Duration = Duration::from_secs(60);
@@ -60,6 +59,7 @@ async fn lead(plane: &Arc<ControlPlane>, term: Term) {
         Ok(expired.await?)
     };
     let nodes = labels::Nodes::default();
+    let volumes = watch::Sender::<Option<Inventory>>::default();
     let mark = || async {
         // A copy that is not loaded yet would take every node's labels.
         store.require_quorum()?;
@@ -67,23 +67,32 @@ async fn lead(plane: &Arc<ControlPlane>, term: Term) {
             let (spec, view) = (plane.member.spec(), store.view());
             let mut wanted = labels::wanted(&view.records);
             labels::add_groups(&mut wanted, &view.records, &spec.settings);
+            if let Some(volumes) = &*volumes.borrow() {
+                labels::add_volumes(&mut wanted, &volumes.holders(view.records.values()));
+            }
             wanted
         };
         nodes.mark(&plane.kubernetes, &wanted, &fence).await
     };
     let (vanished, silence) = (Vanished::default(), store.timing.silence);
-    let present = || async { timeout(silence, nodes::present(&plane.kubernetes)).await.context("no list of Nodes")? };
+    let present = || async {
+        let records: Vec<_> = store.view().records.values().cloned().collect();
+        let listing = nodes::present_or_with_volumes(&plane.kubernetes, &records);
+        timeout(silence, listing).await.context("no list of Nodes")?
+    };
     let sweep = || vanished.sweep(store, &term, silence * SILENCES_UNTIL_VANISHED, present());
     tokio::join!(
         watch_health(plane, &term),
         standing::settle(plane, &term),
         nodes.watch(&plane.kubernetes),
+        Inventory::watch(&plane.kubernetes, &volumes).boxed(),
         super::manifests::keep_applied(plane, &fence),
         repeat("labelling Nodes", round, mark),
         repeat("keeping tenants off the control planes", silence, || super::tenancy::enforce(plane)),
         repeat("expiring joins", round, expire),
         repeat("reconciling etcd", round, || async { Ok(store.reconcile_etcd(&term).await?) }),
         repeat("removing nodes", round, || finish_removals(plane, &term, &fence)),
+        repeat("releasing addresses", round, || async { Ok(removal::release_addresses(plane).await?) }),
         repeat("removing deleted instances", silence, sweep),
         repeat("calling absent nodes", store.timing.silence / 2, || outreach::call_absent_nodes(plane)),
         super::volumes::provide(plane, &fence).boxed(),
@@ -108,16 +117,9 @@ async fn repeat<F: Future<Output = Result<()>>>(duty: &str, round: Duration, wor
 /// Gathers the heartbeats from all control planes, and writes the changes of health that follow.
 async fn watch_health(plane: &ControlPlane, term: &Term) {
     let (store, timing, began) = (&plane.store, plane.store.timing, Instant::now());
-    let mut channels = HashMap::<NodeId, Channel>::new();
+    let mut gatherer = Gatherer::default();
     loop {
-        let others: Vec<_> =
-            store.view().control_planes().filter(|other| other.id != plane.member.id).cloned().collect();
-        let asked = others.iter().map(|other| {
-            let gathering = timeout(timing.etcd, gather(plane, other, channels.remove(&other.id)));
-            async move { Some((other.id, gathering.await.ok()?.ok()?)) }
-        });
-        channels = join_all(asked).await.into_iter().flatten().collect();
-
+        gatherer.gather(plane).await;
         let heard = plane.heartbeats.ages(timing.silence);
         // What the lost leader had heard is lost with it.
         let listened_long_enough = began.elapsed() > timing.silence;
@@ -133,26 +135,7 @@ async fn watch_health(plane: &ControlPlane, term: &Term) {
     }
 }
 
-async fn gather(plane: &ControlPlane, other: &Record, channel: Option<Channel>) -> Result<Channel> {
-    let endpoint = other.agent().context("it has no address")?;
-    let channel = match channel {
-        Some(channel) => channel,
-        None => channel::dial_member(&endpoint, &plane.member.credentials(), Expect::Node(other.id)).await?,
-    };
-    let heard = RegistryClient::new(channel.clone()).list_heartbeats(api::ListHeartbeatsRequest {}).await?;
-    let api::ListHeartbeatsResponse { ages, evidence_ages, .. } = heard.into_inner();
-    for (ages, kept) in [(ages, &plane.heartbeats), (evidence_ages, &plane.attestations.passes)] {
-        for (id, age) in ages {
-            let id = id.parse()?;
-            if plane.store.view().records.contains_key(&id) {
-                kept.hear(id, Duration::from_millis(age));
-            }
-        }
-    }
-    Ok(channel)
-}
-
-/// A record goes last, so that its name and addresses are not given again while anything still refers to them.
+/// A record goes last, so that its name is not given again while anything still refers to it.
 async fn finish_removals(plane: &ControlPlane, term: &Term, fence: &Fence) -> Result<()> {
     let store = &plane.store;
     let leaving: Vec<_> =
@@ -165,8 +148,8 @@ async fn finish_removals(plane: &ControlPlane, term: &Term, fence: &Fence) -> Re
             let deleted = timeout(REMOVAL_LIMIT, nodes::delete(&plane.kubernetes, &record.name, fence)).await;
             deleted.unwrap_or_else(|_| Err(anyhow!("no answer"))).with_context(|| format!("Node {}", record.name))?;
         }
-        let deleted = store.transact(Some(term), |_, writes| {
-            writes.delete(record.id);
+        let deleted = store.transact(Some(term), |view, writes| {
+            holds::replace_record(record.id, view, writes);
             Ok(())
         });
         deleted.await?;

@@ -1,11 +1,13 @@
 //! What a control plane runs beyond a worker: etcd, the registry, and Kubernetes' own control plane.
 
+mod gathering;
 pub mod kms;
 mod leader;
 mod manifests;
 mod network_policy;
 mod outreach;
 pub mod policy;
+pub mod removal;
 pub mod restore;
 pub mod rollout;
 mod serving;
@@ -37,6 +39,7 @@ use crate::kube::{addons, api_server, authorizer, client, cloud, joining_node, u
 use crate::model::{Ranges, Record, ports};
 use crate::registry::etcd::Etcd;
 use crate::registry::etcd_members::peer_url;
+use crate::registry::holds::Acknowledgements;
 use crate::registry::{Heartbeats, Store, admission, now};
 pub use outreach::find_control_planes;
 
@@ -50,6 +53,7 @@ pub struct ControlPlane {
     pub member: Arc<Member>,
     pub store: Store,
     pub heartbeats: Heartbeats,
+    pub acknowledgements: Acknowledgements,
     pub spec_versions: spec_progress::Reported,
     pub attestations: standing::Attestations,
     pub kubernetes: kube::Client,
@@ -118,6 +122,7 @@ pub async fn bring_up(
         member: member.clone(),
         store: Store::new(etcd, Ipv4Addr::LOCALHOST, timing).await?,
         heartbeats: Heartbeats::default(),
+        acknowledgements: Acknowledgements::default(),
         spec_versions: Default::default(),
         attestations: Default::default(),
         network_rules: Default::default(),
@@ -218,6 +223,7 @@ async fn mirror(agent: Arc<Agent>, plane: Arc<ControlPlane>) -> Infallible {
     let on_departure = |id| {
         agent.server.disconnect(id);
         plane.heartbeats.forget(id);
+        plane.acknowledgements.forget(id);
         plane.spec_versions.forget(id);
         plane.attestations.passes.forget(id);
         departed.notify_one();

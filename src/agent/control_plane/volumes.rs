@@ -131,6 +131,8 @@ impl Provisioner<'_> {
             self.requests.reschedule(claim).await?;
             bail!("{} is not in the cluster", claim.node);
         };
+        // A join that does not finish is cleared away, and nobody is asked about volumes then.
+        ensure!(!node.is_joining(), "{} is still joining", node.name);
         let mut client = self.dial(node).await?;
         let room = client.get_room(api::GetRoomRequest {}).await?.into_inner().bytes;
         if room < bytes {

@@ -47,6 +47,11 @@ impl Follower {
         api::WatchRequest { kind: api::WatchKind::Peers.into(), after_revision: self.revision, ..Default::default() }
     }
 
+    /// How far the mesh is known to follow the registry. It is 0 until a snapshot has been applied.
+    pub fn revision(&self) -> i64 {
+        self.revision
+    }
+
     pub fn start_over(&mut self) {
         self.revision = 0;
     }

@@ -2,6 +2,7 @@
 
 mod balancer;
 mod dial;
+mod ending;
 mod firewall;
 mod follower;
 mod network_policy;

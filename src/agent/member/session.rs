@@ -1,14 +1,21 @@
-//! A member's one connection to a control plane, with the watch and the heartbeats on it. It runs outside the mesh.
+//! A member's one connection to a control plane, with the watch and the heartbeats on it.
+//!
+//! It runs outside the mesh, which depends on it. Where the underlay gives no answer it runs through the mesh, so that
+//! a blocked port does not keep a member from hearing of a removal.
 
+use std::collections::VecDeque;
 use std::convert::Infallible;
 use std::net::{Ipv4Addr, SocketAddr};
 use std::sync::Arc;
+use std::sync::atomic::AtomicI64;
+use std::sync::atomic::Ordering::Relaxed;
 
 use anyhow::{Context, Result};
 use tokio::time::{Instant, sleep, timeout};
 use tonic::transport::Channel;
 use tonic::{Code, Status};
 
+use super::ending::Ending;
 use super::{Follower, Member};
 use crate::agent::status::{REMOVED, State};
 use crate::agent::{Agent, Exit, Next, filled, operators};
@@ -18,6 +25,12 @@ use crate::model::{Digest, NodeStatus, Record, ports};
 
 /// Marks that the registry knows this boot.
 pub const REPORTED: &str = "report";
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Path {
+    Underlay,
+    Mesh,
+}
 
 pub async fn run(agent: Arc<Agent>, member: Arc<Member>, mut follower: Follower) -> Infallible {
     let (mut credentials, mut last_cause) = (member.credentials.subscribe(), String::new());
@@ -31,29 +44,50 @@ pub async fn run(agent: Arc<Agent>, member: Arc<Member>, mut follower: Follower)
     }
 }
 
+/// Every control plane on the underlay, and then through the mesh those that did not answer.
 async fn try_each(agent: &Agent, member: &Member, follower: &mut Follower, last_cause: &mut String) {
-    for record in candidates(member) {
-        let Err(error) = serve(agent, member, follower, &record).await;
-        let status = error.downcast_ref::<Status>();
-        let cause = format!("{}: {}", record.name, status.map_or_else(|| format!("{error:#}"), api::explain));
-        match status.map(Status::code) {
-            Some(Code::NotFound | Code::PermissionDenied) => {
+    let timing = agent.environment.timing;
+    let mut tries: VecDeque<_> = candidates(member).into_iter().map(|record| (record, Path::Underlay)).collect();
+    while let Some((record, path)) = tries.pop_front() {
+        let Err(error) = tokio::select! {
+            ended = serve(agent, member, follower, &record, path) => ended,
+            () = until_underlay_answers(agent, member, &record), if path == Path::Mesh => return,
+        };
+        let cause = error.downcast_ref::<Status>().map_or_else(|| format!("{error:#}"), api::explain);
+        let cause = format!("{}: {cause}", record.name);
+        let ending = Ending::of(&error);
+        match ending {
+            Ending::Removed => {
                 agent.status.set_state(State::Removed);
                 agent.status.fail(REMOVED);
-                sleep(agent.environment.timing.silence).await;
+                sleep(timing.silence).await;
             }
-            Some(Code::AlreadyExists) => {
+            Ending::Superseded => {
                 agent.status.fail(&format!("{cause}; this copy of the machine powers off"));
                 agent.end(Next::Exit(Exit::PowerOff));
                 std::future::pending().await
             }
+            _ if path == Path::Mesh => tracing::debug!("no session through the mesh with {cause}"),
             _ if cause != *last_cause => {
                 tracing::info!("no session with {cause}");
                 *last_cause = cause;
             }
-            // It is isolated, and may be for long.
-            Some(Code::FailedPrecondition) => sleep(agent.environment.timing.heartbeat).await,
-            _ => {}
+            Ending::Deferred => sleep(timing.heartbeat).await,
+            Ending::Failed | Ending::Unanswered => {}
+        }
+        if ending == Ending::Unanswered && path == Path::Underlay && record.id != member.id {
+            tries.push_back((record, Path::Mesh));
+        }
+    }
+}
+
+/// A session leaves the mesh when it can: only on the underlay does a node learn that it is behind NAT, or was removed.
+async fn until_underlay_answers(agent: &Agent, member: &Member, record: &Record) {
+    loop {
+        sleep(agent.environment.timing.silence).await;
+        if dial(agent, member, record, Path::Underlay).await.is_ok() {
+            tracing::info!("{} answers on the underlay again", record.name);
+            return;
         }
     }
 }
@@ -67,24 +101,40 @@ pub(super) fn candidates(member: &Member) -> Vec<Record> {
     records
 }
 
-async fn serve(agent: &Agent, member: &Member, follower: &mut Follower, record: &Record) -> Result<Infallible> {
-    let control_planes = member.control_planes.borrow().clone();
-    follower.meet(&control_planes).await?;
-    let endpoint = match record.id == member.id {
+async fn dial(agent: &Agent, member: &Member, record: &Record, path: Path) -> Result<Channel> {
+    let endpoint = match path {
         // The address in its own record may be the very thing that it has to correct.
-        true => SocketAddr::from((Ipv4Addr::LOCALHOST, ports::AGENT)).into(),
-        false => record.agent().context("it has no address")?,
+        _ if record.id == member.id => SocketAddr::from((Ipv4Addr::LOCALHOST, ports::AGENT)).into(),
+        Path::Underlay => record.agent().context("it has no address")?,
+        Path::Mesh => SocketAddr::from((record.addresses.mesh, ports::AGENT)).into(),
     };
     let credentials = member.credentials();
     let dialling = channel::dial_member(&endpoint, &credentials, Expect::Node(record.id));
     // Thousands may be waiting after a control plane has died. To give up early is to queue again.
-    let channel = timeout(agent.environment.timing.silence, dialling).await.context("no answer")??;
+    timeout(agent.environment.timing.silence, dialling).await.context("no answer")?
+}
+
+async fn serve(
+    agent: &Agent,
+    member: &Member,
+    follower: &mut Follower,
+    record: &Record,
+    path: Path,
+) -> Result<Infallible> {
+    let control_planes = member.control_planes.borrow().clone();
+    follower.meet(&control_planes).await?;
+    let channel = dial(agent, member, record, path).await?;
+    if path == Path::Mesh {
+        tracing::info!("the session with {} runs through the mesh, since the underlay gave no answer", record.name);
+    }
+    // Heartbeats carry it, and so acknowledge removals.
+    let mesh_revision = AtomicI64::new(follower.revision());
     member.session.send_replace(Some((record.id, channel.clone())));
     let _offered = Offered(member);
     tokio::select! {
         ended = operators::follow_control_plane(channel.clone(), agent, member) => ended,
-        ended = follow(RegistryClient::new(channel.clone()), member, follower) => ended,
-        ended = report(RegistryClient::new(channel), agent, member) => ended,
+        ended = follow(RegistryClient::new(channel.clone()), member, follower, &mesh_revision) => ended,
+        ended = report(RegistryClient::new(channel), agent, member, path, &mesh_revision) => ended,
     }
 }
 
@@ -97,7 +147,12 @@ impl Drop for Offered<'_> {
     }
 }
 
-async fn follow(mut client: RegistryClient<Channel>, member: &Member, follower: &mut Follower) -> Result<Infallible> {
+async fn follow(
+    mut client: RegistryClient<Channel>,
+    member: &Member,
+    follower: &mut Follower,
+    mesh_revision: &AtomicI64,
+) -> Result<Infallible> {
     let mut terms = member.terms.subscribe();
     terms.mark_changed();
     loop {
@@ -113,11 +168,18 @@ async fn follow(mut client: RegistryClient<Channel>, member: &Member, follower: 
                 }
             };
             follower.apply(event, member).await?;
+            mesh_revision.store(follower.revision(), Relaxed);
         }
     }
 }
 
-async fn report(mut client: RegistryClient<Channel>, agent: &Agent, member: &Member) -> Result<Infallible> {
+async fn report(
+    mut client: RegistryClient<Channel>,
+    agent: &Agent,
+    member: &Member,
+    path: Path,
+    mesh_revision: &AtomicI64,
+) -> Result<Infallible> {
     let timing = agent.environment.timing;
     let (mut underlay, mut reports) = (agent.underlay.subscribe(), member.report.subscribe());
     loop {
@@ -132,7 +194,7 @@ async fn report(mut client: RegistryClient<Channel>, agent: &Agent, member: &Mem
             first_of_boot,
             spec_version: report.spec_version,
             condition: None,
-            mesh_revision: 0,
+            mesh_revision: mesh_revision.load(Relaxed),
         };
         // This is also how a control plane that lost power is noticed.
         match timeout(timing.etcd, client.update_node_status(request)).await.context("no answer to a heartbeat")? {
@@ -145,6 +207,10 @@ async fn report(mut client: RegistryClient<Channel>, agent: &Agent, member: &Mem
                         Ok(()) => member.report_spec(member.versioned_spec().version),
                         Err(error) => tracing::warn!("cannot take the cluster's specification: {error:#}"),
                     }
+                }
+                if path == Path::Mesh {
+                    // The control plane sees a mesh address, which says nothing of NAT.
+                    terms.behind_nat = member.terms.borrow().behind_nat;
                 }
                 member.terms.send_replace(terms);
                 if first_of_boot {

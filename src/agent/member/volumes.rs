@@ -124,7 +124,7 @@ impl Volumes {
         self.files.join(format!("{name}{ENDING}"))
     }
 
-    fn names(&self) -> Result<Vec<VolumeName>> {
+    pub fn names(&self) -> Result<Vec<VolumeName>> {
         let entries = match fs::read_dir(&self.files) {
             Err(error) if error.kind() == ErrorKind::NotFound => return Ok(Vec::new()),
             other => other.context("cannot list the volumes")?,

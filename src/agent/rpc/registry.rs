@@ -10,7 +10,7 @@ use tonic::{Request, Response, Status};
 
 use super::{audit, framed, join, open, rejoin};
 use crate::agent::Agent;
-use crate::agent::control_plane::{ControlPlane, policy};
+use crate::agent::control_plane::{ControlPlane, policy, removal};
 use crate::channel::api::{self, field, fields, node_client::NodeClient, optional, registry_server, required};
 use crate::channel::{Principal, Who};
 use crate::kube::nodes;
@@ -74,7 +74,7 @@ impl registry_server::Registry for RegistryService {
         let status: NodeStatus = required("status", request.status)?;
         membership::check_address(status.address, &plane.issuer.spec.ranges)?;
 
-        let record = plane.store.live(id).await?.ok_or_else(|| membership::unknown(id))?;
+        let record = plane.store.live(id).await?.ok_or_else(|| membership::not_live(id, &plane.store.view()))?;
         attestation::check_not_isolated(&record)?;
         plane.heartbeats.hear(id, Duration::ZERO);
         plane.spec_versions.hear(id, request.spec_version);
@@ -89,6 +89,8 @@ impl registry_server::Registry for RegistryService {
             });
             update.await?;
         }
+        // Only now, since an earlier copy of the machine has another mesh.
+        plane.acknowledgements.hear(id, request.mesh_revision);
         // A control plane calls itself on loopback.
         let seen = caller.remote.ip().to_canonical();
         let behind_nat = !seen.is_loopback() && seen != status.address;
@@ -106,10 +108,12 @@ impl registry_server::Registry for RegistryService {
             ages.map(|(id, age)| (id.to_string(), age.as_millis().try_into().unwrap_or(u64::MAX))).collect()
         };
         let ages = list(&plane.heartbeats, plane.store.timing.silence);
+        let has_holds = plane.store.view().holds.count() > 0;
+        let revisions = if has_holds { plane.acknowledgements.all() } else { Default::default() };
         Ok(Response::new(api::ListHeartbeatsResponse {
             ages,
             evidence_ages: list(&plane.attestations.passes, Duration::MAX),
-            mesh_revisions: Default::default(),
+            mesh_revisions: revisions.into_iter().map(|(id, revision)| (id.to_string(), revision)).collect(),
         }))
     }
 
@@ -151,16 +155,17 @@ impl registry_server::Registry for RegistryService {
         let (plane, (caller, request)) = (self.plane()?, open(request)?);
         let (store, id) = (&plane.store, field("node_id", &request.node_id)?);
         if let Some(record) = store.live(id).await?.or_else(|| store.view().restored(id)) {
-            audit::about(format!("{} ({id})", record.name));
+            let volumes = if request.delete_volumes { ", with any volumes" } else { "" };
+            audit::about(format!("{} ({id}){volumes}", record.name));
             // Only the owner's workspace keeps `cairn recover` from unlocking one that was removed.
             if record.is_control_plane() && !matches!(caller.who, Who::Certified { principal: Principal::Owner, .. }) {
                 return Err(Status::permission_denied("only the owner may remove a control plane"));
             }
-            check_removable(plane, &record).await?;
+            check_removable(plane, &record, request.delete_volumes).await?;
             if record.node.is_some() && !request.skip_drain {
                 drain(plane, &record, request.drain_seconds).await?;
-                // Another control plane may have failed meanwhile.
-                check_removable(plane, &record).await?;
+                // Another control plane may have failed meanwhile, or a volume been made.
+                check_removable(plane, &record, request.delete_volumes).await?;
             }
             store.transact(None, |view, writes| membership::remove(id, now(), view, writes)).await?;
         }
@@ -170,7 +175,7 @@ impl registry_server::Registry for RegistryService {
         timeout(REMOVAL_WAIT, store.until(|view| !view.records.contains_key(&id))).await.map_err(|_| {
             Status::deadline_exceeded("its credentials have ended, but the leader is still clearing it away")
         })?;
-        Ok(Response::new(api::RemoveNodeResponse::default()))
+        Ok(Response::new(api::RemoveNodeResponse { unacknowledged: removal::await_acknowledgements(plane, id).await? }))
     }
 
     async fn apply_policy(&self, request: Request<api::ApplyPolicyRequest>) -> Reply<api::ApplyPolicyResponse> {
@@ -250,7 +255,11 @@ async fn change_all(
     Ok(())
 }
 
-async fn check_removable(plane: &ControlPlane, record: &Record) -> Result<(), Status> {
+async fn check_removable(plane: &ControlPlane, record: &Record, delete_volumes: bool) -> Result<(), Status> {
+    // First, since `cairn node reset --force` goes on after the other refusals.
+    if record.node.is_some() && !delete_volumes {
+        removal::check_no_volumes(plane, record).await?;
+    }
     membership::check_removable(record, &plane.store.view())?;
     if record.is_control_plane() { plane.store.check_spare(record).await } else { Ok(()) }
 }

@@ -7,7 +7,7 @@ use tonic::{Request, Response, Status};
 
 use super::status_of;
 use crate::agent::Agent;
-use crate::agent::member::Volumes;
+use crate::agent::member::{Member, Volumes};
 use crate::channel::api::volumes_server::{self, VolumesServer};
 use crate::channel::api::{self, field};
 use crate::kube::volumes::MIN_BYTES;
@@ -32,6 +32,11 @@ impl volumes_server::Volumes for Service {
         Ok(Response::new(api::GetRoomResponse { bytes }))
     }
 
+    async fn list_volumes(&self, _: Request<api::ListVolumesRequest>) -> Reply<api::ListVolumesResponse> {
+        let names = self.member()?.volumes.lock().await.names().map_err(status_of)?;
+        Ok(Response::new(api::ListVolumesResponse { names: names.iter().map(ToString::to_string).collect() }))
+    }
+
     async fn make_volume(&self, request: Request<api::MakeVolumeRequest>) -> Reply<api::MakeVolumeResponse> {
         let request = request.into_inner();
         let (name, bytes): (VolumeName, u64) = (field("name", &request.name)?, request.bytes);
@@ -53,10 +58,17 @@ impl volumes_server::Volumes for Service {
 }
 
 impl Service {
+    fn member(&self) -> Result<&Arc<Member>, Status> {
+        self.0.member.get().ok_or_else(|| Status::unavailable("this node has no state disk yet"))
+    }
+
     /// Calls do not queue, so none that was given up can take effect after a later one.
     fn volumes(&self) -> Result<OwnedMutexGuard<Volumes>, Status> {
-        let member = self.0.member.get().ok_or_else(|| Status::unavailable("this node has no state disk yet"))?;
-        member.volumes.clone().try_lock_owned().map_err(|_| Status::unavailable("it is busy with another volume"))
+        self.member()?
+            .volumes
+            .clone()
+            .try_lock_owned()
+            .map_err(|_| Status::unavailable("it is busy with another volume"))
     }
 }
 

@@ -2,6 +2,7 @@
 
 mod convert;
 mod operators;
+mod reason;
 
 use std::error::Error;
 use std::fmt::Display;

@@ -1,14 +1,18 @@
 //! Persistent volumes on the nodes' state disks, as Kubernetes sees them: `local` PersistentVolumes of one provisioner.
 
+mod inventory;
 mod jobs;
 mod requests;
+mod shield;
 mod watch;
 
 use serde_json::{Value, json};
 
 use super::addons;
+pub use inventory::Inventory;
 pub use jobs::{Claim, Job, Volume};
 pub use requests::Requests;
+pub use shield::Shield;
 pub use watch::Backlog;
 
 /// Under the root. Each volume is mounted at its name.
@@ -29,6 +33,8 @@ const PROVISIONED_BY: &str = "pv.kubernetes.io/provisioned-by";
 const NODE_ID: &str = "cairn.io/node-id";
 /// On a PersistentVolume, until its node has made it.
 const UNMADE: &str = "cairn.io/unmade";
+/// The label by which a PersistentVolume names its node to the scheduler.
+const HOSTNAME: &str = "kubernetes.io/hostname";
 const FINALIZER: &str = "cairn.io/volume-data";
 
 pub(super) fn storage_class() -> Value {

@@ -8,7 +8,7 @@ use time::OffsetDateTime;
 use time::format_description::well_known::Rfc3339;
 
 use super::{Claim, Job, Volume};
-use super::{DATA, FINALIZER, MIB, MOUNTS, NODE_ID, PROVISIONED_BY, PROVISIONER, SELECTED_NODE, UNMADE};
+use super::{DATA, FINALIZER, HOSTNAME, MIB, MOUNTS, NODE_ID, PROVISIONED_BY, PROVISIONER, SELECTED_NODE, UNMADE};
 use crate::kube::joining_node::Fence;
 use crate::model::{Digest, Record};
 
@@ -31,7 +31,7 @@ impl Requests<'_> {
             self.send(Method::GET, format!("/apis/storage.k8s.io/v1/storageclasses/{class_name}"), None).await?;
         let class = class.filter(|class| class["provisioner"] == PROVISIONER);
         let class = class.with_context(|| format!("{PROVISIONER} has no StorageClass {class_name:?}"))?;
-        let on_node = json!({ "key": "kubernetes.io/hostname", "operator": "In", "values": [node.name] });
+        let on_node = json!({ "key": HOSTNAME, "operator": "In", "values": [node.name] });
         let volume = json!({
             "apiVersion": "v1",
             "kind": "PersistentVolume",

@@ -42,8 +42,7 @@ impl Backlog {
     }
 
     async fn follow(&self, client: &Client, kind: &str, job_of: fn(&Value) -> Option<Job>, jobs: &Jobs) {
-        let resource = ApiResource::from_gvk(&GroupVersionKind::gvk("", "v1", kind));
-        let events = watcher::watcher(Api::<Object>::all_with(client.clone(), &resource), watcher::Config::default());
+        let events = watcher::watcher(objects(client, kind), watcher::Config::default());
         let mut events = events.default_backoff().boxed();
         while let Some(event) = events.next().await {
             let (job, object) = match event {
@@ -71,12 +70,17 @@ impl Backlog {
     }
 }
 
+/// All objects of a kind of the core API.
+pub(super) fn objects(client: &Client, kind: &str) -> Api<Object> {
+    Api::all_with(client.clone(), &ApiResource::from_gvk(&GroupVersionKind::gvk("", "v1", kind)))
+}
+
 /// Any JSON parses as this, so no tenant's odd date stops the watch for all.
 #[derive(Clone, Debug, Deserialize)]
 #[serde(from = "Value")]
-struct Object {
+pub(super) struct Object {
     metadata: ObjectMeta,
-    whole: Value,
+    pub whole: Value,
 }
 
 impl From<Value> for Object {

@@ -17,6 +17,7 @@ fn the_sample_of_version_1_opens_whole_and_in_its_own_workspace_only() {
     let found = json(cairn(at, "backup --check whole"));
     assert_eq!((&found["cluster"], &found["generation"], &found["keys"]), (&json!("sample"), &json!(2), &json!(1)));
     assert_eq!(found["nodes"], json!(["first", "worker"]));
+    assert_eq!((&found["left_out"][0], &found["volumes"]), (&json!("volume-data"), &json!([])));
 
     fs::write(at.join("short"), &bytes[..bytes.len() - 1]).unwrap();
     assert_bad_input(cairn(at, "backup --check short"), "damaged or cut short");

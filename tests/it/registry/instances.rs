@@ -12,10 +12,10 @@ use cairn::registry::admission::{Application, Decision};
 use cairn::registry::etcd::Etcd;
 use cairn::registry::vanished::Vanished;
 use cairn::registry::{Store, Timing};
-use k8s_openapi::api::core::v1::Node;
+use k8s_openapi::api::core::v1::{Node, PersistentVolume};
 use kube::api::Patch;
 use kube::{Api, Client};
-use serde_json::json;
+use serde_json::{from_value, json};
 use tonic::Code;
 
 use super::kubernetes::create_node;
@@ -78,6 +78,9 @@ async fn only_a_silent_member_without_a_node_leaves(store: &Store, client: &Clie
     put(store, Record { healthy: true, ..silent(running) }).await;
     put(store, Record { phase: Phase::Restored, ..silent(restored) }).await;
     put(store, Record { phase: Phase::Member, ..record(elsewhere) }).await;
+    let with_volume = 27;
+    put(store, silent(with_volume)).await;
+    create_local_volume(client, &format!("node-{with_volume}")).await;
     let finalizer = Patch::Merge(json!({ "metadata": { "finalizers": ["example.org/stay"] } }));
     api.patch(&format!("node-{finalized}"), &Default::default(), &finalizer).await.unwrap();
     for number in [deleted, finalized, returning] {
@@ -85,7 +88,8 @@ async fn only_a_silent_member_without_a_node_leaves(store: &Store, client: &Clie
     }
 
     let (vanished, term) = (Vanished::default(), elect(store, 0).await);
-    let sweep = |grace| vanished.sweep(store, &term, grace, nodes::present(client));
+    let all: Vec<_> = store.view().records.values().cloned().collect();
+    let sweep = |grace| vanished.sweep(store, &term, grace, nodes::present_or_with_volumes(client, &all));
     sweep(Duration::ZERO).await.unwrap();
     sweep(LONG).await.unwrap();
     vanished.sweep(store, &term, Duration::ZERO, async { Err(anyhow!("Kubernetes is down")) }).await.unwrap_err();
@@ -94,10 +98,23 @@ async fn only_a_silent_member_without_a_node_leaves(store: &Store, client: &Clie
 
     let heard_meanwhile = async {
         put(store, Record { healthy: true, ..silent(returning) }).await;
-        nodes::present(client).await
+        nodes::present_or_with_volumes(client, &all).await
     };
     vanished.sweep(store, &term, Duration::ZERO, heard_meanwhile).await.unwrap();
     assert_eq!(leaving(store).await, [deleted, finalized].map(|number| format!("node-{number}")));
+}
+
+/// As an administrator makes one by hand.
+async fn create_local_volume(client: &Client, node: &str) {
+    let on_node = json!({ "key": "kubernetes.io/hostname", "operator": "In", "values": [node] });
+    let spec = json!({
+        "accessModes": ["ReadWriteOnce"],
+        "capacity": { "storage": "1Gi" },
+        "local": { "path": "/var/lib/data" },
+        "nodeAffinity": { "required": { "nodeSelectorTerms": [{ "matchExpressions": [on_node] }] } },
+    });
+    let volume = from_value(json!({ "metadata": { "name": "by-hand" }, "spec": spec })).unwrap();
+    Api::<PersistentVolume>::all(client.clone()).create(&Default::default(), &volume).await.unwrap();
 }
 
 #[test]

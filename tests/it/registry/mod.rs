@@ -3,6 +3,7 @@
 mod admission;
 mod backup;
 mod cloud;
+mod holds;
 mod instances;
 mod kubernetes;
 pub mod lab;

@@ -11,7 +11,7 @@ use tonic::Code;
 
 use super::Cluster;
 use crate::cluster::{await_peers, watch_all};
-use crate::support::cluster::{Candidate, Fault, assert_code};
+use crate::support::cluster::{Candidate, Fault, Node, assert_code};
 use crate::support::netns::eventually;
 
 pub fn a_removed_worker_loses_everything_at_once(Cluster { lab, first, worker, .. }: &Cluster) {
@@ -28,7 +28,8 @@ pub fn a_removed_worker_loses_everything_at_once(Cluster { lab, first, worker, .
     lab.kubectl(r#"run tenant --image=none --overrides={"spec":{"nodeName":"leaver"}}"#, "").text();
     let mut held = lab.desk.enter(|| TcpStream::connect((first.address, ports::KUBERNETES_API)).unwrap());
 
-    assert_eq!(lab.cairn("node remove leaver --skip-drain").json(), json!({ "name": "leaver", "id": old.id() }));
+    let removed = lab.cairn("node remove leaver --skip-drain").json();
+    assert_eq!(removed, json!({ "name": "leaver", "id": old.id(), "unacknowledged": [] }));
     as_old_kubelet().assert_failed(1, "not in Cairn's registry");
     lab.run(async { while let Ok(Some(_)) = events.message().await {} });
     lab.kubectl("get node leaver", "").assert_failed(1, "NotFound");
@@ -47,6 +48,45 @@ pub fn a_removed_worker_loses_everything_at_once(Cluster { lab, first, worker, .
     as_old_kubelet().assert_failed(1, "not in Cairn's registry");
     await_peers(first, &[first, worker, &new]);
     lab.cairn("node remove leaver").json();
+}
+
+pub fn a_blocked_member_hears_through_the_mesh_or_holds_the_addresses_back(Cluster { lab, first, .. }: &Cluster) {
+    let (member, leaver) = (lab.worker("blocked"), lab.worker("leaver"));
+    lab.cairn("vpn --name passer-by").json();
+    await_peers(first, &[&member]);
+    // What the member's host can do.
+    member.host.run("nft add table ip box");
+    member.host.run("nft add chain ip box outward { type filter hook output priority 5 ; }");
+    let block =
+        |port: &str| member.host.run(&format!("nft add rule ip box outward ip daddr {} {port} drop", first.address));
+
+    block("tcp dport 9000");
+    member.await_log("the session with first runs through the mesh");
+    lab.await_healthy(&member, true);
+    assert_eq!(lab.cairn("node remove passer-by").json()["unacknowledged"], json!([]));
+    assert!(member.peers().len() == first.peers().len());
+
+    block("udp dport 51820");
+    let removed = lab.cairn("node remove leaver --skip-drain");
+    assert_eq!(removed.json()["unacknowledged"], json!(["blocked"]));
+    assert!(removed.stderr.contains("not acknowledged by blocked"), "{removed:?}");
+    assert!(member.peers().contains(&leaver.record().wireguard));
+    let enrol = |name: &str| lab.cairn(&format!("vpn --name {name}")).json()["mesh_address"].take();
+    let held = json!(leaver.record().addresses.mesh);
+    assert_ne!(enrol("too-early"), held);
+
+    member.host.run("nft flush chain ip box outward");
+    await_no_holds(first);
+    assert!(!member.peers().contains(&leaver.record().wireguard));
+    assert_eq!(enrol("successor"), held);
+    for name in ["too-early", "successor", "blocked"] {
+        lab.cairn(&format!("node remove {name} --skip-drain")).json();
+    }
+}
+
+#[track_caller]
+fn await_no_holds(first: &Node) {
+    eventually("no addresses are held back", || first.etcdctl("get --prefix /cairn/v1/held/")["kvs"].is_null());
 }
 
 pub fn a_node_removed_while_joining_gets_no_second_ticket(Cluster { lab, first, .. }: &Cluster) {
@@ -85,5 +125,6 @@ pub fn a_learner_that_dies_expires(Cluster { lab, first, worker, .. }: &Cluster)
     eventually("the join expires", || !first.stored().contains_key(&learner.id()));
     assert_eq!(first.etcd_members(), (vec!["first".into()], 0));
     await_peers(first, &[first, worker]);
+    await_no_holds(first);
     assert_eq!(lab.cairn("vpn --name heir").json()["mesh_address"], json!(learner.record().addresses.mesh));
 }

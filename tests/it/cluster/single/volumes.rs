@@ -5,28 +5,25 @@ use std::os::unix::fs::MetadataExt;
 use std::path::PathBuf;
 use std::process::Command;
 
+use cairn::channel::api;
 use cairn::image::kubernetes;
+use nix::sys::signal::Signal;
 use serde_json::{Value, json};
+use tonic::Code;
 
 use super::Cluster;
-use crate::support::cluster::{Fault, Lab, Node, Running};
+use crate::support::cluster::{Fault, Lab, Node, Ran, Running, assert_code};
 use crate::support::netns::eventually;
 
 const SELECTED_NODE: &str = "volume.kubernetes.io/selected-node";
+/// `ScaleDownDisabledKey` in the autoscaler's `core/scaledown/eligibility`.
+const NO_SCALE_DOWN: &str = "cluster-autoscaler.kubernetes.io/scale-down-disabled";
 const CONTROLLERS: &str = "--controllers=persistentvolume-binder-controller,persistentvolume-protection-controller,\
                            persistentvolumeclaim-protection-controller";
 
 pub fn a_volume_lives_as_long_as_its_claim(Cluster { lab, first, worker, .. }: &Cluster) {
     let _report = Report { lab, controllers: start_controllers(lab) };
-    let class = json!({
-        "apiVersion": "storage.k8s.io/v1",
-        "kind": "StorageClass",
-        "metadata": { "name": "retained" },
-        "provisioner": "cairn.io/local",
-        "reclaimPolicy": "Retain",
-        "volumeBindingMode": "WaitForFirstConsumer",
-    });
-    create(lab, &class);
+    create_retaining_class(lab, "retained");
     // It has room for 64 MiB.
     let node = lab.worker("keeper");
     let plain = claim(lab, "plain", "keeper", "20M", json!({}));
@@ -37,6 +34,12 @@ pub fn a_volume_lives_as_long_as_its_claim(Cluster { lab, first, worker, .. }: &
     }
     assert_eq!(get(lab, "pvc plain")["spec"]["storageClassName"], "cairn-local");
     assert!(!file(worker, &plain).exists() && !file(first, &plain).exists());
+
+    // The worker has no volume, so its shield is somebody else's.
+    lab.kubectl(&format!("annotate node worker {NO_SCALE_DOWN}=true"), "").text();
+    let is_shielded =
+        |name: &str| get(lab, &format!("node {name}"))["metadata"]["annotations"][NO_SCALE_DOWN] == "true";
+    eventually("the autoscaler is kept off", || is_shielded("keeper") && is_shielded("first"));
 
     // As a trim would. The volume keeps its room.
     fs::File::create(file(&node, &plain)).unwrap().set_len(20 << 20).unwrap();
@@ -65,6 +68,11 @@ pub fn a_volume_lives_as_long_as_its_claim(Cluster { lab, first, worker, .. }: &
     eventually("plain waits for its node", || {
         get(lab, &format!("pv {plain}"))["metadata"]["finalizers"] == json!(["cairn.io/volume-data"])
     });
+    eventually("a node without volumes may be scaled down again", || !is_shielded("first"));
+    assert!(is_shielded("keeper") && is_shielded("worker"));
+    // The data of `plain` was given up with its claim.
+    let only_kept = format!("the only copy of the volume {kept} (no claim);");
+    lab.cairn("node remove keeper --skip-drain").assert_failed(1, &only_kept);
     node.inject("mount_volume", Fault::Hang);
     lab.power_on(&node);
     node.await_console("cairn: member");
@@ -77,10 +85,84 @@ pub fn a_volume_lives_as_long_as_its_claim(Cluster { lab, first, worker, .. }: &
     assert_eq!(get(lab, &format!("pv {kept}"))["status"]["phase"], "Released");
 
     node.power_off();
-    lab.cairn("node remove keeper --skip-drain").json();
+    lab.cairn("node remove keeper --skip-drain --delete-volumes").json();
     let patch = json!({ "spec": { "persistentVolumeReclaimPolicy": "Delete" } });
     lab.kubectl(&format!("patch pv {kept} --patch={patch}"), "").text();
     await_gone(lab, &kept);
+}
+
+pub fn a_node_goes_with_its_volumes_only_when_told_to(Cluster { lab, first, .. }: &Cluster) {
+    let _report = Report { lab, controllers: start_controllers(lab) };
+    create_retaining_class(lab, "lasting");
+    let node = lab.pristine("holder");
+    node.inject("kubeadm-Join", Fault::Hang);
+    let adding = lab.start(&format!("node add {}", node.address));
+    node.await_call("kubeadm-Join");
+    let used = claim(lab, "used", "holder", "16Mi", json!({}));
+    eventually("a node that is joining gets no volume", || {
+        get(lab, "events --field-selector=involvedObject.name=used").to_string().contains("holder is still joining")
+    });
+    node.clear("kubeadm-Join");
+    adding.finish().json();
+    let stray = claim(lab, "stray", "holder", "16Mi", json!({ "storageClassName": "lasting" }));
+    [&used, &stray].into_iter().for_each(|volume| assert_made(lab, &node, volume, 16));
+    lab.kubectl(&format!("delete pvc/stray pv/{stray} --wait=false"), "").text();
+    await_gone(lab, &stray);
+
+    let backup = lab.start_plain(&format!("backup {}", lab.path("volumes.backup").display())).finish();
+    assert!(backup.text().contains("leaves out: the data in volumes") && backup.text().contains(&used), "{backup:?}");
+
+    let named = format!("the only copy of the claim default/used, the volume {stray} (no PersistentVolume);");
+    for line in
+        ["node remove holder", "node remove holder --skip-drain", "node reset holder", "node reset holder --force"]
+    {
+        lab.cairn(line).assert_failed(1, &named);
+    }
+    assert_eq!(get(lab, "node holder")["spec"]["unschedulable"], Value::Null, "a refusal drained it");
+
+    first.signal(Some("kube-apiserver"), Signal::SIGSTOP);
+    let request = api::RemoveNodeRequest { node_id: node.id().to_string(), skip_drain: true, ..Default::default() };
+    let unchecked = lab.run(lab.registry(first, &lab.owner().credentials()).remove_node(request));
+    first.signal(Some("kube-apiserver"), Signal::SIGCONT);
+    assert_code(unchecked, Code::Unavailable, "cannot tell whether holder has volumes");
+
+    without_cluster(lab, first, "node reset holder --force").assert_failed(1, &format!("the volume {used}"));
+    first.host.run(&format!("ip route add blackhole {}", node.address));
+    lab.power_cycle(&node);
+    node.await_console("waiting for a control plane");
+    let locked = without_cluster(lab, first, "node reset holder --force");
+    first.host.run(&format!("ip route delete blackhole {}", node.address));
+    locked.assert_failed(1, "does not say whether it has volumes");
+    node.await_console("cairn: member");
+    assert!(file(&node, &used).exists() && file(&node, &stray).exists());
+
+    lab.cairn("node remove holder --skip-drain --delete-volumes").json();
+    let reset = format!("node reset {}", node.address);
+    lab.cairn(&reset).assert_failed(1, &format!("the volume {used}"));
+    assert_eq!(lab.rebooting(&node, &format!("{reset} --delete-volumes"))["state"], "pristine");
+    lab.kubectl("delete pvc used --wait=false", "").text();
+    await_gone(lab, &used);
+}
+
+/// Runs a command while the workspace knows the control plane at an address where nothing listens.
+fn without_cluster(lab: &Lab, first: &Node, line: &str) -> Ran {
+    let contacts = fs::read_to_string(lab.path("nodes.toml")).unwrap();
+    fs::write(lab.path("nodes.toml"), contacts.replace(&format!("\"{}\"", first.address), "\"127.0.0.1\"")).unwrap();
+    let ran = lab.cairn(line);
+    fs::write(lab.path("nodes.toml"), contacts).unwrap();
+    ran
+}
+
+fn create_retaining_class(lab: &Lab, name: &str) {
+    let class = json!({
+        "apiVersion": "storage.k8s.io/v1",
+        "kind": "StorageClass",
+        "metadata": { "name": name },
+        "provisioner": "cairn.io/local",
+        "reclaimPolicy": "Retain",
+        "volumeBindingMode": "WaitForFirstConsumer",
+    });
+    create(lab, &class);
 }
 
 fn assert_made(lab: &Lab, node: &Node, volume: &str, mib: u64) {

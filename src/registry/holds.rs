@@ -1,0 +1,113 @@
+//! A removed node's addresses, held back until every member has acknowledged the removal.
+//!
+//! A member that has not heard of it still routes those addresses to the removed node's key, so that node would get
+//! its successor's traffic. A node acknowledges with the revision in its heartbeats, which stays in memory. An
+//! operator's machine does so when it is enrolled again, which writes its record and gives it a new list of peers.
+
+use std::collections::{BTreeMap, HashMap};
+use std::net::Ipv4Addr;
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+
+use serde::{Deserialize, Serialize};
+
+use super::{View, Writes};
+use crate::model::{NodeId, Record};
+
+/// Stored under the mesh address that it holds, and with it the pod range.
+#[derive(Clone, Copy, Serialize, Deserialize)]
+pub(super) struct Hold {
+    id: NodeId,
+    /// Otherwise it was an operator's machine, which only nodes have as a peer.
+    was_node: bool,
+}
+
+/// A [`View`]'s part in this.
+#[derive(Default)]
+pub struct Holds {
+    /// Each with the revision of its removal.
+    held: BTreeMap<Ipv4Addr, (Hold, i64)>,
+    /// The revision at which each operator's machine was last enrolled.
+    enrolled: HashMap<NodeId, i64>,
+}
+
+impl Holds {
+    pub fn count(&self) -> usize {
+        self.held.len()
+    }
+
+    pub(super) fn set(&mut self, address: Ipv4Addr, hold: Option<Hold>, revision: i64) {
+        match hold {
+            Some(hold) => self.held.insert(address, (hold, revision)),
+            None => self.held.remove(&address),
+        };
+    }
+
+    pub(super) fn note_record(&mut self, id: NodeId, record: Option<&Record>, revision: i64) {
+        match record {
+            Some(Record { node: None, .. }) => self.enrolled.insert(id, revision),
+            _ => self.enrolled.remove(&id),
+        };
+    }
+}
+
+/// The highest revision that each node's mesh is known to have applied.
+///
+/// Every heartbeat repeats it, so a control plane that has just started only releases later, and never wrongly.
+#[derive(Default)]
+pub struct Acknowledgements(Mutex<HashMap<NodeId, i64>>);
+
+impl Acknowledgements {
+    pub fn hear(&self, id: NodeId, revision: i64) {
+        let mut nodes = self.nodes();
+        let known = nodes.entry(id).or_default();
+        *known = revision.max(*known);
+    }
+
+    pub fn forget(&self, id: NodeId) {
+        self.nodes().remove(&id);
+    }
+
+    pub fn all(&self) -> HashMap<NodeId, i64> {
+        self.nodes().clone()
+    }
+
+    /// The members that may still have the removed node `id` as a peer.
+    pub fn missing(&self, id: NodeId, view: &View) -> Vec<Arc<Record>> {
+        let holds = view.holds.held.values().filter(|(hold, _)| hold.id == id);
+        let Some((hold, removal)) = holds.max_by_key(|(_, removal)| removal) else { return Vec::new() };
+        let mut members = self.members(view);
+        members.retain(|(record, revision)| revision < removal && (hold.was_node || record.node.is_some()));
+        members.into_iter().map(|(record, _)| record.clone()).collect()
+    }
+
+    /// Frees the addresses of the removals that all have acknowledged.
+    pub fn release(&self, view: &View, writes: &mut Writes) {
+        let members = self.members(view);
+        let of_all = members.iter().map(|(_, revision)| *revision).min();
+        let of_nodes = members.iter().filter(|(record, _)| record.node.is_some()).map(|(_, revision)| *revision).min();
+        let acknowledged = view.holds.held.iter().filter(|(_, (hold, removal))| {
+            let lowest = if hold.was_node { of_all } else { of_nodes };
+            lowest.is_none_or(|lowest| lowest >= *removal)
+        });
+        acknowledged.take(Writes::BATCH).for_each(|(address, _)| writes.set_hold(*address, None));
+    }
+
+    /// Each with the revision that it has acknowledged. A silent one counts too: it may be cut off, and not down.
+    fn members<'a>(&self, view: &'a View) -> Vec<(&'a Arc<Record>, i64)> {
+        let nodes = self.nodes();
+        let revision = |id| nodes.get(id).or(view.holds.enrolled.get(id)).copied().unwrap_or(0);
+        view.records.values().filter(|record| record.is_live()).map(|record| (record, revision(&record.id))).collect()
+    }
+
+    fn nodes(&self) -> MutexGuard<'_, HashMap<NodeId, i64>> {
+        self.0.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+}
+
+/// Ends a removal: the record goes, and a hold takes over its addresses.
+pub fn replace_record(id: NodeId, view: &View, writes: &mut Writes) {
+    if let Some(record) = view.records.get(&id) {
+        writes.delete(id);
+        writes.set_hold(record.addresses.mesh, Some(&Hold { id, was_node: record.node.is_some() }));
+    }
+}
