@@ -44,6 +44,10 @@ impl Folder {
     }
 
     pub fn save_ticket(&self, ticket: &api::Ticket) -> Result<()> {
+        // An agent that starts again saves it again, and must get past a disk that pods keep full.
+        if self.ticket().is_ok_and(|saved| saved.as_ref() == Some(ticket)) {
+            return Ok(());
+        }
         self.write_secret(TICKET, ticket.encode_to_vec())
     }
 

@@ -25,10 +25,10 @@ use crate::host::tpm::Measured;
 use crate::host::volume_file::{self, Space};
 use crate::host::{cpu, files, state_disk};
 use crate::image::slots::BootDisk;
-use crate::kube::containerd::stopping;
+use crate::kube::images::{self, Ctr};
 use crate::kube::kubeadm::{Setup, Stage};
 use crate::kube::launch::Launch;
-use crate::kube::{Paths, client, containerd, emulation, kubelet};
+use crate::kube::{Paths, client, containerd, emulation, kubelet, stopping};
 use crate::model::{NodeName, Secret};
 
 const CONTAINERD_STARTED: &str = "/run/cairn/containerd.started";
@@ -76,7 +76,10 @@ pub trait Machine: Send + Sync {
     async fn start_kubelet(&self, measured: &Measured, setup: &Setup<'_>) -> Result<()>;
     /// Does nothing unless it was started.
     async fn restart_kubelet(&self) -> Result<()>;
-    async fn import_image(&self, archive: Archive) -> Result<()>;
+    /// Returns the names of its images, once they are pinned and durable.
+    async fn import_image(&self, archive: Archive) -> Result<Vec<String>>;
+    /// Deletes such an image, if there is one of this name. Returns the names of all that there were.
+    async fn unload_image(&self, name: &str) -> Result<Vec<String>>;
     /// The kernel, the system's pods, and each service whose log the agent does not hold.
     async fn log_sources(&self) -> Result<Vec<LogSource>>;
     /// The end of one of those logs.
@@ -241,12 +244,7 @@ impl Machine for Linux {
         files::write(Path::new(CONTAINERD_STARTED), "", files::PUBLIC)?;
         self.start("containerd", Vec::new(), || self.is_up("containerd")).await?;
         if !Path::new(OWN_IMAGES_IMPORTED).try_exists()? {
-            for (archive, names) in containerd::own_archives()? {
-                self.supervisor.run("ctr", &containerd::import_arguments(&archive), empty()).await?;
-                for name in &names {
-                    self.supervisor.run("ctr", &containerd::pin_arguments(name), empty()).await?;
-                }
-            }
+            images::import_own(&self.supervisor).await?;
             sync().await?;
             files::write(Path::new(OWN_IMAGES_IMPORTED), "", files::PUBLIC)?;
         }
@@ -282,9 +280,14 @@ impl Machine for Linux {
         Ok(())
     }
 
-    async fn import_image(&self, archive: Archive) -> Result<()> {
-        self.supervisor.run("ctr", &containerd::import_arguments("-"), archive).await?;
-        sync().await
+    async fn import_image(&self, archive: Archive) -> Result<Vec<String>> {
+        let loaded = images::load(&self.supervisor, archive).await;
+        // Also after a failure, since containerd keeps the layers that it did unpack.
+        sync().await.and(loaded)
+    }
+
+    async fn unload_image(&self, name: &str) -> Result<Vec<String>> {
+        images::unload(&self.supervisor, name).await
     }
 
     async fn log_sources(&self) -> Result<Vec<LogSource>> {
@@ -320,6 +323,12 @@ impl Machine for Linux {
             "containerd" => UnixStream::connect(containerd::SOCKET).await.is_ok(),
             _ => TcpStream::connect((Ipv4Addr::LOCALHOST, kubelet::HEALTH_PORT)).await.is_ok(),
         }
+    }
+}
+
+impl Ctr for Supervisor {
+    async fn ctr(&self, arguments: &[&str], input: impl AsyncRead + Unpin + Send) -> Result<String> {
+        self.run("ctr", arguments, input).await
     }
 }
 

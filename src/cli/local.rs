@@ -28,8 +28,10 @@ pub enum Command {
     Shutdown { node: Option<String> },
     /// Restore the power of one node, or of all
     Start { node: Option<String> },
-    /// Put the images of an OCI archive on the nodes
+    /// Put the images of an archive on the nodes, where they stay until they are unloaded
     Load { file: PathBuf },
+    /// Delete a loaded image from the nodes
+    Unload { image: String },
     #[command(hide = true)]
     Supervise,
 }
@@ -106,6 +108,11 @@ pub fn run(command: Command, context: &Context) -> Result<()> {
             let cluster = Cluster::open(workspace)?;
             let nodes = block_on(local::load(&cairn, &cluster, &file, progress))?;
             show_nodes(output, &cluster, &nodes, "Loaded on")
+        }
+        Command::Unload { image } => {
+            let cluster = Cluster::open(workspace)?;
+            let nodes = block_on(local::unload(&cairn, &cluster, &image, progress))?;
+            show_nodes(output, &cluster, &nodes, "Unloaded from")
         }
         Command::Supervise => local::supervisor::run(workspace),
     }

@@ -60,10 +60,9 @@ pub(super) fn write_files(paths: &Paths) -> Result<()> {
     files::write(&paths.control_plane().join(POLICY), policy().to_string(), files::PUBLIC)
 }
 
-/// kubeadm's list of volumes, with the log's folder added.
-pub(super) fn with_volume(volumes: &Value, paths: &Paths) -> Vec<Value> {
-    let own = json!({ "name": "audit", "hostPath": paths.audit(), "mountPath": paths.audit() });
-    volumes.as_array().into_iter().flatten().cloned().chain([own]).collect()
+/// The log's folder, for kubeadm's list of volumes.
+pub(super) fn volume(paths: &Paths) -> Value {
+    json!({ "name": "audit", "hostPath": paths.audit(), "mountPath": paths.audit() })
 }
 
 /// The first rule that matches decides. None is above `Metadata`, so no body is ever logged.

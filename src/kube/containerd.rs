@@ -1,7 +1,5 @@
 //! containerd's settings.
 
-pub mod stopping;
-
 use std::path::Path;
 
 use anyhow::Result;

@@ -173,7 +173,9 @@ impl Setup<'_> {
         let spec = self.spec;
         let sans = spec.api_server_sans.iter().chain([&spec.endpoint.host]).map(ToString::to_string);
         let files = self.paths.control_plane();
-        let volumes = json!([{ "name": "cairn", "hostPath": files, "mountPath": files, "readOnly": true }]);
+        let read_only =
+            |name, folder| json!({ "name": name, "hostPath": folder, "mountPath": folder, "readOnly": true });
+        let shared = read_only("cairn", files.clone());
         let [certificate, key] = CONTROLLER_TLS.map(|name| files.join(name).display().to_string());
         let mut common = vec![("profiling", "false"), ("tls-cert-file", &certificate), ("tls-private-key-file", &key)];
         // The registry allots pod ranges. Kubernetes would allot them a second time.
@@ -206,10 +208,10 @@ impl Setup<'_> {
             "apiServer": {
                 "certSANs": sans.chain([Ipv4Addr::LOCALHOST.to_string()]).collect::<Vec<_>>(),
                 "extraArgs": extra_args(&api),
-                "extraVolumes": audit::with_volume(&volumes, self.paths),
+                "extraVolumes": [shared, read_only("kms", self.paths.kms()), audit::volume(self.paths)],
             },
-            "controllerManager": { "extraArgs": extra_args(&manager), "extraVolumes": volumes },
-            "scheduler": { "extraArgs": extra_args(&common), "extraVolumes": volumes },
+            "controllerManager": { "extraArgs": extra_args(&manager), "extraVolumes": [shared] },
+            "scheduler": { "extraArgs": extra_args(&common), "extraVolumes": [shared] },
             // kubeadm picks etcd's flags by this tag.
             "etcd": { "local": { "imageTag": format!("{}-0", self.etcd_version), "extraArgs": extra_args(&etcd) } },
             "dns": { "disabled": true },

@@ -41,6 +41,11 @@ impl Paths {
         self.folder.join("cairn")
     }
 
+    /// The folder of the KMS provider's socket. Whoever mounts it can have any Secret's key unwrapped.
+    pub fn kms(&self) -> PathBuf {
+        self.folder.join("kms")
+    }
+
     /// The folder in which CoreDNS finds where to forward.
     pub fn upstream_dns(&self) -> PathBuf {
         self.folder.join("upstream-dns")

@@ -20,7 +20,7 @@ pub use cluster::{Cluster, Plan};
 pub use commands::{Cairn, CommandFailed};
 pub use machine::Size;
 pub use node::Node;
-pub use power::{down, load, shutdown, start, stop};
+pub use power::{down, load, shutdown, start, stop, unload};
 pub use up::{Options, prepare, up};
 
 /// Is told when a step begins.

@@ -58,14 +58,29 @@ pub async fn load(cairn: &Cairn, cluster: &Cluster, archive: &Path, progress: Pr
     if !archive.is_file() {
         return Err(Invalid(format!("there is no file {}; name an OCI archive", archive.display())).into());
     }
+    on_members(cairn, cluster, "load", std::path::absolute(archive)?.as_os_str(), progress).await
+}
+
+/// Deletes a loaded image from every member that has power, and returns those.
+pub async fn unload(cairn: &Cairn, cluster: &Cluster, image: &str, progress: Progress<'_>) -> Result<Vec<Node>> {
+    on_members(cairn, cluster, "unload", image.as_ref(), progress).await
+}
+
+/// Runs `cairn node COMMAND ARGUMENT NODE...`.
+async fn on_members(
+    cairn: &Cairn,
+    cluster: &Cluster,
+    command: &str,
+    argument: &OsStr,
+    progress: Progress<'_>,
+) -> Result<Vec<Node>> {
     let mut nodes = powered(cluster, &cluster.plan.nodes).await?;
     nodes.retain(|node| node.member);
     if nodes.is_empty() {
         bail!("no member of the cluster is running; `cairn local up` starts them");
     }
-    let archive = std::path::absolute(archive)?;
     let endpoints: Vec<String> = nodes.iter().map(|node| node.endpoint().to_string()).collect();
-    let mut arguments: Vec<&dyn AsRef<OsStr>> = vec![&"node", &"load", &archive];
+    let mut arguments: Vec<&dyn AsRef<OsStr>> = vec![&"node", &command, &"--", &argument];
     arguments.extend(endpoints.iter().map(|endpoint| endpoint as &dyn AsRef<OsStr>));
     let _: Value = cairn.run(cluster.workspace(), &arguments, progress).await?;
     Ok(nodes)

@@ -56,6 +56,7 @@ const RULES: &[(&str, Access)] = &[
     ("/cairn.v1.Node/Reset", Access::Owner),
     ("/cairn.v1.Node/GetLogs", Access::Reads),
     ("/cairn.v1.Node/LoadImage", Access::Owner),
+    ("/cairn.v1.Node/UnloadImage", Access::Owner),
     ("/cairn.v1.Node/RefreshPeers", Access::Trusted),
     (READ_LOGS, Access::Reads),
     ("/cairn.v1.Diagnosis/GetReport", Access::Reads),

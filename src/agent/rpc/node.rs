@@ -151,8 +151,19 @@ impl node_server::Node for NodeService {
         }
         let chunks = request.into_inner().map_ok(|part| io::Cursor::new(part.chunk)).map_err(io::Error::other);
         let imported = self.0.machine.import_image(Box::pin(StreamReader::new(chunks))).await;
-        imported.map_err(|error| Status::aborted(format!("the archive was not imported: {error:#}")))?;
-        Ok(Response::new(api::LoadImageResponse {}))
+        let images = imported.map_err(|error| Status::aborted(format!("the archive was not imported: {error:#}")))?;
+        Ok(Response::new(api::LoadImageResponse { images }))
+    }
+
+    async fn unload_image(&self, request: Request<api::UnloadImageRequest>) -> Reply<api::UnloadImageResponse> {
+        if self.0.status.state() != State::Member {
+            return Err(not_a_member());
+        }
+        let image = request.into_inner().image;
+        audit::about(format!("{image:.400}"));
+        let unloaded = self.0.machine.unload_image(&image).await;
+        let loaded = unloaded.map_err(|error| Status::aborted(format!("the image was not deleted: {error:#}")))?;
+        Ok(Response::new(api::UnloadImageResponse { loaded }))
     }
 
     async fn refresh_peers(

@@ -10,6 +10,7 @@ use tokio::time::timeout;
 
 use super::cni::POD_LINK_PREFIX;
 use super::netlink::check_link_name;
+use crate::host::program::IT_SAID;
 use crate::model::{Ports, Ranges, Traffic, ports, text};
 
 const NFT: &str = "/usr/sbin/nft";
@@ -97,6 +98,6 @@ async fn run_nft(script: &str) -> Result<()> {
         tokio::join!(async move { input.write_all(script.as_bytes()).await }, nft.wait_with_output());
     let output = output.context("cannot wait for nft")?;
     let complaint = text::printable(String::from_utf8_lossy(&output.stderr).trim());
-    ensure!(output.status.success(), "nft failed ({}): {complaint:.2000}", output.status);
+    ensure!(output.status.success(), "nft failed ({}){IT_SAID} {complaint:.2000}", output.status);
     written.context("cannot write to nft")
 }

@@ -22,9 +22,9 @@ crate::channel::api::opaque_debug!(api::EncryptRequest, api::DecryptResponse);
 const PROVIDER: &str = "cairn";
 const KEY_ID_PREFIX: &str = "epoch-";
 
-/// In the folder that the API server's pod mounts, so it finds the new socket of a restarted agent.
+/// In a folder that the API server's pod alone mounts, so it finds the new socket of a restarted agent.
 pub fn socket(paths: &Paths) -> PathBuf {
-    paths.control_plane().join("kms/socket")
+    paths.kms().join("socket")
 }
 
 /// With no `identity` provider, a Secret that was put into etcd as plaintext is not read.

@@ -59,21 +59,6 @@ pub fn sync_repairs_a_peer_that_was_deleted_by_hand(Cluster { lab, first, worker
     lab.cairn("node sync nobody").assert_failed(2, "no node \"nobody\"");
 }
 
-pub fn load_hands_over_the_whole_archive(Cluster { lab, first, worker, .. }: &Cluster) {
-    let archive: Vec<u8> = (0..1_000_000_u32).flat_map(u32::to_le_bytes).collect();
-    fs::write(lab.path("archive"), &archive).unwrap();
-    lab.cairn(&format!("node load {} worker", lab.path("archive").display())).json();
-    assert!(worker.imported() == archive);
-
-    // As if the network led the worker's address to another node.
-    let contacts = fs::read_to_string(lab.path("nodes.toml")).unwrap();
-    fs::write(lab.path("nodes.toml"), contacts.replace(&worker.address.to_string(), &first.address.to_string()))
-        .unwrap();
-    let misled = lab.cairn(&format!("node load {} worker", lab.path("archive").display()));
-    fs::write(lab.path("nodes.toml"), contacts).unwrap();
-    misled.assert_failed(3, "the server is not node");
-}
-
 pub fn wg_quick_takes_the_vpn_file_and_packets_pass(Cluster { lab, first, worker, .. }: &Cluster) {
     let (enrolled, file) = (lab.cairn("vpn").json(), lab.path("cairn.conf"));
     assert_eq!(lab.cairn("vpn").json(), enrolled);

@@ -32,3 +32,13 @@ pub fn each_caller_gets_its_own_data_keys(Cluster { lab, first, worker, .. }: &C
     assert_code(get(worker, first, "volume", 32), Code::FailedPrecondition, "not a control plane");
     lab.cairn("key get volume --length 8").assert_failed(2, "16 to 1024 bytes");
 }
+
+pub fn only_the_api_server_mounts_the_kms_socket(Cluster { first, .. }: &Cluster) {
+    let paths = first.kubernetes();
+    let documents = std::fs::read_to_string(paths.kubeadm_config()).unwrap();
+    let cluster: serde_json::Value = serde_json::from_str(documents.split("---\n").nth(1).unwrap()).unwrap();
+    let has_socket =
+        |volume: &serde_json::Value| cairn::kube::kms::socket(&paths).starts_with(volume["hostPath"].as_str().unwrap());
+    let mounts_it = |program| cluster[program]["extraVolumes"].as_array().unwrap().iter().any(has_socket);
+    assert_eq!(["apiServer", "controllerManager", "scheduler"].map(mounts_it), [true, false, false]);
+}

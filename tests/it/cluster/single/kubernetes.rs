@@ -58,3 +58,8 @@ pub fn only_a_control_plane_has_mirror_pods(Cluster { lab, first, worker, .. }: 
     create(first).text();
     create(worker).assert_failed(1, "a worker may not create pods");
 }
+
+pub fn a_pod_has_a_limit_on_processes(Cluster { worker, .. }: &Cluster) {
+    let settings = std::fs::read(worker.kubernetes().kubelet_config()).unwrap();
+    assert_eq!(serde_json::from_slice::<serde_json::Value>(&settings).unwrap()["podPidsLimit"], 4096);
+}

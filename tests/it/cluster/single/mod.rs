@@ -4,6 +4,7 @@ mod access;
 mod admission;
 mod clock;
 mod commands;
+mod images;
 mod keys;
 mod kube_audit;
 mod kubernetes;
@@ -13,6 +14,7 @@ mod reboot;
 mod registry;
 mod removal;
 mod siege;
+mod stopping;
 mod verify;
 mod volumes;
 
@@ -64,13 +66,17 @@ fn a_cluster_with_one_control_plane() {
             verify::a_node_tells_the_command_line_that_it_is_refused_for,
             verify::saved_evidence_is_verified_again_unless_it_was_changed,
             commands::sync_repairs_a_peer_that_was_deleted_by_hand,
-            commands::load_hands_over_the_whole_archive,
+            images::load_hands_over_the_whole_archive_gzipped_or_not,
+            images::a_loaded_image_is_pinned_until_it_is_unloaded,
+            stopping::pods_leave_their_services_and_end_by_priority_with_sidecars_last,
             commands::wg_quick_takes_the_vpn_file_and_packets_pass,
             kubernetes::pod_security_is_baseline,
+            kubernetes::a_pod_has_a_limit_on_processes,
             kubernetes::a_pod_cannot_ask_for_the_tpm,
             kubernetes::a_kubelet_states_only_its_own_name_and_address,
             kubernetes::only_a_control_plane_has_mirror_pods,
             kube_audit::it_names_callers_and_holds_neither_bodies_nor_noise,
+            keys::only_the_api_server_mounts_the_kms_socket,
             keys::each_caller_gets_its_own_data_keys,
             access::every_rpc_serves_only_its_callers,
             access::grpcurl_lists_and_calls_with_a_certificate_only,

@@ -10,13 +10,14 @@ use anyhow::{Result, bail, ensure};
 use cairn::agent::{Archive, Conditions, LogSource, Logs, Machine, Supervisor, pod_logs};
 use cairn::channel::api::{LogLine, ServiceReport};
 use cairn::host::clock::Sample;
+use cairn::host::files;
 use cairn::host::state_disk::Volume;
 use cairn::host::tpm::Measured;
 use cairn::host::volume_file::Space;
 use cairn::image::slots::{self, BootDisk};
 use cairn::kube::kubeadm::{Setup, Stage};
 use cairn::kube::launch::Launch;
-use cairn::kube::{Paths, client};
+use cairn::kube::{Paths, client, images};
 use cairn::model::{Digest, NodeName, Secret};
 use k8s_openapi::api::core::v1::Node;
 use kube::api::{Api, PostParams};
@@ -35,6 +36,7 @@ pub const BOOT_DISK: &str = "boot-disk";
 pub const CMDLINE: &str = "proc/cmdline";
 /// Holds a folder for each volume key. `var` is a link to the one that is mounted.
 pub const VOLUMES: &str = "volumes";
+/// The last archive that `ctr` got.
 pub const IMPORTED: &str = "imported";
 /// The seconds by which the hypervisor's clock is ahead. Without the file, there is no such clock.
 pub const HYPERVISOR_AHEAD: &str = "hypervisor-ahead";
@@ -65,6 +67,7 @@ pub struct Double {
 
 impl Double {
     pub fn new(root: &Path, certificate: Duration, logs: Logs) -> Self {
+        files::write(&root.join("bin/ctr"), include_str!("ctr"), 0o755).unwrap();
         let path: &'static str = format!("{}/bin:/usr/bin:/bin", root.display()).leak();
         let conditions = Conditions { environment: vec![("PATH", path)].leak(), ..Conditions::default() };
         Self { root: root.into(), certificate, supervisor: Supervisor::new(logs, conditions) }
@@ -236,11 +239,13 @@ impl Machine for Double {
         self.call("restart_kubelet").await
     }
 
-    async fn import_image(&self, mut archive: Archive) -> Result<()> {
+    async fn import_image(&self, archive: Archive) -> Result<Vec<String>> {
         self.call("import_image").await?;
-        let mut bytes = Vec::new();
-        tokio::io::copy(&mut archive, &mut bytes).await?;
-        Ok(fs::write(self.root.join(IMPORTED), bytes)?)
+        images::load(&self.supervisor, archive).await
+    }
+
+    async fn unload_image(&self, name: &str) -> Result<Vec<String>> {
+        images::unload(&self.supervisor, name).await
     }
 
     /// Not recorded, since the agent asks whenever it saves its logs.

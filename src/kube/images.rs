@@ -1,0 +1,89 @@
+//! The node's own images, and those of `cairn node load`. They have no registry to come back from, so they are
+//! pinned: the kubelet collects no image that is.
+
+use anyhow::Result;
+use tokio::io::{AsyncRead, empty};
+use tokio::sync::Mutex;
+
+use super::containerd;
+
+/// Whoever can run containerd's `ctr`.
+pub trait Ctr: Sync {
+    /// Returns its output.
+    fn ctr(
+        &self,
+        arguments: &[&str],
+        input: impl AsyncRead + Unpin + Send,
+    ) -> impl Future<Output = Result<String>> + Send;
+}
+
+/// Held to run `ctr`, whose runs share one log.
+static TURN: Mutex<()> = Mutex::const_new(());
+
+pub async fn import_own(runner: &impl Ctr) -> Result<()> {
+    for (archive, names) in containerd::own_archives()? {
+        runner.ctr(&containerd::import_arguments(&archive), empty()).await?;
+        pin(runner, &names).await?;
+    }
+    Ok(())
+}
+
+/// Imports an archive, and returns the names of its images.
+pub async fn load(runner: &impl Ctr, archive: impl AsyncRead + Unpin + Send) -> Result<Vec<String>> {
+    let _turn = TURN.lock().await;
+    let said = runner.ctr(&containerd::import_arguments("-"), archive).await?;
+    // "unpacking NAME (DIGEST)...done"
+    let name = |line: &str| Some(line.strip_prefix("unpacking ")?.split_once(' ')?.0.to_owned());
+    let names: Vec<String> = said.lines().filter_map(name).collect();
+    anyhow::ensure!(!names.is_empty(), "no image in it has a name");
+    pin(runner, &names).await?;
+    Ok(names)
+}
+
+async fn pin(runner: &impl Ctr, names: &[String]) -> Result<()> {
+    for name in names {
+        runner.ctr(&containerd::pin_arguments(name), empty()).await?;
+    }
+    Ok(())
+}
+
+/// Deletes a loaded image, if there is one of this name. Returns the names of all that were loaded before.
+pub async fn unload(runner: &impl Ctr, name: &str) -> Result<Vec<String>> {
+    let _turn = TURN.lock().await;
+    let own: Vec<_> = containerd::own_archives()?.into_iter().flat_map(|(_, names)| names).collect();
+    let mut loaded = list(runner, containerd::PINNED_FILTER).await?;
+    loaded.retain(|image| !image.is_id() && !own.contains(&image.name));
+    if let Some(image) = loaded.iter().find(|image| image.name == name) {
+        // containerd also files an image under its ID, which would keep the layers. Another name must keep them.
+        let aliases = list(runner, &format!("target.digest==\"{}\"", image.digest)).await?;
+        let is_last_name = aliases.iter().all(|alias| alias.name == name || alias.is_id());
+        let doomed = aliases.iter().filter(|alias| alias.name == name || is_last_name).map(|alias| alias.name.as_str());
+        let arguments: Vec<_> = containerd::IMAGES.into_iter().chain(["delete", "--sync"]).chain(doomed).collect();
+        runner.ctr(&arguments, empty()).await?;
+    }
+    Ok(loaded.into_iter().map(|image| image.name).collect())
+}
+
+struct Image {
+    name: String,
+    digest: String,
+}
+
+impl Image {
+    fn is_id(&self) -> bool {
+        self.name.starts_with("sha256:")
+    }
+}
+
+async fn list(runner: &impl Ctr, filter: &str) -> Result<Vec<Image>> {
+    let arguments: Vec<_> = containerd::IMAGES.into_iter().chain(["list", filter]).collect();
+    let table = runner.ctr(&arguments, empty()).await?;
+    // Among the rows are a heading, and any warnings.
+    let row = |line: &str| match line.split_whitespace().collect::<Vec<_>>()[..] {
+        [name, _, digest, ..] if digest.starts_with("sha256:") => {
+            Some(Image { name: name.into(), digest: digest.into() })
+        }
+        _ => None,
+    };
+    Ok(table.lines().filter_map(row).collect())
+}
