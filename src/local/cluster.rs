@@ -19,8 +19,8 @@ const FOLDER: &str = "local";
 const PLAN: &str = "plan.json";
 const MAX_PLAN_BYTES: usize = 1 << 20;
 /// What `cairn new` and `cairn init` put in a workspace.
-const WORKSPACE_FILES: [&str; 6] =
-    ["workspace.toml", "cluster.toml", "policy.toml", "nodes.toml", "secrets", "kubeconfig"];
+const WORKSPACE_FILES: [&str; 7] =
+    ["workspace.toml", "cluster.toml", "policy.toml", "nodes.toml", "revocations.toml", "secrets", "kubeconfig"];
 /// They make these too, but a folder that is no workspace may well have its own.
 const COMMON_FILES: [&str; 2] = [".gitignore", "logs"];
 /// Below the ports that Linux gives to outgoing connections, so that they are still free after a restart.

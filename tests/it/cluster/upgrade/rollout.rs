@@ -23,9 +23,9 @@ pub(super) fn it_waits_for_a_budget_resumes_and_keeps_quorum(cluster: &Cluster) 
     let hold = api::HoldNodeRequest { node_id: third.id().to_string() };
     assert_code(lab.run(cluster.client(first).hold_node(hold)), Code::FailedPrecondition, "second must end first");
     lab.cairn(&format!("upgrade --retire {}", old.accepted.name)).assert_failed(1, "second runs");
-    lab.kubectl("get pod guarded", "").text();
+    lab.kubectl("-n kube-system get pod guarded", "").text();
     the_old_image_is_still_accepted(cluster);
-    lab.kubectl("delete poddisruptionbudget guard", "").text();
+    lab.kubectl("-n kube-system delete poddisruptionbudget guard", "").text();
 
     let mut client = lab.start(&cluster.upgrade_line());
     cluster.attend(&mut client, |_| reboots.borrow().len() == 2);
@@ -33,7 +33,7 @@ pub(super) fn it_waits_for_a_budget_resumes_and_keeps_quorum(cluster: &Cluster) 
     // The number is for workers alone, and each reboot checks that no other node is down.
     let result = cluster.run(&format!("{} --max-unavailable 3", cluster.upgrade_line())).json();
     assert_eq!(*reboots.borrow(), ["first", "second", "third", "worker"]);
-    lab.kubectl("get pod guarded", "").assert_failed(1, "not found");
+    lab.kubectl("-n kube-system get pod guarded", "").assert_failed(1, "not found");
     lab.cairn(&format!("backup --check {}", result["backup"].as_str().unwrap())).json();
 
     for node in cluster.nodes() {
@@ -73,9 +73,9 @@ fn guard_a_pod(lab: &Lab, node: &Node) {
             "containers": [{ "name": "it", "image": "none" }],
         },
     });
-    lab.kubectl("create serviceaccount default", "").text();
-    lab.kubectl("create --validate=false --filename=-", &pod.to_string()).text();
+    lab.kubectl("-n kube-system create serviceaccount default", "").text();
+    lab.kubectl("-n kube-system create --validate=false --filename=-", &pod.to_string()).text();
     let running = json!({ "status": { "phase": "Running", "conditions": [{ "type": "Ready", "status": "True" }] } });
-    lab.kubectl(&format!("patch pod guarded --subresource=status --type=merge --patch={running}"), "").text();
-    lab.kubectl("create poddisruptionbudget guard --selector=app=guarded --min-available=1", "").text();
+    lab.kubectl(&format!("-n kube-system patch pod guarded --subresource=status --type=merge --patch={running}"), "").text();
+    lab.kubectl("-n kube-system create poddisruptionbudget guard --selector=app=guarded --min-available=1", "").text();
 }

@@ -11,7 +11,7 @@ use cairn::local::Node;
 use serde_json::{Value, json};
 
 use super::TwoNodes;
-use crate::vm::lab::{Finished, Running, STEP_TIME, eventually, run};
+use crate::vm::lab::{Finished, Running, STEP_TIME, eventually, read_text, run};
 
 /// What the server serves.
 pub const MARKER: &str = "cairn-test-payload-5f0c9be2a7d14e63";
@@ -28,6 +28,21 @@ pub fn busybox() -> PathBuf {
 /// Runs the pod `server` on the control plane, behind the Service `web`, and the pod `client` on the worker.
 pub fn deploy(nodes: &TwoNodes) {
     deploy_at(nodes, NODE_PORT);
+}
+
+/// The pod is refused there until the owner lists its namespace.
+fn admit_to_the_control_plane(nodes: &TwoNodes, pod: &Value) {
+    let file = nodes.lab.workspace.join("cluster.toml");
+    let mut cluster: toml::Table = toml::from_str(&read_text(&file)).unwrap();
+    let listed = toml::Value::from(vec!["default"]);
+    if cluster.insert("control_plane_namespaces".into(), listed.clone()) != Some(listed) {
+        eventually(|| match apply(nodes, pod).result() {
+            Err(refusal) if refusal.contains("may run pods on a control plane") => Ok(()),
+            other => Err(format!("{other:?}")),
+        });
+        fs::write(file, cluster.to_string()).unwrap();
+        run(&mut nodes.lab.cairn(&["apply"])).text();
+    }
 }
 
 pub fn load_image(nodes: &TwoNodes) {
@@ -52,6 +67,7 @@ pub fn deploy_at(nodes: &TwoNodes, node_port: u16) {
         },
     });
     let server = pod("server", &nodes.control_plane, &format!("httpd -f -p {SERVER_PORT} -h /www"));
+    admit_to_the_control_plane(nodes, &server);
     let all = json!({ "apiVersion": "v1", "kind": "List", "items": [service, server, pod("client", &nodes.worker, "sleep 86400")] });
     // Pods are refused until the namespace has its service account.
     eventually(|| apply(nodes, &all).result());
