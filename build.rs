@@ -2,9 +2,12 @@
 
 use std::error::Error;
 use std::path::{Path, PathBuf};
-use std::{env, fs, io};
+use std::{env, fs};
 
 use prost::Message;
+
+#[path = "src/host/source/list.rs"]
+mod list;
 
 /// Their generated `Debug` would print keys.
 const SECRET_MESSAGES: [&str; 7] = [
@@ -28,31 +31,21 @@ fn main() -> Result<(), Box<dyn Error>> {
     compile_protos()
 }
 
-/// For `src/host/source.rs`.
+/// For `src/host/source/mod.rs`.
 fn list_source() -> Result<(), Box<dyn Error>> {
     println!("cargo::rerun-if-env-changed={WITHOUT_SOURCE}");
     let mut entries = String::new();
     if env::var_os(WITHOUT_SOURCE).is_none() {
         for path in SOURCE {
             println!("cargo::rerun-if-changed={path}");
-            list(Path::new(path), &mut entries)?;
+        }
+        for path in list::list(Path::new("."), &SOURCE)? {
+            let name = path.to_str().ok_or("a source file's name is not UTF-8")?;
+            let content = format!(r#"include_bytes!(concat!(env!("CARGO_MANIFEST_DIR"), "/", {name:?}))"#);
+            entries.push_str(&format!("({name:?}, {content}),\n"));
         }
     }
     Ok(fs::write(PathBuf::from(env::var("OUT_DIR")?).join("source.rs"), format!("&[\n{entries}]"))?)
-}
-
-fn list(path: &Path, entries: &mut String) -> Result<(), Box<dyn Error>> {
-    if path.is_dir() {
-        let mut inside = fs::read_dir(path)?.map(|entry| Ok(entry?.path())).collect::<io::Result<Vec<_>>>()?;
-        inside.sort();
-        for path in inside {
-            list(&path, entries)?;
-        }
-    } else if let Some(name) = path.to_str().filter(|_| path.is_file()) {
-        let content = format!(r#"include_bytes!(concat!(env!("CARGO_MANIFEST_DIR"), "/", {name:?}))"#);
-        entries.push_str(&format!("({name:?}, {content}),\n"));
-    }
-    Ok(())
 }
 
 fn compile_protos() -> Result<(), Box<dyn Error>> {

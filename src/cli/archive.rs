@@ -129,7 +129,7 @@ impl Tags {
 }
 
 /// age takes a key only as text.
-fn identity(secrets: &ClusterSecrets) -> Result<Identity> {
+pub(super) fn identity(secrets: &ClusterSecrets) -> Result<Identity> {
     let text = bech32::encode("age-secret-key-", secrets.backup_key().expose().to_base32(), Variant::Bech32)?;
     Zeroizing::new(text).parse().map_err(|cause: &str| anyhow!("cannot make the backup's key: {cause}"))
 }

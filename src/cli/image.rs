@@ -5,9 +5,9 @@ use std::path::{Path, PathBuf};
 use anyhow::{Result, ensure};
 use clap::{Args, Subcommand};
 
-use super::Context;
+use super::{Context, destination};
 use crate::image;
-use crate::image::build::{Extras, Options};
+use crate::image::build::{Extras, Options, STAMP_FILE};
 use crate::image::platform::{Kernel, Target};
 
 #[derive(Subcommand)]
@@ -20,7 +20,7 @@ pub enum Command {
         #[arg(long, value_name = "FILE")]
         agent: Option<PathBuf>,
         /// The new folder
-        #[arg(long, value_name = "DIR", default_value = "cairn")]
+        #[arg(long, value_name = "DIR", default_value = "cairn", value_parser = destination::folder)]
         output: PathBuf,
         /// Take Kubernetes from this folder, as `cairn image build` does
         #[arg(long, value_name = "DIR")]
@@ -49,7 +49,7 @@ pub struct Build {
     #[arg(long, value_enum)]
     kernel: Option<Kernel>,
     /// The folder for the image's files
-    #[arg(long, value_name = "DIR", default_value = "build/image")]
+    #[arg(long, value_name = "DIR", default_value = "build/image", value_parser = destination::folder)]
     output: PathBuf,
     /// Fail unless every input is the one that image.lock pins
     #[arg(long)]
@@ -85,6 +85,8 @@ pub fn run(command: Command, context: &Context) -> Result<()> {
 
 fn build(arguments: Build, context: &Context) -> Result<()> {
     let Build { agent, platform, kernel, output, locked, files, module, oci, kubernetes_dir } = arguments;
+    let is_ours = output.join(STAMP_FILE).exists();
+    destination::check_folder(&output, image::build::output_files(), "part of an image that was built here", is_ours)?;
     let extras = Extras { trees: files, modules: module, archives: oci };
     let options = Options { agent, output, platform, kernel, locked, kubernetes: kubernetes_dir, extras };
     let built = image::build::build(&options, &|message| context.output.step(message))?;

@@ -7,14 +7,17 @@ mod backup;
 mod cluster;
 mod collateral;
 mod config;
+mod destination;
 mod direct;
 mod doctor;
 mod enrol;
 mod evidence;
+mod gitignore;
 mod image;
 mod init;
 mod inspect;
 mod keys;
+mod kubeconfig;
 mod load;
 mod local;
 mod logs;
@@ -27,6 +30,7 @@ mod output;
 mod passphrase;
 mod policy;
 mod power;
+mod private_keys;
 mod recover;
 mod reference;
 mod restore;
@@ -104,8 +108,8 @@ enum Command {
     /// Issue, list and revoke the credentials of admins and readers
     #[command(subcommand)]
     Operator(operator::Command),
-    /// Write a kubeconfig in the name of the workspace's holder
-    Kubeconfig(operator::Kubeconfig),
+    /// Write a kubeconfig in the name of the workspace's holder, or revoke the owner's
+    Kubeconfig(kubeconfig::Arguments),
     /// Print who changed what, who was admitted or given a key, and who was refused
     Audit(audit::Arguments),
     /// Put this machine on the mesh, and write a file for wg-quick
@@ -154,6 +158,7 @@ pub struct Context {
 pub fn main() -> ExitCode {
     let cli = Cli::parse();
     let context = Context { workspace: cli.workspace, output: Output::new(cli.json), unlocked: Default::default() };
+    private_keys::keep_from_git(&context);
     match run(cli.command, &context) {
         Ok(()) => ExitCode::SUCCESS,
         Err(error) => {
@@ -182,7 +187,7 @@ fn run(command: Command, context: &Context) -> Result<()> {
         Command::Verify(arguments) => block_on(verify::run(arguments, context)),
         Command::Logs(arguments) => block_on(logs::run(arguments, context)),
         Command::Operator(command) => block_on(operator::run(command, context)),
-        Command::Kubeconfig(arguments) => block_on(operator::kubeconfig(arguments, context)),
+        Command::Kubeconfig(arguments) => block_on(kubeconfig::run(arguments, context)),
         Command::Audit(arguments) => block_on(audit::run(arguments, context)),
         Command::Vpn(arguments) => block_on(vpn::run(arguments, context)),
         Command::Key(command) => block_on(keys::run(command, context)),

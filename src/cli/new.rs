@@ -6,10 +6,10 @@ use anyhow::Result;
 use clap::Args;
 use serde_json::json;
 
-use super::Context;
 use super::passphrase::Passphrase;
 use super::secrets::{Fetch, Form};
 use super::workspace::{CLUSTER_FILE, POLICY_FILE, Workspace, read};
+use super::{Context, gitignore};
 use crate::evidence::{AcceptedImage, Admission, EndorsementCa, Policy};
 use crate::host::files;
 use crate::image::{kubernetes, measure};
@@ -160,17 +160,19 @@ pub fn run(arguments: Arguments, context: &Context) -> Result<()> {
         Form::Plain
     };
 
+    // Git is kept from new secrets before they exist, and from an earlier run's once they are known to be usable.
+    if !workspace.path("secrets").exists() {
+        gitignore::cover_workspace(workspace.folder())?;
+    }
     // `cluster.toml` comes last and marks a whole workspace, so a run that was cut short can be repeated.
     let facts = workspace.make_secrets(&form)?;
+    gitignore::cover_workspace(workspace.folder())?;
     (policy.owner_key, policy.cluster_id) = (Some(facts.owner_key), Some(facts.cluster_id));
     let (policy_file, policy_text) = (workspace.path(POLICY_FILE), format!("{POLICY_HEADER}{}", policy.to_toml()));
     if !policy_file.exists() {
         files::create(&policy_file, policy_text, files::PUBLIC)?;
     } else if read(&policy_file, Policy::parse)? != policy {
         return Err(Invalid(format!("{} holds another policy; move it away first", policy_file.display())).into());
-    }
-    if !workspace.path(".gitignore").exists() {
-        files::create(&workspace.path(".gitignore"), "/secrets\n/kubeconfig\n/*.conf\n/logs\n", files::PUBLIC)?;
     }
     files::create(&workspace.path(CLUSTER_FILE), cluster_file(&arguments, &components)?, files::PUBLIC)?;
 

@@ -1,4 +1,4 @@
-//! `cairn operator` and `cairn kubeconfig`: credentials that let the owner key stay offline.
+//! `cairn operator`: credentials that let the owner key stay offline.
 
 use std::fs::DirBuilder;
 use std::os::unix::fs::DirBuilderExt;
@@ -10,17 +10,19 @@ use clap::{Args, Subcommand};
 use serde_json::{Value, json};
 use tonic::transport::Channel;
 use tonic::{Response, Status};
-use zeroize::Zeroizing;
 
 use super::cluster::{CALL_LIMIT, Cluster};
 use super::status::table;
 use super::user::OperatorFile;
 use super::workspace::{CLUSTER_FILE, MAX_FILE_BYTES, NODES_FILE, POLICY_FILE};
-use super::{Context, manifest, times};
+use super::{Context, destination, gitignore, manifest, times};
 use crate::channel::ClusterCa;
 use crate::channel::api::{self, operators_client::OperatorsClient};
 use crate::host::files;
 use crate::model::{ClusterFile, Invalid, Level, Operator, OperatorName, Settings, SigningKey};
+
+/// In the workspace.
+pub const FOLDER: &str = "operators";
 
 #[derive(Subcommand)]
 pub enum Command {
@@ -41,18 +43,8 @@ pub struct Add {
     /// Such as 12h or 30d
     #[arg(long, default_value = "90d", value_name = "TIME", value_parser = times::span)]
     valid_for: Duration,
-    /// A new folder [default: operators/NAME in the workspace]
-    #[arg(long, value_name = "DIR")]
-    output: Option<PathBuf>,
-}
-
-#[derive(Args)]
-pub struct Kubeconfig {
-    /// At most 365d. An operator's ends with the credential, if that is sooner
-    #[arg(long, default_value = "30d", value_name = "TIME", value_parser = times::span)]
-    valid_for: Duration,
-    /// [default: kubeconfig in the workspace]
-    #[arg(long, value_name = "FILE")]
+    /// A new folder [default: operators/NAME in the workspace, unless that is encrypted]
+    #[arg(long, value_name = "DIR", value_parser = destination::folder)]
     output: Option<PathBuf>,
 }
 
@@ -76,12 +68,13 @@ pub async fn run(command: Command, context: &Context) -> Result<()> {
 
 async fn add(cluster: &Cluster, Add { name, level, valid_for, output }: Add, context: &Context) -> Result<()> {
     let (workspace, owner) = (&cluster.workspace, cluster.workspace.owner()?);
-    let folder = std::path::absolute(output.unwrap_or_else(|| workspace.path("operators").join(name.as_str())))?;
+    let folder = std::path::absolute(output.unwrap_or_else(|| workspace.path(FOLDER).join(name.as_str())))?;
     let copies = [POLICY_FILE, NODES_FILE]
         .map(|file| files::read(&workspace.path(file), MAX_FILE_BYTES).map(|bytes| (file, bytes)));
     let copies = copies.into_iter().collect::<Result<Vec<_>>>()?;
     // The settings name logins, and files that the operator does not get.
     let public = toml::to_string_pretty(&ClusterFile { settings: Settings::default(), ..workspace.cluster_alone()? })?;
+    workspace.check_key_allowed_at(&folder)?;
     make_empty(&folder)?;
 
     let (key, expires) = (SigningKey::random(), times::now().saturating_add_unsigned(valid_for.as_secs()));
@@ -92,6 +85,7 @@ async fn add(cluster: &Cluster, Add { name, level, valid_for, output }: Add, con
     call(cluster, async |mut client| client.add_operator(request.clone()).await).await?;
 
     let write = || {
+        gitignore::cover_workspace(&folder)?;
         OperatorFile { name: name.clone(), key, certificates }.create(&folder)?;
         manifest::create(&folder, &workspace.facts()?)?;
         files::create(&folder.join(CLUSTER_FILE), &public, files::PUBLIC)?;
@@ -102,19 +96,6 @@ async fn add(cluster: &Cluster, Add { name, level, valid_for, output }: Add, con
     let text = format!("The {level} {name} has access until {}. Hand over in private: {path}", times::show(expires));
     value["workspace"] = path.into();
     context.output.result(&value, text)
-}
-
-pub async fn kubeconfig(arguments: Kubeconfig, context: &Context) -> Result<()> {
-    let cluster = Cluster::open(context)?;
-    let request = api::IssueKubeconfigRequest { seconds: arguments.valid_for.as_secs() };
-    let issued = call(&cluster, async |mut client| client.issue_kubeconfig(request).await).await?;
-    let path = std::path::absolute(arguments.output.unwrap_or_else(|| cluster.workspace.path("kubeconfig")))?;
-    files::write(&path, Zeroizing::new(issued.kubeconfig), files::SECRET)?;
-    let (path, user, expires) = (path.display().to_string(), issued.user, times::show(issued.expires));
-    context.output.result(
-        &json!({ "kubeconfig": path, "user": user, "expires": expires }),
-        format_args!("{path} names {user}, until {expires}."),
-    )
 }
 
 fn make_empty(folder: &Path) -> Result<()> {
@@ -135,7 +116,7 @@ fn row(operator: &Operator) -> Value {
     })
 }
 
-async fn call<T>(
+pub(super) async fn call<T>(
     cluster: &Cluster,
     rpc: impl AsyncFn(OperatorsClient<Channel>) -> Result<Response<T>, Status>,
 ) -> Result<T> {

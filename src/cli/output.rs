@@ -1,15 +1,20 @@
 //! Results go to standard output and progress to standard error, with nothing in them that a terminal would act on.
 
 use std::fmt::Display;
-use std::io::{self, ErrorKind, Write};
+use std::io::{self, ErrorKind, IsTerminal, Write};
 use std::pin::pin;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::{Duration, Instant};
 
-use anyhow::{Result, anyhow};
+use anyhow::{Context, Result, anyhow, ensure};
 use indicatif::{ProgressBar, ProgressStyle};
 use serde::Serialize;
 
+use crate::model::Invalid;
 use crate::model::text::{printable, printable_json};
+
+/// Whether standard output holds a file, to which the result must not be added.
+static PRINTED_FILE: AtomicBool = AtomicBool::new(false);
 
 const NEWS_INTERVAL: Duration = Duration::from_secs(5);
 
@@ -66,6 +71,10 @@ impl Output {
         } else {
             printable(&text.to_string())
         };
+        if PRINTED_FILE.load(Ordering::Relaxed) {
+            say(shown.trim_end());
+            return Ok(());
+        }
         print(&shown).map(drop)
     }
 
@@ -73,6 +82,16 @@ impl Output {
     pub fn item(&self, value: &impl Serialize, text: impl Display) -> Result<bool> {
         print(&if self.json { printable_json(&serde_json::to_string(value)?) } else { printable(&text.to_string()) })
     }
+}
+
+/// Writes a file's content to standard output, byte for byte. The command's result then goes to standard error.
+pub fn print_file(content: &[u8]) -> Result<()> {
+    let mut stdout = io::stdout();
+    let is_text = || str::from_utf8(content).is_ok_and(|text| printable(text) == text);
+    let garbled = "this file is not text, and standard output is a terminal; send it to a file or a pipe";
+    ensure!(!stdout.is_terminal() || is_text(), Invalid(garbled.into()));
+    PRINTED_FILE.store(true, Ordering::Relaxed);
+    stdout.write_all(content).and_then(|()| stdout.flush()).context("cannot write to standard output")
 }
 
 fn print(shown: &str) -> Result<bool> {

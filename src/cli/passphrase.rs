@@ -75,7 +75,9 @@ impl Passphrase {
     }
 
     fn prompt(question: &str) -> Result<Self> {
-        if !io::stdin().is_terminal() {
+        // kubectl keeps its input from a plug-in if it reads a manifest there. The prompt needs only /dev/tty.
+        let is_plugin = env::var_os("KUBERNETES_EXEC_INFO").is_some();
+        if !(io::stdin().is_terminal() || (is_plugin && io::stderr().is_terminal())) {
             bail!(Invalid(format!(
                 "this needs a passphrase; run it on a terminal, or set {CURRENT}_FILE or {CURRENT}"
             )));

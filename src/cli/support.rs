@@ -4,34 +4,37 @@
 
 use std::collections::BTreeMap;
 use std::fs::File;
+use std::io::Read;
 use std::path::{Path, PathBuf};
 
-use anyhow::{Context as _, Result};
+use anyhow::{Result, ensure};
 use clap::Args;
 use flate2::Compression;
+use flate2::read::GzDecoder;
 use flate2::write::GzEncoder;
 use futures::StreamExt;
 use serde_json::{Value, json};
-use tempfile::NamedTempFile;
 use time::OffsetDateTime;
 
 use super::cluster::{Cluster, Overview};
+use super::destination::Destination;
 use super::inspect::{self, Client, Report};
-use super::workspace::Workspace;
+use super::workspace::{MAX_FILE_BYTES, Workspace};
 use super::{Context, logs, status};
-use crate::channel::api;
+use crate::channel::{Unreachable, api};
 use crate::host::files;
 use crate::model::text::{printable, printable_json};
-use crate::model::{Endpoint, Invalid, NodeId, NodeName};
+use crate::model::{ClusterId, Endpoint, Invalid, NodeId, NodeName};
 
 const NODES_AT_ONCE: usize = 16;
 const FOLDER: &str = "cairn-support";
+const SETTINGS: &str = "workspace.json";
 
 #[derive(Args)]
 pub struct Arguments {
     /// Only these members [default: all]
     nodes: Vec<NodeName>,
-    /// Where to write the archive [default: cairn-support-TIME.tar.gz]
+    /// The archive's file, or - for standard output [default: cairn-support-TIME.tar.gz]
     #[arg(long, short, value_name = "FILE")]
     output: Option<PathBuf>,
 }
@@ -45,20 +48,21 @@ pub async fn run(arguments: Arguments, context: &Context) -> Result<()> {
     let (credentials, policy) = (workspace.user()?.credentials, workspace.policy()?);
     let now = OffsetDateTime::now_utc().unix_timestamp();
     let path = arguments.output.unwrap_or_else(|| format!("{FOLDER}-{now}.tar.gz").into());
-    let unwritable = || format!("cannot write {}", path.display());
-    let file = NamedTempFile::new_in(path.parent().filter(|folder| *folder != Path::new("")).unwrap_or(Path::new(".")));
-    let file = file.with_context(unwritable)?;
-    let mut archive = Archive::new(file.reopen()?, now);
+    let cluster = workspace.facts()?.cluster_id;
+    let is_ours = |file: &Path| cluster_of(file) == Some(cluster);
+    let destination = Destination::choose(&path, "a support archive of this cluster", is_ours)?;
+    let mut archive = Archive::new(now);
 
     context.output.step("asking the registry");
     let overview = async { Cluster::open(context)?.overview().await }.await;
     let places = places(&workspace, overview.as_ref().ok(), &arguments.nodes)?;
+    let knows_every_node = overview.is_ok() || !arguments.nodes.is_empty();
     let general = vec![
         ("cluster.json", overview.map(|overview| pretty(&status::state(&overview)))),
-        ("workspace.json", public_settings(&workspace).map(|settings| pretty(&settings))),
+        (SETTINGS, public_settings(&workspace).map(|settings| pretty(&settings))),
         ("policy.toml", Ok(policy.to_toml())),
     ];
-    archive.add_all("", general).with_context(unwritable)?;
+    archive.add_all("", general)?;
 
     context.output.step(format_args!("asking {} nodes", places.len()));
     let (credentials, policy) = (&credentials, &policy);
@@ -71,7 +75,7 @@ pub async fn run(arguments: Arguments, context: &Context) -> Result<()> {
     while let Some((name, entries)) = answers.next().await {
         match entries {
             Ok(entries) => {
-                archive.add_all(&format!("nodes/{name}/"), entries).with_context(unwritable)?;
+                archive.add_all(&format!("nodes/{name}/"), entries)?;
                 reached.push(name.to_string());
             }
             Err(error) => {
@@ -89,11 +93,26 @@ pub async fn run(arguments: Arguments, context: &Context) -> Result<()> {
         "unreachable": unreachable,
         "missing": archive.missing,
     });
-    archive.finish(&summary).with_context(unwritable)?;
-    file.persist(&path).with_context(unwritable)?;
-    summary["file"] = path.display().to_string().into();
-    let total = reached.len() + unreachable.len();
-    context.output.result(&summary, format!("Wrote {}, with {} of {total} nodes.", path.display(), reached.len()))
+    destination.write(archive.finish(&summary)?, files::SECRET)?;
+    let (path, total) = (destination.path, reached.len() + unreachable.len());
+    summary["file"] = path.as_str().into();
+    context.output.result(&summary, format!("Wrote {path}, with {} of {total} nodes.", reached.len()))?;
+
+    let lacking = |what: String| Unreachable(format!("the archive {what}; its summary.json says why"));
+    ensure!(unreachable.is_empty(), lacking(format!("lacks {} of {total} nodes", unreachable.len())));
+    ensure!(knows_every_node, lacking("may lack nodes, since no control plane listed them".into()));
+    Ok(())
+}
+
+/// The cluster that an earlier archive is of.
+fn cluster_of(file: &Path) -> Option<ClusterId> {
+    let mut archive = tar::Archive::new(GzDecoder::new(File::open(file).ok()?));
+    let wanted = Path::new(FOLDER).join(SETTINGS);
+    // It is the first or second, so a large archive of something else is not read through.
+    let mut first = archive.entries().ok()?.take(2).flatten();
+    let entry = first.find(|entry| entry.path().is_ok_and(|path| path == wanted))?;
+    let settings: Value = serde_json::from_reader(entry.take(16 * MAX_FILE_BYTES as u64)).ok()?;
+    settings["cluster_id"].as_str()?.parse().ok()
 }
 
 /// The registry's nodes, and those that the workspace knows, at the endpoints that it has for them.
@@ -144,15 +163,15 @@ fn pretty(value: &Value) -> String {
 }
 
 struct Archive {
-    tar: tar::Builder<GzEncoder<File>>,
+    tar: tar::Builder<GzEncoder<Vec<u8>>>,
     time: u64,
     /// Why, by the file's name.
     missing: BTreeMap<String, String>,
 }
 
 impl Archive {
-    fn new(file: File, time: i64) -> Self {
-        let tar = tar::Builder::new(GzEncoder::new(file, Compression::default()));
+    fn new(time: i64) -> Self {
+        let tar = tar::Builder::new(GzEncoder::new(Vec::new(), Compression::default()));
         Self { tar, time: time.unsigned_abs(), missing: BTreeMap::new() }
     }
 
@@ -178,8 +197,8 @@ impl Archive {
         Ok(self.tar.append_data(&mut header, format!("{FOLDER}/{name}"), text.as_bytes())?)
     }
 
-    fn finish(mut self, summary: &Value) -> Result<()> {
+    fn finish(mut self, summary: &Value) -> Result<Vec<u8>> {
         self.add("summary.json", &pretty(summary))?;
-        Ok(self.tar.into_inner()?.finish()?.sync_all()?)
+        Ok(self.tar.into_inner()?.finish()?)
     }
 }

@@ -12,7 +12,7 @@ use crate::channel::{Chain, Credentials};
 use crate::host::files;
 use crate::model::{ClusterSecrets, Invalid, OperatorName, SigningKey, text};
 
-const FILE: &str = "operator.toml";
+pub const FILE: &str = "operator.toml";
 
 /// The owner or an operator.
 pub struct User {

@@ -23,7 +23,7 @@ pub const DISK_FILE: &str = "cairn.raw";
 pub const UKI_FILE: &str = "cairn.efi";
 pub const SBOM_FILE: &str = "cairn.cdx.json";
 /// Says what the disk and the UKI were made from.
-const STAMP_FILE: &str = "cairn.stamp";
+pub const STAMP_FILE: &str = "cairn.stamp";
 
 /// The tools root's package with the boot loader and the UKI's stub.
 const BOOT_PACKAGE: &str = "systemd-boot-efi";
@@ -58,6 +58,11 @@ pub struct Built {
     pub locked: bool,
     /// Why not.
     pub departures: Vec<String>,
+}
+
+/// All that a build may replace or delete in its folder.
+pub fn output_files() -> impl Iterator<Item = &'static str> {
+    [DISK_FILE, UKI_FILE, SBOM_FILE, STAMP_FILE].into_iter().chain(CONVERTED_FILES)
 }
 
 pub fn build(options: &Options, progress: &dyn Fn(&str)) -> Result<Built> {

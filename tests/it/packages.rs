@@ -5,10 +5,15 @@ use std::path::{Path, PathBuf};
 use std::process::Command;
 
 use cairn::host::pins::Pin;
-use cairn::host::{program, source};
+use cairn::host::{files, program, source};
 use cairn::image::elf;
 use serde_json::Value;
 use tempfile::TempDir;
+
+use crate::cli::git::git;
+
+#[path = "../../src/host/source/list.rs"]
+mod list;
 
 pub const TARBALL: &str = concat!("cairn-", env!("CARGO_PKG_VERSION"), "-x86_64-linux.tar.gz");
 pub const DEB: &str = concat!("cairn_", env!("CARGO_PKG_VERSION"), "_amd64.deb");
@@ -95,13 +100,43 @@ fn the_deb_brings_what_a_build_needs_and_neither_package_shows_who_made_it_or_wh
 fn the_carried_source_is_the_checkouts_without_docs_and_tests() {
     let folder = TempDir::new().unwrap();
     source::write_to(folder.path()).unwrap();
-    let tracked =
-        output(Command::new("find").args(["src", "proto", "scripts", "mkosi", "initramfs", "qemu", "-type", "f"]));
-    for path in tracked.lines().chain(["Cargo.toml", "Cargo.lock", "build.rs", "image.lock"]) {
+    let tracked = list::list(Path::new("."), &["src", "proto", "scripts", "mkosi", "initramfs", "qemu"]).unwrap();
+    let tracked: Vec<_> = tracked.iter().map(|path| path.to_str().unwrap()).collect();
+    assert!(tracked.contains(&"src/lib.rs"), "{tracked:?}");
+    for path in tracked.into_iter().chain(["Cargo.toml", "Cargo.lock", "build.rs", "image.lock"]) {
         assert!(fs::read(folder.path().join(path)).expect(path) == fs::read(path).unwrap(), "{path}");
     }
     assert!(!folder.path().join("docs").exists() && !folder.path().join("tests").exists());
     // A path dependency or a workspace member that is not carried would stop cargo here.
     output(Command::new(env!("CARGO")).args(["metadata", "--no-deps", "--format-version=1"]).current_dir(&folder));
     output(Command::new("test").arg("-x").arg(folder.path().join("scripts/dist")));
+}
+
+#[test]
+fn only_tracked_files_are_carried_from_a_checkout_and_all_from_a_tarball() {
+    let outer = TempDir::new().unwrap();
+    let root = outer.path().join("cairn");
+    for name in ["build.rs", "src/a b/é.rs", "src/deleted.rs", "src/.env", "mkosi/mkosi.key", "docs/page.md"] {
+        files::write(&root.join(name), "", files::PUBLIC).unwrap();
+    }
+    let listed = || list::list(&root, &["build.rs", "src", "mkosi"]).unwrap();
+    let all = ["build.rs", "mkosi/mkosi.key", "src/.env", "src/a b/é.rs"].map(PathBuf::from);
+
+    git(&root, &["init"]);
+    git(&root, &["add", "build.rs", "src/a b", "src/deleted.rs", "docs"]);
+    fs::remove_file(root.join("src/deleted.rs")).unwrap();
+    assert_eq!(listed(), ["build.rs", "src/a b/é.rs"].map(PathBuf::from));
+
+    // Where git cannot say, nothing is guessed.
+    fs::write(root.join(".git/index"), "damaged").unwrap();
+    assert!(list::list(&root, &["src"]).unwrap_err().to_string().contains("git cannot list"));
+    // A checkout of `cargo install --git` needs no git.
+    fs::write(root.join(".cargo-ok"), "").unwrap();
+    assert_eq!(listed(), all);
+    fs::remove_file(root.join(".cargo-ok")).unwrap();
+
+    // A tarball, unpacked in another project's repository.
+    fs::remove_dir_all(root.join(".git")).unwrap();
+    git(outer.path(), &["init"]);
+    assert_eq!(listed(), all);
 }

@@ -3,7 +3,7 @@
 mod check;
 
 use std::net::{IpAddr, Ipv4Addr};
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::str::FromStr;
 
 use anyhow::Result;
@@ -11,7 +11,8 @@ use clap::{Args, Subcommand};
 use ipnet::Ipv4Net;
 
 use super::Context;
-use super::workspace::Workspace;
+use super::destination::Destination;
+use super::workspace::{Workspace, read};
 use crate::host::files;
 use crate::model::{Endpoint, JoinConfig, NodeConfig, NodeName, Role, StaticNetwork, Tag, VendorUrls};
 
@@ -52,7 +53,7 @@ pub struct Node {
     /// On TDX, have it fetch its collateral from Intel's provisioning service, or a PCCS, at this URL
     #[arg(long, value_name = "URL")]
     intel_url: Option<String>,
-    /// Write it here instead of printing it
+    /// Write it to this file instead of printing it
     #[arg(long, value_name = "FILE")]
     output: Option<PathBuf>,
 }
@@ -82,11 +83,22 @@ fn write_node(node: Node, context: &Context) -> Result<()> {
     let text = toml::to_string(&config)?;
     match node.output {
         Some(path) => {
-            files::write(&path, text, files::PUBLIC)?;
+            let kind = "what `cairn config node` wrote for this cluster";
+            Destination::choose(&path, kind, |file| is_ours(file, &config))?.write(text, files::PUBLIC)?;
             context.output.result(&config, format_args!("Wrote {}", path.display()))
         }
         None => context.output.result(&config, text),
     }
+}
+
+/// Whether this command can write the file again: it names the same owner, and nobody has edited it.
+fn is_ours(file: &Path, new: &NodeConfig) -> bool {
+    let check = |bytes: &[u8]| {
+        let old = NodeConfig::parse(bytes)?;
+        let is_generated = toml::to_string(&old).is_ok_and(|text| text.as_bytes() == bytes);
+        Ok(is_generated && old.owner_key == new.owner_key && old.network.is_none_or(|network| network.mtu.is_none()))
+    };
+    read(file, check).unwrap_or(false)
 }
 
 fn trimmed<T: FromStr>(text: &str) -> Result<T, T::Err> {

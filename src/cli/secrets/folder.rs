@@ -55,7 +55,7 @@ impl Folder<'_> {
     /// `was_used` says that the workspace has had whole secrets, so none may be made up.
     pub fn establish(&self, form: &Form, was_used: bool) -> Result<Secrets> {
         let missing = PLAIN.into_iter().find(|name| !self.has(name));
-        if let Some(missing) = missing.filter(|_| !self.has(ENCRYPTED) && !self.has(COMMAND)) {
+        if let Some(missing) = missing.filter(|_| !self.is_encrypted()) {
             let is_empty = !PLAIN.iter().any(|name| self.has(name));
             let is_fetched = is_empty && matches!(form, Form::Command(_));
             if !is_fetched && (was_used || !(is_empty || self.has(UNFINISHED))) {
@@ -110,6 +110,11 @@ impl Folder<'_> {
         self.secret(name)
     }
 
+    /// Whether the workspace holds the secrets only under a passphrase, or not at all.
+    pub fn is_encrypted(&self) -> bool {
+        self.has(ENCRYPTED) || self.has(COMMAND)
+    }
+
     fn write(&self, secrets: &Secrets, form: &Form, verify: bool) -> Result<()> {
         match form {
             Form::Plain => self.write_plain(secrets).and_then(|()| self.check_plain(secrets)),
@@ -133,7 +138,7 @@ impl Folder<'_> {
     fn write_plain(&self, secrets: &Secrets) -> Result<()> {
         let key = pem::Pem::new("PRIVATE KEY", secrets.owner_private_key.to_pkcs8().as_slice());
         let unix = pem::EncodeConfig::new().set_line_ending(pem::LineEnding::LF);
-        self.keep(OWNER_KEY, &Zeroizing::new(pem::encode_config(&key, unix)))?;
+        self.keep(OWNER_KEY, Zeroizing::new(pem::encode_config(&key, unix)))?;
         self.keep_hex(MASTER_SECRET, secrets.master_secret.expose())?;
         self.keep_hex(SALT, &secrets.measurement_salt.0)
     }
@@ -157,16 +162,16 @@ impl Folder<'_> {
         read(&self.path(OWNER_KEY), |bytes| SigningKey::from_pkcs8(&Zeroizing::new(der::first(bytes))))
     }
 
-    fn secret(&self, name: &str) -> Result<Secret> {
+    pub(super) fn secret(&self, name: &str) -> Result<Secret> {
         read(&self.path(name), |bytes| Zeroizing::new(text::decode(bytes)?).parse())
     }
 
     fn keep_hex(&self, name: &str, bytes: &[u8]) -> Result<()> {
-        self.keep(name, &Zeroizing::new([Zeroizing::new(hex::encode(bytes)).as_str(), "\n"].concat()))
+        self.keep(name, Zeroizing::new([Zeroizing::new(hex::encode(bytes)).as_str(), "\n"].concat()))
     }
 
     /// Writes a secret, but never over another.
-    fn keep(&self, name: &str, content: &str) -> Result<()> {
+    pub(super) fn keep(&self, name: &str, content: impl AsRef<[u8]>) -> Result<()> {
         if self.has(name) { Ok(()) } else { files::create(&self.path(name), content, files::SECRET) }
     }
 
@@ -189,7 +194,7 @@ impl Folder<'_> {
         self.path(name).symlink_metadata().is_ok()
     }
 
-    fn path(&self, name: &str) -> PathBuf {
+    pub(super) fn path(&self, name: &str) -> PathBuf {
         self.workspace.join(FOLDER).join(name)
     }
 }

@@ -3,14 +3,15 @@
 mod document;
 mod fetch;
 mod folder;
+mod vpn_keys;
 
-use anyhow::Result;
+use anyhow::{Context as _, Result};
 use clap::Subcommand;
 use serde_json::json;
 
-use super::Context;
 use super::passphrase::Passphrase;
 use super::workspace::Workspace;
+use super::{Context, kubeconfig, operator, user, vpn};
 pub use document::Secrets;
 pub use fetch::Fetch;
 pub use folder::{Folder, Form};
@@ -56,7 +57,21 @@ fn convert(context: &Context, choose: impl FnOnce(&str) -> Result<Form>) -> Resu
         }
         Form::Command(_) => ("command", "The secrets come from the command. The workspace keeps no copy of them."),
     };
-    context.output.result(&json!({ "secrets": name }), text)
+    workspace.vpn_keys().context("the secrets are converted, but not the keys of `cairn vpn`")?;
+    kubeconfig::take_key_out(&workspace).context("the secrets are converted, but the kubeconfig is as it was")?;
+    let left = keys_to_hand_over(&workspace);
+    let advice = left.iter().map(|file| format!("\nMove {file} out of the workspace: it holds a plain key."));
+    context
+        .output
+        .result(&json!({ "secrets": name, "plain_keys": left }), text.to_owned() + &advice.collect::<String>())
+}
+
+/// The files with a key that an encrypted workspace should not have. Each may be its user's only copy, so they stay.
+fn keys_to_hand_over(workspace: &Workspace) -> Vec<String> {
+    let operators = workspace.path(operator::FOLDER).read_dir().into_iter().flatten().flatten();
+    let files = operators.map(|folder| folder.path().join(user::FILE)).chain([workspace.path(vpn::FILE)]);
+    let files = files.filter(|file| file.exists() && workspace.forbids_keys_at(file));
+    files.map(|file| file.display().to_string()).collect()
 }
 
 fn print(secrets: &Secrets, context: &Context) -> Result<()> {

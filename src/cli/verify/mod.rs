@@ -4,17 +4,18 @@ mod live;
 mod report;
 mod saved;
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use anyhow::Result;
 use clap::Args;
 
 use super::Context;
+use super::destination::Destination;
 use super::workspace::{self, Contact, Workspace};
 use crate::channel::archive;
 use crate::evidence::Policy;
 use crate::host::files;
-use crate::model::{Invalid, Role};
+use crate::model::{Invalid, Role, ports};
 use live::Start;
 
 #[derive(Args)]
@@ -27,7 +28,7 @@ pub struct Arguments {
     /// Attest every member that the endpoint lists. It must be a control plane
     #[arg(long)]
     all: bool,
-    /// Keep the evidence in this file, also if it is refused
+    /// Keep the evidence in this file, also if it is refused. With -, on standard output
     #[arg(long, value_name = "FILE")]
     save: Option<PathBuf>,
     /// Verify a file of --save again, offline. This proves less, and the result says what
@@ -50,16 +51,26 @@ pub async fn run(arguments: Arguments, context: &Context) -> Result<()> {
 
     let contacts = workspace.as_ref().map_or(Ok(Vec::new()), Workspace::contacts)?;
     let starts = starts(arguments.endpoint.as_deref(), &contacts)?;
-    let keep = arguments.save.is_some();
+    let choose = |path| Destination::choose(path, "saved evidence of this endpoint", |file| began_at(file, &starts));
+    let destination = arguments.save.as_deref().map(choose).transpose()?;
+    let keep = destination.is_some();
     let plan = live::Plan { policy: &policy, contacts: &contacts, all: arguments.all, keep };
     let (mut report, visits) = plan.verify(&starts, &context.output).await?;
     report.refuse_removed(&workspace.as_ref().map_or(Ok(Vec::new()), Workspace::removed)?);
-    let written = arguments.save.map(|path| files::write(&path, archive::write(&visits)?, files::PUBLIC));
+    let written = destination.map(|destination| destination.write(archive::write(&visits)?, files::PUBLIC));
     // The result is shown whatever became of the file, and its failure matters more.
     if let Some(Err(error)) = &written {
         context.output.note(format_args!("warning: the evidence was not saved: {error:#}"));
     }
     report.conclude(context).and(written.unwrap_or(Ok(())))
+}
+
+/// Whether the file is the evidence of an earlier run from one of these nodes.
+fn began_at(file: &Path, starts: &[Start]) -> bool {
+    let first = files::read(file, archive::MAX_BYTES).ok().and_then(|file| archive::read(&file).ok()?.next()?.ok());
+    first.is_some_and(|first| {
+        starts.iter().any(|start| start.endpoint.or_port(ports::AGENT).to_string() == first.endpoint)
+    })
 }
 
 /// Where to begin, in order.

@@ -2,4 +2,4 @@
 
 pub mod as_saved;
 mod backup;
-mod workspace;
+pub mod workspace;

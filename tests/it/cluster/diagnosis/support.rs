@@ -38,7 +38,10 @@ pub fn the_archive_names_who_is_missing_and_holds_no_secret(cluster: &Cluster) {
     cluster.say([raw.as_slice(), format!(" {} {inside}\nplanted", hex::encode(as_hex)).as_bytes()].concat());
 
     let file = lab.path("support.tar.gz");
-    let result = lab.cairn(&format!("support --output {}", file.display())).json();
+    assert_eq!(lab.cairn(&format!("support worker --output {}", file.display())).json()["nodes"], json!(["worker"]));
+    let ran = lab.cairn(&format!("support --output {}", file.display()));
+    ran.assert_failed(4, "the archive lacks 1 of 3 nodes");
+    let result: serde_json::Value = serde_json::from_str(&ran.stdout).unwrap();
     assert_eq!(result["nodes"], json!(["first", "worker"]), "{result:#}");
     assert!(result["unreachable"]["gone"].is_string(), "{result:#}");
     assert!(result["missing"]["nodes/first/previous-logs.txt"].is_string(), "{result:#}");

@@ -143,8 +143,8 @@ fn a_name_or_a_label_stays_text_or_is_refused() {
     for word in ["no", "null", "true", "1e3", "0x10", "007"] {
         json(desk.run(&format!("new {word}")));
         assert_eq!(json(desk.run(&format!("config check {word}/cluster.toml")))["name"], word);
-        json(desk.run(&format!("--workspace {word} config node --name {word} --output node.toml")));
-        assert_eq!(json(desk.run("config check node.toml"))["name"], word);
+        json(desk.run(&format!("--workspace {word} config node --name {word} --output {word}.toml")));
+        assert_eq!(json(desk.run(&format!("config check {word}.toml")))["name"], word);
         assert_eq!(desk.understood(labelled(word))["settings"]["node_groups"][0]["labels"][word], Value::from(word));
     }
     for word in ["-x", "..", "a: b", "a,b=c", "$(id)", "a\nb"] {

@@ -1,5 +1,8 @@
 //! The commands that need no node and no privilege.
 
+mod destinations;
+pub mod git;
+
 use std::collections::BTreeMap;
 use std::fs;
 use std::os::unix::fs::PermissionsExt;
