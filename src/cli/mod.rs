@@ -33,6 +33,7 @@ mod power;
 mod private_keys;
 mod recover;
 mod reference;
+mod removal;
 mod restore;
 mod secrets;
 mod status;

@@ -1,7 +1,5 @@
 //! `cairn node`: who is in the cluster.
 
-pub(super) mod removal;
-
 use std::time::Duration;
 
 use anyhow::{Result, bail};
@@ -11,11 +9,11 @@ use serde_json::json;
 
 use super::cluster::{CALL_LIMIT, Cluster, error_of};
 use super::enrol::{Enrolment, Target};
+use super::removal::{self, Removal};
 use super::{Context, load, policy, power, status};
 use crate::channel::api::{self, node_client::NodeClient};
 use crate::evidence::Verdict;
 use crate::model::{Approval, Endpoint, Invalid, JoinConfig, Phase, Role, ports};
-use removal::Removal;
 
 /// Thousands of nodes, some of them dead.
 const SYNC_LIMIT: Duration = Duration::from_secs(1800);

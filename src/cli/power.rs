@@ -7,7 +7,7 @@ use serde_json::json;
 use super::Context;
 use super::cluster::{Cluster, address_of};
 use super::direct::{self, Reached};
-use super::node::removal::{self, HasVolumes, Removal};
+use super::removal::{self, HasVolumes, Removal};
 use super::user::User;
 use super::workspace::Workspace;
 use crate::channel::{Unreachable, api};

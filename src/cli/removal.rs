@@ -7,9 +7,9 @@ use anyhow::Result;
 use clap::Args;
 use serde_json::json;
 
+use super::Context;
+use super::cluster::{Cluster, Overview};
 use crate::channel::api::{self, Reason};
-use crate::cli::Context;
-use crate::cli::cluster::{Cluster, Overview};
 use crate::model::text::some_of;
 use crate::model::{NodeId, NodeName};
 
