@@ -4,6 +4,7 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow, bail};
 use kube::Client;
+use percent_encoding::{NON_ALPHANUMERIC, utf8_percent_encode};
 use serde_json::{Value, json};
 use tokio::time::timeout;
 
@@ -43,7 +44,12 @@ impl Rollout {
             match applied {
                 Ok(()) => drop(self.pending.remove(index)),
                 Err(error) => {
-                    causes.push(format!("{} {}: {}", object.kind, object.name, explain(object, &error)));
+                    causes.push(format!(
+                        "{} {}: {}",
+                        object.kind,
+                        text::one_line(&object.name),
+                        explain(object, &error)
+                    ));
                     index += 1;
                 }
             }
@@ -104,6 +110,7 @@ async fn apply(client: &Client, object: &Object, fence: &Fence) -> Result<()> {
         _ => String::new(),
     };
     let plural = resource["name"].as_str().unwrap_or_default();
+    let name = utf8_percent_encode(name, NON_ALPHANUMERIC);
     send(client, &format!("{group}{scope}/{plural}/{name}"), body, fence).await
 }
 

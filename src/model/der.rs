@@ -35,14 +35,34 @@ pub fn labelled(bytes: &[u8], label: &str) -> Vec<Vec<u8>> {
 
 /// PEM blocks, however they are indented or spaced. There are none if one is damaged.
 pub fn blocks(bytes: &[u8]) -> Vec<Pem> {
+    pem::parse_many(pem_text(bytes).as_bytes()).unwrap_or_default()
+}
+
+/// Whether something begins that does not end. The readers pass over that, and return what came before it.
+pub fn is_cut_short(bytes: &[u8]) -> bool {
+    /// A SEQUENCE with two bytes of length, as every certificate begins.
+    const START: &[u8] = &[0x30, 0x82];
+    let der = text::from_base64(bytes).unwrap_or_else(|| bytes.to_vec());
+    let whole = leading_certificates(&der);
+    let rest = &der[whole.iter().map(Vec::len).sum()..];
+    if !whole.is_empty() {
+        return rest.starts_with(&START[..1]);
+    }
+    let (text, blocks) = (pem_text(bytes), blocks(bytes).len());
+    let last_line = text.lines().next_back().unwrap_or("none");
+    rest.starts_with(START)
+        || "-----BEGIN".starts_with(last_line)
+        || ["-----BEGIN", "-----END"].iter().any(|mark| text.matches(mark).count() != blocks)
+}
+
+fn pem_text(bytes: &[u8]) -> Zeroizing<String> {
     let decoded = Zeroizing::new(text::decode(bytes).unwrap_or_default());
     let tidy = Zeroizing::new(text::tidy(&decoded));
     // The parser would take all before an empty line for headers, and would find a block in a comment.
     let is_header = |line: &str| line.contains(':') && !line.contains("-----");
     let lines: Vec<&str> =
         tidy.lines().filter(|line| !line.is_empty() && !line.starts_with('#') && !is_header(line)).collect();
-    let joined = Zeroizing::new(lines.join("\n"));
-    pem::parse_many(joined.as_bytes()).unwrap_or_default()
+    Zeroizing::new(lines.join("\n"))
 }
 
 fn leading_certificates(mut rest: &[u8]) -> Vec<Vec<u8>> {

@@ -1,36 +1,35 @@
 //! The arguments and feature gates that an owner may set, and why the best known of the others are refused.
 
-#[derive(Clone, Copy)]
-pub enum Kind {
-    Switch,
-    /// A whole number, up to this one.
-    Number(u32),
-    Duration,
-    Text,
-    /// One of this list.
-    Choice(&'static str),
-    /// Some of this list, with commas between them.
-    Several(&'static str),
-    Gates,
-    /// API versions to turn on.
-    Versions,
-}
+use super::values::{Kind, LONGEST, MILLISECOND};
 
-const ANY: Kind = Kind::Number(i32::MAX.unsigned_abs());
+const INT32: i64 = i32::MAX as i64;
+const COUNT: Kind = Kind::Number(0, INT32);
+const TIME: Kind = Kind::Duration(0.0, LONGEST, "from 0 to 2500000h");
+/// With none, every request is late before it begins.
+const TIMEOUT: Kind = Kind::Duration(1.0, LONGEST, "from 1s to 2500000h");
 
+/// Types and bounds are those of Kubernetes 1.34's own validation, unless a comment gives another reason.
 pub const API_SERVER: &[(Kind, &str)] = &[
-    (Kind::Text, "oidc-issuer-url oidc-client-id oidc-ca-file oidc-required-claim"),
-    (Kind::Text, "oidc-username-claim oidc-username-prefix oidc-groups-claim oidc-groups-prefix"),
+    (Kind::Issuer, "oidc-issuer-url"),
+    (Kind::File, "oidc-ca-file"),
+    (Kind::Claim, "oidc-required-claim"),
+    (Kind::Text, "oidc-client-id oidc-username-claim oidc-username-prefix oidc-groups-claim oidc-groups-prefix"),
     (Kind::Several("RS256 RS384 RS512 ES256 ES384 ES512 PS256 PS384 PS512"), "oidc-signing-algs"),
     (Kind::Gates, "feature-gates"),
     (Kind::Versions, "runtime-config"),
     (Kind::Several(ADMISSION_PLUGINS), "enable-admission-plugins"),
-    (Kind::Text, "api-audiences service-account-jwks-uri goaway-chance tls-cipher-suites watch-cache-sizes"),
+    (Kind::Words, "api-audiences"),
+    (Kind::Url, "service-account-jwks-uri"),
+    (Kind::Chance, "goaway-chance"),
+    (Kind::CacheSizes, "watch-cache-sizes"),
     (Kind::Switch, "service-account-extend-token-expiration enable-aggregator-routing"),
-    (Kind::Duration, "event-ttl request-timeout service-account-max-token-expiration shutdown-delay-duration"),
-    (ANY, "max-requests-inflight max-mutating-requests-inflight min-request-timeout delete-collection-workers"),
-    (ANY, "default-not-ready-toleration-seconds default-unreachable-toleration-seconds"),
-    (ANY, "http2-max-streams-per-connection"),
+    (Kind::TokenLifetime, "service-account-max-token-expiration"),
+    (TIME, "event-ttl shutdown-delay-duration"),
+    (TIMEOUT, "request-timeout"),
+    (COUNT, "max-requests-inflight max-mutating-requests-inflight min-request-timeout delete-collection-workers"),
+    (COUNT, "http2-max-streams-per-connection"),
+    (Kind::Number(0, i64::MAX), "default-not-ready-toleration-seconds default-unreachable-toleration-seconds"),
+    TLS_CIPHERS,
     TLS_VERSION,
     LOG_FORMAT,
     VERBOSITY,
@@ -38,27 +37,91 @@ pub const API_SERVER: &[(Kind, &str)] = &[
 
 pub const KUBELET: &[(Kind, &str)] = &[
     (Kind::Gates, "feature-gates"),
-    // A node's pods share a /24.
-    (Kind::Number(250), "max-pods"),
-    (Kind::Number(100), "image-gc-high-threshold image-gc-low-threshold"),
-    (ANY, "pods-per-core pod-max-pids max-open-files container-log-max-files eviction-max-pod-grace-period"),
-    (ANY, "registry-qps registry-burst event-qps event-burst kube-api-qps kube-api-burst"),
+    // A control plane has six pods of its own, and a node's pods share a /24.
+    (Kind::Number(6, 250), "max-pods"),
+    (Kind::Number(0, 100), "image-gc-high-threshold image-gc-low-threshold"),
+    (Kind::Number(2, INT32), "container-log-max-files"),
+    (Kind::Number(-1, i64::MAX), "pod-max-pids"),
+    // It becomes the kubelet's own limit, so 0 means no file at all.
+    (Kind::Number(1024, i64::MAX), "max-open-files"),
+    (Kind::Number(-INT32, INT32), "eviction-max-pod-grace-period"),
+    (COUNT, "pods-per-core registry-qps registry-burst event-qps event-burst kube-api-qps kube-api-burst"),
     (Kind::Switch, "serialize-image-pulls cpu-cfs-quota"),
-    (Kind::Duration, "minimum-image-ttl-duration runtime-request-timeout eviction-pressure-transition-period"),
-    (Kind::Duration, "cpu-cfs-quota-period volume-stats-agg-period sync-frequency"),
-    (Kind::Text, "container-log-max-size eviction-soft eviction-soft-grace-period eviction-minimum-reclaim"),
-    (Kind::Text, "allowed-unsafe-sysctls tls-cipher-suites"),
+    (TIME, "minimum-image-ttl-duration eviction-pressure-transition-period"),
+    (TIMEOUT, "runtime-request-timeout"),
+    (Kind::Duration(1e-9, LONGEST, "above 0"), "sync-frequency"),
+    (Kind::Duration(MILLISECOND, 1.0, "from 1ms to 1s"), "cpu-cfs-quota-period"),
+    (Kind::Duration(-LONGEST, LONGEST, "or a negative one for never"), "volume-stats-agg-period"),
+    (Kind::LogSize, "container-log-max-size"),
+    (Kind::Thresholds, "eviction-soft"),
+    (Kind::GracePeriods, "eviction-soft-grace-period"),
+    (Kind::Reclaims, "eviction-minimum-reclaim"),
+    (Kind::Sysctls, "allowed-unsafe-sysctls"),
     (Kind::Choice("none best-effort restricted single-numa-node"), "topology-manager-policy"),
     (Kind::Choice("container pod"), "topology-manager-scope"),
+    TLS_CIPHERS,
     TLS_VERSION,
     LOG_FORMAT,
     VERBOSITY,
 ];
 
+/// The arguments whose bounds guard the cluster. A node holds a stored specification to them too, so they never narrow.
+pub const GUARDS: &str = "feature-gates runtime-config enable-admission-plugins tls-min-version v";
+
+const TLS_CIPHERS: (Kind, &str) = (Kind::Several(CIPHERS), "tls-cipher-suites");
 const TLS_VERSION: (Kind, &str) = (Kind::Choice("VersionTLS12 VersionTLS13"), "tls-min-version");
 const LOG_FORMAT: (Kind, &str) = (Kind::Choice("text json"), "logging-format");
 /// Higher levels log the bodies of requests, and so Secrets.
-const VERBOSITY: (Kind, &str) = (Kind::Number(5), "v");
+const VERBOSITY: (Kind, &str) = (Kind::Number(0, 5), "v");
+
+/// All that Go has a name for.
+const CIPHERS: &str = "TLS_AES_128_GCM_SHA256 TLS_AES_256_GCM_SHA384 TLS_CHACHA20_POLY1305_SHA256 \
+    TLS_ECDHE_ECDSA_WITH_AES_128_GCM_SHA256 TLS_ECDHE_ECDSA_WITH_AES_256_GCM_SHA384 \
+    TLS_ECDHE_ECDSA_WITH_CHACHA20_POLY1305 TLS_ECDHE_ECDSA_WITH_CHACHA20_POLY1305_SHA256 \
+    TLS_ECDHE_ECDSA_WITH_AES_128_CBC_SHA TLS_ECDHE_ECDSA_WITH_AES_256_CBC_SHA \
+    TLS_ECDHE_ECDSA_WITH_AES_128_CBC_SHA256 TLS_ECDHE_ECDSA_WITH_RC4_128_SHA \
+    TLS_ECDHE_RSA_WITH_AES_128_GCM_SHA256 TLS_ECDHE_RSA_WITH_AES_256_GCM_SHA384 \
+    TLS_ECDHE_RSA_WITH_CHACHA20_POLY1305 TLS_ECDHE_RSA_WITH_CHACHA20_POLY1305_SHA256 \
+    TLS_ECDHE_RSA_WITH_AES_128_CBC_SHA TLS_ECDHE_RSA_WITH_AES_256_CBC_SHA TLS_ECDHE_RSA_WITH_AES_128_CBC_SHA256 \
+    TLS_ECDHE_RSA_WITH_3DES_EDE_CBC_SHA TLS_ECDHE_RSA_WITH_RC4_128_SHA \
+    TLS_RSA_WITH_AES_128_GCM_SHA256 TLS_RSA_WITH_AES_256_GCM_SHA384 TLS_RSA_WITH_AES_128_CBC_SHA \
+    TLS_RSA_WITH_AES_256_CBC_SHA TLS_RSA_WITH_AES_128_CBC_SHA256 TLS_RSA_WITH_3DES_EDE_CBC_SHA TLS_RSA_WITH_RC4_128_SHA";
+
+pub const API_LEVELS: &str = "api/all api/ga api/beta api/alpha";
+
+/// Groups, with the versions that the API server knows of each. It exits on any other.
+pub const API_VERSIONS: &[(&str, &str)] = &[
+    (
+        "admission.k8s.io apiextensions.k8s.io apiregistration.k8s.io authorization.k8s.io batch discovery.k8s.io \
+         events.k8s.io networking.k8s.io policy",
+        "v1 v1beta1",
+    ),
+    (
+        "admissionregistration.k8s.io authentication.k8s.io certificates.k8s.io node.k8s.io \
+         rbac.authorization.k8s.io scheduling.k8s.io storage.k8s.io",
+        "v1 v1beta1 v1alpha1",
+    ),
+    ("imagepolicy.k8s.io internal.apiserver.k8s.io storagemigration.k8s.io", "v1alpha1"),
+    ("apps", "v1 v1beta1 v1beta2"),
+    ("autoscaling", "v1 v2 v2beta1 v2beta2"),
+    ("coordination.k8s.io", "v1 v1beta1 v1alpha2"),
+    ("extensions", "v1beta1"),
+    ("flowcontrol.apiserver.k8s.io", "v1 v1beta1 v1beta2 v1beta3"),
+    ("resource.k8s.io", "v1 v1beta1 v1beta2 v1alpha3"),
+];
+
+/// A gate, the versions of which it needs one, and the resources that it needs of it. Those APIs are off by default,
+/// and without them the API server or the scheduler waits for ever, or the gate does nothing.
+pub const GATED_APIS: &[(&str, &[&str], &str)] = &[
+    (
+        "MutatingAdmissionPolicy",
+        &["admissionregistration.k8s.io/v1beta1"],
+        "mutatingadmissionpolicies mutatingadmissionpolicybindings",
+    ),
+    ("ClusterTrustBundle", &["certificates.k8s.io/v1beta1", "certificates.k8s.io/v1alpha1"], "clustertrustbundles"),
+    ("DRADeviceTaints", &["resource.k8s.io/v1alpha3"], "devicetaintrules"),
+    ("StorageVersionMigrator", &["storagemigration.k8s.io/v1alpha1"], "storageversionmigrations"),
+];
 
 const ADMISSION_PLUGINS: &str = "AlwaysPullImages DenyServiceExternalIPs ExtendedResourceToleration \
     LimitPodHardAntiAffinityTopology NamespaceAutoProvision NamespaceExists NodeRestriction \

@@ -2,38 +2,67 @@
 
 use std::collections::BTreeMap;
 
-use super::allowed::{self, Kind};
-use super::{is_listed, is_plain, unknown};
+use super::values::Kind;
+use super::{Settings, allowed, combinations, is_listed, is_plain, unknown};
 use crate::model::Invalid;
 
 pub const ADMISSION_PLUGINS: &str = "enable-admission-plugins";
 pub const FEATURE_GATES: &str = "feature-gates";
+pub const RUNTIME_CONFIG: &str = "runtime-config";
 /// Its value names a file in the workspace.
 pub const OIDC_CA_FILE: &str = "oidc-ca-file";
 
+const API_SERVER_ARGS: &str = "api_server_args";
+const KUBELET_ARGS: &str = "kubelet_args";
 const MAX_VALUE_BYTES: usize = 2048;
-/// None means anything to systemd, or in a pod's command.
-const MARKS: &str = "-_=./:,<%*+@";
+/// None means anything to systemd, which may start the kubelet.
+const KUBELET_MARKS: &str = "-_=./:,<%*+@";
 /// Users and groups that begin so have rights from the start.
 const RESERVED_PREFIXES: [&str; 3] = ["system:", "cairn:", "kubeadm:"];
-/// The kubelet's own, in percent of the disk.
-const DEFAULT_IMAGE_GC_LOW: u32 = 80;
-const DEFAULT_IMAGE_GC_HIGH: u32 = 85;
 
-type Arguments = BTreeMap<String, String>;
+pub type Arguments = BTreeMap<String, String>;
+type Known = &'static [(Kind, &'static str)];
 
-pub fn check_api_server(arguments: &Arguments) -> Result<(), Invalid> {
-    check("api_server_args", arguments, allowed::API_SERVER)?;
-    check_oidc(arguments).map_err(|cause| Invalid(format!("settings.api_server_args: {cause}")))
+/// Refuses what would undo one of the cluster's rules.
+pub fn check_safe(settings: &Settings) -> Result<(), Invalid> {
+    for (table, arguments, known) in tables(settings) {
+        for (name, value) in arguments {
+            let kind = kind_of(table, name, known)?;
+            check_characters(table, kind, value).map_err(|cause| within(table, format!("{name} {cause}")))?;
+            if is_listed(allowed::GUARDS, name) {
+                check_value(table, name, kind, value)?;
+            }
+            let mut gates = value.split(',').filter_map(|entry| Some(entry.split_once('=')?.0));
+            if let Some(gate) = gates.find(|gate| name == FEATURE_GATES && !is_listed(allowed::GATES, gate)) {
+                return Err(unknown(table, gate, allowed::REFUSED_GATES, [allowed::GATES]));
+            }
+        }
+    }
+    check_oidc(&settings.api_server_args).map_err(|cause| within(API_SERVER_ARGS, cause))
 }
 
-pub fn check_kubelet(arguments: &Arguments) -> Result<(), Invalid> {
-    check("kubelet_args", arguments, allowed::KUBELET)?;
-    check_pairs(arguments).map_err(|cause| Invalid(format!("settings.kubelet_args: {cause}")))
+/// Refuses what Kubernetes' programs would exit on.
+pub fn check_usable(settings: &Settings) -> Result<(), Invalid> {
+    for (table, arguments, known) in tables(settings) {
+        for (name, value) in arguments {
+            check_value(table, name, kind_of(table, name, known)?, value)?;
+        }
+    }
+    let Settings { api_server_args, kubelet_args, .. } = settings;
+    combinations::check_api_server(api_server_args).map_err(|cause| within(API_SERVER_ARGS, cause))?;
+    combinations::check_kubelet(kubelet_args, api_server_args).map_err(|cause| within(KUBELET_ARGS, cause))
+}
+
+/// Each table's name, what it has, and what it may have.
+pub(super) fn tables(settings: &Settings) -> [(&'static str, &Arguments, Known); 2] {
+    [
+        (API_SERVER_ARGS, &settings.api_server_args, allowed::API_SERVER),
+        (KUBELET_ARGS, &settings.kubelet_args, allowed::KUBELET),
+    ]
 }
 
 /// What an argument takes, if it is one of the `known`.
-pub(super) fn kind_of(table: &str, written: &str, known: &[(Kind, &str)]) -> Result<Kind, Invalid> {
+pub(super) fn kind_of(table: &str, written: &str, known: Known) -> Result<Kind, Invalid> {
     // Kubernetes reads `_` as `-`. Only one spelling passes, so no argument can be given twice.
     let name = written.trim_start_matches('-').split('=').next().unwrap_or_default().replace('_', "-");
     let Some((kind, _)) = known.iter().find(|(_, names)| is_listed(names, &name)) else {
@@ -45,71 +74,33 @@ pub(super) fn kind_of(table: &str, written: &str, known: &[(Kind, &str)]) -> Res
     Ok(*kind)
 }
 
-fn check(table: &str, arguments: &Arguments, known: &[(Kind, &str)]) -> Result<(), Invalid> {
-    for (name, value) in arguments {
-        let kind = kind_of(table, name, known)?;
-        if !is_plain(value, MAX_VALUE_BYTES, MARKS) {
-            let wanted = format!("1 to {MAX_VALUE_BYTES} letters, digits and any of `{MARKS}`");
-            return Err(Invalid(format!("settings.{table}: {name} takes {wanted}")));
-        }
-        if let Some(wanted) = lacks(kind, value) {
-            return Err(Invalid(format!("settings.{table}: {name} takes {wanted}")));
-        }
-        let mut gates = value.split(',').filter_map(|entry| Some(entry.split_once('=')?.0));
-        if let Some(gate) = gates.find(|gate| name == FEATURE_GATES && !is_listed(allowed::GATES, gate)) {
-            return Err(unknown(table, gate, allowed::REFUSED_GATES, [allowed::GATES]));
-        }
+fn check_characters(table: &str, kind: Kind, value: &str) -> Result<(), String> {
+    // In a pod's command, `$(NAME)` stands for a variable.
+    let is_inert = |c: char| c.is_alphanumeric() || c == ' ' || (c.is_ascii_punctuation() && c != '$');
+    if matches!(kind, Kind::File) {
+        Ok(())
+    } else if value.is_empty() {
+        Err("is empty; give it a value, or leave it out".into())
+    } else if value.len() > MAX_VALUE_BYTES {
+        Err(format!("is over the limit of {MAX_VALUE_BYTES} bytes"))
+    } else if table == KUBELET_ARGS && !is_plain(value, MAX_VALUE_BYTES, KUBELET_MARKS) {
+        Err(format!("takes letters, digits and any of `{KUBELET_MARKS}`, and no spaces"))
+    } else if !value.chars().all(is_inert) {
+        Err("takes letters, digits, spaces and any punctuation but `$`".into())
+    } else {
+        Ok(())
+    }
+}
+
+fn check_value(table: &str, name: &str, kind: Kind, value: &str) -> Result<(), Invalid> {
+    if !kind.fits(value) {
+        return Err(within(table, format!("{name} takes {}", kind.wanted())));
     }
     Ok(())
 }
 
-/// What the value should be, unless it is that.
-fn lacks(kind: Kind, value: &str) -> Option<String> {
-    let is_switch = |text: &str| ["true", "false"].contains(&text);
-    let each = |test: &dyn Fn(&str) -> bool| value.split(',').all(test);
-    let (fits, wanted) = match kind {
-        Kind::Text => return None,
-        Kind::Switch => (is_switch(value), "true or false".into()),
-        Kind::Number(most) => (
-            // Go would read a leading zero as octal.
-            value.parse::<u32>().is_ok_and(|number| number <= most && number.to_string() == value),
-            format!("a number from 0 to {most}"),
-        ),
-        Kind::Duration => (is_duration(value), "a time such as 90s or 1h30m".into()),
-        Kind::Choice(list) => (is_listed(list, value), format!("one of: {list}")),
-        Kind::Several(list) => (each(&|entry| is_listed(list, entry)), format!("any of these, with commas: {list}")),
-        Kind::Gates => (
-            each(&|entry| entry.split_once('=').is_some_and(|(_, on)| is_switch(on))),
-            "NAME=true or NAME=false, with commas".into(),
-        ),
-        Kind::Versions => (
-            each(&|entry| entry.split_once('=').is_some_and(|(_, on)| on == "true")),
-            "only GROUP/VERSION=true, since the cluster's own rules need the APIs that are on".into(),
-        ),
-    };
-    (!fits).then_some(wanted)
-}
-
-fn is_duration(text: &str) -> bool {
-    let is_part = |part: &str| part.strip_suffix(['h', 'm', 's']).is_some_and(|number| number.parse::<u32>().is_ok());
-    !text.contains('+') && text.replace("ms", "s").split_inclusive(['h', 'm', 's']).all(is_part)
-}
-
-/// Every kubelet would exit on these.
-fn check_pairs(arguments: &Arguments) -> Result<(), String> {
-    let get = |name: &str| arguments.get(name).map_or("", String::as_str);
-    let low: u32 = get("image-gc-low-threshold").parse().unwrap_or(DEFAULT_IMAGE_GC_LOW);
-    let high: u32 = get("image-gc-high-threshold").parse().unwrap_or(DEFAULT_IMAGE_GC_HIGH);
-    if low >= high {
-        return Err(format!("image-gc-low-threshold ({low}) must be below image-gc-high-threshold ({high})"));
-    }
-    let has_grace =
-        |signal: &str| get("eviction-soft-grace-period").split(',').any(|it| it.split('=').next() == Some(signal));
-    let mut signals = get("eviction-soft").split(',').filter_map(|entry| Some(entry.split_once('<')?.0));
-    match signals.find(|signal| !has_grace(signal)) {
-        Some(signal) => Err(format!("eviction-soft needs an eviction-soft-grace-period, such as \"{signal:.80}=1m\"")),
-        None => Ok(()),
-    }
+fn within(table: &str, cause: String) -> Invalid {
+    Invalid(format!("settings.{table}: {cause}"))
 }
 
 /// An identity provider must not be able to name a node, a controller or an administrator.
@@ -121,7 +112,8 @@ fn check_oidc(arguments: &Arguments) -> Result<(), String> {
     }
     for what in ["username", "groups"] {
         let is_safe = match get(&format!("{what}-prefix")) {
-            None => get(&format!("{what}-claim")).is_none(),
+            // Kubernetes puts the issuer before a user's name by itself, unless the claim is `email`.
+            None => get(&format!("{what}-claim")).is_none_or(|claim| what == "username" && claim != "email"),
             // A lone dash turns the prefix off.
             Some(prefix) => {
                 let overlaps = |reserved: &&str| prefix.starts_with(*reserved) || reserved.starts_with(prefix.as_str());

@@ -5,10 +5,9 @@ use std::fmt;
 
 use zeroize::{Zeroize, Zeroizing};
 
-use super::{OIDC_CA_FILE, Settings, is_plain, manifests};
+use super::{OIDC_CA_FILE, Settings, manifests, yaml};
 use crate::model::{Invalid, der, text};
 
-const MAX_NAME_BYTES: usize = 255;
 const MAX_PASSWORD_BYTES: usize = 8 << 10;
 
 /// Their content by name: certificates as PEM, passwords as they are, and a file of manifests as a JSON list.
@@ -54,7 +53,7 @@ impl Settings {
             let content = match kind {
                 Kind::Certificates => certificates(&bytes),
                 Kind::Password => decoded().map(|text| text.trim_end_matches('\n').to_owned()),
-                Kind::Manifests => decoded().and_then(|text| manifests::to_json(&text)),
+                Kind::Manifests => decoded().and_then(|text| yaml::to_json(&text)),
             };
             files.0.insert(name.to_owned(), content.map_err(|cause| Invalid(format!("{name}: {cause}")))?);
         }
@@ -95,12 +94,12 @@ impl Settings {
     pub(super) fn check_file_names(&self) -> Result<(), Invalid> {
         let mut kinds = BTreeMap::new();
         for (kind, name) in self.named_files() {
-            let is_part = |part: &str| part != ".." && is_plain(part, MAX_NAME_BYTES, "-_.+@ ");
+            let is_part = |part: &str| !["", ".."].contains(&part) && !part.contains('\0');
             // So that it stays out of version control, and no key of the owner's can go to the nodes in its place.
             if kind == Kind::Password && !(name.starts_with("secrets/") && name.ends_with(".password")) {
                 return Err(Invalid("settings: write each password_file as secrets/NAME.password".into()));
             }
-            if name.len() > MAX_NAME_BYTES || !name.split('/').all(is_part) {
+            if !name.trim_end_matches('/').split('/').all(is_part) {
                 return Err(Invalid(
                     "settings: name each file by its path within the workspace, such as ca.pem".into(),
                 ));
@@ -125,6 +124,9 @@ impl Settings {
 
 /// As PEM, without whatever is around them.
 fn certificates(bytes: &[u8]) -> Result<String, Invalid> {
+    if der::is_cut_short(bytes) {
+        return Err(Invalid("a certificate in it is cut short or damaged; copy the whole file again".into()));
+    }
     let found = der::certificates(bytes).unwrap_or_default();
     let has_other = der::blocks(bytes).iter().any(|block| block.tag() != der::CERTIFICATE);
     if found.is_empty() || has_other || found.iter().any(|one| x509_parser::parse_x509_certificate(one).is_err()) {

@@ -2,18 +2,21 @@
 
 mod allowed;
 mod arguments;
+mod combinations;
 mod files;
 mod groups;
 mod manifests;
 mod pulls;
 mod sysctls;
+mod values;
+mod yaml;
 
 use std::collections::BTreeMap;
 use std::net::Ipv4Addr;
 
 use serde::{Deserialize, Serialize};
 
-use super::{Invalid, Ranges, text, toml_file};
+use super::{Host, Invalid, Ranges, text, toml_file};
 pub use arguments::{ADMISSION_PLUGINS, FEATURE_GATES, OIDC_CA_FILE};
 pub use files::Files;
 pub use groups::{Group, Membership, Taint};
@@ -48,7 +51,8 @@ pub struct Settings {
 }
 
 impl Settings {
-    /// Checks the table, but not the content of its files.
+    /// Checks the table, but not the content of its files. A node does so at each reading, so this must pass all that an
+    /// earlier release stored. A stricter rule belongs in [`Self::check_input`].
     pub fn check(&self, ranges: &Ranges) -> Result<(), Invalid> {
         if !serde_json::to_vec(self).is_ok_and(|json| json.len() <= MAX_BYTES) {
             return Err(Invalid(format!("[settings] is over the limit of {} KiB", MAX_BYTES >> 10)));
@@ -58,9 +62,17 @@ impl Settings {
         self.registries.iter().try_for_each(|(host, registry)| registry.check(host))?;
         self.sysctls.iter().try_for_each(|(name, value)| sysctls::check(name, value))?;
         groups::check(&self.node_groups)?;
-        arguments::check_api_server(&self.api_server_args)?;
-        arguments::check_kubelet(&self.kubelet_args)?;
+        arguments::check_safe(self)?;
         self.check_file_names()
+    }
+
+    /// Also refuses what would not work. It is for settings that are about to be given to a cluster.
+    pub fn check_input(&self, ranges: &Ranges) -> Result<(), Invalid> {
+        arguments::check_usable(self)?;
+        for server in &self.dns {
+            ranges.check_outside("settings.dns's name server", &Host::Ip((*server).into()))?;
+        }
+        self.pull_hosts().iter().try_for_each(|(what, endpoint)| ranges.check_outside(what, &endpoint.host))
     }
 
     /// Checks the keys that serde takes as they come, and names their lines in `file`.
@@ -69,10 +81,7 @@ impl Settings {
         for key in self.sysctls.keys() {
             sysctls::check_name(key).map_err(|cause| at("sysctls", key, cause))?;
         }
-        for (table, given, known) in [
-            ("api_server_args", &self.api_server_args, allowed::API_SERVER),
-            ("kubelet_args", &self.kubelet_args, allowed::KUBELET),
-        ] {
+        for (table, given, known) in arguments::tables(self) {
             for key in given.keys() {
                 arguments::kind_of(table, key, known).map_err(|cause| at(table, key, cause))?;
             }

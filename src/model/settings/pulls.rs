@@ -3,7 +3,7 @@
 use ipnet::{IpNet, Ipv4Net};
 use serde::{Deserialize, Serialize};
 
-use super::is_plain;
+use super::{Settings, is_plain};
 use crate::model::{ClusterSpec, Endpoint, Host, Invalid};
 
 const MAX_BYTES: usize = 255;
@@ -29,6 +29,16 @@ pub struct Proxy {
     pub no_proxy: Vec<String>,
 }
 
+impl Settings {
+    /// The proxy and the mirrors, each with what it is.
+    pub fn pull_hosts(&self) -> Vec<(&'static str, Endpoint)> {
+        let proxy = self.proxy.iter().map(|proxy| ("settings.proxy's address", &proxy.url));
+        let mirrors = self.registries.values().flat_map(|registry| &registry.mirrors);
+        let urls = proxy.chain(mirrors.map(|url| ("settings.registries' mirror", url)));
+        urls.filter_map(|(what, url)| Some((what, url.split('/').nth(2)?.parse().ok()?))).collect()
+    }
+}
+
 // No error quotes a host or a URL, since a password may have been written into it.
 impl Registry {
     pub(super) fn check(&self, host: &str) -> Result<(), Invalid> {
@@ -48,6 +58,10 @@ impl Registry {
                 && rest.split('/').next().is_some_and(is_authority)
                 && !rest.ends_with('/')
         };
+        if self.mirrors.iter().any(|url| url.trim_start_matches("https://").len() > MAX_BYTES) {
+            let cause = format!("a mirror of {host} is over the limit of {MAX_BYTES} bytes");
+            return Err(Invalid(format!("settings.registries: {cause}")));
+        }
         if !self.mirrors.iter().all(is_mirror) {
             return Err(Invalid(format!(
                 "settings.registries: write each mirror of {host} as https://HOST[:PORT][/PATH], with no password \
@@ -67,11 +81,10 @@ impl Proxy {
                 "write settings.proxy.url as http://HOST:PORT or https://HOST:PORT; {advice}"
             )));
         }
-        let is_exception = |text: &&String| {
-            text.parse::<IpNet>().is_ok() || is_authority(text.strip_prefix('.').unwrap_or(text.as_str()))
-        };
         if let Some(text) = self.no_proxy.iter().find(|text| !is_exception(text)) {
-            return Err(Invalid(format!("settings.proxy.no_proxy: {text:.80?} is no host, .domain or range")));
+            return Err(Invalid(format!(
+                "settings.proxy.no_proxy: {text:.80?} is no host, .domain, *.domain or range"
+            )));
         }
         check_login("settings.proxy", &self.username, &self.password_file)
     }
@@ -93,11 +106,21 @@ fn is_authority(text: &str) -> bool {
     text.parse::<Endpoint>().is_ok_and(|endpoint| endpoint.to_string() == text)
 }
 
+/// As Go reads an entry of `NO_PROXY`.
+fn is_exception(text: &str) -> bool {
+    let host = text.strip_prefix("*.").or(text.strip_prefix('.')).unwrap_or(text);
+    let is_host = host.parse::<Endpoint>().is_ok() && !host.contains(char::is_whitespace);
+    text == "*" || text.parse::<IpNet>().is_ok() || is_host
+}
+
 fn check_login(table: &str, username: &Option<String>, password_file: &Option<String>) -> Result<(), Invalid> {
     let is_name =
         |name: &str| (1..=MAX_BYTES).contains(&name.len()) && !name.contains(|c: char| c == ':' || c.is_control());
     match (username, password_file) {
         (None, None) => Ok(()),
+        (Some(name), _) if name.len() > MAX_BYTES => {
+            Err(Invalid(format!("{table}: `username` is over the limit of {MAX_BYTES} bytes")))
+        }
         (Some(name), Some(_)) if is_name(name) => Ok(()),
         _ => Err(Invalid(format!("{table}: a login takes both `username`, with no colon, and `password_file`"))),
     }

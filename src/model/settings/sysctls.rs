@@ -30,6 +30,9 @@ const REFUSED: &[(&str, &str)] = &[
 
 pub fn check(name: &str, value: &str) -> Result<(), Invalid> {
     check_name(name)?;
+    if value.len() > MAX_BYTES {
+        return Err(Invalid(format!("settings.sysctls: {name} is over the limit of {MAX_BYTES} bytes")));
+    }
     if !is_plain(value, MAX_BYTES, "-_, ") {
         return Err(Invalid(format!("settings.sysctls: {name} takes numbers or words, on one line")));
     }
