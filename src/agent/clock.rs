@@ -82,7 +82,7 @@ pub fn first_to_save(agent: &Agent) -> Result<i64> {
     Ok(agent.saved.folder.read_json::<i64>(BEFORE_STEPS)?.map_or(passed, |own| own.min(passed)))
 }
 
-fn servers_of(agent: &Agent, underlay: &Underlay) -> Vec<Endpoint> {
+pub fn servers_of(agent: &Agent, underlay: &Underlay) -> Vec<Endpoint> {
     if !agent.config.ntp.is_empty() {
         return agent.config.ntp.clone();
     }

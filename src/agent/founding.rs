@@ -6,11 +6,11 @@ use anyhow::{Result, bail};
 
 use super::spec::Versioned;
 use super::ticket::{Issuer, Ticket};
-use super::{Agent, blocking};
+use super::{Agent, blocking, needed_hosts};
 use crate::channel::api;
 use crate::evidence::Refusal;
 use crate::kube::kubelet;
-use crate::model::{Invalid, Node, NodeStatus, Phase, Record, Role};
+use crate::model::{CloudSpec, Invalid, Node, NodeStatus, Phase, Record, Role};
 use crate::registry::now;
 
 /// Changes nothing. An [`Invalid`] says what is wrong with the request.
@@ -18,6 +18,10 @@ pub async fn first_ticket(agent: &Arc<Agent>, issuer: &Issuer, restore: Option<&
     let underlay = agent.underlay()?;
     issuer.spec.kubernetes.check_against(&agent.image.kubernetes)?;
     issuer.spec.ranges.check_underlay(underlay.address)?;
+    issuer.spec.settings.check_input(&issuer.spec.ranges)?;
+    needed_hosts::check(&needed_hosts::of_node(agent, &underlay).await, &issuer.spec)?;
+    needed_hosts::check_pulls(agent, &issuer.spec).await?;
+    issuer.spec.cloud.iter().try_for_each(CloudSpec::check_pinned)?;
 
     issuer.policy().check_cluster(issuer.secrets.cluster_id()).map_err(|Refusal(cause)| Invalid(cause))?;
 

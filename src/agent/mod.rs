@@ -21,6 +21,7 @@ mod life;
 mod logs;
 mod machine;
 mod member;
+mod needed_hosts;
 mod operators;
 mod process;
 mod revocations;

@@ -33,7 +33,7 @@ pub struct CloudSpec {
     pub node_groups: Vec<NodeGroup>,
 }
 
-/// In place of the releases for the cluster's minor version.
+/// In place of the releases for the cluster's minor version. A new cluster's specification has each by digest.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct CloudImages {

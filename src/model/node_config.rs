@@ -97,12 +97,20 @@ impl NodeConfig {
             dns.iter().try_for_each(|server| ranges.check_outside("the name server", &Host::Ip(*server)))?;
         }
         self.ntp.iter().try_for_each(|server| ranges.check_outside("the NTP server", &server.host))?;
+        for mirror in self.collateral.endpoints() {
+            ranges.check_outside("the collateral mirror", &mirror.host)?;
+        }
         let mut endpoints = self.join.iter().flat_map(|join| &join.endpoints);
         endpoints.try_for_each(|endpoint| ranges.check_outside("the control plane", &endpoint.host))
     }
 }
 
 impl VendorUrls {
+    pub fn endpoints(&self) -> Vec<Endpoint> {
+        let urls = [&self.amd, &self.intel].into_iter().flatten();
+        urls.filter_map(|url| url.parse::<http::Uri>().ok()?.authority()?.as_str().parse().ok()).collect()
+    }
+
     fn is_empty(&self) -> bool {
         *self == Self::default()
     }

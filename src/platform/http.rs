@@ -43,6 +43,8 @@ pub struct Request {
     pub url: String,
     pub headers: Vec<(String, String)>,
     pub body: Vec<u8>,
+    /// Certificates, as DER, that are trusted beside the public roots.
+    pub authorities: Vec<Vec<u8>>,
 }
 
 pub struct Reply {
@@ -128,7 +130,8 @@ impl Client {
             return self.exchange(stream, message).await;
         }
         let name = ServerName::try_from(endpoint.host.to_string())?;
-        self.exchange(public_web()?.connect(name, stream).await.context("TLS failed")?, message).await
+        self.exchange(connector(&request.authorities)?.connect(name, stream).await.context("TLS failed")?, message)
+            .await
     }
 
     async fn exchange<S>(&self, stream: S, message: http::Request<Full<Bytes>>) -> Result<Reply>
@@ -172,17 +175,19 @@ async fn connect(addresses: Vec<SocketAddr>) -> Result<TcpStream> {
 }
 
 #[expect(deprecated, reason = "ring is the one provider in this build")]
-fn public_web() -> Result<TlsConnector> {
+fn connector(authorities: &[Vec<u8>]) -> Result<TlsConnector> {
+    let mut roots = RootCertStore { roots: webpki_roots::TLS_SERVER_ROOTS.to_vec() };
+    roots.add_parsable_certificates(authorities.iter().map(|der| der.as_slice().into()));
     let config = ClientConfig::builder_with_provider(Arc::new(rustls::crypto::ring::default_provider()))
         .with_safe_default_protocol_versions()?
-        .with_root_certificates(RootCertStore { roots: webpki_roots::TLS_SERVER_ROOTS.to_vec() })
+        .with_root_certificates(roots)
         .with_no_client_auth();
     Ok(Arc::new(config).into())
 }
 
 impl Request {
     pub fn new(method: Method, url: impl Into<String>) -> Self {
-        Self { method, url: url.into(), headers: Vec::new(), body: Vec::new() }
+        Self { method, url: url.into(), headers: Vec::new(), body: Vec::new(), authorities: Vec::new() }
     }
 
     pub fn get(url: impl Into<String>) -> Self {

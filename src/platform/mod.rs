@@ -9,6 +9,7 @@ mod dmi;
 #[cfg(feature = "agent")]
 mod gcp;
 pub mod http;
+pub mod image_registry;
 #[cfg(feature = "agent")]
 mod metadata;
 #[cfg(feature = "agent")]

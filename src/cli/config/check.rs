@@ -1,5 +1,6 @@
 //! `cairn config check`: finds out what kind a file is, checks it, and prints it as understood.
 
+use std::net::IpAddr;
 use std::path::Path;
 
 use anyhow::{Context as _, Result};
@@ -8,6 +9,7 @@ use serde::Serialize;
 use crate::cli::workspace::{CLUSTER_FILE, parse_cluster, read};
 use crate::cli::{Context, manifest};
 use crate::evidence::{HardwarePolicy, Policy, Refusal};
+use crate::host::net::settings::{self, Settings};
 use crate::model::{ClusterFile, Invalid, NodeConfig, text};
 use crate::platform::user_data;
 
@@ -72,6 +74,21 @@ pub fn against_ranges(config: &NodeConfig, workspace: &Path, context: &Context) 
     }
 }
 
+/// With the checks that the node makes as it sets up its network, when it is too late to correct the file.
+pub fn parse_node(bytes: &[u8]) -> Result<NodeConfig, Invalid> {
+    let config = NodeConfig::parse(bytes)?;
+    let Some(network) = &config.network else { return Ok(config) };
+    Settings::try_from(network.clone())?;
+    let is_nobody = |server: &&IpAddr| match server {
+        IpAddr::V4(address) => !settings::is_unicast(*address),
+        IpAddr::V6(_) => false,
+    };
+    if let Some(server) = network.dns.iter().find(is_nobody) {
+        return Err(Invalid(format!("{server} cannot be a name server; correct network.dns")));
+    }
+    Ok(config)
+}
+
 fn is_workspace_of(config: &NodeConfig, folder: &Path) -> bool {
     let is_anothers = matches!(manifest::load(folder), Ok(Some(facts)) if facts.owner_key != config.owner_key);
     folder.join(CLUSTER_FILE).exists() && !is_anothers
@@ -79,13 +96,14 @@ fn is_workspace_of(config: &NodeConfig, folder: &Path) -> bool {
 
 fn parse(bytes: &[u8], folder: &Path) -> Result<File, Invalid> {
     if user_data::is_wrapped(bytes) {
-        return Ok(File::Node(NodeConfig::parse(&user_data::unwrap(bytes.to_vec())?)?.into()));
+        return Ok(File::Node(parse_node(&user_data::unwrap(bytes.to_vec())?)?.into()));
     }
     let check_certificates = |policy: &HardwarePolicy| policy.check_certificates().map_err(|Refusal(why)| Invalid(why));
     Ok(match kind_of(&text::parse_toml(bytes)?)? {
         Kind::Cluster => {
             let cluster = parse_cluster(bytes, folder)?;
             cluster.check_endpoint()?;
+            cluster.cloud.iter().try_for_each(|cloud| cloud.check_images(&cluster.kubernetes))?;
             File::Cluster(cluster.into())
         }
         Kind::Policy => {
@@ -98,7 +116,7 @@ fn parse(bytes: &[u8], folder: &Path) -> Result<File, Invalid> {
             check_certificates(&policy)?;
             File::Hardware(policy.into())
         }
-        Kind::Node => File::Node(NodeConfig::parse(bytes)?.into()),
+        Kind::Node => File::Node(parse_node(bytes)?.into()),
     })
 }
 

@@ -78,7 +78,7 @@ fn write_node(node: Node, context: &Context) -> Result<()> {
         network: node.address.map(|address| StaticNetwork { address, gateway: node.gateway, dns: node.dns, mtu: None }),
         collateral: VendorUrls { amd: node.amd_url, intel: node.intel_url },
     };
-    let config = NodeConfig::parse(toml::to_string(&config)?.as_bytes())?;
+    let config = check::parse_node(toml::to_string(&config)?.as_bytes())?;
     check::against_ranges(&config, workspace.folder(), context)?;
     let text = toml::to_string(&config)?;
     match node.output {

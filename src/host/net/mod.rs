@@ -17,8 +17,7 @@ mod netlink;
 #[cfg(feature = "agent")]
 pub mod observer;
 mod resolver;
-#[cfg(feature = "agent")]
-mod settings;
+pub mod settings;
 #[cfg(feature = "agent")]
 pub mod sntp;
 #[cfg(feature = "agent")]

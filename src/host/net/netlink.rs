@@ -79,6 +79,16 @@ impl Netlink {
         Ok(attributes.find_map(|attribute| if let RouteAttribute::Oif(index) = attribute { Some(index) } else { None }))
     }
 
+    pub async fn gateways(&self, link: &Link) -> Result<Vec<Ipv4Addr>> {
+        let routes = self.routes().await?.into_iter().map(|route| route.attributes);
+        let attributes = routes.filter(|attributes| attributes.contains(&RouteAttribute::Oif(link.index))).flatten();
+        let gateway = |attribute| match attribute {
+            RouteAttribute::Gateway(RouteAddress::Inet(address)) => Some(address),
+            _ => None,
+        };
+        Ok(attributes.filter_map(gateway).collect())
+    }
+
     /// Makes `address` the link's only one. The kernel removes it after `lifetime`, even if the agent has died.
     pub async fn set_address(&self, link: &Link, address: Ipv4Net, lifetime: Option<Duration>) -> Result<()> {
         // The old one goes first, since it would take a new one in the same subnet with it.

@@ -12,7 +12,7 @@ use tracing::{info, warn};
 
 use super::netlink::Netlink;
 use super::settings;
-use super::underlay::{Underlay, is_card};
+use super::underlay::{Underlay, is_card, publish};
 use crate::host::files;
 
 /// Boot waits for the first address.
@@ -29,13 +29,14 @@ pub async fn run(root: &Path, resolv_conf: &Path, state: &watch::Sender<Option<U
     let netlink = Netlink::open()?;
     let mut written = None;
     loop {
-        let found = find(&netlink).await?;
-        let servers = settings::resolv_conf(&name_servers(root)?);
+        let name_servers = name_servers(root)?;
+        let servers = settings::resolv_conf(&name_servers);
+        let found = find(&netlink, name_servers).await?;
         if written.as_ref() != Some(&servers) {
             files::write(resolv_conf, &servers, files::PUBLIC)?;
             written = Some(servers);
         }
-        if state.send_if_modified(|state| std::mem::replace(state, found.clone()) != *state) {
+        if publish(state, found.clone()) {
             match &found {
                 Some(Underlay { interface, address, mtu, .. }) => {
                     info!("{interface} has the address {address} and an MTU of {mtu}");
@@ -47,7 +48,7 @@ pub async fn run(root: &Path, resolv_conf: &Path, state: &watch::Sender<Option<U
     }
 }
 
-async fn find(netlink: &Netlink) -> Result<Option<Underlay>> {
+async fn find(netlink: &Netlink, name_servers: Vec<IpAddr>) -> Result<Option<Underlay>> {
     let routed = netlink.default_link().await?;
     let mut links = netlink.links().await?;
     links.retain(|link| Some(link.index) == routed || is_card(link));
@@ -56,6 +57,8 @@ async fn find(netlink: &Netlink) -> Result<Option<Underlay>> {
         if let Some(address) = netlink.routable_address(&link).await? {
             // The system's host name may be the image's, and so the same on every node.
             return Ok(Some(Underlay {
+                gateways: netlink.gateways(&link).await?,
+                name_servers,
                 interface: link.name,
                 address,
                 mtu: link.mtu,

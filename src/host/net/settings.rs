@@ -7,7 +7,7 @@ use ipnet::Ipv4Net;
 use crate::model::{Invalid, StaticNetwork};
 
 /// The C library and kubelet use no more than this.
-const MAX_NAME_SERVERS: usize = 3;
+pub const MAX_NAME_SERVERS: usize = 3;
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Settings {
@@ -29,8 +29,7 @@ pub struct Route {
 
 impl Settings {
     pub fn new(address: Ipv4Net, routes: Vec<Route>) -> Result<Self, Invalid> {
-        let is_broadcast = address.prefix_len() < 31 && address.addr() == address.broadcast();
-        if !is_unicast(address.addr()) || is_broadcast || address.prefix_len() == 0 {
+        if !is_machine(address.addr(), address) || address.prefix_len() == 0 {
             return Err(Invalid(format!("{address} cannot be a node's address; give one such as 192.0.2.10/24")));
         }
         let routes = with_gateways_reachable(address, routes);
@@ -52,7 +51,7 @@ impl TryFrom<StaticNetwork> for Settings {
     type Error = Invalid;
 
     fn try_from(config: StaticNetwork) -> Result<Self, Invalid> {
-        if let Some(gateway) = config.gateway.filter(|gateway| !is_unicast(*gateway)) {
+        if let Some(gateway) = config.gateway.filter(|gateway| !is_machine(*gateway, config.address)) {
             return Err(Invalid(format!("{gateway} cannot be a gateway; correct network.gateway or leave it out")));
         }
         let routes = config.gateway.into_iter().map(Route::default_through).collect();
@@ -74,6 +73,11 @@ impl Route {
 pub fn is_unicast(address: Ipv4Addr) -> bool {
     let [first, ..] = address.octets();
     first != 0 && !address.is_loopback() && !address.is_multicast() && !address.is_broadcast()
+}
+
+/// Like [`is_unicast`], on a link with this subnet.
+fn is_machine(address: Ipv4Addr, subnet: Ipv4Net) -> bool {
+    is_unicast(address) && (subnet.prefix_len() >= 31 || address != subnet.broadcast())
 }
 
 /// The kernel takes a gateway only once it is known to be on the link, which a /32 address does not tell it.

@@ -2,7 +2,7 @@
 
 use std::convert::Infallible;
 use std::future::pending;
-use std::net::Ipv4Addr;
+use std::net::{IpAddr, Ipv4Addr};
 use std::path::Path;
 use std::time::Duration;
 
@@ -34,6 +34,8 @@ pub struct Underlay {
     pub hostname: Option<String>,
     /// The NTP servers that DHCP offers.
     pub time_servers: Vec<Ipv4Addr>,
+    pub gateways: Vec<Ipv4Addr>,
+    pub name_servers: Vec<IpAddr>,
 }
 
 /// Configures the first Ethernet link and keeps it so. `state` is `None` while the node has no address.
@@ -86,7 +88,7 @@ impl Interface<'_> {
         if let Some(refused) = self.configure(settings, None).await?.into_iter().next() {
             return Err(refused.context("the kernel refuses the [network] section of the node's configuration"));
         }
-        self.publish(settings.address, None).await?;
+        self.publish(settings.address, Some(settings)).await?;
         pending().await
     }
 
@@ -147,24 +149,33 @@ impl Interface<'_> {
         Ok(refused)
     }
 
-    async fn publish(&self, address: Ipv4Net, leased: Option<&Settings>) -> Result<()> {
-        let hostname = leased.and_then(|leased| leased.hostname.clone());
-        let time_servers = leased.map(|leased| leased.time_servers.clone()).unwrap_or_default();
+    async fn publish(&self, address: Ipv4Net, settings: Option<&Settings>) -> Result<()> {
         let Link { name, mtu, .. } = self.netlink.link(&self.link.name).await?;
-        if self.replace_state(Some(Underlay { interface: name, address, mtu, hostname, time_servers })) {
+        let routes = settings.iter().flat_map(|settings| &settings.routes);
+        let underlay = Underlay {
+            interface: name,
+            address,
+            mtu,
+            hostname: settings.and_then(|settings| settings.hostname.clone()),
+            time_servers: settings.map(|settings| settings.time_servers.clone()).unwrap_or_default(),
+            gateways: routes.filter_map(|route| route.gateway).collect(),
+            name_servers: settings.map(|settings| settings.name_servers.clone()).unwrap_or_default(),
+        };
+        if publish(self.state, Some(underlay)) {
             info!("{} has the address {address} and an MTU of {mtu}", self.link.name);
         }
         Ok(())
     }
 
     fn withdraw(&self) {
-        if self.replace_state(None) {
+        if publish(self.state, None) {
             warn!("{} has lost its DHCP lease", self.link.name);
         }
     }
+}
 
-    /// Wakes the watchers only for a change, and says whether there was one.
-    fn replace_state(&self, new: Option<Underlay>) -> bool {
-        self.state.send_if_modified(|state| std::mem::replace(state, new) != *state)
-    }
+/// Wakes the watchers only for a change that they act on, and says whether there was one.
+pub(super) fn publish(state: &watch::Sender<Option<Underlay>>, new: Option<Underlay>) -> bool {
+    let watched = |it: Option<Underlay>| it.map(|it| Underlay { gateways: Vec::new(), name_servers: Vec::new(), ..it });
+    state.send_if_modified(|state| watched(std::mem::replace(state, new.clone())) != watched(new))
 }

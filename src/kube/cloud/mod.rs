@@ -4,14 +4,14 @@ mod policies;
 mod rights;
 mod settings;
 
-use anyhow::{Context, Result};
+use anyhow::Result;
 use k8s_openapi::api::apps::v1::DaemonSet;
 use kube::{Api, Client};
 use serde_json::{Value, json};
 
 use super::addons::{self, NAMESPACE};
 use super::{CONTROL_PLANE_ROLE, merged, nodes};
-use crate::model::{Cloud, CloudCredential, CloudSpec, ClusterSpec, NodeGroup, ports};
+use crate::model::{Cloud, CloudCredential, CloudSpec, ClusterSpec, Controller, NodeGroup, ports};
 use settings::Settings;
 
 /// A node has this taint until its cloud's controller has labelled it.
@@ -27,39 +27,32 @@ const LOOPBACK_ONLY: &str = "--bind-address=127.0.0.1";
 /// Does nothing without a `[cloud]` table.
 pub async fn apply(client: &Client, spec: &ClusterSpec, credential: Option<&CloudCredential>) -> Result<()> {
     let Some(cloud) = &spec.cloud else { return Ok(()) };
-    let minor = spec.kubernetes.version.split('.').nth(1).and_then(|minor| minor.parse().ok());
-    let minor = minor.context("the Kubernetes version has no minor number")?;
     let settings = Settings::new(&spec.name, cloud, credential);
 
     let mut manifests = [policies::all(), settings.objects()].concat();
-    manifests.extend(controller_manager(spec, cloud, &settings, minor));
+    manifests.extend(controller_manager(spec, cloud, &settings, cloud.pinned_image(Controller::Manager)?));
     if cloud.provider == Cloud::Azure {
-        manifests.extend(node_manager(cloud, minor));
+        manifests.extend(node_manager(cloud.pinned_image(Controller::NodeManager)?));
     }
     if cloud.node_groups.is_empty() {
         // A backup may have brought one.
         let sets = Api::<DaemonSet>::namespaced(client.clone(), NAMESPACE);
         nodes::found(sets.delete(AUTOSCALER, &Default::default()).await)?;
     } else {
-        manifests.extend(autoscaler(cloud, &settings, minor));
+        manifests.extend(autoscaler(cloud, &settings, cloud.pinned_image(Controller::Autoscaler)?));
     }
     addons::apply_all(client, manifests).await
 }
 
-fn controller_manager(spec: &ClusterSpec, cloud: &CloudSpec, settings: &Settings, minor: u32) -> Vec<Value> {
+fn controller_manager(spec: &ClusterSpec, cloud: &CloudSpec, settings: &Settings, image: &str) -> Vec<Value> {
     const WITH_NODES: &str = "cloud-node,cloud-node-lifecycle,service";
-    let (image, command, controllers) = match cloud.provider {
-        Cloud::Aws => (format!("registry.k8s.io/provider-aws/{CONTROLLER_MANAGER}:v1.{minor}.0"), None, WITH_NODES),
-        Cloud::Gcp => {
-            let image = format!("registry.k8s.io/cloud-provider-gcp/{CONTROLLER_MANAGER}:v{minor}.0.0");
-            (image, Some("/cloud-controller-manager"), WITH_NODES)
-        }
-        Cloud::Azure => {
-            (azure_image(CONTROLLER_MANAGER, minor), Some(CONTROLLER_MANAGER), "cloud-node-lifecycle,service")
-        }
+    let (command, controllers) = match cloud.provider {
+        Cloud::Aws => (None, WITH_NODES),
+        Cloud::Gcp => (Some("/cloud-controller-manager"), WITH_NODES),
+        Cloud::Azure => (Some(CONTROLLER_MANAGER), "cloud-node-lifecycle,service"),
     };
     let mut container = json!({
-        "image": cloud.images.controller_manager.as_ref().unwrap_or(&image),
+        "image": image,
         "args": [
             provider_flag(cloud),
             settings.flag(),
@@ -82,11 +75,11 @@ fn controller_manager(spec: &ClusterSpec, cloud: &CloudSpec, settings: &Settings
 }
 
 /// It reads its own instance's metadata, so it runs on every node, and never gets the credential.
-fn node_manager(cloud: &CloudSpec, minor: u32) -> Vec<Value> {
+fn node_manager(image: &str) -> Vec<Value> {
     let pod = json!({
         "priorityClassName": "system-node-critical",
         "containers": [{
-            "image": cloud.images.node_manager.clone().unwrap_or_else(|| azure_image(NODE_MANAGER, minor)),
+            "image": image,
             "command": [NODE_MANAGER],
             "args": ["--node-name=$(NODE_NAME)", "--wait-routes=false", LOOPBACK_ONLY, RARE_ADDRESS_UPDATES],
         }],
@@ -95,7 +88,7 @@ fn node_manager(cloud: &CloudSpec, minor: u32) -> Vec<Value> {
     [rights::node_manager(), on_host_network(NODE_MANAGER, pod, vec![name])].concat()
 }
 
-fn autoscaler(cloud: &CloudSpec, settings: &Settings, minor: u32) -> Vec<Value> {
+fn autoscaler(cloud: &CloudSpec, settings: &Settings, image: &str) -> Vec<Value> {
     let mut arguments = vec![provider_flag(cloud), "--leader-elect=true".into(), "--address=127.0.0.1:8085".into()];
     // Elsewhere the environment says all, and GCP's `token-url = nil` would be taken for a URL.
     arguments.extend((cloud.provider == Cloud::Azure).then(|| settings.flag()));
@@ -105,9 +98,8 @@ fn autoscaler(cloud: &CloudSpec, settings: &Settings, minor: u32) -> Vec<Value> 
         });
         arguments.push(format!("--nodes={min}:{max}:{}{name}", path.unwrap_or_default()));
     }
-    let image = format!("registry.k8s.io/autoscaling/{AUTOSCALER}:v1.{minor}.0");
     let container = json!({
-        "image": cloud.images.autoscaler.as_ref().unwrap_or(&image),
+        "image": image,
         "command": ["/cluster-autoscaler"],
         "args": arguments,
     });
@@ -121,12 +113,6 @@ fn provider_flag(cloud: &CloudSpec) -> String {
         Cloud::Azure => "azure",
     };
     format!("--cloud-provider={name}")
-}
-
-fn azure_image(program: &str, minor: u32) -> String {
-    // The release that its makers name for this repository.
-    let patch = if minor == 34 { 3 } else { 0 };
-    format!("mcr.microsoft.com/oss/v2/kubernetes/azure-{program}:v1.{minor}.{patch}")
 }
 
 /// A kubelet cannot give itself the role's label, so no worker can draw the credential to itself.

@@ -10,6 +10,7 @@ mod disk;
 mod failover;
 mod kms;
 mod nat;
+mod needed_hosts;
 mod old_disk;
 mod outage;
 mod pristine;

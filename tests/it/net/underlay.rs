@@ -129,7 +129,7 @@ fn an_impossible_static_configuration_is_an_error() {
     for (config, cause) in [
         ("address = '127.0.0.2/8'", "cannot be a node's address"),
         ("address = '192.0.2.10/24'\ngateway = '224.0.0.1'", "cannot be a gateway"),
-        ("address = '192.0.2.10/24'\ngateway = '192.0.2.255'", "cannot route 0.0.0.0/0"),
+        ("address = '192.0.2.10/24'\ngateway = '192.0.2.255'", "cannot be a gateway"),
     ] {
         let node = network.bare_host();
         let mut running = Running::start(&node, Some(config));
@@ -150,9 +150,10 @@ fn a_lease_from_dnsmasq_sets_everything() {
         let _dhcp = dnsmasq(&server, &["-F192.0.2.50,192.0.2.50", "-O12,Node_1", "-O15,lan.test", &mtu_option]);
         let (interface, hostname) = ("eth0".into(), Some("Node_1".into()));
         let address = "192.0.2.50/24".parse().unwrap();
+        let (gateways, name_servers) = (vec![[192, 0, 2, 1].into()], vec![[192, 0, 2, 1].into()]);
         assert_eq!(
             running.wait_for("192.0.2.50/24"),
-            Underlay { interface, address, mtu, hostname, time_servers: Vec::new() }
+            Underlay { interface, address, mtu, hostname, time_servers: Vec::new(), gateways, name_servers }
         );
         assert!(node.run("ip link show eth0").contains(&format!("mtu {mtu} ")));
         assert_eq!(routes(&node), ["default via 192.0.2.1"]);

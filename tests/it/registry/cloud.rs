@@ -7,7 +7,7 @@ use cairn::kube::cloud::{self, UNINITIALIZED};
 use cairn::kube::kubelet::{self, KubeletKey};
 use cairn::kube::pki::{Pki, Subject};
 use cairn::kube::{Paths, addons, authorizer, client, labels};
-use cairn::model::{Cloud, CloudCredential, Ranges, Record, Role, ports};
+use cairn::model::{Cloud, CloudCredential, ClusterSpec, Digest, ImageName, Ranges, Record, Role, ports};
 use k8s_openapi::api::apps::v1::DaemonSet;
 use k8s_openapi::api::core::v1::{ConfigMap, Node, Pod, Secret};
 use kube::api::{Patch, PatchParams, PostParams};
@@ -65,7 +65,10 @@ async fn every_clouds_manifests_are_accepted(client: &Client) {
         (Cloud::Azure, AZURE, "", "pool", "azure-cloud-controller-manager:v1.34."),
     ] {
         let groups = format!("[[cloud.node_groups]]\nname = 'pool'\nmin = 1\nmax = 5\n{zone}");
-        let full = spec(&format!("{table}credential = 'cloud.json'\n{groups}")).unwrap();
+        let tagged = spec(&format!("{table}credential = 'cloud.json'\n{groups}")).unwrap();
+        let refusal = cloud::apply(client, &tagged, None).await.unwrap_err();
+        assert!(refusal.to_string().contains("controller_manager has no digest"), "{refusal}");
+        let full = pinned(tagged);
         let credential = CloudCredential::parse(provider, credential_file(provider).as_bytes()).unwrap();
         let mut rounds = Vec::new();
         for _ in 0..2 {
@@ -90,14 +93,25 @@ async fn every_clouds_manifests_are_accepted(client: &Client) {
 
         // As a restore with other settings does.
         let bare = spec(&format!("{table}[cloud.images]\ncontroller_manager = 'example.org/own:1'")).unwrap();
-        cloud::apply(client, &bare, None).await.unwrap();
+        assert!(cloud::apply(client, &bare, None).await.is_err());
+        cloud::apply(client, &pinned(bare), None).await.unwrap();
         let manager = pod_of(client, MANAGER).await;
-        assert_eq!(manager["containers"][0]["image"], "example.org/own:1");
+        assert_eq!(manager["containers"][0]["image"], format!("example.org/own:1@sha256:{}", Digest::of("")));
         assert!(!manager.to_string().contains("ACCESS_KEY") && !manager.to_string().contains("CREDENTIALS"));
         assert!(!secrets(client).await.to_string().contains("s3cr3t"));
         assert_eq!(system::<DaemonSet>(client).get_opt(AUTOSCALER).await.unwrap(), None);
     }
     assert!(!pod_of(client, NODE_MANAGER).await.to_string().contains("cairn-cloud"));
+}
+
+/// As `cairn init` sends it.
+fn pinned(mut spec: ClusterSpec) -> ClusterSpec {
+    let cloud = spec.cloud.as_mut().unwrap();
+    for controller in cloud.controllers() {
+        let image = cloud.image(controller, &spec.kubernetes).unwrap();
+        cloud.images.set(controller, &ImageName { digest: Some(Digest::of("")), ..image });
+    }
+    spec
 }
 
 /// Follows the pod's environment or arguments to the Secret, as the program would.

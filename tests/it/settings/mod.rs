@@ -1,5 +1,10 @@
 //! The `[settings]` table: what it takes, what it refuses, and what nodes make of it.
 
+mod arguments;
+mod digests;
+mod files;
+pub mod image_server;
+mod manifests;
 mod refusals;
 #[cfg(feature = "agent")]
 mod rendering;
@@ -29,10 +34,15 @@ pub fn certificate() -> String {
     rcgen::generate_simple_self_signed(["ca.test".to_owned()]).unwrap().cert.pem()
 }
 
-/// With `lines` under `[settings]`, in a workspace that has a few files.
+/// A `cluster.toml` with `lines` under `[settings]`.
+fn file(lines: &str) -> String {
+    format!("name = 'test'\n[kubernetes]\nversion = 'v1.34.3'\n[settings]\n{lines}")
+}
+
+/// Of that file, in a workspace that has a few files.
 fn spec(lines: &str) -> Result<ClusterSpec, Invalid> {
-    let text = format!("name = 'test'\n[kubernetes]\nversion = 'v1.34.3'\n[settings]\n{lines}");
-    let mut file = ClusterFile::parse(text.as_bytes())?;
+    let mut file = ClusterFile::parse(file(lines).as_bytes())?;
+    file.settings.check_input(&file.ranges)?;
     file.settings.load(|name| {
         let content = match name {
             "ca.pem" => certificate(),

@@ -24,7 +24,7 @@ fn an_argument_that_would_undo_a_rule_is_refused() {
             ("feature-gates = 'ImageVolume=true,AllAlpha=true'", "name each one"),
             ("feature-gates = 'ServiceAccountNodeAudienceRestriction=false'", "what a node may"),
             ("feature-gates = 'ImageVolume'", "NAME=true"),
-            ("tls-cipher-suites = 'a --anonymous-auth=true'", "letters, digits"),
+            ("tls-cipher-suites = 'a --anonymous-auth=true'", "tls-cipher-suites takes"),
             ("tls-cipher-suites = '$(HOME)'", "letters, digits"),
             ("v = '8'", "0 to 5"),
         ];
@@ -35,7 +35,7 @@ fn an_argument_that_would_undo_a_rule_is_refused() {
         ("disable-admission-plugins = 'NodeRestriction'", "their own objects"),
         ("enable-admission-plugins = 'AlwaysPullImages,AlwaysDeny'", "any of these"),
         ("runtime-config = 'admissionregistration.k8s.io/v1=false'", "VERSION=true"),
-        ("event-ttl = '1 day'", "letters, digits"),
+        ("event-ttl = '1 day'", "a time such as"),
         ("event-ttl = '1d'", "a time such as"),
     ];
     assert_refused("[settings.api_server_args]", &cases);
@@ -45,7 +45,7 @@ fn an_argument_that_would_undo_a_rule_is_refused() {
         ("node-ip = '192.0.2.1'", "its record"),
         ("manifest-url = 'http://a.test'", "measured"),
         ("register-with-taints = 'a:NoSchedule'", "node_groups"),
-        ("max-pods = '300'", "0 to 250"),
+        ("max-pods = '300'", "6 to 250"),
         ("image-gc-high-threshold = '70'", "(80) must be below"),
         ("eviction-soft = 'memory.available<10%'", "memory.available=1m"),
     ];
@@ -123,4 +123,17 @@ fn bad_files_and_addresses_are_refused_without_showing_a_secret() {
         ("registries.'a.test' = { username = 'me', password_file = 'secrets/master.secret' }", "NAME.password"),
     ];
     assert_refused("", &cases);
+}
+
+#[test]
+fn a_limit_that_is_hit_is_named() {
+    let long = |length: usize| "a".repeat(length);
+    let login = "password_file = 'secrets/a.password'";
+    let cases = [
+        (format!("api_server_args.api-audiences = '{}'", long(2049)), "limit of 2048 bytes"),
+        (format!("sysctls.'vm.swappiness' = '{}'", long(129)), "limit of 128 bytes"),
+        (format!("registries.'a.test'.mirrors = ['https://b.test/{}']", long(255)), "limit of 255 bytes"),
+        (format!("registries.'a.test' = {{ username = '{}', {login} }}", long(256)), "limit of 255 bytes"),
+    ];
+    assert_refused("", &cases.each_ref().map(|(lines, limit)| (lines.as_str(), *limit)));
 }

@@ -106,6 +106,10 @@ impl Server {
         Self { process: Process::start(command.stdout(file.try_clone().unwrap()).stderr(file)), log }
     }
 
+    pub fn has_ended(&mut self) -> bool {
+        self.process.0.try_wait().unwrap().is_some()
+    }
+
     pub fn pause(&self) {
         self.signal(Signal::SIGSTOP);
     }

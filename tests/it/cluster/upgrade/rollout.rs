@@ -76,6 +76,7 @@ fn guard_a_pod(lab: &Lab, node: &Node) {
     lab.kubectl("-n kube-system create serviceaccount default", "").text();
     lab.kubectl("-n kube-system create --validate=false --filename=-", &pod.to_string()).text();
     let running = json!({ "status": { "phase": "Running", "conditions": [{ "type": "Ready", "status": "True" }] } });
-    lab.kubectl(&format!("-n kube-system patch pod guarded --subresource=status --type=merge --patch={running}"), "").text();
+    lab.kubectl(&format!("-n kube-system patch pod guarded --subresource=status --type=merge --patch={running}"), "")
+        .text();
     lab.kubectl("-n kube-system create poddisruptionbudget guard --selector=app=guarded --min-available=1", "").text();
 }

@@ -1,5 +1,7 @@
 //! `cairn init`: makes a pristine node the first control plane.
 
+pub mod cloud_images;
+
 use std::cell::RefCell;
 use std::error::Error;
 use std::path::PathBuf;
@@ -35,12 +37,16 @@ pub async fn run(target: Target, context: &Context) -> Result<()> {
     let workspace = Workspace::open(context)?;
     let (owner, policy) = (workspace.owner()?, workspace.policy()?);
     let file = workspace.cluster()?;
-    if workspace.contacts()?.is_empty() {
+    let is_new = workspace.contacts()?.is_empty();
+    if is_new {
         file.check_endpoint()?;
         file.ranges.check_outside("the node's address", &target.endpoint.host)?;
     }
-    let spec = file.into_spec(&target.endpoint.host);
+    let mut spec = file.into_spec(&target.endpoint.host);
     let credential = cloud_credential(&workspace, &spec)?;
+    if is_new {
+        cloud_images::pin(&workspace, &mut spec, None, &context.output).await?;
+    }
     let request = request(&owner, &policy, &spec, credential.as_ref(), owner.credentials.generation())?;
 
     let kubeconfig = Kubeconfig::default();
