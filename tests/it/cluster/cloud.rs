@@ -43,6 +43,16 @@ fn look_up_once(lab: &Lab, outsider: &Node) -> Digest {
     digest
 }
 
+/// The restore itself is refused, since the cluster still runs.
+fn a_restore_takes_the_backups_digest(lab: &Lab, node: &Node) {
+    let (record, backup) = (lab.path("cloud-images.toml"), lab.path("cloud.backup"));
+    let recorded = fs::read_to_string(&record).unwrap();
+    lab.cairn(&format!("backup {}", backup.display())).json();
+    fs::remove_file(&record).unwrap();
+    lab.cairn(&format!("restore {} {}", backup.display(), node.address)).assert_failed(1, "still answers");
+    assert_eq!(fs::read_to_string(&record).unwrap(), recorded);
+}
+
 fn init_and_join(lab: &Lab) -> [Node; 2] {
     lab.edit_policy(|policy| MAKERS.trust_unpinned(policy));
     fs::write(lab.path("cluster.toml"), fs::read_to_string(lab.path("cluster.toml")).unwrap() + TABLE).unwrap();
@@ -62,6 +72,7 @@ fn init_and_join(lab: &Lab) -> [Node; 2] {
     let image = &manager["spec"]["template"]["spec"]["containers"][0]["image"];
     assert_eq!(*image, format!("registry.k8s.io/{MANAGER}:{TAG}@sha256:{digest}"));
     assert_eq!(lab.cairn("apply --dry-run").json()["cluster"], serde_json::json!([]));
+    a_restore_takes_the_backups_digest(lab, &outsider);
     let _adding = lab.start(&format!("node add {}", outsider.address));
     outsider.await_console("this node is on no cloud");
     nodes

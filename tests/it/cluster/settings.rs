@@ -59,6 +59,11 @@ spec:
 apiVersion: v1
 kind: Namespace
 metadata: { name: farm }
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRoleList
+items:
+- metadata: { name: 'oidc#farm hands?' }
 ";
 const BAD: &str = "{ apiVersion: v1, kind: Unicorn, metadata: { name: white } }";
 /// It takes no argument.
