@@ -3,11 +3,14 @@
 use std::collections::BTreeSet;
 use std::error::Error;
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering};
 
 use anyhow::{Context as _, Result, bail, ensure};
 use clap::Args;
 use futures::future::join_all;
 use futures::{StreamExt, stream};
+use prost::Message;
 use serde_json::json;
 use tokio::sync::{mpsc, oneshot};
 use tokio_stream::wrappers::ReceiverStream;
@@ -19,7 +22,7 @@ use super::cluster::error_of;
 use super::enrol::{Enrolment, Target};
 use super::init::{self, Kubeconfig};
 use super::workspace::{CLUSTER_FILE, Founding, Owner, Workspace};
-use super::{Context, direct};
+use super::{Context, Output, direct};
 use crate::channel::api::{self, node_client::NodeClient};
 use crate::channel::{self, Expect, Unreachable};
 use crate::evidence::Verdict;
@@ -83,8 +86,9 @@ pub async fn run(arguments: Arguments, context: &Context) -> Result<()> {
         Ok(events.flat_map(move |event| {
             let progress = kubeconfig.take_from(event);
             let wanted = progress.as_ref().is_ok_and(|progress| progress.wants_backup).then(|| client.clone());
-            let failure = stream::iter(wanted)
-                .filter_map(move |client| async move { restore.send(client, machine).await.err().map(Err) });
+            let failure = stream::iter(wanted).filter_map(move |client| async move {
+                restore.send(client, machine, &context.output).await.err().map(Err)
+            });
             stream::iter([progress]).chain(failure).boxed_local()
         }))
     };
@@ -209,7 +213,7 @@ impl Restore<'_> {
         old.filter(|id| *id != new).try_for_each(|id| self.workspace.forget(id))
     }
 
-    async fn send(&self, mut client: NodeClient<Channel>, machine: MachineId) -> Result<(), Status> {
+    async fn send(&self, mut client: NodeClient<Channel>, machine: MachineId, output: &Output) -> Result<(), Status> {
         let returning: BTreeSet<_> = self.returning(machine).map(|record| record.id.to_string()).collect();
         let nodes = self.backup.records.iter().filter(|record| record.node.is_some());
         let departed = nodes.filter(|record| !returning.contains(&record.id.to_string()));
@@ -220,7 +224,18 @@ impl Restore<'_> {
             // Before the queue closes, and so before the node answers.
             let _ = report.send(read_requests(&path, &secrets, id, &returning, departed, &requests));
         });
-        client.restore(ReceiverStream::new(queue)).await.map(drop).map_err(|status| match reported.try_recv() {
+        let sent = Arc::new(AtomicUsize::new(0));
+        let counter = sent.clone();
+        let parts = ReceiverStream::new(queue).inspect(move |request| {
+            counter.fetch_add(request.encoded_len(), Ordering::Relaxed);
+        });
+        let news = || format!("Sent {} KiB so far", sent.load(Ordering::Relaxed) >> 10);
+        let outcome = output.with_news(news, client.restore(parts)).await;
+        if let Err(status) = &outcome {
+            // The command tries again after most causes, and would not show them.
+            output.step(format_args!("The node did not take the data: {}", api::explain(status)));
+        }
+        outcome.map(drop).map_err(|status| match reported.try_recv() {
             Ok(Err(error)) => {
                 Status::invalid_argument(format!("cannot use {}: {error:#}", self.arguments.file.display()))
             }

@@ -168,7 +168,9 @@ fn a_silent_etcd_is_read_from_its_file(lab: &Lab, old: &Node) {
     let (large, file) = ("/registry/configmaps/default/large", lab.path("silent.backup"));
     let stored = old.etcdctl(&format!("get {large}"));
     old.signal(Some("etcd"), Signal::SIGSTOP);
-    assert_eq!(lab.cairn(&format!("backup {}", file.display())).json()["quorum"], false);
+    let made = lab.cairn(&format!("backup {}", file.display()));
+    assert_eq!(made.json()["quorum"], false);
+    assert!(made.stderr.contains("Waiting for a control plane's etcd"), "{made:#?}");
     let entries = content_of(lab, &file).1;
     assert!(stored["kvs"][0]["value"] == BASE64_STANDARD.encode(&entries[large.as_bytes()]));
     let has = |name: &str| entries.contains_key(format!("/registry/{name}").as_bytes());
