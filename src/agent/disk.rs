@@ -57,16 +57,21 @@ pub async fn seal(agent: &Agent, ticket: &Ticket) -> Result<()> {
     let _turn = agent.disk_turn.lock().await;
     if ticket.role == Role::ControlPlane && ticket.spec.unlock == Unlock::Tpm && agent.saved.sealed_key()?.is_none() {
         ensure!(!is_being_reset(agent)?, "the node is being reset");
-        let assurance = ticket.record.node.as_ref().map_or(Assurance::Confidential, |node| node.assurance);
+        let assurance = assurance(ticket);
         let Some(tpm) = agent.hardware.tpm_for_seal(assurance).cloned() else {
             status::warn("no TPM inside this guest can keep the disk key; a cold start will need `cairn recover`");
             return Ok(());
         };
         let key = ticket.disk_key.clone();
-        let sealed = blocking(move || tpm.seal(&key)).await;
+        let sealed = blocking(move || tpm.seal(&key, assurance)).await;
         agent.saved.save_sealed_key(&sealed.context("the TPM cannot keep the key, as `unlock = \"tpm\"` asks")?)?;
     }
     revocations::keep_in_tpm(agent, agent.saved.floor()?).await
+}
+
+/// What the node was admitted with, and so what its seal must uphold.
+pub fn assurance(ticket: &Ticket) -> Assurance {
+    ticket.record.node.as_ref().map_or(Assurance::Confidential, |node| node.assurance)
 }
 
 /// From the first of these on, the disk is not blank. What the node needs to go on must be stored before.

@@ -3,7 +3,7 @@
 mod seal;
 pub mod slot;
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::convert::Infallible;
 use std::fs::File;
 
@@ -30,6 +30,8 @@ struct Images {
     trial: Option<Digest>,
     /// The Kubernetes versions of those that have run here.
     versions: BTreeMap<Digest, String>,
+    /// Those among them whose agent opens a seal that covers the ACPI tables. The first release's does not.
+    acpi_seals: BTreeSet<Digest>,
 }
 
 impl Images {
@@ -39,6 +41,20 @@ impl Images {
 
     fn save(&self, stored: &Stored) -> Result<()> {
         stored.folder.write_json(IMAGES, self)
+    }
+
+    /// Notes what this agent knows of its own image, and forgets those that are in neither slot.
+    fn begin_trial(&mut self, running: Digest, version: &str, target: Digest) {
+        self.trial = Some(target);
+        self.versions.retain(|image, _| *image == target);
+        self.versions.insert(running, version.into());
+        self.acpi_seals.retain(|image| *image == target);
+        self.acpi_seals.insert(running);
+    }
+
+    /// Whether a rollback to this image needs a seal without the ACPI tables. An image that is new here never does.
+    fn predates_acpi_seals(&self, image: Digest) -> bool {
+        self.versions.contains_key(&image) && !self.acpi_seals.contains(&image)
     }
 }
 
@@ -107,4 +123,25 @@ async fn with_slots<T: Send + 'static>(
         work(&slots)
     })
     .await
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_a_rollback_to_the_first_release_gets_the_weaker_seal() {
+        let [first, second, third] = ["first", "second", "third"].map(Digest::of);
+        let written_by_first = format!(r#"{{"trial": null, "versions": {{"{first}": "v1"}}}}"#);
+        let mut images: Images = serde_json::from_str(&written_by_first).unwrap();
+        assert!(images.predates_acpi_seals(first) && !images.predates_acpi_seals(third));
+        images.begin_trial(second, "v1", first);
+        assert!(images.predates_acpi_seals(first), "a rollback that failed is tried again");
+
+        images.begin_trial(second, "v1", third);
+        for _ in 0..2 {
+            assert!(!images.predates_acpi_seals(second));
+            images.begin_trial(third, "v1", second);
+        }
+    }
 }

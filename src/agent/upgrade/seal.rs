@@ -7,14 +7,22 @@ use crate::agent::ticket::Ticket;
 use crate::agent::{Agent, blocking, disk};
 use crate::evidence::{Bank, EventLog};
 use crate::host::tpm::Tpm;
-use crate::model::{Digest, ImageMeasurements, Secret};
+use crate::model::{Assurance, Digest, ImageMeasurements, Secret};
 
 /// Makes the seal open under `next` too. The parent stays, so the header's seal works until the new one is there.
-pub async fn for_both(agent: &Agent, member: &Member, ticket: &Ticket, next: ImageMeasurements) -> Result<()> {
+pub async fn for_both(
+    agent: &Agent,
+    member: &Member,
+    ticket: &Ticket,
+    next: ImageMeasurements,
+    predates_acpi_seals: bool,
+) -> Result<()> {
     disk::seal(agent, ticket).await?;
+    let own = disk::assurance(ticket);
+    let assurances = [own, if predates_acpi_seals { Assurance::Tpm } else { own }];
     replace(agent, member, ticket, move |tpm, key, held| {
         let changed = [(4, applications(tpm.firmware_log(), &next)?), (9, next.pcr9), (11, next.pcr11)];
-        tpm.seal_for_both(key, held, &changed)
+        tpm.seal_for_both(key, assurances, held, &changed)
     })
     .await
 }
@@ -22,7 +30,8 @@ pub async fn for_both(agent: &Agent, member: &Member, ticket: &Ticket, next: Ima
 /// Seals for the running image under a new parent, which ends every copy of an earlier seal.
 pub async fn for_this_alone(agent: &Agent, member: &Member, ticket: &Ticket) -> Result<()> {
     disk::seal(agent, ticket).await?;
-    replace(agent, member, ticket, |tpm, key, _| tpm.seal(key)).await
+    let assurance = disk::assurance(ticket);
+    replace(agent, member, ticket, move |tpm, key, _| tpm.seal(key, assurance)).await
 }
 
 /// Does nothing on a node without a seal.

@@ -75,19 +75,20 @@ pub async fn boot(agent: Arc<Agent>, target: Digest) -> Result<(), Status> {
     if with_slots(&agent, false, |slots| slots.other()).await.map_err(refusal)? != Some(target) {
         return Err(Status::failed_precondition("the other slot does not hold this image"));
     }
+    let mut images = Images::load(&member.stored).map_err(refusal)?;
     if let Some(issuer) = &claim.ticket.issuer {
         let policy = issuer.policy();
         let is_it = |image: &&AcceptedImage| slots::root_hash(&image.measurements.cmdline) == Some(target);
         let image = policy.images.iter().filter(is_it).find(|image| image.control_plane);
         let next = image.map(|image| image.measurements.clone());
         let next = next.ok_or_else(|| Status::unavailable("the policy does not let this image be a control plane"))?;
-        seal::for_both(&agent, &member, &claim.ticket, next).await.map_err(refusal)?;
+        seal::for_both(&agent, &member, &claim.ticket, next, images.predates_acpi_seals(target))
+            .await
+            .map_err(refusal)?;
     }
     let running = agent.machine.boot_disk().await.map_err(refusal)?.root_hash;
-    let mut images = Images::load(&member.stored).map_err(refusal)?;
-    images.versions.retain(|image, _| *image == target);
-    images.versions.insert(running, agent.image.kubernetes.version.clone());
-    Images { trial: Some(target), ..images }.save(&member.stored).map_err(refusal)?;
+    images.begin_trial(running, &agent.image.kubernetes.version, target);
+    images.save(&member.stored).map_err(refusal)?;
     with_slots(&agent, true, |slots| slots.arm()).await.map_err(refusal)?;
     tracing::info!("booting the image {target} once");
     agent.end(Next::Exit(Exit::Reboot));

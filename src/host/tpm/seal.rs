@@ -8,7 +8,7 @@ use tss_esapi::interface_types::algorithm::{HashingAlgorithm, PublicAlgorithm};
 use tss_esapi::interface_types::dynamic_handles::Persistent;
 use tss_esapi::interface_types::ecc::EccCurve;
 use tss_esapi::interface_types::resource_handles::{Hierarchy, Provision};
-use tss_esapi::interface_types::session_handles::AuthSession;
+use tss_esapi::interface_types::session_handles::{AuthSession, PolicySession};
 use tss_esapi::structures::{
     EccPoint, KeyedHashScheme, Private, Public, PublicBuilder, PublicEccParametersBuilder, PublicKeyedHashParameters,
     SymmetricDefinition, SymmetricDefinitionObject,
@@ -17,12 +17,14 @@ use tss_esapi::traits::Marshall;
 use tss_esapi::{Context, Error};
 
 use super::{QUOTE_ATTEMPTS, Tpm, keys, pcrs, with_password};
-use crate::model::{AgentEvent, Digest, Secret};
+use crate::model::{AgentEvent, Assurance, Digest, Secret};
 
 /// In the owner's range, clear of the handles that the TCG reserves and that other software favours.
 const PARENT_HANDLE: u32 = 0x8100_ca12;
 /// The firmware, drivers, the image, what a host could add to it, and the agent's register.
 const SEALED_PCRS: [u8; 9] = [0, 2, 4, 8, 9, 11, 12, 13, AgentEvent::PCR];
+/// The firmware's configuration, with the host's ACPI tables. The kernel runs their code, which can read the key.
+const ACPI_PCR: u8 = 1;
 const SHA256: HashingAlgorithm = HashingAlgorithm::Sha256;
 
 const VERSION: u8 = 1;
@@ -43,10 +45,9 @@ struct Sealed {
 
 impl Tpm {
     /// Seals `key` to the state that this boot had before its identity. Every earlier seal stops working.
-    pub fn seal(&self, key: &Secret) -> Result<Vec<u8>> {
+    pub fn seal(&self, key: &Secret, assurance: Assurance) -> Result<Vec<u8>> {
         self.sequence(|context| {
-            let events = self.events();
-            let policy = pristine_policy(context, events.get(..1).context("the configuration is not measured")?, &[])?;
+            let policy = self.pristine_policy(context, assurance, &[])?;
             let session = self.salted_session(context, SessionType::Hmac)?;
             let (template, unique) = (parent_template()?, Default::default());
             let parent = with_password(context, |context| {
@@ -70,13 +71,19 @@ impl Tpm {
     }
 
     /// Seals `key` for this boot, and for one that differs in the `changed` PCRs. `held` and its parent go on working.
-    pub fn seal_for_both(&self, key: &Secret, held: &[u8], changed: &[(u8, Digest)]) -> Result<Vec<u8>> {
+    ///
+    /// Each of the two has its own assurance. Only the parent is taken from `held`, which the host may have changed.
+    pub fn seal_for_both(
+        &self,
+        key: &Secret,
+        [own, next]: [Assurance; 2],
+        held: &[u8],
+        changed: &[(u8, Digest)],
+    ) -> Result<Vec<u8>> {
         let held = Sealed::decode(split(held)?.0)?;
-        let seal = |changed: &[(u8, Digest)]| {
+        let seal = |assurance, changed: &[(u8, Digest)]| {
             self.sequence(|context| {
-                let events = self.events();
-                let configured = events.get(..1).context("the configuration is not measured")?;
-                let (policy, parent) = (pristine_policy(context, configured, changed)?, held.find_parent(context)?);
+                let (policy, parent) = (self.pristine_policy(context, assurance, changed)?, held.find_parent(context)?);
                 let session = self.salted_session(context, SessionType::Hmac)?;
                 let (template, key) =
                     (object_template(policy, Default::default())?, key.expose().as_slice().try_into()?);
@@ -89,7 +96,7 @@ impl Tpm {
             })
             .context("cannot seal the disk key for both slots")
         };
-        let (own, next) = (seal(&[])?, seal(changed)?);
+        let (own, next) = (seal(own, &[])?, seal(next, changed)?);
         Ok([PAIR, &u16::try_from(own.len())?.to_le_bytes()[..], &own[..], &next[..]].concat())
     }
 
@@ -103,17 +110,19 @@ impl Tpm {
 
     fn unseal_one(&self, blob: &[u8]) -> Result<Secret> {
         self.sequence(|context| {
-            let object = Sealed::decode(blob)?.load(context)?;
+            let sealed = Sealed::decode(blob)?;
+            let policy = sealed.policy;
+            let object = sealed.load(context)?;
             let session = self.salted_session(context, SessionType::Policy)?;
             for _ in 0..QUOTE_ATTEMPTS {
-                context.policy_pcr(session.try_into()?, Default::default(), pcrs::select(SHA256, &SEALED_PCRS)?)?;
+                present_pcrs(context, session.try_into()?, policy)?;
                 let error = match context.execute_with_session(Some(session), |context| context.unseal(object.into())) {
                     Ok(key) => return Secret::try_from(key.value()).context(DAMAGED),
                     Err(error) => error,
                 };
                 match kind(error) {
                     // Any PCR counts here, sealed to or not.
-                    Some(Tss2ResponseCodeKind::PcrChanged) => context.policy_restart(session.try_into()?)?,
+                    Some(Tss2ResponseCodeKind::PcrChanged) => continue,
                     Some(Tss2ResponseCodeKind::PolicyFail) if self.events().len() > 1 => {
                         bail!("the measurements changed: this boot has measured its identity")
                     }
@@ -131,6 +140,20 @@ impl Tpm {
     /// Makes every copy of the seal useless. It is no error if there is none.
     pub fn destroy_seal(&self) -> Result<()> {
         self.sequence(delete_parent).context("cannot destroy the disk key's seal")
+    }
+
+    /// The policy that holds while the PCRs are as now or as `changed`, and the agent has measured no identity.
+    fn pristine_policy(&self, context: &mut Context, assurance: Assurance, changed: &[(u8, Digest)]) -> Result<Digest> {
+        let (events, covered) = (self.events(), sealed_pcrs(assurance));
+        let configured = events.get(..1).context("the configuration is not measured")?;
+        let mut values = pcrs::read_quoted(context)?;
+        values.extend(changed.iter().copied());
+        values.insert(AgentEvent::PCR, AgentEvent::replay(configured));
+        values.retain(|index, _| covered.contains(index));
+        let expected = Digest::of(values.values().flat_map(|value| value.0).collect::<Vec<_>>());
+        let trial = start_session(context, None, SessionType::Trial)?.try_into()?;
+        context.policy_pcr(trial, expected.0.as_slice().try_into()?, pcrs::select(SHA256, &covered)?)?;
+        Ok(Digest(context.policy_get_digest(trial)?.value().try_into()?))
     }
 
     /// A session that encrypts the first parameter on the bus: a command's if it is an HMAC session, else a reply's.
@@ -186,16 +209,22 @@ fn split(blob: &[u8]) -> Result<(&[u8], Option<&[u8]>)> {
     Ok((first, Some(second)))
 }
 
-/// The policy that holds while the PCRs are as now or as `changed`, and the agent's register holds only `events`.
-fn pristine_policy(context: &mut Context, events: &[AgentEvent], changed: &[(u8, Digest)]) -> Result<Digest> {
-    let mut values = pcrs::read_quoted(context)?;
-    values.extend(changed.iter().copied());
-    values.insert(AgentEvent::PCR, AgentEvent::replay(events));
-    values.retain(|index, _| SEALED_PCRS.contains(index));
-    let expected = Digest::of(values.values().flat_map(|value| value.0).collect::<Vec<_>>());
-    let trial = start_session(context, None, SessionType::Trial)?.try_into()?;
-    context.policy_pcr(trial, expected.0.as_slice().try_into()?, pcrs::select(SHA256, &SEALED_PCRS)?)?;
-    Ok(Digest(context.policy_get_digest(trial)?.value().try_into()?))
+/// With `tpm` the host can read the key anyway, and the ACPI tables change with a machine's size and devices.
+fn sealed_pcrs(assurance: Assurance) -> Vec<u8> {
+    let acpi = (assurance == Assurance::Confidential).then_some(ACPI_PCR);
+    SEALED_PCRS.into_iter().chain(acpi).collect()
+}
+
+/// Shows the TPM the PCRs that give `policy`. Which these are is not stored, and a wrong choice opens nothing.
+fn present_pcrs(context: &mut Context, session: PolicySession, policy: Digest) -> Result<()> {
+    for assurance in [Assurance::Confidential, Assurance::Tpm] {
+        context.policy_restart(session)?;
+        context.policy_pcr(session, Default::default(), pcrs::select(SHA256, &sealed_pcrs(assurance))?)?;
+        if context.policy_get_digest(session)?.value() == policy.0 {
+            break;
+        }
+    }
+    Ok(())
 }
 
 /// A primary key derives from its template. This one's is random and then forgotten, so deleting the key is final.

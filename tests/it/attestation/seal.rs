@@ -4,7 +4,13 @@ use std::fs;
 use std::sync::atomic::Ordering;
 
 use cairn::host::tpm::Tpm;
-use cairn::model::{Digest, ImageMeasurements, Role, Secret};
+use cairn::model::{Assurance, Digest, ImageMeasurements, Role, Secret};
+use tss_esapi::constants::SessionType;
+use tss_esapi::handles::TpmHandle;
+use tss_esapi::interface_types::algorithm::HashingAlgorithm::Sha256;
+use tss_esapi::interface_types::session_handles::AuthSession;
+use tss_esapi::structures::{PcrSelectionList, PcrSlot, Private, Public, SymmetricDefinition};
+use tss_esapi::traits::UnMarshall;
 
 use super::bus::{Bus, UNSEAL};
 use super::fixture::{Node, World};
@@ -31,13 +37,44 @@ fn assert_nothing_leaked(swtpm: &Swtpm) {
     }
 }
 
+/// The sealed object's public and private area.
+fn areas(blob: &[u8]) -> (Vec<u8>, &[u8]) {
+    let (policy, unique) = (hex::encode(&blob[33..65]), hex::encode(&blob[65..97]));
+    // It loads only if these are its attributes: fixedTPM, fixedParent, adminWithPolicy and noDA.
+    (hex::decode(format!("0008000b000004920020{policy}00100020{unique}")).unwrap(), &blob[97..])
+}
+
+/// The first release sealed to these PCRs whatever the assurance, and tries no others.
+fn unseal_as_the_first_release(swtpm: &Swtpm, blob: &[u8]) -> tss_esapi::Result<Vec<u8>> {
+    let slots = [0, 2, 4, 8, 9, 11, 12, 13, 15].map(|pcr| PcrSlot::try_from(1_u32 << pcr).unwrap());
+    let pcrs = PcrSelectionList::builder().with_selection(Sha256, &slots).build()?;
+    let mut context = tss_esapi::Context::new(swtpm.tcti().parse()?)?;
+    let parent = context.tr_from_tpm_public(TpmHandle::try_from(0x8100_ca12_u32)?)?;
+    let (public, private) = areas(blob);
+    let (public, private) = (Public::unmarshall(&public)?, Private::try_from(private)?);
+    let object =
+        context.execute_with_session(Some(AuthSession::Password), |it| it.load(parent.into(), private, public))?;
+    let session =
+        context.start_auth_session(None, None, None, SessionType::Policy, SymmetricDefinition::Null, Sha256)?;
+    context.policy_pcr(session.unwrap().try_into()?, Default::default(), pcrs)?;
+    Ok(context.execute_with_session(session, |it| it.unseal(object.into()))?.to_vec())
+}
+
+/// The PCRs in which a boot of `image` differs from any other image's.
+fn pcrs_of(image: &Image) -> [(u8, Digest); 3] {
+    let applications = image.boot().into_iter().filter(|(pcr, _)| *pcr == 4);
+    let pcr4 = applications.map(|(_, data)| Digest::of(data)).fold(Digest::ZERO, Digest::extended);
+    let ImageMeasurements { pcr9, pcr11, .. } = image.accepted().measurements;
+    [(4, pcr4), (9, pcr9), (11, pcr11)]
+}
+
 #[test]
 fn a_seal_opens_only_in_the_same_boot_before_the_identity() {
     let (world, key) = (World::new(), Secret::random());
     let (mut node, boot, configuration) = (world.node(), world.image.boot(), world.configuration());
     let identity = world.identity(&node.key, Role::ControlPlane);
     node.tpm.measure_identity(identity).unwrap();
-    let blob = node.tpm.seal(&key).unwrap();
+    let blob = node.tpm.seal(&key, Assurance::Tpm).unwrap();
     assert_stays_shut(&node.tpm, &blob, "has measured its identity");
 
     node = node.reboot(&Image::new("v2").boot(), &configuration);
@@ -64,8 +101,8 @@ fn a_seal_ends_with_its_parent() {
     let (world, key) = (World::new(), Secret::random());
     let node = world.node();
     node.tpm.destroy_seal().unwrap();
-    let first = node.tpm.seal(&key).unwrap();
-    let second = node.tpm.seal(&key).unwrap();
+    let first = node.tpm.seal(&key, Assurance::Tpm).unwrap();
+    let second = node.tpm.seal(&key, Assurance::Tpm).unwrap();
     assert_stays_shut(&node.tpm, &first, GONE);
     assert_opens(&node.tpm, &second, &key);
 
@@ -75,7 +112,7 @@ fn a_seal_ends_with_its_parent() {
     let other = Node::on(other, &world.configuration());
     assert_stays_shut(&other.tpm, &second, GONE);
     for _ in 0..2 {
-        assert_opens(&other.tpm, &other.tpm.seal(&key).unwrap(), &key);
+        assert_opens(&other.tpm, &other.tpm.seal(&key, Assurance::Tpm).unwrap(), &key);
     }
     assert_stays_shut(&other.tpm, &second, GONE);
     assert_nothing_leaked(&other.swtpm);
@@ -89,10 +126,8 @@ fn a_seal_ends_with_its_parent() {
 #[test]
 fn the_tpm_takes_no_password_in_place_of_the_policy() {
     let node = World::new().node();
-    let blob = node.tpm.seal(&Secret::random()).unwrap();
-    let (policy, unique, private) = (hex::encode(&blob[33..65]), hex::encode(&blob[65..97]), &blob[97..]);
-    // It loads only if these are its attributes: fixedTPM, fixedParent, adminWithPolicy and noDA.
-    let public = hex::decode(format!("0008000b000004920020{policy}00100020{unique}")).unwrap();
+    let blob = node.tpm.seal(&Secret::random(), Assurance::Tpm).unwrap();
+    let (public, private) = areas(&blob);
     for (name, bytes) in [("public", public.as_slice()), ("private", private)] {
         let size = u16::try_from(bytes.len()).unwrap().to_be_bytes();
         fs::write(node.swtpm.folder().join(name), [&size, bytes].concat()).unwrap();
@@ -109,7 +144,7 @@ fn the_tpm_takes_no_password_in_place_of_the_policy() {
 fn power_cuts_after_unsealing_cause_no_lockout() {
     let (world, key) = (World::new(), Secret::random());
     let mut node = world.node();
-    let blob = node.tpm.seal(&key).unwrap();
+    let blob = node.tpm.seal(&key, Assurance::Tpm).unwrap();
     for _ in 0..36 {
         node = node.reboot(&world.image.boot(), &world.configuration());
         assert_opens(&node.tpm, &blob, &key);
@@ -120,7 +155,7 @@ fn power_cuts_after_unsealing_cause_no_lockout() {
 #[test]
 fn a_damaged_seal_is_an_error() {
     let (node, key) = (World::new().node(), Secret::random());
-    let blob = node.tpm.seal(&key).unwrap();
+    let blob = node.tpm.seal(&key, Assurance::Tpm).unwrap();
     // Each field is hit. The TPM library logs every refusal, so more would flood the output.
     for index in (0..blob.len()).step_by(32).chain([1, 97, blob.len() - 1]) {
         let mut changed = blob.clone();
@@ -140,7 +175,7 @@ fn a_damaged_seal_is_an_error() {
 fn the_key_crosses_the_bus_encrypted_and_a_moving_pcr_is_tried_again() {
     let (node, key) = (World::new().node(), Secret::random());
     let bus = Bus::to(&node.swtpm, UNSEAL);
-    let blob = bus.tpm.seal(&key).unwrap();
+    let blob = bus.tpm.seal(&key, Assurance::Tpm).unwrap();
     bus.moves.store(2, Ordering::SeqCst);
     assert_opens(&bus.tpm, &blob, &key);
     let crossed = |bytes: &[u8]| bus.traffic.lock().unwrap().windows(bytes.len()).any(|window| window == bytes);
@@ -157,11 +192,8 @@ fn the_key_crosses_the_bus_encrypted_and_a_moving_pcr_is_tried_again() {
 fn a_seal_for_both_slots_opens_in_these_two_until_it_is_replaced() {
     let (world, key, next) = (World::new(), Secret::random(), Image::new("v2"));
     let (mut node, configuration) = (world.node(), world.configuration());
-    let applications = next.boot().into_iter().filter(|(pcr, _)| *pcr == 4);
-    let pcr4 = applications.map(|(_, data)| Digest::of(data)).fold(Digest::ZERO, Digest::extended);
-    let ImageMeasurements { pcr9, pcr11, .. } = next.accepted().measurements;
-    let own = node.tpm.seal(&key).unwrap();
-    let both = node.tpm.seal_for_both(&key, &own, &[(4, pcr4), (9, pcr9), (11, pcr11)]).unwrap();
+    let own = node.tpm.seal(&key, Assurance::Tpm).unwrap();
+    let both = node.tpm.seal_for_both(&key, [Assurance::Tpm; 2], &own, &pcrs_of(&next)).unwrap();
 
     node = node.reboot(&world.image.boot(), &configuration);
     assert_opens(&node.tpm, &own, &key);
@@ -172,7 +204,42 @@ fn a_seal_for_both_slots_opens_in_these_two_until_it_is_replaced() {
     assert_opens(&node.tpm, &both, &key);
     assert_nothing_leaked(&node.swtpm);
 
-    node.tpm.seal(&key).unwrap();
+    node.tpm.seal(&key, Assurance::Tpm).unwrap();
     node = node.reboot(&world.image.boot(), &configuration);
     assert_stays_shut(&node.tpm, &both, GONE);
+}
+
+#[test]
+fn a_confidential_seal_stays_shut_under_other_acpi_tables() {
+    let (world, key, next) = (World::new(), Secret::random(), Image::new("v2"));
+    let (mut node, configuration) = (world.node(), world.configuration());
+    let own = node.tpm.seal(&key, Assurance::Confidential).unwrap();
+    let both = node.tpm.seal_for_both(&key, [Assurance::Confidential; 2], &own, &pcrs_of(&next)).unwrap();
+    for (image, blob) in [(&world.image, &own), (&world.image, &both), (&next, &both)] {
+        node = node.reboot(&[image.boot(), vec![(1, b"another table".to_vec())]].concat(), &configuration);
+        assert_stays_shut(&node.tpm, blob, CHANGED);
+        node = node.reboot(&image.boot(), &configuration);
+        assert_opens(&node.tpm, blob, &key);
+    }
+    assert_nothing_leaked(&node.swtpm);
+}
+
+#[test]
+fn a_rollback_gets_a_seal_that_the_first_release_opens() {
+    let (world, key, new) = (World::new(), Secret::random(), Image::new("v2"));
+    let (mut node, configuration) = (world.node(), world.configuration());
+    let own = node.tpm.seal(&key, Assurance::Tpm).unwrap();
+    let forward = node.tpm.seal_for_both(&key, [Assurance::Tpm; 2], &own, &pcrs_of(&new)).unwrap();
+
+    node = node.reboot(&new.boot(), &configuration);
+    assert_opens(&node.tpm, &forward, &key);
+    let assurances = [Assurance::Confidential, Assurance::Tpm];
+    let back = node.tpm.seal_for_both(&key, assurances, &forward, &pcrs_of(&world.image)).unwrap();
+    node = node.reboot(&[new.boot(), vec![(1, b"another table".to_vec())]].concat(), &configuration);
+    assert_stays_shut(&node.tpm, &back, CHANGED);
+
+    node = node.reboot(&world.image.boot(), &configuration);
+    let (first, second) = back[6..].split_at(u16::from_le_bytes([back[4], back[5]]).into());
+    assert_eq!((first[0], second[0]), (1, 1), "that release reads version 1 alone, of either half");
+    assert_eq!(unseal_as_the_first_release(&node.swtpm, second).unwrap(), key.expose());
 }
