@@ -78,7 +78,7 @@ impl Enrolment<'_> {
                 let followed = timeout_at(follow_until, self.follow(progress, node)).await;
                 (give_up, was_following) = (Instant::now() + patience, true);
                 match followed.unwrap_or_else(|_| Err(Status::aborted("the node has not finished in an hour"))) {
-                    Ok(name) => self.confirm(name.parse()?, node).await,
+                    Ok(name) => self.confirm(name.parse()?, node, verdict.assurance()).await,
                     Err(status) if status.code() == Code::Aborted => Err(self.explain(client, node, &status).await),
                     Err(status) => Err(error_of(&status)),
                 }
@@ -156,16 +156,18 @@ impl Enrolment<'_> {
     }
 
     /// Attests the node again, so that the result rests on its register and not on its word.
-    async fn confirm(&self, name: NodeName, node: NodeId) -> Result<Enrolled> {
+    async fn confirm(&self, name: NodeName, node: NodeId, admitted: Assurance) -> Result<Enrolled> {
         let endpoint = &self.target.endpoint;
         let (_, verdict) = channel::dial_attested(endpoint, self.policy, Some(&self.owner.credentials)).await?;
         let identity = self.identity(node);
         ensure!(verdict.identity() == Some(identity), "{endpoint} has not measured the identity that it was given");
+        let can_be_confidential = verdict.findings().platform.best_assurance() == Assurance::Confidential;
         self.workspace.remember(Contact {
             name: name.clone(),
             id: node,
             role: self.role,
             endpoint: endpoint.clone(),
+            assurance: can_be_confidential.then_some(admitted),
         })?;
         Ok(Enrolled {
             name,

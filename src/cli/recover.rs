@@ -10,10 +10,10 @@ use serde::Serialize;
 use super::Context;
 use super::cluster::Cluster;
 use super::direct::{self, Reached};
-use super::workspace::{Contact, Owner, Workspace};
+use super::workspace::{Contact, NODES_FILE, Owner, Workspace};
 use crate::channel::{Unreachable, api};
-use crate::evidence::{Policy, Refusal};
-use crate::model::{Endpoint, Identity, Invalid, JoinConfig, NodeId, NodeName, Role};
+use crate::evidence::{Policy, Refusal, Verdict};
+use crate::model::{Assurance, Endpoint, Identity, Invalid, JoinConfig, NodeId, NodeName, Role};
 
 /// From the key to the measured identity, on an emulated machine.
 const UNLOCK_SECONDS: u32 = 120;
@@ -25,6 +25,20 @@ pub struct Arguments {
     /// How long to wait for a node that does not answer
     #[arg(long, value_name = "SECONDS", default_value_t = 60)]
     wait: u32,
+    /// What a control plane was admitted with, where nodes.toml does not say: tpm or confidential
+    /// [default: the best that its platform can give]
+    #[arg(long, value_name = "LEVEL")]
+    assurance: Option<Assurance>,
+}
+
+/// All that decides whether a node gets its key. None of it comes from the node or its disk.
+struct Terms<'a> {
+    owner: &'a Owner,
+    policy: Policy,
+    contacts: Vec<Contact>,
+    removed: Vec<NodeId>,
+    /// The assurance of a control plane for which `contacts` has none.
+    assumed: Option<Assurance>,
 }
 
 struct Found {
@@ -43,17 +57,18 @@ struct Row<'a> {
     error: Option<String>,
 }
 
-pub async fn run(Arguments { mut endpoints, wait }: Arguments, context: &Context) -> Result<()> {
+pub async fn run(Arguments { mut endpoints, wait, assurance }: Arguments, context: &Context) -> Result<()> {
     let workspace = Workspace::open(context)?;
-    let (owner, policy, contacts) = (workspace.owner()?, workspace.policy()?, workspace.contacts()?);
+    let owner = workspace.owner()?;
+    let terms = Terms::of(&workspace, &owner, assurance)?;
+    let contacts = &terms.contacts;
     if endpoints.is_empty() {
         let known = contacts.iter().filter(|contact| contact.role == Role::ControlPlane);
         endpoints = known.map(|contact| contact.endpoint.clone()).collect();
         ensure!(!endpoints.is_empty(), Invalid("this workspace knows no control plane; name their addresses".into()));
     }
     context.output.step(format_args!("Attesting {}", join(&endpoints)));
-    let removed = workspace.removed()?;
-    let outcomes = join_all(endpoints.iter().map(|endpoint| unlock(endpoint, wait, &owner, &policy, &removed))).await;
+    let outcomes = join_all(endpoints.iter().map(|endpoint| unlock(endpoint, wait, &terms))).await;
 
     let (mut rows, mut text) = (Vec::new(), String::new());
     for (endpoint, outcome) in endpoints.iter().zip(&outcomes) {
@@ -85,14 +100,20 @@ pub async fn run(Arguments { mut endpoints, wait }: Arguments, context: &Context
     }
 }
 
-/// Unlocks one control plane, if it is locked and its evidence passes.
-pub async fn unlock_now(endpoint: &Endpoint, workspace: &Workspace, owner: &Owner) -> Result<()> {
-    unlock(endpoint, 0, owner, &workspace.policy()?, &workspace.removed()?).await.map(drop)
+/// Unlocks one control plane, if it is locked and its evidence passes. `admitted` is from the registry's record.
+pub async fn unlock_now(
+    endpoint: &Endpoint,
+    workspace: &Workspace,
+    owner: &Owner,
+    admitted: Option<Assurance>,
+) -> Result<()> {
+    unlock(endpoint, 0, &Terms::of(workspace, owner, admitted)?).await.map(drop)
 }
 
-async fn unlock(endpoint: &Endpoint, wait: u32, owner: &Owner, policy: &Policy, removed: &[NodeId]) -> Result<Found> {
+async fn unlock(endpoint: &Endpoint, wait: u32, terms: &Terms<'_>) -> Result<Found> {
+    let Terms { owner, policy, removed, .. } = terms;
     let look = async || {
-        let node = direct::attest(endpoint, owner, policy).await?;
+        let node = direct::attest(endpoint, *owner, policy).await?;
         ensure!(node.description.state != "starting", Unreachable(node.state()));
         let identity = node.identity.with_context(|| format!("it has no disk of this cluster; {}", node.state()))?;
         let is_locked = node.verdict.as_ref().is_some_and(|verdict| verdict.identity().is_none());
@@ -111,7 +132,9 @@ async fn unlock(endpoint: &Endpoint, wait: u32, owner: &Owner, policy: &Policy, 
             identity.node
         )));
     }
-    node.verdict.iter().try_for_each(|verdict| verdict.image().check_role(identity.role))?;
+    let verdict = node.verdict.as_ref().context("the node gave no evidence")?;
+    verdict.image().check_role(identity.role)?;
+    terms.check_assurance(identity.node, verdict)?;
     let key = api::DiskKey::from(&owner.secrets.disk_key(identity.node));
     match direct::reply(node.client.recover(key)).await {
         // The node closes the connection as soon as it has the key. Its register tells whether it took it.
@@ -123,6 +146,31 @@ async fn unlock(endpoint: &Endpoint, wait: u32, owner: &Owner, policy: &Policy, 
         _ => Err(Unreachable("the node has not measured its identity; run this again".into()).into()),
     };
     direct::persist(UNLOCK_SECONDS, measured).await
+}
+
+impl<'a> Terms<'a> {
+    fn of(workspace: &Workspace, owner: &'a Owner, assumed: Option<Assurance>) -> Result<Self> {
+        let (policy, contacts, removed) = (workspace.policy()?, workspace.contacts()?, workspace.removed()?);
+        Ok(Self { owner, policy, contacts, removed, assumed })
+    }
+
+    /// A policy may accept less than a node was admitted with. Its host could then restart the same machine
+    /// without its protection, and read the key.
+    fn check_assurance(&self, id: NodeId, verdict: &Verdict) -> Result<(), Refusal> {
+        let recorded = self.contacts.iter().find(|contact| contact.id == id).and_then(|contact| contact.assurance);
+        let shown = verdict.assurance();
+        match recorded.or(self.assumed) {
+            Some(admitted) if shown < admitted => Err(Refusal(format!(
+                "node {id} was admitted with assurance {admitted}, and its evidence now gives {shown}; \
+                 start it as the kind of machine that it was, under the policy that it had"
+            ))),
+            None if shown < verdict.findings().platform.best_assurance() => Err(Refusal(format!(
+                "node {id} gives the assurance {shown}, and {NODES_FILE} does not say whether it was admitted \
+                 with more; if you know that it was not, add --assurance {shown}"
+            ))),
+            _ => Ok(()),
+        }
+    }
 }
 
 /// Tells each node where the control planes are, in case they have moved.

@@ -18,8 +18,8 @@ use crate::channel::Credentials;
 use crate::evidence::Policy;
 use crate::host::files;
 use crate::model::{
-    ClusterFile, ClusterSecrets, Digest, Endpoint, Invalid, MachineId, NodeId, NodeName, Role, Secret, SigningKey,
-    ports, text,
+    Assurance, ClusterFile, ClusterSecrets, Digest, Endpoint, Invalid, MachineId, NodeId, NodeName, Role, Secret,
+    SigningKey, ports, text,
 };
 
 pub const CLUSTER_FILE: &str = "cluster.toml";
@@ -55,6 +55,8 @@ pub struct Contact {
     pub id: NodeId,
     pub role: Role,
     pub endpoint: Endpoint,
+    /// What it was admitted with, on a platform that can be confidential. `cairn recover` takes no less.
+    pub assurance: Option<Assurance>,
 }
 
 /// The machine that was sent an Init, and has not been seen to finish it.

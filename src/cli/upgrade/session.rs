@@ -71,7 +71,7 @@ impl<'a> Session<'a> {
                 if !has_said.replace(true) {
                     self.context.output.step(format!("Waiting for the cluster: {error:#}"));
                 }
-                self.unlock().await;
+                self.unlock(None).await;
             }
             overview
         });
@@ -114,7 +114,7 @@ impl<'a> Session<'a> {
     pub async fn dial(&self, record: &Record, endpoint: &Endpoint) -> Result<UpgradeClient<Channel>> {
         let dialled = channel::dial_member(endpoint, &self.owner.credentials, Expect::Node(record.id)).await;
         if dialled.is_err() && record.is_control_plane() {
-            self.unlock().await;
+            self.unlock(Some(record)).await;
         }
         Ok(UpgradeClient::new(dialled.map_err(|error| Unreachable(format!("{error:#}")))?))
     }
@@ -147,9 +147,10 @@ impl<'a> Session<'a> {
     }
 
     /// Does what `cairn recover` would. If that fails, the node is down, or is about to go back to its old slot.
-    async fn unlock(&self) {
+    async fn unlock(&self, record: Option<&Record>) {
         if let Some(endpoint) = self.only_plane.as_ref().filter(|_| !self.arguments.dry_run) {
-            let _ = recover::unlock_now(endpoint, &self.cluster.workspace, &self.owner).await;
+            let admitted = record.and_then(|record| record.node.as_ref()).map(|node| node.assurance);
+            let _ = recover::unlock_now(endpoint, &self.cluster.workspace, &self.owner, admitted).await;
         }
     }
 

@@ -1,7 +1,9 @@
 //! A cluster of SEV-SNP and TDX guests, whose policy takes nothing less. `platform::joining` has more clouds.
 
+use std::fs;
+
 use cairn::evidence::Collateral;
-use cairn::model::{Assurance, Cloud, Platform, Processor};
+use cairn::model::{Cloud, Platform, Processor};
 
 use crate::support::cluster::Lab;
 use crate::support::guest::{Kind, MAKERS, OURS};
@@ -12,10 +14,7 @@ use crate::support::vendor::service::Service;
 fn confidential_guests_found_a_cluster_join_it_and_return() {
     let lab = Lab::with("--unlock tpm --platform tdx");
     assert_eq!(lab.policy().hardware.platforms, [Platform::Tdx]);
-    lab.edit_policy(|policy| {
-        MAKERS.trust(policy);
-        policy.minimum_assurance = Assurance::Confidential;
-    });
+    lab.edit_policy(|policy| MAKERS.trust(policy));
     let first = lab.guest("first", Kind::Tdx, OURS, "").started();
     first.await_console("pristine");
     lab.cairn(&format!("init {}", first.address)).assert_failed(3, "nothing proves that this machine is yours");
@@ -67,4 +66,41 @@ fn confidential_guests_found_a_cluster_join_it_and_return() {
     first.await_console("or for `cairn recover`");
     lab.cairn("recover").json();
     first.await_console("member, address");
+}
+
+/// The policy here would take either machine as its host starts it again. What they were admitted with must not.
+#[test]
+fn a_host_that_weakens_a_control_plane_gets_no_key() {
+    let lab = Lab::with("--unlock tpm --platform gcp --minimum-assurance tpm");
+    lab.edit_policy(|policy| MAKERS.trust(policy));
+    let gcp = lab.guest("", Kind::In(Cloud::Gcp, Some(Processor::Tdx)), OURS, "").started();
+    let svsm = lab.guest("svsm", Kind::Svsm, OURS, "").started();
+    assert_eq!(lab.cairn(&format!("init {}", gcp.address)).json()["assurance"], "confidential");
+    let seen = lab.cairn(&format!("verify {}", svsm.address)).json()["nodes"][0].take();
+    let machine = seen["machine"].as_str().unwrap();
+    lab.cairn(&format!("node add {} --role control-plane --machine {machine}", svsm.address)).json();
+    gcp.power_off();
+    svsm.power_off();
+
+    lab.power_on_with(&svsm, &[lab.image.boot(), vec![(1, b"another ACPI table".to_vec())]].concat());
+    svsm.await_console("the measurements changed");
+    lab.power_cycle(&svsm);
+    svsm.await_log("the TPM gave the disk key");
+    svsm.power_off();
+
+    let mut kernel = gcp.kernel().state();
+    (kernel.processor, kernel.ccel, kernel.rtmr3) = (Some(Processor::SevSnp), None, None);
+    drop(kernel);
+    lab.power_on(&gcp);
+    gcp.await_console("or for `cairn recover`");
+    let recover = |flags: &str| lab.cairn(&format!("recover {} {flags}", gcp.address));
+    for flags in ["", "--assurance tpm"] {
+        recover(flags).assert_failed(3, "was admitted with assurance confidential");
+    }
+
+    // As the first release wrote the file.
+    let contacts = fs::read_to_string(lab.path("nodes.toml")).unwrap();
+    fs::write(lab.path("nodes.toml"), contacts.replace("assurance = \"confidential\"\n", "")).unwrap();
+    recover("").assert_failed(3, "add --assurance tpm");
+    assert_eq!(recover("--assurance tpm").json()["nodes"][0]["unlocked"], true);
 }

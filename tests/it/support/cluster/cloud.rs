@@ -7,7 +7,7 @@ use cairn::model::Cloud;
 
 use super::process::KERNEL_SOCKET;
 use super::{Lab, Node};
-use crate::support::guest::{Guest, Kind, MAKERS, azure_quote};
+use crate::support::guest::{Guest, Kernel, Kind, MAKERS, azure_quote};
 use crate::support::metadata::{self, MetadataServer, NODE_PORT, Reply};
 use crate::support::netns::{Process, eventually};
 use crate::support::tpm::Swtpm;
@@ -65,6 +65,11 @@ impl Lab {
 }
 
 impl Node {
+    /// What a confidential guest's kernel will show at its next boot.
+    pub fn kernel(&self) -> &Kernel {
+        &self.guest.as_ref().expect("the machine is no such guest").kernel
+    }
+
     /// What this machine's cloud says and has heard.
     pub fn cloud(&self) -> std::sync::MutexGuard<'_, metadata::World> {
         self.metadata.as_ref().expect("the machine is in no cloud").world()

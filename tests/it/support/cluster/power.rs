@@ -21,7 +21,7 @@ impl Lab {
         self.power_on_with(node, &self.image.boot());
     }
 
-    pub(super) fn power_on_with(&self, node: &Node, boot: &Boot) {
+    pub fn power_on_with(&self, node: &Node, boot: &Boot) {
         *node.agent.lock().unwrap() = None;
         for memory in ["run", "etc/kubernetes", "etc/cni", "var"] {
             fs::remove_dir_all(node.path(memory)).ok();
