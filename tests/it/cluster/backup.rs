@@ -244,5 +244,5 @@ fn nobody_follows(lab: &Lab, old: &Node, workers: &[&Node]) {
     let contacts = fs::read_to_string(lab.path("nodes.toml")).unwrap();
     let planted = format!("[[nodes]]\nname = 'old'\nid = '{}'\nrole = 'control-plane'", old.id());
     fs::write(lab.path("nodes.toml"), format!("{contacts}\n{planted}\nendpoint = '{}'\n", old.address)).unwrap();
-    lab.cairn(&format!("node load {} old", lab.path("text").display())).assert_failed(3, "generation 0, not 2");
+    lab.cairn("node unload example.com/app:1 old").assert_failed(3, "generation 0, not 2");
 }
