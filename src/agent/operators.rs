@@ -16,8 +16,7 @@ use super::member::Member;
 use super::stored::Stored;
 use super::{Agent, blocking};
 use crate::channel::api::{self, operators_client::OperatorsClient};
-use crate::host::net::sockets;
-use crate::model::{Operator, OperatorId, Role, ports};
+use crate::model::{Operator, OperatorId, Role};
 use crate::registry::now;
 
 const FILE: &str = "operators.json";
@@ -108,18 +107,14 @@ pub async fn follow_control_plane(channel: Channel, agent: &Agent, member: &Memb
     }
 }
 
-/// Ends the connections of those whose credentials end, and keeps the list on the state disk.
+/// Ends the connections to port 9000 of those whose credentials end, and keeps the list on the state disk.
 pub async fn enforce(agent: Arc<Agent>, member: Arc<Member>) -> Infallible {
     let mut lists = member.operators.list.subscribe();
     let mut saved = Operators::load(&member.stored).list.borrow().clone();
-    let mut ended = ids(&saved, false, now());
     loop {
         let (list, now) = (lists.borrow_and_update().clone(), now());
-        let (valid, before) = (ids(&list, true, now), std::mem::replace(&mut ended, ids(&list, false, now)));
+        let valid: BTreeSet<_> = list.iter().filter(|held| held.is_valid(now)).map(|held| held.id).collect();
         agent.server.keep_operators(|id| valid.contains(&id));
-        if !ended.is_subset(&before) && is_control_plane(&agent) {
-            end_kubernetes_watches(&member).await;
-        }
         if list != saved {
             let (folder, kept) = (member.stored.folder.clone(), list.clone());
             match blocking(move || folder.write_json(FILE, &kept)).await {
@@ -134,18 +129,6 @@ pub async fn enforce(agent: Arc<Agent>, member: Arc<Member>) -> Infallible {
             () = sleep(pause) => {}
         }
     }
-}
-
-/// Kubernetes authorises a watch or an `exec` only at its start.
-async fn end_kubernetes_watches(member: &Member) {
-    let ranges = member.spec().ranges;
-    if let Err(error) = sockets::close_from_outside(ports::KUBERNETES_API, &ranges).await {
-        tracing::error!("a former operator may still be watching the Kubernetes API: {error:#}");
-    }
-}
-
-fn ids(list: &[Operator], valid: bool, now: i64) -> BTreeSet<OperatorId> {
-    list.iter().filter(|operator| operator.is_valid(now) == valid).map(|operator| operator.id).collect()
 }
 
 fn is_control_plane(agent: &Agent) -> bool {

@@ -5,7 +5,6 @@ use std::path::Path;
 use anyhow::Result;
 
 use super::destination::resolve;
-use super::secrets::Folder;
 use super::workspace::Workspace;
 use super::{Context, gitignore, user};
 use crate::model::{Invalid, NodeName, Secret};
@@ -25,7 +24,7 @@ pub fn keep_from_git(context: &Context) {
 impl Workspace {
     /// Whether the secrets are encrypted, and this absolute path is in the workspace.
     pub fn forbids_keys_at(&self, path: &Path) -> bool {
-        Folder { workspace: self.folder() }.is_encrypted() && resolve(path).starts_with(resolve(self.folder()))
+        self.secrets().is_encrypted() && resolve(path).starts_with(resolve(self.folder()))
     }
 
     /// For a file or folder that is of no use without a plain key in it.
@@ -39,16 +38,13 @@ impl Workspace {
 
     /// The key of `cairn vpn` for this name, which is made if there is none.
     pub fn vpn_key(&self, name: &NodeName) -> Result<Secret> {
-        if !self.forbids_keys_at(self.folder()) {
-            return self.secret_or_new(&format!("vpn-{name}.key"));
-        }
         let owner = self.owner()?;
-        Folder { workspace: self.folder() }.vpn_key(name, &owner.secrets)
+        self.secrets().vpn_key(name, &owner.secrets)
     }
 
     /// All keys of `cairn vpn`. One that is not in the secrets' form is put in it.
     pub fn vpn_keys(&self) -> Result<Vec<Secret>> {
         let owner = self.owner()?;
-        Ok(Folder { workspace: self.folder() }.vpn_keys(&owner.secrets)?.into_iter().map(|(_, key)| key).collect())
+        Ok(self.secrets().vpn_keys(&owner.secrets)?.into_iter().map(|(_, key)| key).collect())
     }
 }

@@ -18,8 +18,8 @@ use crate::channel::Credentials;
 use crate::evidence::Policy;
 use crate::host::files;
 use crate::model::{
-    Assurance, ClusterFile, ClusterSecrets, Digest, Endpoint, Invalid, MachineId, NodeId, NodeName, Role, Secret,
-    SigningKey, ports, text,
+    Assurance, ClusterFile, ClusterSecrets, Digest, Endpoint, Invalid, MachineId, NodeId, NodeName, Role, SigningKey,
+    ports, text,
 };
 
 pub const CLUSTER_FILE: &str = "cluster.toml";
@@ -157,10 +157,6 @@ impl Workspace {
         self.secrets().convert(secrets, &form).map(|()| form)
     }
 
-    pub fn secret_or_new(&self, name: &str) -> Result<Secret> {
-        self.secrets().secret_or_new(name)
-    }
-
     pub fn contacts(&self) -> Result<Vec<Contact>> {
         Ok(self.read_contacts()?.nodes)
     }
@@ -232,7 +228,7 @@ impl Workspace {
         Ok(folder)
     }
 
-    fn secrets(&self) -> Folder<'_> {
+    pub(super) fn secrets(&self) -> Folder<'_> {
         Folder { workspace: &self.folder }
     }
 

@@ -63,10 +63,12 @@ fn admission(spec: &ClusterSpec) -> Value {
     })
 }
 
-/// Kubernetes cannot revoke a certificate, so the agent is asked about each kubelet's and operator's request first.
+/// Kubernetes cannot revoke a certificate, so the agent is asked first about each request of a kubelet,
+/// an operator or the owner.
 fn authorization(paths: &Paths) -> Value {
     let operator = super::operators::PREFIX;
-    let revocable = format!("request.groups.exists(g, g == '{NODES_GROUP}' || g.startsWith('{operator}'))");
+    let by_group = format!("request.groups.exists(g, g == '{NODES_GROUP}' || g.startsWith('{operator}'))");
+    let revocable = format!("request.user == '{}' || {by_group}", client::OWNER_USER);
     json!({
         "apiVersion": "apiserver.config.k8s.io/v1",
         "kind": "AuthorizationConfiguration",

@@ -1,4 +1,4 @@
-//! The API server's first authorizer. It denies kubelets and operators whose credentials have ended, and allows nothing.
+//! The API server's first authorizer. It denies kubelets and people whose credentials have ended, and allows nothing.
 
 use std::collections::VecDeque;
 use std::convert::Infallible;
@@ -15,8 +15,9 @@ use k8s_openapi::api::authorization::v1::{SubjectAccessReview, SubjectAccessRevi
 use tokio::net::TcpListener;
 use tokio::task::JoinHandle;
 
-use super::{kubelet, operators};
-use crate::model::{NodeId, NodeName, OperatorId};
+use super::kubelet;
+use super::operators::Person;
+use crate::model::{NodeId, NodeName};
 
 const MAX_REVIEW_BYTES: usize = 256 << 10;
 /// The API server needs one for each review under way, and by default works on 600 requests at once.
@@ -25,11 +26,11 @@ const MAX_CONNECTIONS: usize = 1024;
 pub(super) const ACCEPT_PAUSE: Duration = Duration::from_millis(100);
 
 /// Serves reviews. `live_name` gives the name of a node whose credentials still work,
-/// and `is_valid` says the same of an operator.
+/// and `is_valid` says the same of the owner or an operator.
 pub async fn serve<F>(
     listener: TcpListener,
     live_name: impl Fn(NodeId) -> F + Clone + Send + 'static,
-    is_valid: impl Fn(OperatorId) -> bool + Clone + Send + 'static,
+    is_valid: impl Fn(Person) -> bool + Clone + Send + 'static,
 ) -> Infallible
 where
     F: Future<Output = Option<NodeName>> + Send + 'static,
@@ -69,21 +70,23 @@ fn make_room<T>(open: &mut VecDeque<JoinHandle<T>>) {
 async fn answer<F>(
     request: Request<Incoming>,
     live_name: impl Fn(NodeId) -> F,
-    is_valid: impl Fn(OperatorId) -> bool,
+    is_valid: impl Fn(Person) -> bool,
 ) -> Result<Response<String>>
 where
     F: Future<Output = Option<NodeName>>,
 {
     let body = Limited::new(request.into_body(), MAX_REVIEW_BYTES).collect().await.map_err(|error| anyhow!(error))?;
     let mut review: SubjectAccessReview = serde_json::from_slice(&body.to_bytes()).context("not a review")?;
-    let claimed = review.spec.user.as_deref().and_then(|user| user.strip_prefix(kubelet::USER_PREFIX));
+    let user = review.spec.user.as_deref().unwrap_or_default();
+    let claimed = user.strip_prefix(kubelet::USER_PREFIX);
     let groups = review.spec.groups.as_deref().unwrap_or_default();
     let registered = match kubelet::node_id(groups) {
         Some(id) => live_name(id).await,
         None => None,
     };
-    let (denied, reason) = match operators::id(groups).filter(|_| claimed.is_none()) {
-        Some(id) => (!is_valid(id), "this operator's credential is not valid in Cairn's registry"),
+    let (denied, reason) = match Person::of(user, groups).filter(|_| claimed.is_none()) {
+        Some(owner @ Person::Owner { .. }) => (!is_valid(owner), "this kubeconfig is revoked; run `cairn kubeconfig`"),
+        Some(operator) => (!is_valid(operator), "this operator's credential is not valid in Cairn's registry"),
         None => (
             registered.is_none_or(|name| Some(name.as_str()) != claimed),
             "this node is not in Cairn's registry, or is isolated",

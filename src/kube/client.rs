@@ -12,7 +12,7 @@ use zeroize::Zeroizing;
 
 use super::Paths;
 use super::pki::{Certified, Pki, Subject};
-use crate::model::{ClusterSpec, ports};
+use crate::model::ports;
 
 /// Bound to `cluster-admin` by an add-on. Unlike `system:masters`, it is subject to authorization.
 pub(super) const ADMIN_GROUP: &str = "cairn:admins";
@@ -39,12 +39,6 @@ pub fn kubeconfig(name: &str, endpoint: &str, ca: &str, user: &Certified) -> Zer
         "current-context": name,
     });
     format!("{config:#}\n").into()
-}
-
-pub fn owner_kubeconfig(pki: &Pki, spec: &ClusterSpec) -> Result<Zeroizing<String>> {
-    let user = pki.kubernetes.issue(&Subject::client(OWNER_USER, ADMIN_GROUP))?;
-    let endpoint = spec.endpoint.or_port(ports::KUBERNETES_API).to_string();
-    Ok(kubeconfig(spec.name.as_str(), &endpoint, pki.kubernetes.certificate(), &user))
 }
 
 pub fn loopback(port: u16) -> String {

@@ -83,7 +83,7 @@ pub fn join_arguments(
 }
 
 /// The node ID among the groups of a kubelet's certificate.
-pub(super) fn node_id(groups: &[String]) -> Option<NodeId> {
+pub fn node_id(groups: &[String]) -> Option<NodeId> {
     let identity = groups.iter().find_map(|group| group.strip_prefix(IDENTITY_GROUP_PREFIX))?;
     identity.split_once(':')?.0.parse().ok()
 }

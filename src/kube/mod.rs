@@ -9,6 +9,7 @@ pub mod client;
 pub mod cloud;
 pub mod containerd;
 pub mod emulation;
+pub mod front_proxy;
 pub mod images;
 pub mod joining_node;
 pub mod kms;

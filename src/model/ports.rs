@@ -10,6 +10,8 @@ pub const KUBERNETES_API: u16 = 6443;
 pub const API_BALANCER: u16 = 7445;
 /// On a control plane's loopback: the agent's authorizer for the API server.
 pub const AUTHORIZER: u16 = 7446;
+/// On a control plane: the agent's proxy, to which the firewall leads the underlay's connections to the API.
+pub const FRONT_PROXY: u16 = 7447;
 pub const ETCD_CLIENT: u16 = 2379;
 pub const ETCD_PEER: u16 = 2380;
 pub const ETCD_METRICS: u16 = 2381;

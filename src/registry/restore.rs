@@ -9,7 +9,7 @@ use super::Writes;
 use super::etcd::Etcd;
 use super::view::HEAD;
 use crate::channel::api;
-use crate::model::{Phase, Record, Standing};
+use crate::model::{Digest, Phase, Record, Secret, Standing};
 
 pub struct Import {
     etcd: Etcd,
@@ -28,6 +28,14 @@ impl Import {
     /// Deletes what an earlier try has left.
     pub async fn clear(&mut self) -> Result<(), Status> {
         self.etcd.call(self.client.delete("", Some(DeleteOptions::new().with_all_keys()))).await.map(drop)
+    }
+
+    /// After the backup's data, which is from before any later revocation.
+    pub async fn revoke_owner_kubeconfigs(&mut self) -> Result<(), Status> {
+        let mut writes = Writes::default();
+        writes.put_owner_series(Digest::of(Secret::random().expose()));
+        let operations: Vec<_> = writes.into_operations().collect();
+        self.etcd.call(self.client.txn(Txn::new().and_then(operations))).await.map(drop)
     }
 
     pub async fn write(&mut self, records: &[Record], entries: Vec<api::StoredEntry>) -> Result<(), Status> {

@@ -18,12 +18,12 @@ use super::holds::Hold;
 use super::kms::KmsState;
 use super::restart::Restart;
 use super::view::{
-    ATTEMPTS, Entry, HEAD, HELD, KMS, NODES, OPERATORS, POLICY, PREFIX, RESTART, REVOCATIONS, SPEC, View,
+    ATTEMPTS, Entry, HEAD, HELD, KMS, NODES, OPERATORS, OWNER_SERIES, POLICY, PREFIX, RESTART, REVOCATIONS, SPEC, View,
 };
 use super::{Term, Timing};
 use crate::channel::api;
 use crate::evidence::Policy;
-use crate::model::{Attempt, NodeId, Operator, Record};
+use crate::model::{Attempt, Digest, NodeId, Operator, Record};
 
 /// A write may wait for others, and lose the race to other control planes, for this many etcd time-outs.
 const WRITE_PATIENCE: u32 = 3;
@@ -98,6 +98,11 @@ impl Writes {
         self.0.insert(OPERATORS.into(), Some(json(&operators)));
     }
 
+    /// Revokes the owner's kubeconfigs. The series must be random, so that no earlier one comes again.
+    pub fn put_owner_series(&mut self, series: Digest) {
+        self.0.insert(OWNER_SERIES.into(), Some(series.to_string().into()));
+    }
+
     pub fn delete_attempt(&mut self, source: &str) {
         self.0.insert(format!("{ATTEMPTS}{source}"), None);
     }
@@ -111,7 +116,7 @@ impl Writes {
                 let after = value.as_ref().and_then(|value| serde_json::from_slice(value).ok());
                 before.is_some_and(|before| after.is_none_or(|after| has_rights(before) && !has_rights(&after)))
             }
-            None => [POLICY, SPEC, OPERATORS].contains(&key.as_str()),
+            None => [POLICY, SPEC, OPERATORS, OWNER_SERIES].contains(&key.as_str()),
         });
         if revokes {
             self.0.insert(REVOCATIONS.into(), Some(json(&view.revocations.saturating_add(1))));

@@ -23,6 +23,7 @@ pub(super) const POLICY: &str = "/cairn/v1/policy";
 pub(super) const SPEC: &str = "/cairn/v1/spec";
 pub(super) const RESTART: &str = "/cairn/v1/restart";
 pub(super) const OPERATORS: &str = "/cairn/v1/operators";
+pub(super) const OWNER_SERIES: &str = "/cairn/v1/owner-series";
 pub(super) const NODES: &str = "/cairn/v1/nodes/";
 pub(super) const ATTEMPTS: &str = "/cairn/v1/attempts/";
 pub(super) const REVOCATIONS: &str = "/cairn/v1/revocations";
@@ -39,6 +40,8 @@ pub struct View {
     pub attempts: BTreeMap<String, Attempt>,
     pub operators: Arc<Vec<Operator>>,
     pub holds: Holds,
+    /// What the owner's kubeconfigs must name. Absent until they are first revoked.
+    pub owner_series: Option<String>,
     pub leader: Option<NodeId>,
     pub kms: KmsState,
     /// Until the owner applies one, the policy in the tickets holds.
@@ -75,6 +78,7 @@ pub(super) struct Change {
 pub(super) enum Entry {
     Head,
     Operators(Option<Vec<Operator>>),
+    OwnerSeries(Option<String>),
     Leader(Option<NodeId>),
     Policy(Option<Arc<Policy>>),
     Spec(Option<Arc<[u8]>>),
@@ -101,6 +105,8 @@ impl Entry {
                 Self::Hold(address.parse()?, value.map(serde_json::from_slice).transpose()?)
             } else if key == OPERATORS {
                 Self::Operators(value.map(serde_json::from_slice).transpose()?)
+            } else if key == OWNER_SERIES {
+                Self::OwnerSeries(value.map(|series| String::from_utf8_lossy(series).into_owned()))
             } else if key == LEADER {
                 Self::Leader(value.map(|id| String::from_utf8_lossy(id).parse()).transpose()?)
             } else if key == KMS {
@@ -147,6 +153,7 @@ impl View {
         match entry {
             Entry::Head => self.head = revision,
             Entry::Operators(operators) => self.operators = Arc::new(operators.unwrap_or_default()),
+            Entry::OwnerSeries(series) => self.owner_series = series,
             Entry::Leader(leader) => (self.leader, self.elected) = (leader, leader.map(|_| revision)),
             Entry::Policy(policy) => self.policy = policy,
             Entry::Spec(spec) => self.spec = spec,

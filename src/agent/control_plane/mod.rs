@@ -1,5 +1,6 @@
 //! What a control plane runs beyond a worker: etcd, the registry, and Kubernetes' own control plane.
 
+mod credentials;
 mod gathering;
 pub mod kms;
 mod leader;
@@ -25,18 +26,17 @@ use std::time::Duration;
 use anyhow::{Context, Result, anyhow};
 use futures::FutureExt;
 use futures::future::select_ok;
-use tokio::sync::{Notify, mpsc};
+use tokio::sync::{mpsc, watch};
 use tokio::time::sleep;
 
-use super::member::{self, Member, listen_on_loopback};
+use super::member::{self, Member};
 use super::ticket::{Issuer, Ticket};
 use super::{Agent, operators, revocations};
 use crate::channel::api;
-use crate::host::net::sockets;
 use crate::host::tpm::Measured;
 use crate::kube::kubeadm::{Setup, Stage};
-use crate::kube::{addons, api_server, authorizer, client, cloud, joining_node, upstream_dns};
-use crate::model::{Ranges, Record, ports};
+use crate::kube::{addons, api_server, client, cloud, joining_node, upstream_dns};
+use crate::model::Record;
 use crate::registry::etcd::Etcd;
 use crate::registry::etcd_members::peer_url;
 use crate::registry::holds::Acknowledgements;
@@ -58,6 +58,8 @@ pub struct ControlPlane {
     pub attestations: standing::Attestations,
     pub kubernetes: kube::Client,
     pub network_rules: network_policy::Published,
+    /// Changes whenever a node's credentials stop working.
+    departures: watch::Sender<()>,
     measured: Measured,
 }
 
@@ -127,6 +129,7 @@ pub async fn bring_up(
         attestations: Default::default(),
         network_rules: Default::default(),
         kubernetes: client::local(&issuer.pki).await?,
+        departures: Default::default(),
         measured: measured.clone(),
     });
     plane.store.raise_floor(agent.saved.floor()?.saturating_sub(revocations::first_of(&issuer)));
@@ -192,13 +195,7 @@ pub async fn renew(agent: &Agent, member: &Member, ticket: &Ticket, measured: &M
 async fn serve(agent: &Arc<Agent>, plane: &Arc<ControlPlane>) -> Result<()> {
     operators::publish(plane);
     tokio::spawn(operators::follow_registry(plane.clone()));
-    let (registry, node) = (plane.clone(), agent.clone());
-    let is_valid = move |id| operators::are_current(&node) && operators::valid(&node, id).is_ok();
-    let live_name = move |id| {
-        let plane = registry.clone();
-        async move { Some(plane.store.live(id).await.ok()?.filter(|record| !record.is_isolated())?.name.clone()) }
-    };
-    tokio::spawn(authorizer::serve(listen_on_loopback(ports::AUTHORIZER).await?, live_name, is_valid));
+    credentials::guard(agent, plane).await?;
     let (judge, audit) = (plane.clone(), agent.audit.clone());
     agent.server.set_on_member_refusal(Arc::new(move |id, policy, refusal| {
         let is_member = judge.take_refusal(id, policy, &refusal.0);
@@ -219,29 +216,15 @@ async fn serve(agent: &Arc<Agent>, plane: &Arc<ControlPlane>) -> Result<()> {
 }
 
 async fn mirror(agent: Arc<Agent>, plane: Arc<ControlPlane>) -> Infallible {
-    let departed = Notify::new();
     let on_departure = |id| {
         agent.server.disconnect(id);
         plane.heartbeats.forget(id);
         plane.acknowledgements.forget(id);
         plane.spec_versions.forget(id);
         plane.attestations.passes.forget(id);
-        departed.notify_one();
+        plane.departures.send_replace(());
     };
-    tokio::select! {
-        never = plane.store.run(on_departure) => never,
-        never = end_outside_watches(&departed, &plane.issuer.spec.ranges) => never,
-    }
-}
-
-/// Kubernetes authorises a watch only at its start, and a removed node can hold one through the underlay.
-async fn end_outside_watches(departed: &Notify, ranges: &Ranges) -> Infallible {
-    loop {
-        departed.notified().await;
-        if let Err(error) = sockets::close_from_outside(ports::KUBERNETES_API, ranges).await {
-            tracing::error!("a removed node may still be watching the Kubernetes API: {error:#}");
-        }
-    }
+    plane.store.run(on_departure).await
 }
 
 async fn keep_refusals(plane: Arc<ControlPlane>, mut queue: mpsc::Receiver<(IpAddr, String)>) {

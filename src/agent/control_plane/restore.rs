@@ -66,6 +66,7 @@ pub async fn take_data(
         let request = timeout(timing.silence, rest.message()).await.unwrap_or(Ok(None))?;
         next = request.ok_or_else(|| Status::unavailable("the backup's data stopped before its end"))?.part;
     }
+    import.revoke_owner_kubeconfigs().await?;
     import.write(std::slice::from_ref(&ticket.record), Vec::new()).await?;
     folder.mark_done(RESTORED).map_err(internal)
 }

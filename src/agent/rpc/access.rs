@@ -66,6 +66,7 @@ const RULES: &[(&str, Access)] = &[
     ("/cairn.v1.Operators/ListOperators", Access::Reads),
     ("/cairn.v1.Operators/WatchOperators", Access::MemberReads),
     ("/cairn.v1.Operators/IssueKubeconfig", Access::Operator),
+    ("/cairn.v1.Operators/RevokeOwnerKubeconfigs", Access::Owner),
     ("/cairn.v1.Public/GetStatement", Access::Verifier),
     ("/cairn.v1.Registry/Join", Access::Candidate),
     ("/cairn.v1.Registry/Rejoin", Access::Candidate),

@@ -8,6 +8,7 @@ use tokio::time::timeout;
 use tokio_util::io::StreamReader;
 use tonic::{Request, Response, Status, Streaming};
 
+use super::operators::first_kubeconfig;
 use super::{audit, backup, lifecycle, open, status_of};
 use crate::agent::control_plane::restore::WANTS_BACKUP;
 use crate::agent::diagnosis::reading;
@@ -17,7 +18,6 @@ use crate::agent::ticket::Issuer;
 use crate::agent::{Agent, Claim, founding};
 use crate::channel::api::{self, field, fields, init_event, node_server, required};
 use crate::channel::{Caller, Who};
-use crate::kube::client;
 use crate::kube::pki::Pki;
 use crate::model::{Approval, ClusterId, Digest, JoinConfig, Role};
 
@@ -78,13 +78,19 @@ impl node_server::Node for NodeService {
             cluster_id: ticket.identity().cluster.to_string(),
             owner_id: ticket.identity().owner.to_string(),
             name: ticket.record.name.to_string(),
-            kubeconfig: client::owner_kubeconfig(&held.pki, &current).map_err(status_of)?.to_string(),
+            kubeconfig: String::new(),
         };
-        let events = progress.map_ok(move |progress| api::InitEvent {
-            event: Some(match progress.member {
-                true => init_event::Event::Result(result.clone()),
-                false => init_event::Event::Progress(progress),
-            }),
+        let agent = agent.clone();
+        let events = progress.map(move |progress| {
+            let event = match progress? {
+                // Only now is the registry there, which says what kind of kubeconfig counts.
+                api::Progress { member: true, .. } => init_event::Event::Result(api::InitResult {
+                    kubeconfig: first_kubeconfig(&agent)?,
+                    ..result.clone()
+                }),
+                progress => init_event::Event::Progress(progress),
+            };
+            Ok(api::InitEvent { event: Some(event) })
         });
         Ok(Response::new(events.boxed()))
     }

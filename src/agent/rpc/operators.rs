@@ -9,11 +9,12 @@ use tonic::{Request, Response, Status};
 
 use super::registry::RegistryService;
 use super::{audit, framed, open, status_of};
+use crate::agent::control_plane::ControlPlane;
 use crate::agent::{Agent, operators};
 use crate::channel::api::operators_server::{Operators, OperatorsServer};
 use crate::channel::api::{self, field};
 use crate::channel::{Principal, Who};
-use crate::kube::operators::{kubeconfig, user_name};
+use crate::kube::operators::{Holder, kubeconfig};
 use crate::model::{Operator, OperatorName};
 use crate::registry::now;
 use crate::registry::operators::{add, revoke};
@@ -72,17 +73,47 @@ impl Operators for Service {
             return Err(Status::invalid_argument("a kubeconfig is valid for a second at least, and 365 days at most"));
         }
         // The certificate alone says whose it is.
-        let operator = match caller.who {
-            Who::Certified { principal: Principal::Owner, .. } => None,
-            Who::Certified { principal: Principal::Operator { id }, .. } => Some(operators::valid(&self.0.0, id)?),
+        let (holder, limit) = match caller.who {
+            Who::Certified { principal: Principal::Owner, .. } => {
+                // It may not have heard of a revocation elsewhere yet. Without quorum the owner needs a way in still.
+                let _ = plane.store.catch_up_together().await;
+                (owner(plane), i64::MAX)
+            }
+            Who::Certified { principal: Principal::Operator { id }, .. } => {
+                let operator = operators::valid(&self.0.0, id)?;
+                let limit = operator.expires;
+                (Holder::Operator(operator), limit)
+            }
             _ => return Err(Status::permission_denied("only the owner and operators have kubeconfigs")),
         };
-        let (operator, now) = (operator.as_ref(), now());
-        let limit = operator.map_or(i64::MAX, |operator| operator.expires);
+        let now = now();
         let expires = now.saturating_add_unsigned(request.seconds).min(limit).max(now);
-        let (user, seconds) = (user_name(operator), expires.abs_diff(now));
+        let (user, seconds) = (holder.user_name(), expires.abs_diff(now));
         audit::about(format!("{user}, for {seconds} seconds"));
-        let text = kubeconfig(&plane.issuer.pki, &plane.member.spec(), operator, Duration::from_secs(seconds));
+        let text = kubeconfig(&plane.issuer.pki, &plane.member.spec(), &holder, Duration::from_secs(seconds));
         Ok(Response::new(api::IssuedKubeconfig { kubeconfig: text.map_err(status_of)?.to_string(), user, expires }))
     }
+
+    async fn revoke_owner_kubeconfigs(
+        &self,
+        request: Request<api::RevokeOwnerKubeconfigsRequest>,
+    ) -> Reply<api::RevokeOwnerKubeconfigsResponse> {
+        let (plane, series) = (self.0.plane()?, field("series", &request.get_ref().series)?);
+        let revoked = plane.store.transact(None, |_, writes| {
+            writes.put_owner_series(series);
+            Ok(())
+        });
+        revoked.await.map(|()| Response::new(api::RevokeOwnerKubeconfigsResponse {}))
+    }
+}
+
+/// What an Init ends with. It lasts as long as any may.
+pub fn first_kubeconfig(agent: &Agent) -> Result<String, Status> {
+    let plane = agent.control_plane.get().ok_or_else(|| Status::unavailable("the registry has not started"))?;
+    let lifetime = Duration::from_secs(MAX_KUBECONFIG_SECONDS);
+    Ok(kubeconfig(&plane.issuer.pki, &plane.member.spec(), &owner(plane), lifetime).map_err(status_of)?.to_string())
+}
+
+fn owner(plane: &ControlPlane) -> Holder {
+    Holder::Owner { series: plane.store.view().owner_series.clone() }
 }

@@ -6,20 +6,19 @@ use std::cell::RefCell;
 use std::error::Error;
 use std::path::PathBuf;
 
-use anyhow::{Result, ensure};
+use anyhow::{Context as _, Result, ensure};
 use futures::StreamExt;
 use serde::Serialize;
 use tonic::Status;
 use zeroize::Zeroizing;
 
-use super::Context;
 use super::cluster::error_of;
 use super::enrol::{Enrolled, Enrolment, Target};
 use super::workspace::{Founding, NODES_FILE, Owner, Workspace, read};
+use super::{Context, kubeconfig};
 use crate::channel::ClusterCa;
 use crate::channel::api::{self, init_event::Event};
 use crate::evidence::{Policy, Verdict};
-use crate::host::files;
 use crate::model::{CloudCredential, CloudSpec, ClusterSpec, Endpoint, Role};
 
 #[derive(Serialize)]
@@ -115,8 +114,12 @@ impl Kubeconfig {
     }
 
     pub fn write(&self, workspace: &Workspace) -> Result<PathBuf> {
-        let path = workspace.path("kubeconfig");
-        files::write(&path, self.0.take(), files::SECRET).map(|()| path)
+        let write = || {
+            let file = kubeconfig::File::open(workspace, None)?;
+            let path = file.path().into();
+            file.write(&self.0.take()).map(|()| path)
+        };
+        write().context("the cluster runs, but `cairn kubeconfig` has yet to write its kubeconfig")
     }
 }
 

@@ -5,7 +5,7 @@ mod file;
 use std::path::PathBuf;
 use std::time::Duration;
 
-use anyhow::Result;
+use anyhow::{Context as _, Result};
 use clap::Args;
 use serde_json::json;
 use zeroize::Zeroizing;
@@ -14,6 +14,7 @@ use super::cluster::Cluster;
 use super::operator::call;
 use super::{Context, times};
 use crate::channel::api;
+use crate::model::{Digest, Secret};
 pub use file::{File, take_key_out};
 
 #[derive(Args)]
@@ -24,8 +25,11 @@ pub struct Arguments {
     /// A new file, a kubeconfig to add to, or - for standard output [default: kubeconfig in the workspace]
     #[arg(long, value_name = "FILE")]
     output: Option<PathBuf>,
+    /// First end all of the owner's kubeconfigs, with their open connections
+    #[arg(long)]
+    revoke: bool,
     /// Print a new certificate and key for kubectl, which runs this as its credential plug-in
-    #[arg(long, conflicts_with = "output")]
+    #[arg(long, conflicts_with_all = ["output", "revoke"])]
     exec_credential: bool,
 }
 
@@ -40,6 +44,12 @@ pub async fn run(arguments: Arguments, context: &Context) -> Result<()> {
     }
 
     let file = File::open(&cluster.workspace, arguments.output.as_deref())?;
+    if arguments.revoke {
+        let request = api::RevokeOwnerKubeconfigsRequest { series: Digest::of(Secret::random().expose()).to_string() };
+        let revoked = call(&cluster, async |mut client| client.revoke_owner_kubeconfigs(request.clone()).await);
+        revoked.await.context("cannot revoke the owner's kubeconfigs")?;
+        context.output.note("Revoked the owner's earlier kubeconfigs.");
+    }
     let api::IssuedKubeconfig { kubeconfig, user, expires } = issue().await?;
     let (path, plugin) = (file.path().to_owned(), file.needs_plugin());
     file.write(&Zeroizing::new(kubeconfig))?;

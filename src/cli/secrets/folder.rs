@@ -103,13 +103,6 @@ impl Folder<'_> {
         Ok(File::open(self.path(""))?.sync_all()?)
     }
 
-    /// A lesser key in a plain file of its own.
-    pub fn secret_or_new(&self, name: &str) -> Result<Secret> {
-        self.make()?;
-        self.keep_hex(name, Secret::random().expose())?;
-        self.secret(name)
-    }
-
     /// Whether the workspace holds the secrets only under a passphrase, or not at all.
     pub fn is_encrypted(&self) -> bool {
         self.has(ENCRYPTED) || self.has(COMMAND)

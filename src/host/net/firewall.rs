@@ -25,7 +25,7 @@ pub struct Firewall {
     /// `None` keeps the ranges last applied in this boot, so that a restarting agent opens no gap.
     /// Until there are ranges, nothing is accepted from pods or the mesh.
     pub ranges: Option<Ranges>,
-    /// Whether the underlay may reach the Kubernetes API.
+    /// Whether the underlay may reach the Kubernetes API, which it does through the agent's proxy.
     pub kubernetes_api: bool,
     /// What else the underlay may reach.
     pub traffic: Traffic,
@@ -47,14 +47,10 @@ impl Firewall {
     /// The script for `nft -f`.
     pub fn ruleset(&self) -> String {
         let Self { mesh_link, .. } = self;
-        let open_tcp = match self.kubernetes_api {
-            true => format!("{}, {}", ports::AGENT, ports::KUBERNETES_API),
-            false => ports::AGENT.to_string(),
-        };
         let definitions = [
             ("mesh_link", format!("{mesh_link:?}")),
             ("pod_links", format!("\"{POD_LINK_PREFIX}*\"")),
-            ("open_tcp", format!("{{ {open_tcp} }}")),
+            ("agent", ports::AGENT.to_string()),
             ("wireguard", ports::WIREGUARD.to_string()),
             ("etcd", format!("{{ {}, {}, {} }}", ports::ETCD_CLIENT, ports::ETCD_PEER, ports::ETCD_METRICS)),
         ];
@@ -67,6 +63,14 @@ impl Firewall {
             lines.push(format!("add element {TABLE} mesh {{ {mesh} }}"));
             lines.push(format!("add element {TABLE} pods {{ {pods} }}"));
             lines.push(format!("add element {TABLE} cluster {{ {mesh}, {pods}, {services} }}"));
+        }
+        if self.kubernetes_api {
+            let (api, proxy) = (ports::KUBERNETES_API, ports::FRONT_PROXY);
+            let from_underlay = "ip saddr != @cluster fib daddr type local";
+            lines.push(format!(
+                "add rule {TABLE} proxied {from_underlay} tcp dport {api} dnat ip to ip daddr : {proxy}"
+            ));
+            lines.push(format!("add rule {TABLE} proxy tcp dport {proxy} ct original proto-dst {api} accept"));
         }
         let Traffic { node_ports, host_ports, host_network_ports } = &self.traffic;
         let mapped = node_ports.iter().chain(host_ports);

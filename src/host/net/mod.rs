@@ -21,8 +21,6 @@ pub mod settings;
 #[cfg(feature = "agent")]
 pub mod sntp;
 #[cfg(feature = "agent")]
-pub mod sockets;
-#[cfg(feature = "agent")]
 pub mod underlay;
 
 #[cfg(feature = "agent")]

@@ -30,6 +30,8 @@ fn a_lost_cluster_is_restored_and_its_workers_return_once_approved() {
     lab.cairn(&format!("--workspace {} kubeconfig", leaver.display())).json();
     let (file, id) = back_up(&lab, &old);
     lab.cairn("operator revoke leaver").json();
+    std::fs::copy(lab.path("kubeconfig"), lab.path("stolen")).unwrap();
+    lab.cairn("kubeconfig --revoke").json();
     let before = old.stored();
     lab.kubectl("create configmap later", "").text();
     for name in ["removed", "former-operator"] {
@@ -80,6 +82,7 @@ fn a_lost_cluster_is_restored_and_its_workers_return_once_approved() {
     let as_kubelet = |file: &Path| lab.kubectl_on(&lab.desk, file, &get_node, "");
     as_kubelet(&kubelet).assert_failed(1, "not in Cairn's registry");
     as_kubelet(&leaver.join("kubeconfig")).assert_failed(1, "not valid in Cairn's registry");
+    as_kubelet(&lab.path("stolen")).assert_failed(1, "this kubeconfig is revoked");
     assert_eq!(lab.cairn("operator list").json()["operators"], json!([]));
     let namesake = lab.applicant("locked", lab.tpm(), &new);
     namesake.await_console("the name locked is taken");

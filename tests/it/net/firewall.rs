@@ -19,7 +19,8 @@ fn open_node_ports(host: &Host, kubernetes_api: bool) {
 fn the_underlay_reaches_only_the_declared_ports() {
     let network = Network::new();
     let (outside, node) = (network.host("192.0.2.1/24"), network.host("192.0.2.10/24"));
-    serve(&node, &[2379, 6443, 9000, 10250, 30080]);
+    // The underlay gets the agent's proxy in place of port 6443.
+    serve(&node, &[2379, 7447, 9000, 10250, 30080]);
     serve(&outside, &[80]);
     outside.run("ip address add 2001:db8::1/64 dev eth0 nodad");
     node.run("ip address add 2001:db8::10/64 dev eth0 nodad");
@@ -41,7 +42,7 @@ fn the_underlay_reaches_only_the_declared_ports() {
 
     open_node_ports(&node, true);
     assert_open(&outside, "192.0.2.10:6443");
-    for closed in ["192.0.2.10:2379", "192.0.2.10:10250", "192.0.2.10:30080"] {
+    for closed in ["192.0.2.10:2379", "192.0.2.10:7447", "192.0.2.10:10250", "192.0.2.10:30080"] {
         assert_closed(&outside, closed);
     }
 }

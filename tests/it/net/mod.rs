@@ -14,8 +14,6 @@ mod policy;
 pub mod probes;
 mod resolver;
 #[cfg(feature = "agent")]
-mod sockets;
-#[cfg(feature = "agent")]
 mod time;
 #[cfg(feature = "agent")]
 mod traffic;

@@ -38,6 +38,7 @@ const ANSWERS: &[(&str, [Code; 5])] = &[
     ("/cairn.v1.Audit/ExportAudit", [Denied, Denied, Denied, Denied, Served]),
     ("/cairn.v1.Operators/AddOperator", [Denied, Denied, Denied, Denied, Invalid]),
     ("/cairn.v1.Operators/RevokeOperator", [Denied, Denied, Denied, Denied, Invalid]),
+    ("/cairn.v1.Operators/RevokeOwnerKubeconfigs", [Denied, Denied, Denied, Denied, Invalid]),
     ("/cairn.v1.Operators/ListOperators", [Denied, Denied, Denied, Denied, Served]),
     ("/cairn.v1.Operators/WatchOperators", [Served, Denied, Served, Denied, Served]),
     ("/cairn.v1.Operators/IssueKubeconfig", [Denied, Denied, Denied, Denied, Invalid]),

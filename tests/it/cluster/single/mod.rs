@@ -7,6 +7,7 @@ mod commands;
 mod images;
 mod keys;
 mod kube_audit;
+mod kubeconfigs;
 mod kubernetes;
 mod lease;
 mod operators;
@@ -49,6 +50,11 @@ fn a_cluster_with_one_control_plane() {
         checks![
             commands::list_status_and_logs_describe_the_cluster,
             registry::an_idle_cluster_writes_nothing,
+            kubeconfigs::an_encrypted_workspace_serves_kubectl_without_a_plain_key,
+            kubeconfigs::a_kubeconfig_is_added_to_a_file_with_other_clusters,
+            kubeconfigs::git_takes_no_key_wherever_it_was_written,
+            kubeconfigs::the_proxy_names_the_client_and_passes_on_no_other_name,
+            kubeconfigs::a_credential_takes_only_its_own_connections_with_it,
             operators::each_level_does_what_it_may_and_no_more,
             operators::a_revocation_ends_calls_streams_and_kubeconfigs,
             operators::the_audit_log_names_callers_and_withstands_floods,

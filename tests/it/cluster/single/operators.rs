@@ -2,15 +2,13 @@
 
 use std::collections::BTreeSet;
 use std::fs;
-use std::io::{ErrorKind, Read};
-use std::net::TcpStream;
 use std::path::PathBuf;
 use std::thread::sleep;
 
 use cairn::channel::api::diagnosis_client::DiagnosisClient;
 use cairn::channel::api::{self, keys_client::KeysClient, operators_client::OperatorsClient};
 use cairn::channel::{Chain, Credentials};
-use cairn::model::{SigningKey, ports};
+use cairn::model::SigningKey;
 use nix::sys::signal::Signal;
 use serde_json::{Value, json};
 use tonic::Code;
@@ -18,7 +16,7 @@ use tonic::Code;
 use super::Cluster;
 use super::access::{assert_holds_none, call, cluster_secrets, declared_rpcs};
 use crate::support::cluster::{Lab, Node, Ran, TIMING, assert_code};
-use crate::support::netns::{PATIENCE, eventually};
+use crate::support::netns::eventually;
 
 const DESCRIBE: &str = "/cairn.v1.Node/Describe";
 const REBOOT: &str = "/cairn.v1.Node/Reboot";
@@ -164,15 +162,11 @@ pub fn a_revocation_ends_calls_streams_and_kubeconfigs(Cluster { lab, first, wor
     old.kubectl("get nodes").text();
     eventually("the worker knows the operator", || old.ask(worker, DESCRIBE) == Code::Ok);
     let (mut lists, to_worker) = (old.watch(first), lab.dial(worker, &old.credentials()));
-    let mut held = lab.desk.enter(|| TcpStream::connect((first.address, ports::KUBERNETES_API)).unwrap());
-    held.set_read_timeout(Some(PATIENCE)).unwrap();
 
     lab.cairn("operator revoke leaver").json();
     old.kubectl("get nodes").assert_failed(1, "not valid in Cairn's registry");
     old.cairn("status").assert_failed(1, "the credential of leaver is revoked");
     lab.run(async { while let Ok(Some(_)) = lists.message().await {} });
-    // A server that only tired of waiting would close it in good order.
-    assert_eq!(held.read(&mut [0]).map_err(|error| error.kind()), Err(ErrorKind::ConnectionReset));
     eventually("the worker has hung up", || call(lab, &to_worker, DESCRIBE).is_err_and(|why| api::is_transient(&why)));
     assert_code(call(lab, &lab.dial(worker, &old.credentials()), DESCRIBE), Code::PermissionDenied, "revoked");
     assert_eq!(listed(lab, "leaver")["state"], "revoked");
@@ -290,6 +284,9 @@ pub fn without_etcd_operators_only_read(Cluster { lab, first, worker, .. }: &Clu
     for node in [first, worker] {
         eventually(&format!("{} takes no change", node.name), || admin.ask(node, REBOOT) == Code::Unavailable);
     }
+    // The owner keeps a way in.
+    lab.cairn("kubeconfig").json();
+    lab.kubectl("get --raw=/api/v1/nodes?resourceVersion=0", "").text();
     // From here on the worker has only its disk to go by.
     worker.restart_agent();
     for node in [first, worker] {

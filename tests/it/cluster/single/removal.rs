@@ -1,15 +1,14 @@
 //! Leaving, by the owner's word or by a deadline.
 
-use std::io::{ErrorKind, Read};
-use std::net::TcpStream;
 use std::time::Duration;
 
 use cairn::channel::api;
-use cairn::model::{Approval, Role, ports};
+use cairn::model::{Approval, Role};
 use serde_json::{Value, json};
 use tonic::Code;
 
 use super::Cluster;
+use super::kubeconfigs::{Stream, token};
 use crate::cluster::{await_peers, watch_all};
 use crate::support::cluster::{Candidate, Fault, Node, assert_code};
 use crate::support::netns::eventually;
@@ -26,7 +25,11 @@ pub fn a_removed_worker_loses_everything_at_once(Cluster { lab, first, worker, .
     let finalizer = r#"patch node leaver --patch={"metadata":{"finalizers":["example.org/stay"]}}"#;
     lab.kubectl_on(&old.host, &old.kubernetes().kubelet_kubeconfig(), finalizer, "").text();
     lab.kubectl(r#"run tenant --image=none --overrides={"spec":{"nodeName":"leaver"}}"#, "").text();
-    let mut held = lab.desk.enter(|| TcpStream::connect((first.address, ports::KUBERNETES_API)).unwrap());
+    let its_own = [
+        Stream::watch(lab, first, &old.kubernetes().kubelet_kubeconfig()),
+        Stream::with_token(lab, first, &token(lab)),
+    ];
+    let owners = Stream::watch(lab, first, &lab.path("kubeconfig"));
 
     let removed = lab.cairn("node remove leaver --skip-drain").json();
     assert_eq!(removed, json!({ "name": "leaver", "id": old.id(), "unacknowledged": [] }));
@@ -34,8 +37,8 @@ pub fn a_removed_worker_loses_everything_at_once(Cluster { lab, first, worker, .
     lab.run(async { while let Ok(Some(_)) = events.message().await {} });
     lab.kubectl("get node leaver", "").assert_failed(1, "NotFound");
     lab.kubectl("get pod tenant", "").assert_failed(1, "NotFound");
-    // A server that only tired of waiting would close it in good order.
-    assert_eq!(held.read(&mut [0]).map_err(|error| error.kind()), Err(ErrorKind::ConnectionReset));
+    its_own.into_iter().for_each(Stream::assert_ends);
+    Stream::assert_alive(lab, &mut [owners]);
     assert!(!first.stored().contains_key(&old.id()));
     await_peers(first, &[first, worker]);
     old.await_console("no longer in the cluster");
