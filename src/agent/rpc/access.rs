@@ -3,6 +3,7 @@
 use tonic::Status;
 
 use crate::agent::{Agent, operators};
+use crate::channel::api::Reason;
 use crate::channel::{Caller, Principal, Via, Who};
 use crate::kube::audit::SERVICE as KUBE_AUDIT;
 use crate::model::{Level, NodeId, OperatorId, Record, Role};
@@ -97,6 +98,7 @@ const RULES: &[(&str, Access)] = &[
     ("/cairn.v1.Keys/RotateKmsKey", Access::Admin),
     ("/cairn.v1.Keys/ProbeKmsKey", Access::ControlPlane),
     ("/cairn.v1.Volumes/GetRoom", Access::ControlPlaneReads),
+    ("/cairn.v1.Volumes/ListVolumes", Access::Trusted),
     ("/cairn.v1.Volumes/MakeVolume", Access::ControlPlane),
     ("/cairn.v1.Volumes/DeleteVolume", Access::ControlPlane),
     ("/cairn.v1.NetworkPolicy/WatchRules", Access::NodeReads),
@@ -123,7 +125,6 @@ pub async fn check(agent: &Agent, path: &str, caller: Option<Caller>) -> Result<
         ));
     };
     let Some(&(_, access)) = RULES.iter().find(|(rpc, _)| *rpc == path) else {
-        // A member on a newer image would take a denial for its removal.
         return Err(Status::unimplemented("this node's image does not have this RPC; upgrade the node"));
     };
     let allowed = match who {
@@ -184,7 +185,10 @@ async fn check_live(agent: &Agent, id: NodeId) -> Result<bool, Status> {
         (None, Some(member)) if member.roster.borrow().get(&id).is_some_and(is_trusted) => true,
         _ => return Err(Status::unavailable("this node does not know the caller")),
     };
-    if live { Ok(true) } else { Err(Status::permission_denied(format!("node {id} is no longer in the cluster"))) }
+    if !live {
+        return Err(Reason::Removed.attach(Status::permission_denied(format!("node {id} is no longer in the cluster"))));
+    }
+    Ok(true)
 }
 
 impl Access {

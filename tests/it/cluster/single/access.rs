@@ -72,6 +72,7 @@ const ANSWERS: &[(&str, [Code; 5])] = &[
     ("/cairn.v1.Keys/RotateKmsKey", [Denied, Denied, Denied, Denied, Invalid]),
     ("/cairn.v1.Keys/ProbeKmsKey", [Denied, Denied, Served, Denied, Denied]),
     ("/cairn.v1.Volumes/GetRoom", [Denied, Denied, Served, Denied, Denied]),
+    ("/cairn.v1.Volumes/ListVolumes", [Denied, Denied, Served, Denied, Served]),
     ("/cairn.v1.Volumes/MakeVolume", [Denied, Denied, Invalid, Denied, Denied]),
     ("/cairn.v1.Volumes/DeleteVolume", [Denied, Denied, Invalid, Denied, Denied]),
     ("/cairn.v1.NetworkPolicy/WatchRules", [Served, Denied, Served, Denied, Denied]),
