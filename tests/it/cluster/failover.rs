@@ -5,6 +5,7 @@ use std::net::{Ipv4Addr, TcpStream};
 use std::time::Instant;
 
 use base64::prelude::{BASE64_STANDARD, Engine};
+use cairn::channel::api;
 use cairn::model::{NodeId, Phase, Record, ports};
 use nix::sys::signal::Signal;
 use serde_json::json;
@@ -235,8 +236,18 @@ fn replace(lab: &Lab, dead: &Node, survivors: &[&Node]) -> Node {
     let silent = status["etcd"]["members"].as_array().unwrap().iter().filter(|member| member["reachable"] == false);
     assert_eq!(silent.map(|member| &member["name"]).collect::<Vec<_>>(), [&json!(dead.name)]);
     lab.cairn(&format!("node remove {}", survivors[0].name)).assert_failed(1, "would lose quorum");
-    lab.cairn(&format!("node remove {}", dead.name)).json();
+    let unacknowledged = lab.cairn(&format!("node remove {}", dead.name)).json()["unacknowledged"].take();
     assert_voters(survivors);
+
+    // Each node acknowledges it at whichever control plane it has. The operators' machines need `cairn vpn`.
+    let peers: Vec<_> = survivors[0].stored().into_values().filter(|record| record.node.is_none()).collect();
+    assert_eq!(unacknowledged, json!(peers.iter().map(|peer| peer.name.as_str()).collect::<BTreeSet<_>>()));
+    let mut registry = lab.registry(survivors[0], &lab.owner().credentials());
+    for peer in peers {
+        let request = api::EnrolPeerRequest { name: peer.name.to_string(), wireguard_key: peer.wireguard.to_string() };
+        eventually("a peer is enrolled again", || lab.run(registry.enrol_peer(request.clone())).is_ok());
+    }
+    survivors[0].await_no_holds();
 
     let replacement = lab.pristine(&dead.name);
     lab.cairn(&format!("node add {} --role control-plane", replacement.address)).json();

@@ -10,7 +10,7 @@ use tonic::Code;
 use super::Cluster;
 use super::kubeconfigs::{Stream, token};
 use crate::cluster::{await_peers, watch_all};
-use crate::support::cluster::{Candidate, Fault, Node, assert_code};
+use crate::support::cluster::{Candidate, Fault, assert_code};
 use crate::support::netns::eventually;
 
 pub fn a_removed_worker_loses_everything_at_once(Cluster { lab, first, worker, .. }: &Cluster) {
@@ -79,17 +79,12 @@ pub fn a_blocked_member_hears_through_the_mesh_or_holds_the_addresses_back(Clust
     assert_ne!(enrol("too-early"), held);
 
     member.host.run("nft flush chain ip box outward");
-    await_no_holds(first);
+    first.await_no_holds();
     assert!(!member.peers().contains(&leaver.record().wireguard));
     assert_eq!(enrol("successor"), held);
     for name in ["too-early", "successor", "blocked"] {
         lab.cairn(&format!("node remove {name} --skip-drain")).json();
     }
-}
-
-#[track_caller]
-fn await_no_holds(first: &Node) {
-    eventually("no addresses are held back", || first.etcdctl("get --prefix /cairn/v1/held/")["kvs"].is_null());
 }
 
 pub fn a_node_removed_while_joining_gets_no_second_ticket(Cluster { lab, first, .. }: &Cluster) {
@@ -128,6 +123,6 @@ pub fn a_learner_that_dies_expires(Cluster { lab, first, worker, .. }: &Cluster)
     eventually("the join expires", || !first.stored().contains_key(&learner.id()));
     assert_eq!(first.etcd_members(), (vec!["first".into()], 0));
     await_peers(first, &[first, worker]);
-    await_no_holds(first);
+    first.await_no_holds();
     assert_eq!(lab.cairn("vpn --name heir").json()["mesh_address"], json!(learner.record().addresses.mesh));
 }

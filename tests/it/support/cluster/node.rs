@@ -275,6 +275,11 @@ impl Node {
         records.map(|record: Record| (record.id, record)).collect()
     }
 
+    #[track_caller]
+    pub fn await_no_holds(&self) {
+        eventually("no addresses are held back", || self.etcdctl("get --prefix /cairn/v1/held/")["kvs"].is_null());
+    }
+
     /// The names of etcd's voters, and the number of its learners.
     pub fn etcd_members(&self) -> (Vec<String>, usize) {
         let list = self.etcdctl("member list");
