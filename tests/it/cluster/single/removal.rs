@@ -59,11 +59,11 @@ pub fn a_blocked_member_hears_through_the_mesh_or_holds_the_addresses_back(Clust
     await_peers(first, &[&member]);
     // What the member's host can do.
     member.host.run("nft add table ip box");
-    member.host.run("nft add chain ip box outward { type filter hook output priority 5 ; }");
+    member.host.run("nft add chain ip box inward { type filter hook input priority 5 ; }");
     let block =
-        |port: &str| member.host.run(&format!("nft add rule ip box outward ip daddr {} {port} drop", first.address));
+        |port: &str| member.host.run(&format!("nft add rule ip box inward ip saddr {} {port} drop", first.address));
 
-    block("tcp dport 9000");
+    block("tcp sport 9000");
     member.await_log("the session with first runs through the mesh");
     lab.await_healthy(&member, true);
     assert_eq!(lab.cairn("node remove passer-by").json()["unacknowledged"], json!([]));
@@ -78,7 +78,7 @@ pub fn a_blocked_member_hears_through_the_mesh_or_holds_the_addresses_back(Clust
     let held = json!(leaver.record().addresses.mesh);
     assert_ne!(enrol("too-early"), held);
 
-    member.host.run("nft flush chain ip box outward");
+    member.host.run("nft delete table ip box");
     first.await_no_holds();
     assert!(!member.peers().contains(&leaver.record().wireguard));
     assert_eq!(enrol("successor"), held);
