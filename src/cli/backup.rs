@@ -108,6 +108,8 @@ pub async fn take(path: &Path, workspace: &Workspace, owner: &Owner, context: &C
                 return anyhow::Ok(());
             }
             part = next_part(&mut parts).await.context("no backup was made")?;
+            // Where the disk is the slow side, a part is always ready, and the news would never get a turn.
+            tokio::task::yield_now().await;
         }
     };
     context.output.with_news(|| format!("Copied {} KiB so far", copied.get() >> 10), copy).await?;
