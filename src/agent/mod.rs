@@ -6,7 +6,7 @@
 mod audit;
 mod boot;
 mod calling;
-mod cipher;
+pub mod cipher;
 mod clock;
 mod cloud;
 mod configuring;

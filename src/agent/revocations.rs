@@ -5,6 +5,7 @@
 
 use std::convert::Infallible;
 use std::sync::Arc;
+use std::sync::atomic::Ordering;
 
 use anyhow::Result;
 use serde::{Deserialize, Serialize};
@@ -38,19 +39,30 @@ fn counter_in(plane: &ControlPlane, view: &View) -> u64 {
     first_of(&plane.issuer).saturating_add(view.revocations)
 }
 
-/// Raises the floor to the registry's count, in the TPM too if that unlocks this node. Returns the floor.
-pub async fn settle(agent: &Agent) -> Result<u64> {
-    let floor = agent.saved.floor()?;
-    let counter = agent.control_plane.get().map_or(0, |plane| counter_in(plane, &plane.store.view()));
-    if counter <= floor {
-        return Ok(floor);
+/// Raises the floor to the registry's count, in the TPM too if that unlocks this node.
+pub async fn settle(agent: &Agent) -> Result<()> {
+    let Some(plane) = agent.control_plane.get() else { return Ok(()) };
+    let counter = counter_in(plane, &plane.store.view());
+    if counter > plane.settled_revocations.load(Ordering::Relaxed) {
+        agent.saved.raise_floor(counter)?;
+        keep_in_tpm(agent, counter).await?;
+        plane.settled_revocations.fetch_max(counter, Ordering::Relaxed);
     }
-    let kept = keep_in_tpm(agent, counter).await;
-    if let Err(error) = &kept {
-        agent.status.fail(&format!("{error:#}"));
+    Ok(())
+}
+
+/// The highest count that this node knows.
+pub fn highest(agent: &Agent) -> Result<u64> {
+    let counted = agent.control_plane.get().map_or(0, |plane| counter_in(plane, &plane.store.view()));
+    Ok(agent.saved.floor()?.max(counted))
+}
+
+/// Takes the owner's count on a node that runs. A registry that is older goes out of service.
+pub fn hear(agent: &Agent, counter: u64) -> Result<()> {
+    if let Some(plane) = agent.control_plane.get() {
+        plane.store.raise_floor(counter.saturating_sub(first_of(&plane.issuer)));
     }
-    agent.saved.raise_floor(counter)?;
-    Ok(counter)
+    agent.saved.raise_floor(counter)
 }
 
 /// Does nothing on a node without a seal. A TPM that knows a higher count raises the floor.

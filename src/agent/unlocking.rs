@@ -55,12 +55,12 @@ async fn unseal(agent: &Agent, header: &Header, sealed: Vec<u8>) -> bool {
     let Some(tpm) = agent.hardware.tpm().cloned() else { return false };
     let blob = sealed.clone();
     let unsealed = blocking(move || {
-        let key = tpm.unseal(&blob)?;
-        Ok((tpm.counter(&key)?, key))
+        let (key, is_counted) = tpm.unseal_marked(&blob)?;
+        Ok((tpm.counter(&key)?, key, is_counted))
     });
-    let outcome = unsealed.await.and_then(|(counter, key)| {
+    let outcome = unsealed.await.and_then(|(counter, key, is_counted)| {
         // A release that sets no tags keeps no counter either.
-        let is_whole = counter.is_some() || header.open(&key)?.state == StateFormat::Plain;
+        let is_whole = counter.is_some() || (!is_counted && header.open(&key)?.state == StateFormat::Plain);
         ensure!(is_whole, "its revocation counter is gone");
         accept(agent, header, &key, counter.unwrap_or(0), Some(sealed))
     });

@@ -227,8 +227,11 @@ name = \"{name}\"
 # More names and addresses for the API servers' certificates.
 api_server_sans = []
 
-# true lifts Pod Security `baseline`, the default seccomp profile and the block on NodePorts.
+# true lifts Pod Security `baseline`, the default seccomp profile, and the blocks on NodePorts and externalIPs.
 conformance = {conformance}
+
+# Beside kube-system, the namespaces whose pods may run on a control plane, next to the cluster's keys.
+control_plane_namespaces = []
 
 # What opens the control planes' disks after all have lost power. \"recover\": you, with `cairn recover`.
 # \"tpm\": also their TPMs, unattended. Whoever can read a TPM's storage can then read that disk.

@@ -37,6 +37,7 @@ struct Terms<'a> {
     policy: Policy,
     contacts: Vec<Contact>,
     removed: Vec<NodeId>,
+    revocations: u64,
     /// The assurance of a control plane for which `contacts` has none.
     assumed: Option<Assurance>,
 }
@@ -135,7 +136,7 @@ async fn unlock(endpoint: &Endpoint, wait: u32, terms: &Terms<'_>) -> Result<Fou
     let verdict = node.verdict.as_ref().context("the node gave no evidence")?;
     verdict.image().check_role(identity.role)?;
     terms.check_assurance(identity.node, verdict)?;
-    let key = api::DiskKey::from(&owner.secrets.disk_key(identity.node));
+    let key = api::DiskKey { revocations: terms.revocations, ..(&owner.secrets.disk_key(identity.node)).into() };
     match direct::reply(node.client.recover(key)).await {
         // The node closes the connection as soon as it has the key. Its register tells whether it took it.
         Err(error) if !error.is::<Unreachable>() => return Err(error),
@@ -151,7 +152,7 @@ async fn unlock(endpoint: &Endpoint, wait: u32, terms: &Terms<'_>) -> Result<Fou
 impl<'a> Terms<'a> {
     fn of(workspace: &Workspace, owner: &'a Owner, assumed: Option<Assurance>) -> Result<Self> {
         let (policy, contacts, removed) = (workspace.policy()?, workspace.contacts()?, workspace.removed()?);
-        Ok(Self { owner, policy, contacts, removed, assumed })
+        Ok(Self { owner, policy, contacts, removed, revocations: workspace.revocations()?, assumed })
     }
 
     /// A policy may accept less than a node was admitted with. Its host could then restart the same machine

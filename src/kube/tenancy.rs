@@ -1,54 +1,63 @@
-//! Keeps tenants' pods off the control planes, where the master secret is.
+//! Keeps tenants' pods off the control planes, where the master secret is, and their Services off others' addresses.
 //!
 //! The control planes' taint does not: any pod may tolerate it, or name its node.
 
 use std::time::Duration;
 
 use anyhow::{Context, Result};
-use k8s_openapi::api::core::v1::Pod;
-use kube::api::{Api, ListParams, PostParams};
+use k8s_openapi::api::core::v1::{Pod, Service};
+use kube::api::{Api, DeleteParams, ListParams, Patch, PatchParams, PostParams, Preconditions};
 use kube::{Client, ResourceExt};
 use serde_json::{Value, json};
 use tokio::time::{sleep, timeout};
 
 use super::addons::{NAMESPACE, admission_policy, apply_all};
-use super::nodes::delete_exactly;
+use super::nodes::found;
 use crate::model::{Namespace, NodeName};
 
-const REFUSAL: &str =
+pub const REFUSAL: &str =
     "only kube-system and the control_plane_namespaces of cluster.toml may run pods on a control plane";
+/// On a Service: what its `externalIPs` were.
+const REMOVED_ADDRESSES: &str = "cairn.io/removed-external-ips";
 /// An API server compiles its policies once a second.
 const POLICY_LIMIT: Duration = Duration::from_secs(60);
 const POLL: Duration = Duration::from_millis(200);
+const PAGE: u32 = 250;
 
-/// Refuses new pods on `control_planes` outside `kube-system` and the `listed` namespaces, and deletes those that are there.
+/// The namespaces whose pods may run on a control plane.
+pub fn allowed(listed: &[Namespace]) -> Vec<&str> {
+    [NAMESPACE].into_iter().chain(listed.iter().map(Namespace::as_str)).collect()
+}
+
+/// Refuses new pods on `control_planes` outside the [`allowed`] namespaces.
 ///
 /// It goes by the registry's names and not by Nodes' labels, since a pod can name a node that has yet to register.
-pub async fn enforce(client: &Client, control_planes: &[NodeName], listed: &[Namespace]) -> Result<()> {
-    let allowed: Vec<_> = [NAMESPACE].into_iter().chain(listed.iter().map(Namespace::as_str)).collect();
+pub async fn refuse_pods(client: &Client, control_planes: &[NodeName], listed: &[Namespace]) -> Result<()> {
     // The scheduler places a pod with a Binding, by either of two resources.
     let node = "(request.kind.kind == 'Binding' ? object.?target.?name : object.?spec.?nodeName).orValue('')";
     let policy = admission_policy(
         "cairn-control-planes",
         json!({ "operations": ["CREATE"], "resources": ["pods", "pods/binding", "bindings"] }),
-        &format!("!(request.namespace in {})", json!(allowed)),
+        &format!("!(request.namespace in {})", json!(allowed(listed))),
         &format!("!({node} in {})", json!(control_planes)),
         REFUSAL,
     );
-    apply_all(client, policy).await?;
-    for name in control_planes {
-        timeout(POLICY_LIMIT, until_refused(client, name)).await.context("the API server ignores the policy")?;
-    }
+    apply_all(client, policy).await
+}
 
-    let elsewhere: String = allowed.iter().map(|namespace| format!(",metadata.namespace!={namespace}")).collect();
-    for name in control_planes {
-        let strays = ListParams::default().fields(&format!("spec.nodeName={name}{elsewhere}"));
-        for pod in Api::<Pod>::all(client.clone()).list(&strays).await? {
-            let (namespace, pod_name) = (pod.namespace().unwrap_or_default(), pod.name_any());
-            let deleted = delete_exactly(&Api::namespaced(client.clone(), &namespace), &pod).await;
-            deleted.with_context(|| format!("cannot take the pod {namespace}/{pod_name} off {name}"))?;
-            tracing::warn!("took the pod {namespace}/{pod_name} off the control plane {name}");
-        }
+/// Deletes the pods that are on this control plane already, once [`refuse_pods`] keeps new ones out.
+pub async fn clear(client: &Client, node: &NodeName, listed: &[Namespace]) -> Result<()> {
+    timeout(POLICY_LIMIT, until_refused(client, node)).await.context("the API server ignores the policy")?;
+    let elsewhere: String = allowed(listed).iter().map(|name| format!(",metadata.namespace!={name}")).collect();
+    let strays = ListParams::default().fields(&format!("spec.nodeName={node}{elsewhere}"));
+    for pod in Api::<Pod>::all(client.clone()).list_metadata(&strays).await? {
+        let (namespace, name) = (pod.namespace().unwrap_or_default(), pod.name_any());
+        // Not by its version, which its tenant could keep changing.
+        let same = Preconditions { uid: pod.uid(), resource_version: None };
+        let at_once = DeleteParams::default().grace_period(0).preconditions(same);
+        let deleted = found(Api::<Pod>::namespaced(client.clone(), &namespace).delete(&name, &at_once).await);
+        deleted.with_context(|| format!("cannot take the pod {namespace}/{name} off {node}"))?;
+        tracing::warn!("took the pod {namespace}/{name} off the control plane {node}");
     }
     Ok(())
 }
@@ -62,6 +71,34 @@ async fn until_refused(client: &Client, node: &NodeName) {
         match pods.create_subresource::<_, Value>("binding", "probe", &dry_run, &binding).await {
             Err(kube::Error::Api(refusal)) if refusal.message.contains(REFUSAL) => return,
             _ => sleep(POLL).await,
+        }
+    }
+}
+
+/// The API server refuses only new `externalIPs`. Those from a backup or an earlier release move to an annotation.
+pub async fn remove_external_addresses(client: &Client) -> Result<()> {
+    let mut page = ListParams::default().limit(PAGE);
+    loop {
+        let services = Api::<Service>::all(client.clone()).list(&page).await?;
+        for service in &services {
+            let addresses = service.spec.as_ref().and_then(|spec| spec.external_ips.as_ref());
+            let Some(addresses) = addresses.map(|addresses| addresses.join(",")) else { continue };
+            let (namespace, name) = (service.namespace().unwrap_or_default(), service.name_any());
+            let patch = Patch::Merge(json!({
+                "metadata": { "annotations": { REMOVED_ADDRESSES: addresses } },
+                "spec": { "externalIPs": null },
+            }));
+            let api = Api::<Service>::namespaced(client.clone(), &namespace);
+            if found(api.patch(&name, &PatchParams::default(), &patch).await).is_err() {
+                // A tenant can leave no room for the annotation.
+                let bare = Patch::Merge(json!({ "spec": { "externalIPs": null } }));
+                api.patch(&name, &PatchParams::default(), &bare).await?;
+            }
+            tracing::warn!("took the externalIPs {addresses} from the Service {namespace}/{name}");
+        }
+        match services.metadata.continue_.filter(|token| !token.is_empty()) {
+            Some(token) => page = page.continue_token(&token),
+            None => return Ok(()),
         }
     }
 }

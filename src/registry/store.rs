@@ -159,6 +159,12 @@ impl Store {
         self.floor.fetch_max(revocations, Ordering::Relaxed);
     }
 
+    /// Whether the copy has been loaded, and is older than the floor.
+    pub fn is_below_floor(&self) -> bool {
+        let view = self.view();
+        view.revision > 0 && view.revocations < self.floor.load(Ordering::Relaxed)
+    }
+
     /// Keeps the copy current. `on_departure` hears of each node whose credentials stop working.
     pub async fn run(&self, on_departure: impl Fn(NodeId)) -> Infallible {
         let mirror = async {

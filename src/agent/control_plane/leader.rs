@@ -88,7 +88,6 @@ async fn lead(plane: &Arc<ControlPlane>, term: Term) {
         Inventory::watch(&plane.kubernetes, &volumes).boxed(),
         super::manifests::keep_applied(plane, &fence),
         repeat("labelling Nodes", round, mark),
-        repeat("keeping tenants off the control planes", silence, || super::tenancy::enforce(plane)),
         repeat("expiring joins", round, expire),
         repeat("reconciling etcd", round, || async { Ok(store.reconcile_etcd(&term).await?) }),
         repeat("removing nodes", round, || finish_removals(plane, &term, &fence)),

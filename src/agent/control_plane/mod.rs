@@ -21,6 +21,7 @@ mod volumes;
 use std::convert::Infallible;
 use std::net::{IpAddr, Ipv4Addr};
 use std::sync::Arc;
+use std::sync::atomic::AtomicU64;
 use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow};
@@ -60,6 +61,8 @@ pub struct ControlPlane {
     pub network_rules: network_policy::Published,
     /// Changes whenever a node's credentials stop working.
     departures: watch::Sender<()>,
+    /// The highest revocation counter that a power cut cannot take back.
+    pub settled_revocations: AtomicU64,
     measured: Measured,
 }
 
@@ -130,6 +133,7 @@ pub async fn bring_up(
         network_rules: Default::default(),
         kubernetes: client::local(&issuer.pki).await?,
         departures: Default::default(),
+        settled_revocations: AtomicU64::default(),
         measured: measured.clone(),
     });
     plane.store.raise_floor(agent.saved.floor()?.saturating_sub(revocations::first_of(&issuer)));
@@ -143,7 +147,12 @@ pub async fn bring_up(
             }
             Ok(())
         });
-        entered.await.map_err(|status| anyhow!(api::explain(&status)))
+        let entered = entered.await.map_err(|status| anyhow!(api::explain(&status)));
+        // The owner must hear of an old disk at once, since waiting may never mend it.
+        if let (Err(cause), true) = (&entered, plane.store.is_below_floor()) {
+            status.fail(&cause.to_string());
+        }
+        entered
     };
     status.wait("waiting for etcd", enter).await;
     serve(agent, &plane).await?;
@@ -159,7 +168,8 @@ pub async fn bring_up(
     // After a restart or a restore the add-ons are left as the owner may have changed them.
     let install = setup.founder && !member.stored.folder.is_done(ADDONS)?;
     status.step("starting the controllers", || serving::start_controllers(agent, member, measured)).await;
-    status.wait("keeping tenants off the control planes", || tenancy::enforce(&plane)).await;
+    status.wait("keeping tenants off the control planes", || tenancy::enforce(&plane, &record.name)).await;
+    tokio::spawn(tenancy::follow(plane.clone(), record.name.clone()));
     if install {
         // After a restore too, since the credential and the node groups may be new.
         if setup.spec.cloud.is_some() {

@@ -51,7 +51,9 @@ pub async fn take_data(
     let mut import = Import::new(issuer.etcd(timing).map_err(internal)?).await?;
     import.clear().await?;
 
-    let departed: BTreeSet<_> = first.departed_names.into_iter().map(String::into_bytes).collect();
+    // This node too, since a tenant's pod may have been waiting under its name.
+    let departed = first.departed_names.into_iter().chain([ticket.record.name.to_string()]);
+    let departed: BTreeSet<_> = departed.map(String::into_bytes).collect();
     let mut next = first.part;
     loop {
         let api::BackupPart { records, mut entries, last, .. } = next.ok_or_else(|| missing("part"))?;

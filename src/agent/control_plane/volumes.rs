@@ -17,6 +17,7 @@ use super::ControlPlane;
 use crate::channel::api::{self, volumes_client::VolumesClient};
 use crate::channel::{self, Expect};
 use crate::kube::joining_node::Fence;
+use crate::kube::tenancy;
 use crate::kube::volumes::{Backlog, Claim, Job, MIB, Requests, Volume};
 use crate::model::{Endpoint, NodeId, Phase, Record, ports};
 
@@ -131,6 +132,12 @@ impl Provisioner<'_> {
             self.requests.reschedule(claim).await?;
             bail!("{} is not in the cluster", claim.node);
         };
+        // A claim can name its node with no pod.
+        let listed = &self.plane.member.spec().control_plane_namespaces;
+        if node.is_control_plane() && !tenancy::allowed(listed).contains(&claim.namespace.as_str()) {
+            self.requests.reschedule(claim).await?;
+            bail!(tenancy::REFUSAL);
+        }
         // A join that does not finish is cleared away, and nobody is asked about volumes then.
         ensure!(!node.is_joining(), "{} is still joining", node.name);
         let mut client = self.dial(node).await?;

@@ -46,7 +46,7 @@ pub async fn admit(
     }
     if record.is_control_plane() {
         // Before its kubelet exists, since a tenant's pod may be waiting under its name.
-        let enforced = tenancy::enforce(plane).await;
+        let enforced = tenancy::enforce(plane, &record.name).await;
         enforced.map_err(|error| Status::unavailable(format!("cannot keep tenants off the node: {error:#}")))?;
     }
     tracing::info!("admitted {} ({}) as a {}", record.name, record.id, application.node.role);

@@ -7,13 +7,16 @@ use tonic::Status;
 
 use super::status_of;
 use crate::agent::status::State;
-use crate::agent::{Agent, Exit, Next, disk, unlocking};
+use crate::agent::{Agent, Exit, Next, disk, revocations, unlocking};
 use crate::channel::api::{self, field};
 use crate::channel::{Caller, Principal, Who};
 use crate::model::{BootId, Invalid, JoinConfig, NodeId, Secret, ports};
 
 pub fn recover(agent: &Agent, key: api::DiskKey) -> Result<(), Status> {
     let floor = key.revocations;
+    if agent.member.get().is_some() && floor > 0 {
+        return revocations::hear(agent, floor).map_err(status_of);
+    }
     let key = Secret::try_from(key)?;
     match (agent.header.get(), agent.status.state()) {
         (Some(header), _) => unlock(agent, header, &key, floor),

@@ -85,7 +85,8 @@ pub fn routes(agent: &Arc<Agent>) -> Result<Service> {
                     return Ok(status.into_http());
                 }
             };
-            let call = access::is_audited(&path).then(|| audit::Call::new(&agent, &path, caller.as_ref()));
+            let is_change = access::is_audited(&path);
+            let call = is_change.then(|| audit::Call::new(&agent, &path, caller.as_ref()));
             let serving = async move {
                 if path == access::APPLY_POLICY {
                     roomy.oneshot(request).await
@@ -98,7 +99,7 @@ pub fn routes(agent: &Arc<Agent>) -> Result<Service> {
                 None => serving.await,
             };
             if let (Ok(response), Some(Caller { who: Who::Certified { principal, .. }, .. })) = (&mut served, &caller) {
-                tell_revocations(&agent, *principal, response).await;
+                tell_revocations(&agent, *principal, is_change, response).await;
             }
             match permit {
                 Some(permit) => served.map(|response| response.map(|body| permit.cover(body))),
@@ -109,11 +110,16 @@ pub fn routes(agent: &Arc<Agent>) -> Result<Service> {
 }
 
 /// A person's call may have revoked something. The reply waits until a power cut could not undo that.
-async fn tell_revocations(agent: &Agent, caller: Principal, response: &mut http::Response<Body>) {
+async fn tell_revocations(agent: &Agent, caller: Principal, is_change: bool, response: &mut http::Response<Body>) {
     if matches!(caller, Principal::Node { .. }) || agent.control_plane.get().is_none() {
         return;
     }
-    if let (Ok(counter), Principal::Owner) = (revocations::settle(agent).await, caller) {
+    // Logs and status must stay readable, to find out why.
+    if let (Err(error), true) = (revocations::settle(agent).await, is_change) {
+        let message = format!("it was carried out, but an old disk could undo it; run it again: {error:#}");
+        *response = Status::internal(message).into_http();
+    }
+    if let (Ok(counter), Principal::Owner) = (revocations::highest(agent), caller) {
         response.headers_mut().insert(api::REVOCATIONS, counter.into());
     }
 }

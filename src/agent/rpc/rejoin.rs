@@ -30,7 +30,7 @@ pub async fn release_key(
     }
     tracing::info!("gave {} ({id}) its disk key", record.name);
     audit::about(format!("the disk key of {} ({id})", record.name));
-    let revocations = revocations::settle(agent).await.map_err(status_of)?;
+    let revocations = revocations::highest(agent).map_err(status_of)?;
     Ok(api::DiskKey { revocations, ..(&issuer.secrets.disk_key(id)).into() })
 }
 

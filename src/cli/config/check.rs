@@ -39,7 +39,10 @@ const KEYS: [(Kind, &str); 4] = [
         "version owner_key cluster_id admission minimum_assurance images endorsement firmware reattestation hardware \
          collateral",
     ),
-    (Kind::Cluster, "name endpoint api_server_sans conformance unlock ranges kubernetes cloud settings traffic"),
+    (
+        Kind::Cluster,
+        "name endpoint api_server_sans conformance control_plane_namespaces unlock ranges kubernetes cloud settings traffic",
+    ),
     (Kind::Node, "owner_key name ntp join network collateral"),
 ];
 

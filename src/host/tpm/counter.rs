@@ -2,6 +2,9 @@
 
 use anyhow::{Context as _, Result};
 use tss_esapi::Context;
+use tss_esapi::attributes::SessionAttributesBuilder;
+use tss_esapi::constants::SessionType;
+use tss_esapi::interface_types::session_handles::AuthSession;
 
 use super::Tpm;
 use super::nv::{Access, Index};
@@ -14,15 +17,19 @@ const BYTES: u16 = 8;
 impl Tpm {
     /// `None` unless an agent that had this disk key wrote it.
     pub fn counter(&self, disk_key: &Secret) -> Result<Option<u64>> {
-        self.sequence(|context| Ok(read(context, &password(disk_key))?.map(|(_, counter)| counter)))
-            .context("cannot read the revocation counter in the TPM")
+        self.sequence(|context| {
+            let session = plain_session(context)?;
+            Ok(read(context, &password(disk_key), session)?.map(|(_, counter)| counter))
+        })
+        .context("cannot read the revocation counter in the TPM")
     }
 
     /// It never lowers the counter. Returns what the TPM now has.
     pub fn raise_counter(&self, disk_key: &Secret, counter: u64) -> Result<u64> {
         let password = password(disk_key);
         self.sequence(|context| {
-            let index = match read(context, &password)? {
+            let session = plain_session(context)?;
+            let index = match read(context, &password, session)? {
                 Some((_, held)) if held >= counter => return Ok(held),
                 Some((index, _)) => index,
                 None => {
@@ -30,7 +37,9 @@ impl Tpm {
                     if let Some(foreign) = Index::find(context, INDEX, Access::Index)? {
                         foreign.undefine(context)?;
                     }
-                    Index::define_with_password(context, INDEX, BYTES, &password)?
+                    let encrypting = self.salted_session(context, SessionType::Hmac)?;
+                    let index = Index::define_with_password(context, INDEX, BYTES, &password, encrypting)?;
+                    index.with_password(context, &password, session)?
                 }
             };
             index.write(context, &counter.to_be_bytes())?;
@@ -40,14 +49,22 @@ impl Tpm {
     }
 }
 
+/// It proves the password and the TPM's reply, and encrypts nothing: the counter is no secret.
+fn plain_session(context: &mut Context) -> Result<AuthSession> {
+    let session = super::seal::start_session(context, None, SessionType::Hmac)?;
+    let (attributes, mask) = SessionAttributesBuilder::new().with_continue_session(true).build();
+    context.tr_sess_set_attributes(session, attributes, mask)?;
+    Ok(session)
+}
+
 /// Whoever boots another system on this TPM can delete the index, but cannot make one that has this password.
 fn password(disk_key: &Secret) -> Secret {
     disk_key.subkey("counter password")
 }
 
-fn read(context: &mut Context, password: &Secret) -> Result<Option<(Index, u64)>> {
+fn read(context: &mut Context, password: &Secret, session: AuthSession) -> Result<Option<(Index, u64)>> {
     let Some(index) = Index::find(context, INDEX, Access::Index)? else { return Ok(None) };
-    index.use_password(context, password)?;
+    let index = index.with_password(context, password, session)?;
     let bytes = index.read(context, BYTES).ok().and_then(|bytes| bytes.try_into().ok());
     Ok(bytes.map(|bytes| (index, u64::from_be_bytes(bytes))))
 }

@@ -6,6 +6,7 @@ use tss_esapi::attributes::NvIndexAttributesBuilder;
 use tss_esapi::handles::NvIndexHandle;
 use tss_esapi::interface_types::algorithm::HashingAlgorithm;
 use tss_esapi::interface_types::resource_handles::{NvAuth, Provision};
+use tss_esapi::interface_types::session_handles::AuthSession;
 use tss_esapi::structures::{Auth, NvPublic};
 
 use super::{keys, with_password};
@@ -25,6 +26,7 @@ pub enum Access {
 pub struct Index {
     handle: NvIndexHandle,
     access: Access,
+    session: AuthSession,
 }
 
 /// `None` if the index is not there, or was never written.
@@ -44,25 +46,42 @@ fn auth_of(password: &Secret) -> Result<Auth> {
 
 impl Index {
     pub fn find(context: &mut Context, number: u32, access: Access) -> Result<Option<Self>> {
-        Ok(keys::find(context, number)?.map(|handle| Self { handle: handle.into(), access }))
+        Ok(keys::find(context, number)?.map(|handle| Self {
+            handle: handle.into(),
+            access,
+            session: AuthSession::Password,
+        }))
     }
 
     pub fn define(context: &mut Context, number: u32, size: u16, access: Access) -> Result<Self> {
-        Self::define_as(context, number, size, access, None)
+        Self::define_as(context, number, size, access, None, AuthSession::Password)
     }
 
-    /// Only who knows `password` reads or writes it.
-    pub fn define_with_password(context: &mut Context, number: u32, size: u16, password: &Secret) -> Result<Self> {
-        let index = Self::define_as(context, number, size, Access::Index, Some(auth_of(password)?))?;
-        index.use_password(context, password)?;
-        Ok(index)
+    /// Only who knows `password` reads or writes it. `session` must encrypt the command's first parameter.
+    pub fn define_with_password(
+        context: &mut Context,
+        number: u32,
+        size: u16,
+        password: &Secret,
+        session: AuthSession,
+    ) -> Result<Self> {
+        Self::define_as(context, number, size, Access::Index, Some(auth_of(password)?), session)
     }
 
-    pub fn use_password(self, context: &mut Context, password: &Secret) -> Result<()> {
-        Ok(context.tr_set_auth(self.handle.into(), auth_of(password)?)?)
+    /// With an HMAC `session`, the password does not cross the bus.
+    pub fn with_password(self, context: &mut Context, password: &Secret, session: AuthSession) -> Result<Self> {
+        context.tr_set_auth(self.handle.into(), auth_of(password)?)?;
+        Ok(Self { session, ..self })
     }
 
-    fn define_as(context: &mut Context, number: u32, size: u16, access: Access, auth: Option<Auth>) -> Result<Self> {
+    fn define_as(
+        context: &mut Context,
+        number: u32,
+        size: u16,
+        access: Access,
+        auth: Option<Auth>,
+        session: AuthSession,
+    ) -> Result<Self> {
         let by_owner = access == Access::Owner;
         let attributes = NvIndexAttributesBuilder::new()
             .with_owner_read(by_owner)
@@ -77,8 +96,10 @@ impl Index {
             .with_index_attributes(attributes)
             .with_data_area_size(size.into())
             .build()?;
-        let handle = with_password(context, |context| context.nv_define_space(Provision::Owner, auth, public));
-        Ok(Self { handle: handle.with_context(|| format!("cannot define the TPM's index {number:#010x}"))?, access })
+        let handle = context
+            .execute_with_session(Some(session), |context| context.nv_define_space(Provision::Owner, auth, public));
+        let handle = handle.with_context(|| format!("cannot define the TPM's index {number:#010x}"))?;
+        Ok(Self { handle, access, session: AuthSession::Password })
     }
 
     pub fn undefine(self, context: &mut Context) -> Result<()> {
@@ -89,7 +110,9 @@ impl Index {
         let mut content = Vec::new();
         for offset in (0..size).step_by(CHUNK.into()) {
             let length = CHUNK.min(size - offset);
-            let chunk = with_password(context, |context| context.nv_read(self.auth(), self.handle, length, offset))?;
+            let chunk = context.execute_with_session(Some(self.session), |context| {
+                context.nv_read(self.auth(), self.handle, length, offset)
+            })?;
             content.extend_from_slice(&chunk);
         }
         Ok(content)
@@ -98,7 +121,9 @@ impl Index {
     pub fn write(self, context: &mut Context, content: &[u8]) -> Result<()> {
         for (number, chunk) in content.chunks(CHUNK.into()).enumerate() {
             let (chunk, offset) = (chunk.try_into()?, u16::try_from(number * usize::from(CHUNK))?);
-            with_password(context, |context| context.nv_write(self.auth(), self.handle, chunk, offset))?;
+            context.execute_with_session(Some(self.session), |context| {
+                context.nv_write(self.auth(), self.handle, chunk, offset)
+            })?;
         }
         Ok(())
     }

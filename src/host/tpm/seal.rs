@@ -15,6 +15,7 @@ use tss_esapi::structures::{
 };
 use tss_esapi::traits::Marshall;
 use tss_esapi::{Context, Error};
+use zeroize::Zeroizing;
 
 use super::{QUOTE_ATTEMPTS, Tpm, keys, pcrs, with_password};
 use crate::model::{AgentEvent, Assurance, Digest, Secret};
@@ -32,6 +33,8 @@ const VERSION: u8 = 1;
 const PAIR: &[u8] = b"pair";
 /// Thrice what a TPM makes of a key.
 const MAX_PRIVATE: usize = 512;
+/// Follows the key inside the seal, where a host cannot strip it. A pair has none, since its slots may be of any release.
+const COUNTED: &[u8] = b"counted";
 const DAMAGED: &str = "the seal is damaged";
 
 /// What is stored. The object's type and attributes are not, so the disk cannot choose them.
@@ -46,6 +49,7 @@ struct Sealed {
 impl Tpm {
     /// Seals `key` to the state that this boot had before its identity. Every earlier seal stops working.
     pub fn seal(&self, key: &Secret, assurance: Assurance) -> Result<Vec<u8>> {
+        let marked = Zeroizing::new([key.expose(), COUNTED].concat());
         self.sequence(|context| {
             let policy = self.pristine_policy(context, assurance, &[])?;
             let session = self.salted_session(context, SessionType::Hmac)?;
@@ -55,7 +59,7 @@ impl Tpm {
             })
             .context("the TPM makes no storage key; its owner hierarchy must be on and have no password")?;
 
-            let (template, key) = (object_template(policy, unique)?, key.expose().as_slice().try_into()?);
+            let (template, key) = (object_template(policy, unique)?, marked.as_slice().try_into()?);
             let object = context.execute_with_session(Some(session), |context| {
                 context.create(parent.key_handle, template, None, Some(key), None, None)
             })?;
@@ -102,13 +106,18 @@ impl Tpm {
 
     /// Anyone who can use the TPM can seal a key of their own, so the result proves nothing about its origin.
     pub fn unseal(&self, blob: &[u8]) -> Result<Secret> {
+        Ok(self.unseal_marked(blob)?.0)
+    }
+
+    /// Also says whether the seal was made by a release that keeps a revocation counter, and for that release alone.
+    pub fn unseal_marked(&self, blob: &[u8]) -> Result<(Secret, bool)> {
         match split(blob)? {
             (only, None) => self.unseal_one(only),
             (first, Some(second)) => self.unseal_one(first).or_else(|_| self.unseal_one(second)),
         }
     }
 
-    fn unseal_one(&self, blob: &[u8]) -> Result<Secret> {
+    fn unseal_one(&self, blob: &[u8]) -> Result<(Secret, bool)> {
         self.sequence(|context| {
             let sealed = Sealed::decode(blob)?;
             let policy = sealed.policy;
@@ -117,7 +126,10 @@ impl Tpm {
             for _ in 0..QUOTE_ATTEMPTS {
                 present_pcrs(context, session.try_into()?, policy)?;
                 let error = match context.execute_with_session(Some(session), |context| context.unseal(object.into())) {
-                    Ok(key) => return Secret::try_from(key.value()).context(DAMAGED),
+                    Ok(data) => {
+                        let (key, mark) = data.value().split_at_checked(32).context(DAMAGED)?;
+                        return Ok((key.try_into()?, mark == COUNTED));
+                    }
                     Err(error) => error,
                 };
                 match kind(error) {
@@ -157,7 +169,7 @@ impl Tpm {
     }
 
     /// A session that encrypts the first parameter on the bus: a command's if it is an HMAC session, else a reply's.
-    fn salted_session(&self, context: &mut Context, kind: SessionType) -> Result<AuthSession> {
+    pub(super) fn salted_session(&self, context: &mut Context, kind: SessionType) -> Result<AuthSession> {
         let salt_key = self.0.keys.load_endorsement_key(context)?;
         let session = start_session(context, Some(salt_key), kind)?;
         let (attributes, mask) = SessionAttributesBuilder::new()
@@ -273,7 +285,11 @@ fn toggle_persistence(context: &mut Context, key: ObjectHandle) -> Result<()> {
     Ok(())
 }
 
-fn start_session(context: &mut Context, salt_key: Option<KeyHandle>, kind: SessionType) -> Result<AuthSession> {
+pub(super) fn start_session(
+    context: &mut Context,
+    salt_key: Option<KeyHandle>,
+    kind: SessionType,
+) -> Result<AuthSession> {
     let session = context.start_auth_session(salt_key, None, None, kind, SymmetricDefinition::AES_128_CFB, SHA256)?;
     session.context("the TPM started no session")
 }

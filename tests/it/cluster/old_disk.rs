@@ -66,8 +66,11 @@ fn an_old_disk_undoes_no_revocation() {
 
     copy_disk(&first, "current", "");
     lab.power_on(&first);
-    first.await_console("cairn: rejoining");
-    eventually("the current disk serves", || first.calls().contains(&"kubeadm-ApiServer".into()));
+    first.await_console("cairn: member");
+
+    // As if it had been cut off from a revocation, and the others had come back with old disks.
+    fs::write(lab.path("revocations.toml"), format!("counter = {counter}0")).unwrap();
+    lab.cairn("operator list").assert_failed(4, TOO_OLD);
 }
 
 /// Between folders of a machine that is off.

@@ -11,6 +11,32 @@ pub fn pod_security_is_baseline(Cluster { lab, .. }: &Cluster) {
     lab.kubectl("run ordinary --image=none --dry-run=server", "").text();
 }
 
+/// The cluster lists `default`.
+pub fn a_tenant_gets_no_pod_or_volume_on_a_control_plane(Cluster { lab, .. }: &Cluster) {
+    const REFUSAL: &str = "may run pods on a control plane";
+    let line =
+        format!("run prying --image=none --dry-run=server --overrides={}", json!({ "spec": { "nodeName": "first" } }));
+    lab.kubectl(&line, "").text();
+    lab.kubectl("--namespace=kube-public create serviceaccount default", "").text();
+    lab.kubectl(&format!("--namespace=kube-public {line}"), "").assert_failed(1, REFUSAL);
+
+    let annotations = json!({
+        "volume.kubernetes.io/selected-node": "first",
+        "volume.kubernetes.io/storage-provisioner": "cairn.io/local",
+    });
+    let claim = json!({
+        "apiVersion": "v1",
+        "kind": "PersistentVolumeClaim",
+        "metadata": { "name": "prying", "annotations": annotations },
+        "spec": { "accessModes": ["ReadWriteOnce"], "resources": { "requests": { "storage": "16Mi" } } },
+    });
+    lab.kubectl("--namespace=kube-public create --validate=false --filename=-", &claim.to_string()).text();
+    crate::support::netns::eventually("the claim is refused", || {
+        lab.kubectl("--namespace=kube-public get events -o json", "").text().contains(REFUSAL)
+    });
+    lab.kubectl("--namespace=kube-public delete pvc prying --wait=false", "").text();
+}
+
 pub fn a_pod_cannot_ask_for_the_tpm(Cluster { lab, .. }: &Cluster) {
     let device = json!({ "spec": { "volumes": [{ "name": "tpm", "hostPath": { "path": "/dev/tpmrm0" } }] } });
     let line = format!("run prying --image=none --dry-run=server --overrides={device}");

@@ -43,6 +43,9 @@ fn a_cluster_with_one_control_plane() {
     lab.edit_policy(|policy| {
         policy.images.push(cairn::evidence::AcceptedImage { control_plane: false, ..worker_image.accepted() });
     });
+    let file = std::fs::read_to_string(lab.path("cluster.toml")).unwrap();
+    let file = file.replace("control_plane_namespaces = []", "control_plane_namespaces = ['default']");
+    std::fs::write(lab.path("cluster.toml"), file).unwrap();
     let (first, worker) = siege::init_and_join_succeed_among_strangers(&lab);
     let cluster = Cluster { first, worker, vendor, worker_image, lab };
     run_checks(
@@ -78,6 +81,7 @@ fn a_cluster_with_one_control_plane() {
             commands::wg_quick_takes_the_vpn_file_and_packets_pass,
             kubernetes::pod_security_is_baseline,
             kubernetes::a_pod_has_a_limit_on_processes,
+            kubernetes::a_tenant_gets_no_pod_or_volume_on_a_control_plane,
             kubernetes::a_pod_cannot_ask_for_the_tpm,
             kubernetes::a_kubelet_states_only_its_own_name_and_address,
             kubernetes::only_a_control_plane_has_mirror_pods,

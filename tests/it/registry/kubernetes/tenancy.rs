@@ -24,7 +24,8 @@ pub async fn only_listed_namespaces_run_pods_on_a_control_plane(client: &Client)
         create(client, namespace, "early", json!("plane")).await.unwrap();
     }
     let (planes, listed) = (["plane".parse().unwrap()], ["listed".parse().unwrap()]);
-    tenancy::enforce(client, &planes, &listed).await.unwrap();
+    tenancy::refuse_pods(client, &planes, &listed).await.unwrap();
+    tenancy::clear(client, &planes[0], &listed).await.unwrap();
     let on_plane = kube::api::ListParams::default().fields("spec.nodeName=plane");
     let left = Api::<Pod>::all(client.clone()).list(&on_plane).await.unwrap();
     assert_eq!(left.iter().filter_map(Pod::namespace).collect::<Vec<_>>(), ["kube-system", "listed"]);
@@ -48,7 +49,7 @@ pub async fn only_listed_namespaces_run_pods_on_a_control_plane(client: &Client)
         bind("worker").await.unwrap();
     }
 
-    tenancy::enforce(client, &planes, &[]).await.unwrap();
+    tenancy::refuse_pods(client, &planes, &[]).await.unwrap();
     until("the namespace is no longer listed", || async {
         is_refused(create(client, "listed", "named", json!("plane")).await)
     })
