@@ -11,7 +11,7 @@ use cairn::local::Node;
 use serde_json::{Value, json};
 
 use super::TwoNodes;
-use crate::vm::lab::{Finished, Running, STEP_TIME, eventually, read_text, run};
+use crate::vm::lab::{Finished, Running, STEP_TIME, cairn_in, eventually, read_text, run};
 
 /// What the server serves.
 pub const MARKER: &str = "cairn-test-payload-5f0c9be2a7d14e63";
@@ -100,6 +100,27 @@ pub fn logs_exec_and_port_forward_work(nodes: &TwoNodes) {
     let mut response = String::new();
     stream.read_to_string(&mut response).unwrap();
     assert!(response.ends_with(MARKER), "{response}");
+    a_revocation_ends_only_the_exec_of_that_operator(nodes);
+}
+
+fn a_revocation_ends_only_the_exec_of_that_operator(nodes: &TwoNodes) {
+    let (lab, theirs) = (&nodes.lab, nodes.lab.workspace.join("operators/leaver"));
+    run(&mut lab.cairn(&["operator", "add", "leaver", "--level=admin"])).text();
+    run(&mut cairn_in(&theirs, &["kubeconfig"])).text();
+    let wait = ["sh", "-c", "echo waiting; until [ -e /dev/shm/go ]; do sleep 1; done; echo went on"];
+    // Of two such flags the last counts.
+    let [mut operators, mut owners] = [&theirs, &lab.workspace].map(|workspace| {
+        let mut exec = nodes.kubectl(&["exec", "client", "--kubeconfig"]);
+        Running::start(exec.arg(workspace.join("kubeconfig")).arg("--").args(wait))
+    });
+    operators.until_it_says("waiting");
+    owners.until_it_says("waiting");
+
+    run(&mut lab.cairn(&["operator", "revoke", "leaver"])).text();
+    operators.finish(STEP_TIME);
+    nodes.exec("client", "echo >/dev/shm/go").text();
+    assert!(owners.finish(STEP_TIME).text().contains("went on"));
+    std::fs::remove_dir_all(lab.workspace.join("operators")).unwrap();
 }
 
 pub fn the_api_server_verifies_kubelets(nodes: &TwoNodes) {
