@@ -35,7 +35,6 @@ const FOR_READERS: &[&str] = &[
     "/cairn.v1.Specification/GetSpecProgress",
     "/cairn.v1.Upgrade/GetRollout",
     "/cairn.v1.Upgrade/GetSlots",
-    "/cairn.v1.Volumes/ListVolumes",
 ];
 const FOR_ADMINS_TOO: &[&str] = &[
     "/cairn.v1.Keys/RotateKmsKey",
