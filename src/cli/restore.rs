@@ -20,7 +20,7 @@ use tonic::transport::Channel;
 use super::backup::{self, Backup};
 use super::cluster::error_of;
 use super::enrol::{Enrolment, Target};
-use super::init::{self, Kubeconfig};
+use super::init::{self, Kubeconfig, cloud_images};
 use super::workspace::{CLUSTER_FILE, Founding, Owner, Workspace};
 use super::{Context, Output, direct};
 use crate::channel::api::{self, node_client::NodeClient};
@@ -56,11 +56,12 @@ struct Restore<'a> {
 pub async fn run(arguments: Arguments, context: &Context) -> Result<()> {
     let (workspace, target) = (Workspace::open(context)?, &arguments.target);
     let (owner, policy) = (workspace.owner()?, workspace.policy()?);
-    let spec = workspace.cluster()?.into_spec(&target.endpoint.host);
+    let mut spec = workspace.cluster()?.into_spec(&target.endpoint.host);
     let credential = init::cloud_credential(&workspace, &spec)?;
     context.output.step(format_args!("Verifying {}", arguments.file.display()));
     let backup = Backup::verify(&arguments.file, &owner.secrets)?;
     check_spec(&spec, &backup.spec)?;
+    cloud_images::pin(&workspace, &mut spec, Some(&backup.spec), &context.output).await?;
     backup.warn_if_behind(context);
     let changes = Change::summary(changes::of_spec(&backup.spec, &spec)?);
     if !changes.is_empty() {
