@@ -19,8 +19,7 @@ pub async fn first_ticket(agent: &Arc<Agent>, issuer: &Issuer, restore: Option<&
     issuer.spec.kubernetes.check_against(&agent.image.kubernetes)?;
     issuer.spec.ranges.check_underlay(underlay.address)?;
     issuer.spec.settings.check_input(&issuer.spec.ranges)?;
-    needed_hosts::check(&needed_hosts::of_node(agent, &underlay).await, &issuer.spec)?;
-    needed_hosts::check_pulls(agent, &issuer.spec).await?;
+    needed_hosts::check(agent, &underlay, &issuer.spec).await?;
     issuer.spec.cloud.iter().try_for_each(CloudSpec::check_pinned)?;
 
     issuer.policy().check_cluster(issuer.secrets.cluster_id()).map_err(|Refusal(cause)| Invalid(cause))?;

@@ -6,7 +6,7 @@ use anyhow::{Context, Result, ensure};
 use tokio::time::sleep;
 
 use super::ticket::Ticket;
-use super::{Agent, calling, cloud, filled};
+use super::{Agent, calling, cloud, filled, needed_hosts};
 use crate::channel::api::{self, registry_client::RegistryClient};
 use crate::channel::{self, Unreachable};
 use crate::model::{Approval, Endpoint, JoinConfig, Role};
@@ -74,9 +74,10 @@ async fn control_planes(agent: &Agent, cluster: &JoinConfig) -> Vec<Endpoint> {
 
 async fn ask(agent: &Agent, invitation: &Invitation, endpoint: &Endpoint) -> Result<Option<Ticket>> {
     let (owner, cluster) = (agent.config.owner_key, invitation.cluster.cluster_id);
+    let underlay = agent.underlay().map_err(|error| Unreachable(error.to_string()))?;
     let request = api::JoinRequest {
         name: agent.name()?.to_string(),
-        underlay: agent.underlay().map_err(|error| Unreachable(error.to_string()))?.address.to_string(),
+        underlay: underlay.address.to_string(),
         kubernetes_version: agent.image.kubernetes.version.clone(),
         components: agent.image.kubernetes.reference().to_string(),
         kubelet_key: agent.keys.kubelet.public()?,
@@ -92,5 +93,7 @@ async fn ask(agent: &Agent, invitation: &Invitation, endpoint: &Endpoint) -> Res
         ticket.credentials.cluster() == cluster && ticket.role == role && !ticket.founds_cluster(),
         "the ticket is not for a {role} of this cluster"
     );
+    // Only the ticket tells the ranges. Dropped here, it leaves the node pristine, and its record expires.
+    needed_hosts::check(agent, &underlay, &ticket.spec).await?;
     Ok(Some(ticket))
 }

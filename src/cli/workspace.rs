@@ -12,6 +12,7 @@ use serde::{Deserialize, Serialize};
 use zeroize::Zeroizing;
 
 use super::Context;
+use super::init::cloud_images;
 use super::manifest::{self, Facts};
 use super::secrets::{Folder, Form, Secrets};
 use crate::channel::Credentials;
@@ -113,9 +114,11 @@ impl Workspace {
         read(&self.path(CLUSTER_FILE), ClusterFile::parse)
     }
 
-    /// With the content of the files that it names.
+    /// With the content of the files that it names, and the digests that were recorded for its images.
     pub fn cluster(&self) -> Result<ClusterFile> {
-        read(&self.path(CLUSTER_FILE), |bytes| parse_cluster(bytes, &self.folder))
+        let mut file = read(&self.path(CLUSTER_FILE), |bytes| parse_cluster(bytes, &self.folder))?;
+        cloud_images::recall(self, &mut file)?;
+        Ok(file)
     }
 
     pub fn policy(&self) -> Result<Policy> {
@@ -263,9 +266,22 @@ impl Workspace {
 /// Parses a `cluster.toml`, and reads the files that it names from `folder`.
 pub fn parse_cluster(bytes: &[u8], folder: &Path) -> Result<ClusterFile, Invalid> {
     let mut file = ClusterFile::parse(bytes)?;
+    file.settings.check_input(&file.ranges)?;
+    file.settings.expand_folders(|name| files_in(&folder.join(name)))?;
     let named = |name: &str| files::read(&folder.join(name), MAX_FILE_BYTES);
     file.settings.load(|name| named(name).map_err(|error| Invalid(format!("{error:#}"))))?;
     Ok(file)
+}
+
+/// Nothing, unless `path` is a folder.
+fn files_in(path: &Path) -> Result<Option<Vec<String>>, Invalid> {
+    if !path.is_dir() {
+        return Ok(None);
+    }
+    let entries = fs::read_dir(path).and_then(Iterator::collect::<Result<Vec<_>, _>>);
+    let entries = entries.map_err(|error| Invalid(format!("cannot read {}: {error}", path.display())))?;
+    let files = entries.iter().filter(|entry| !entry.path().is_dir());
+    Ok(Some(files.map(|entry| entry.file_name().to_string_lossy().into_owned()).collect()))
 }
 
 /// Reads and parses a file of the user's. Whatever is wrong with it is bad input, and names the file.
