@@ -1,5 +1,6 @@
 //! `cairn apply`: makes a running cluster what the workspace's `cluster.toml` and `policy.toml` say.
 
+use std::collections::BTreeMap;
 use std::io::{self, IsTerminal};
 use std::net::Ipv4Addr;
 use std::time::Duration;
@@ -13,7 +14,7 @@ use super::Context;
 use super::cluster::{CALL_LIMIT, Cluster};
 use super::policy::{self, some_of};
 use super::workspace::{CLUSTER_FILE, POLICY_FILE};
-use crate::channel::api::{self, specification_client::SpecificationClient};
+use crate::channel::api::{self, GetSpecProgressResponse as Progress, specification_client::SpecificationClient};
 use crate::model::Host;
 use crate::model::changes::Change;
 
@@ -27,8 +28,8 @@ pub struct Arguments {
     /// Do not ask, even on a terminal
     #[arg(long, short)]
     yes: bool,
-    /// How long to wait until the running nodes have the change
-    #[arg(long, value_name = "SECONDS", default_value_t = 900)]
+    /// How long to wait until the change is in force on the running nodes
+    #[arg(long, value_name = "SECONDS", default_value_t = 2700)]
     timeout: u32,
 }
 
@@ -38,11 +39,16 @@ struct Applied {
     dry_run: bool,
     cluster: Vec<Change>,
     policy: Vec<Change>,
-    /// The nodes that run, and lack the change.
+    /// The nodes that run, and do not have it in force.
     waiting: Vec<String>,
+    /// The cause, for those of them that name one.
+    faults: BTreeMap<String, String>,
     /// Those that get it when they return.
     down: Vec<String>,
+    /// What Kubernetes lacks of it.
+    unapplied: Option<String>,
     failure: Option<String>,
+    went_back: bool,
 }
 
 pub async fn run(Arguments { dry_run, yes, timeout }: Arguments, context: &Context) -> Result<()> {
@@ -53,10 +59,14 @@ pub async fn run(Arguments { dry_run, yes, timeout }: Arguments, context: &Conte
     let spec = file.into_spec(&Host::Ip(Ipv4Addr::LOCALHOST.into()));
     let trial = api::ApplySpecRequest { spec: Some((&spec).into()), keep_endpoint, dry_run: true, replaces: 0 };
 
+    let deadline = Instant::now() + Duration::from_secs(timeout.into());
+    if !dry_run {
+        await_earlier_trial(&cluster, deadline, context).await?;
+    }
     let planned = send(&cluster, &trial).await?;
     let checked = policy::send(&cluster, &wanted_policy, true).await?;
     policy::warn(&checked, context);
-    let mut applied = Applied {
+    let applied = Applied {
         changed: checked.changed || !planned.changes.is_empty(),
         dry_run,
         cluster: planned.changes.into_iter().map(Into::into).collect(),
@@ -73,17 +83,37 @@ pub async fn run(Arguments { dry_run, yes, timeout }: Arguments, context: &Conte
         ensure!(yes || is_confirmed(context)?, "nothing was changed; answer yes, or give --yes, to go ahead");
     }
 
+    // The time that the owner took to answer does not count.
+    let deadline = Instant::now() + Duration::from_secs(timeout.into());
     if checked.changed {
         policy::send(&cluster, &wanted_policy, false).await?;
     }
     // With no difference too, since that resumes what an earlier run began.
-    let sent = send(&cluster, &api::ApplySpecRequest { dry_run: false, replaces: planned.version, ..trial }).await;
+    let request = api::ApplySpecRequest { dry_run: false, replaces: planned.version, ..trial.clone() };
+    let sent = send(&cluster, &request).await;
     let sent = if checked.changed { sent.context("only the policy is known to have changed") } else { sent };
-    let progress = wait(&cluster, sent?.version, Duration::from_secs(timeout.into()), context).await;
-    let api::GetSpecProgressResponse { waiting, down, failure, .. } =
-        progress.context("the cluster has taken the change, but cannot say which nodes have it")?;
-    (applied.waiting, applied.down, applied.failure) = (waiting, down, Some(failure).filter(|it| !it.is_empty()));
-    report(&applied, context)
+    let progress = wait(&cluster, sent?.version, deadline, context).await;
+    let progress = progress.context("the cluster has taken the change, but cannot say how far it is")?;
+    report(applied.with(&progress), &progress, context)?;
+    // The news of a failure lasts only until the next change.
+    let is_kept = send(&cluster, &trial).await?.changes.is_empty();
+    ensure!(is_kept, "someone else has changed the cluster meanwhile; run the command again");
+    Ok(())
+}
+
+impl Applied {
+    fn with(self, progress: &Progress) -> Self {
+        let some = |text: &String| Some(text.clone()).filter(|text| !text.is_empty());
+        Self {
+            waiting: progress.waiting.clone(),
+            faults: progress.faults.clone(),
+            down: progress.down.clone(),
+            unapplied: some(&progress.unapplied),
+            failure: some(&progress.failure),
+            went_back: progress.went_back,
+            ..self
+        }
+    }
 }
 
 pub fn listed(file: &str, changes: &[Change]) -> String {
@@ -107,43 +137,94 @@ fn is_confirmed(context: &Context) -> Result<bool> {
     Ok(["y", "yes"].contains(&answer.trim().to_ascii_lowercase().as_str()))
 }
 
-async fn wait(
-    cluster: &Cluster,
-    version: u64,
-    limit: Duration,
-    context: &Context,
-) -> Result<api::GetSpecProgressResponse> {
-    let (deadline, request, mut shown) = (Instant::now() + limit, api::SpecProgressRequest { version }, 0);
-    loop {
-        let asked = cluster
-            .call_service(CALL_LIMIT, SpecificationClient::new, async |mut it| it.get_spec_progress(request).await);
-        let progress = asked.await?;
-        if progress.waiting.is_empty() || !progress.failure.is_empty() || Instant::now() >= deadline {
-            return Ok(progress);
+async fn progress(cluster: &Cluster, version: u64) -> Result<Progress> {
+    let request = api::SpecProgressRequest { version };
+    cluster.call_service(CALL_LIMIT, SpecificationClient::new, async |mut it| it.get_spec_progress(request).await).await
+}
+
+/// Its end decides what the difference is.
+async fn await_earlier_trial(cluster: &Cluster, deadline: Instant, context: &Context) -> Result<()> {
+    let mut has_said = false;
+    // No node has this version, so Kubernetes is not asked.
+    while progress(cluster, u64::MAX).await?.on_trial {
+        ensure!(
+            Instant::now() < deadline,
+            "nothing was sent, since an earlier change is still on trial; run this again"
+        );
+        if !std::mem::replace(&mut has_said, true) {
+            context.output.step("Waiting until the trial of an earlier change has ended");
         }
-        if std::mem::replace(&mut shown, progress.waiting.len()) != progress.waiting.len() {
-            context.output.step(format_args!("Waiting for {}", some_of(&progress.waiting)));
+        sleep(POLL).await;
+    }
+    Ok(())
+}
+
+/// After a failed trial, it waits for the way back.
+async fn wait(cluster: &Cluster, version: u64, deadline: Instant, context: &Context) -> Result<Progress> {
+    let (mut shown, mut since) = (String::new(), Instant::now());
+    loop {
+        let progress = progress(cluster, version).await?;
+        let Some(step) = next_step(&progress) else { return Ok(progress) };
+        if step != shown {
+            context.output.step(&step);
+            (shown, since) = (step, Instant::now());
+        }
+        // What is left then are faults: of nodes, or of Kubernetes.
+        let is_under_way = progress.on_trial || progress.waiting.len() > progress.faults.len();
+        let is_stuck = !is_under_way && since.elapsed().as_secs() > progress.patience_seconds;
+        if is_stuck || Instant::now() >= deadline {
+            return Ok(progress);
         }
         sleep(POLL).await;
     }
 }
 
-fn report(applied: &Applied, context: &Context) -> Result<()> {
-    let mut text = match (applied.waiting.is_empty(), applied.changed) {
-        (false, _) => format!("These nodes do not have the change yet: {}.", some_of(&applied.waiting)),
-        (true, true) => "Every running node has the change.".into(),
-        (true, false) => "The cluster has these files already.".into(),
+/// What there still is to wait for.
+fn next_step(progress: &Progress) -> Option<String> {
+    let Progress { waiting, failure, went_back, trying, on_trial, faults, unapplied, .. } = progress;
+    match (on_trial, went_back) {
+        (true, _) if trying.is_empty() => Some("Trying the change".into()),
+        (true, _) => Some(format!("Trying the change on {}", some_of(trying))),
+        (_, true) => (!waiting.is_empty()).then(|| format!("It failed, and {} must go back", some_of(waiting))),
+        _ if !failure.is_empty() => None,
+        _ if !waiting.is_empty() => {
+            let cause = faults.first_key_value().map(|(name, cause)| format!(" ({name}: {cause})"));
+            Some(format!("Waiting for {}{}", some_of(waiting), cause.unwrap_or_default()))
+        }
+        _ => (!unapplied.is_empty()).then(|| format!("Waiting for Kubernetes: {unapplied}")),
+    }
+}
+
+fn report(applied: Applied, progress: &Progress, context: &Context) -> Result<()> {
+    let (outcome, waiting) = (check(progress), some_of(&applied.waiting));
+    let mut text = match (applied.went_back, applied.waiting.is_empty()) {
+        (true, true) => format!("The cluster is back on its earlier {CLUSTER_FILE}."),
+        (true, false) => format!("The cluster goes back to its earlier {CLUSTER_FILE}. Not there yet: {waiting}."),
+        (false, false) => format!("The change is not in force on {waiting}."),
+        _ if outcome.is_err() => "The change is not all in force.".into(),
+        _ if applied.changed => "The change is in force on every running node.".into(),
+        _ => "The cluster has these files already.".into(),
     };
     if !applied.down.is_empty() {
         text += &format!("\nThese nodes are down, and catch up when they return: {}.", some_of(&applied.down));
     }
-    context.output.result(applied, text)?;
-    if let Some(cause) = &applied.failure {
-        bail!(
-            "an API server did not come up with the new settings ({cause}). It goes back to its earlier ones, and no \
-             other tries them. See `cairn logs`, correct {CLUSTER_FILE}, and run `cairn apply` again"
-        );
+    context.output.result(&applied, text)?;
+    outcome
+}
+
+/// Fails with the cause unless the change is in force.
+fn check(progress: &Progress) -> Result<()> {
+    let Progress { waiting, failure, went_back, on_trial, faults, unapplied, .. } = progress;
+    let advice = format!("see `cairn logs`, correct {CLUSTER_FILE}, and run `cairn apply` again");
+    ensure!(!went_back, "the change failed, and is taken back: {failure}; {advice}");
+    ensure!(
+        failure.is_empty(),
+        "an API server did not come up with the new settings ({failure}), and keeps its earlier ones; {advice}"
+    );
+    if let Some((name, cause)) = faults.first_key_value().filter(|_| !on_trial) {
+        bail!("{name}: {cause}; see `cairn status {name}`, mend that, and run `cairn apply` again");
     }
-    ensure!(applied.waiting.is_empty(), "the change goes on by itself; run `cairn apply` again to wait for it");
+    ensure!(waiting.is_empty() && !on_trial, "the change goes on by itself; run `cairn apply` again to wait for it");
+    ensure!(unapplied.is_empty(), "{unapplied}; the leader keeps trying, and `cairn apply` waits again");
     Ok(())
 }

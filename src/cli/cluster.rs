@@ -109,9 +109,18 @@ impl Cluster {
 
     /// From a control plane with quorum or, failing that, the last that one without it knew.
     pub async fn overview(&self) -> Result<Overview> {
+        self.get(api::GetClusterRequest::default()).await
+    }
+
+    /// Like [`Self::overview`], with which members work at this moment.
+    pub async fn roll_call(&self) -> Result<Overview> {
+        self.get(api::GetClusterRequest { roll_call: true }).await
+    }
+
+    async fn get(&self, request: api::GetClusterRequest) -> Result<Overview> {
         let stale = std::cell::RefCell::new(None);
         let current = self.call(CALL_LIMIT, async |mut client| {
-            let response = client.get_cluster(api::GetClusterRequest {}).await?;
+            let response = client.get_cluster(request).await?;
             if response.get_ref().quorum {
                 return Ok(response);
             }

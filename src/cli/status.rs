@@ -16,6 +16,7 @@ pub async fn list(cluster: &Cluster, context: &Context) -> Result<()> {
     let overview = overview(cluster, context).await?;
     let (nodes, attempts) = (nodes(&overview), overview.report.attempts.iter().map(attempt).collect::<Vec<_>>());
     let mut text = table(&nodes, &["name", "id", "role", "state", "ready", "address", "mesh_address", "standing"]);
+    text += &problems(&nodes);
     text += &failures(&nodes);
     if !attempts.is_empty() {
         text +=
@@ -40,6 +41,7 @@ pub async fn run(context: &Context) -> Result<()> {
         if report.quorum { "quorum" } else { "NO QUORUM" },
         table(&nodes, &["name", "role", "state", "healthy", "ready", "image", "assurance", "standing"]),
     );
+    text += &problems(&nodes);
     text += &failures(&nodes);
     if waiting > 0 {
         text += &format!("\nWaiting for approval: {waiting}. See `cairn node list`.");
@@ -48,15 +50,30 @@ pub async fn run(context: &Context) -> Result<()> {
     if let Some(problem) = &problem {
         text += &format!("\nThe manifests are not all applied: {problem}");
     }
+    let dns_problem = Some(&report.dns_problem).filter(|problem| !problem.is_empty());
+    if let Some(problem) = dns_problem {
+        text += &format!("\nDNS does not serve: {problem}");
+    }
+    let api_serves = report.kubernetes_error.is_empty() || report.another_api_serves;
     let etcd = etcd(report);
     let mut value =
         json!({ "cluster_id": cluster_id, "leader": leader, "etcd": etcd, "nodes": nodes, "waiting": waiting });
     value["manifests_problem"] = json!(problem);
+    value["dns_problem"] = json!(dns_problem);
+    value["api"] = json!(api_serves);
     context.output.result(&value, text)?;
     if !report.quorum {
         bail!("etcd has no quorum; bring back a majority of the control planes");
     }
+    if !api_serves {
+        let advice = "after a boot it needs a while; otherwise see `cairn status NODE` on a control plane";
+        bail!("the Kubernetes API is down ({}); {advice}", report.kubernetes_error);
+    }
     Ok(())
+}
+
+fn is_healthy(record: &Record, report: &api::GetClusterResponse) -> bool {
+    record.healthy && !report.problems.contains_key(record.name.as_str())
 }
 
 /// All that the two commands show.
@@ -79,7 +96,7 @@ fn etcd(report: &api::GetClusterResponse) -> Value {
 }
 
 async fn overview(cluster: &Cluster, context: &Context) -> Result<Overview> {
-    let overview = cluster.overview().await?;
+    let overview = cluster.roll_call().await?;
     if !overview.report.quorum {
         context.output.note("warning: without quorum, this is the last that one control plane knew");
     } else if !overview.report.kubernetes_error.is_empty() {
@@ -103,7 +120,8 @@ fn nodes(overview: &Overview) -> Vec<Value> {
                 Phase::Leaving => "leaving",
                 Phase::Restored => "restored",
             },
-            "healthy": node.map(|_| record.healthy),
+            "healthy": node.map(|_| is_healthy(record, &overview.report)),
+            "problem": overview.report.problems.get(record.name.as_str()),
             "ready": ready.contains(record.name.as_str()),
             "address": node.map(|node| node.status.address),
             "mesh_address": record.addresses.mesh,
@@ -117,6 +135,13 @@ fn nodes(overview: &Overview) -> Vec<Value> {
         })
     };
     overview.records.iter().map(row).collect()
+}
+
+fn problems(nodes: &[Value]) -> String {
+    match &nodes.iter().filter(|node| node["problem"].is_string()).cloned().collect::<Vec<_>>()[..] {
+        [] => String::new(),
+        rows => format!("\nNot healthy:\n{}", table(rows, &["name", "problem"])),
+    }
 }
 
 fn failures(nodes: &[Value]) -> String {

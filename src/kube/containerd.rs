@@ -83,6 +83,8 @@ fn configuration(systemd: bool) -> String {
     let common = toml::toml! {
         version = 2
         oom_score = (-999)
+        // Or it would go on without the plugin, and pass for healthy.
+        required_plugins = ["io.containerd.grpc.v1.cri"]
         disabled_plugins = [
             "io.containerd.internal.v1.opt",
             "io.containerd.snapshotter.v1.aufs",

@@ -8,6 +8,7 @@ pub mod authorizer;
 pub mod client;
 pub mod cloud;
 pub mod containerd;
+pub mod dns;
 pub mod emulation;
 pub mod front_proxy;
 pub mod images;

@@ -43,7 +43,7 @@ pub async fn present_or_with_volumes(client: &Client, records: &[Arc<Record>]) -
     Ok(names)
 }
 
-async fn names(client: &Client, wanted: fn(&Node) -> bool) -> Result<Vec<String>> {
+pub(super) async fn names(client: &Client, wanted: impl Fn(&Node) -> bool) -> Result<Vec<String>> {
     let (mut names, mut params) = (Vec::new(), ListParams::default().limit(PAGE));
     loop {
         let page = Api::<Node>::all(client.clone()).list(&params).await?;

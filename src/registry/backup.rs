@@ -10,7 +10,7 @@ use super::Writes;
 use super::etcd::Etcd;
 use super::etcd_file::EtcdFile;
 use super::pages::Cursor;
-use super::view::{ATTEMPTS, HEAD, LEADER, NODES, OPERATORS, POLICY, RESTART, SPEC};
+use super::view::{ATTEMPTS, HEAD, LEADER, NODES, OPERATORS, POLICY, RESTART, SPEC, TRIAL};
 use crate::channel::api;
 use crate::model::Record;
 
@@ -78,7 +78,7 @@ impl Packer {
     fn add(&mut self, entry: api::StoredEntry) -> Result<Option<api::BackupPart>, Status> {
         // A restore takes its policy and specification from the workspace. The header has the one that held.
         let is_passing =
-            [HEAD, LEADER, POLICY, SPEC, RESTART, COMPACTION_MARK].iter().any(|key| key.as_bytes() == entry.key);
+            [HEAD, LEADER, POLICY, SPEC, TRIAL, RESTART, COMPACTION_MARK].iter().any(|key| key.as_bytes() == entry.key);
         if is_passing || entry.key.starts_with(ATTEMPTS.as_bytes()) {
             return Ok(None);
         }

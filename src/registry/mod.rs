@@ -5,6 +5,7 @@
 pub mod admission;
 pub mod attestation;
 pub mod backup;
+pub mod conditions;
 mod election;
 mod encoded;
 pub mod etcd;
@@ -20,6 +21,7 @@ mod pages;
 pub mod restart;
 pub mod restore;
 mod store;
+pub mod trial;
 pub mod vanished;
 mod view;
 pub mod watch;

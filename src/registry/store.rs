@@ -17,8 +17,10 @@ use super::etcd::Etcd;
 use super::holds::Hold;
 use super::kms::KmsState;
 use super::restart::Restart;
+use super::trial::Trial;
 use super::view::{
-    ATTEMPTS, Entry, HEAD, HELD, KMS, NODES, OPERATORS, OWNER_SERIES, POLICY, PREFIX, RESTART, REVOCATIONS, SPEC, View,
+    ATTEMPTS, Entry, HEAD, HELD, KMS, NODES, OPERATORS, OWNER_SERIES, POLICY, PREFIX, RESTART, REVOCATIONS, SPEC,
+    TRIAL, View,
 };
 use super::{Term, Timing};
 use crate::channel::api;
@@ -76,6 +78,10 @@ impl Writes {
 
     pub fn put_spec(&mut self, encrypted: Vec<u8>) {
         self.0.insert(SPEC.into(), Some(encrypted));
+    }
+
+    pub fn set_trial(&mut self, trial: Option<&Trial>) {
+        self.0.insert(TRIAL.into(), trial.map(json));
     }
 
     pub fn set_restart(&mut self, restart: Option<&Restart>) {

@@ -10,6 +10,7 @@ use super::holds::{Hold, Holds};
 use super::index::Index;
 use super::kms::KmsState;
 use super::restart::Restart;
+use super::trial::Trial;
 use crate::evidence::Policy;
 use crate::model::{Attempt, NodeId, Operator, Phase, Record, Role};
 
@@ -21,6 +22,7 @@ const VERSION: &str = "/cairn/v1/version";
 pub(super) const LEADER: &str = "/cairn/v1/leader";
 pub(super) const POLICY: &str = "/cairn/v1/policy";
 pub(super) const SPEC: &str = "/cairn/v1/spec";
+pub(super) const TRIAL: &str = "/cairn/v1/trial";
 pub(super) const RESTART: &str = "/cairn/v1/restart";
 pub(super) const OPERATORS: &str = "/cairn/v1/operators";
 pub(super) const OWNER_SERIES: &str = "/cairn/v1/owner-series";
@@ -48,6 +50,7 @@ pub struct View {
     pub policy: Option<Arc<Policy>>,
     /// The specification, still encrypted. Absent until it first changes.
     pub spec: Option<Arc<[u8]>>,
+    pub trial: Option<Trial>,
     pub restart: Option<Restart>,
     /// How many writes have taken something away: a policy, a specification, a credential or a node.
     pub revocations: u64,
@@ -82,6 +85,7 @@ pub(super) enum Entry {
     Leader(Option<NodeId>),
     Policy(Option<Arc<Policy>>),
     Spec(Option<Arc<[u8]>>),
+    Trial(Option<Trial>),
     Restart(Option<Restart>),
     Record(NodeId, Option<Arc<Record>>),
     Attempt(String, Option<Attempt>),
@@ -115,6 +119,8 @@ impl Entry {
                 Self::Revocations(value.map(serde_json::from_slice).transpose()?)
             } else if key == SPEC {
                 Self::Spec(value.map(Arc::from))
+            } else if key == TRIAL {
+                Self::Trial(value.map(serde_json::from_slice).transpose()?)
             } else if key == RESTART {
                 Self::Restart(value.map(serde_json::from_slice).transpose()?)
             } else if key == POLICY {
@@ -157,6 +163,7 @@ impl View {
             Entry::Leader(leader) => (self.leader, self.elected) = (leader, leader.map(|_| revision)),
             Entry::Policy(policy) => self.policy = policy,
             Entry::Spec(spec) => self.spec = spec,
+            Entry::Trial(trial) => self.trial = trial,
             Entry::Restart(restart) => self.restart = restart,
             Entry::Record(id, record) => {
                 if let Some(old) = self.records.get(&id) {

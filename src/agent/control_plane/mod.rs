@@ -1,5 +1,6 @@
 //! What a control plane runs beyond a worker: etcd, the registry, and Kubernetes' own control plane.
 
+mod conditions;
 mod credentials;
 mod gathering;
 pub mod kms;
@@ -10,12 +11,14 @@ mod outreach;
 pub mod policy;
 pub mod removal;
 pub mod restore;
+pub mod roll_call;
 pub mod rollout;
 mod serving;
 pub mod spec;
 pub mod spec_progress;
 mod standing;
 pub mod tenancy;
+mod trial;
 mod volumes;
 
 use std::convert::Infallible;
@@ -38,6 +41,7 @@ use crate::host::tpm::Measured;
 use crate::kube::kubeadm::{Setup, Stage};
 use crate::kube::{addons, api_server, client, cloud, joining_node, upstream_dns};
 use crate::model::Record;
+use crate::registry::conditions::Conditions;
 use crate::registry::etcd::Etcd;
 use crate::registry::etcd_members::peer_url;
 use crate::registry::holds::Acknowledgements;
@@ -55,7 +59,7 @@ pub struct ControlPlane {
     pub store: Store,
     pub heartbeats: Heartbeats,
     pub acknowledgements: Acknowledgements,
-    pub spec_versions: spec_progress::Reported,
+    pub conditions: Conditions,
     pub attestations: standing::Attestations,
     pub kubernetes: kube::Client,
     pub network_rules: network_policy::Published,
@@ -128,7 +132,7 @@ pub async fn bring_up(
         store: Store::new(etcd, Ipv4Addr::LOCALHOST, timing).await?,
         heartbeats: Heartbeats::default(),
         acknowledgements: Acknowledgements::default(),
-        spec_versions: Default::default(),
+        conditions: Conditions::default(),
         attestations: Default::default(),
         network_rules: Default::default(),
         kubernetes: client::local(&issuer.pki).await?,
@@ -219,6 +223,7 @@ async fn serve(agent: &Arc<Agent>, plane: &Arc<ControlPlane>) -> Result<()> {
     policy::enforce(agent, plane);
     tokio::spawn(policy::follow(agent.clone(), plane.clone()));
     tokio::spawn(spec::follow(plane.clone()));
+    tokio::spawn(trial::run(plane.clone()));
     agent.control_plane.get_or_init(|| plane.clone());
     tokio::spawn(revocations::follow(agent.clone(), plane.clone()));
     tokio::spawn(leader::run(plane.clone()));
@@ -230,7 +235,7 @@ async fn mirror(agent: Arc<Agent>, plane: Arc<ControlPlane>) -> Infallible {
         agent.server.disconnect(id);
         plane.heartbeats.forget(id);
         plane.acknowledgements.forget(id);
-        plane.spec_versions.forget(id);
+        plane.conditions.forget(id);
         plane.attestations.passes.forget(id);
         plane.departures.send_replace(());
     };

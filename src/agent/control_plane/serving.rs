@@ -57,12 +57,12 @@ pub async fn start_controllers(agent: &Agent, member: &Member, measured: &Measur
 /// It needs etcd, and nothing of Kubernetes.
 pub async fn follow(agent: Arc<Agent>, plane: Arc<ControlPlane>, measured: Measured) -> Infallible {
     let server = Server { agent: &agent, plane: &plane, measured: &measured };
-    let (timing, mut specs) = (plane.store.timing, plane.member.versioned.subscribe());
+    let (timing, mut specs) = (plane.store.timing, plane.member.wanted.subscribe());
     loop {
         let wanted = specs.borrow_and_update().clone();
         match server.reach(&wanted).await {
             Ok(true) => {
-                plane.member.report_spec(wanted.version);
+                plane.member.report.send_modify(|report| report.api_server_version = Some(wanted.version));
                 // It fails only without a sender, and the member holds one.
                 let _ = specs.changed().await;
             }
@@ -135,7 +135,9 @@ impl Server<'_> {
         // The report says that it is not, until the first probe of this agent.
         let serving = client::check_ready(&plane.kubernetes).await.is_ok();
         let taken = plane.store.transact(None, |view, writes| {
-            let may = view.may_restart(id, version, serving) && plane.spec_in(view)?.version == version;
+            let on_trial = view.running_trial().filter(|trial| trial.includes(id)).map(|trial| trial.version);
+            let latest = plane.spec_in(view)?.version.max(on_trial.unwrap_or(0));
+            let may = view.may_restart(id, version, serving) && latest == version;
             let mine = view.restart == Some(Restart::Turn(id));
             if may != mine {
                 writes.set_restart(may.then_some(&Restart::Turn(id)));

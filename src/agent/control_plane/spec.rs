@@ -10,20 +10,21 @@ use tokio::time::{sleep, timeout};
 use tonic::Status;
 use zeroize::Zeroizing;
 
-use super::ControlPlane;
+use super::{ControlPlane, conditions, trial};
 use crate::agent::Agent;
 use crate::agent::spec::Versioned;
 use crate::channel::api::{self, required};
 use crate::kube::kms::wrap::{unwrap, wrap};
 use crate::model::changes::{self, Change};
-use crate::model::{ClusterSpec, Invalid, Role};
+use crate::model::{ClusterSpec, Invalid, NodeId, Role};
+use crate::registry::View;
 use crate::registry::restart::Restart;
-use crate::registry::{View, Writes};
+use crate::registry::trial::first_node;
 
-/// It leaves a third of etcd's 1.5 MiB for a request.
+/// In base64, as a trial has it, it still fits etcd's 1.5 MiB for a request.
 const MAX_BYTES: usize = 1 << 20;
 
-/// Edits the specification by compare-and-swap, with no regard to which fields the owner may change.
+/// Edits the specification by compare-and-swap, with no trial, and no regard to which fields the owner may change.
 pub async fn change(
     agent: &Agent,
     plane: &ControlPlane,
@@ -33,7 +34,15 @@ pub async fn change(
         let old = plane.spec_in(view)?;
         let mut new = ClusterSpec::clone(&old.spec);
         edit(&mut new);
-        plane.replace_spec(&old, new, writes)
+        if new == *old.spec {
+            return Ok(old.version);
+        }
+        if view.running_trial().is_some() {
+            return Err(Status::unavailable("a change of the specification is on trial"));
+        }
+        let new = Versioned { version: old.version + 1, spec: Arc::new(new) };
+        writes.put_spec(plane.seal_spec(&new)?);
+        Ok(new.version)
     });
     let (version, mut held) = (written.await?, plane.member.versioned.subscribe());
     // It is in the registry either way.
@@ -44,6 +53,7 @@ pub async fn change(
 pub async fn apply(plane: &ControlPlane, request: api::ApplySpecRequest) -> Result<api::ApplySpecResponse, Status> {
     let api::ApplySpecRequest { spec, keep_endpoint, dry_run, replaces } = request;
     let asked: ClusterSpec = required("spec", spec)?;
+    let heard = conditions::gather(plane, 0, |other| other.healthy && !dry_run).await;
     let decided = plane.store.transact(None, |view, writes| {
         let (old, mut new) = (plane.spec_in(view)?, asked.clone());
         if keep_endpoint {
@@ -56,17 +66,34 @@ pub async fn apply(plane: &ControlPlane, request: api::ApplySpecRequest) -> Resu
         let changes = changes::of_spec(&old.spec, &new)?;
         changes::refuse_fixed(&changes)?;
         let changes = Change::summary(changes).into_iter().map(Into::into).collect();
+        let (is_same, new) = (new == *old.spec, Versioned { version: old.version + 1, spec: Arc::new(new) });
         if dry_run {
-            plane.replace_spec(&old, new, &mut Writes::default())?;
+            plane.seal_spec(&new)?;
             return Ok(api::ApplySpecResponse { version: old.version, changes });
         }
-        if new != *old.spec && replaces != old.version {
+        if let Some(running) = view.running_trial() {
+            // The reply to the call that began it may have been lost.
+            if plane.open_trial(running)?.spec == new.spec {
+                return Ok(api::ApplySpecResponse { version: running.version + 1, changes });
+            }
+            return Err(Status::aborted("another change is on trial; run the command again"));
+        }
+        if !is_same && replaces != old.version {
             return Err(Status::aborted("someone else has changed the cluster meanwhile; run the command again"));
         }
         if matches!(view.restart, Some(Restart::Failed { .. })) {
             writes.set_restart(None);
         }
-        Ok(api::ApplySpecResponse { version: plane.replace_spec(&old, new, writes)?, changes })
+        if is_same {
+            // The owner has given up what failed.
+            if view.trial.is_some() {
+                writes.set_trial(None);
+            }
+            return Ok(api::ApplySpecResponse { version: old.version, changes });
+        }
+        let none = || Status::unavailable("no node is known to be up, so none can try the change");
+        let version = trial::begin(plane, &new, first_node(view, &heard).ok_or_else(none)?, writes)?;
+        Ok(api::ApplySpecResponse { version, changes })
     });
     decided.await
 }
@@ -74,20 +101,41 @@ pub async fn apply(plane: &ControlPlane, request: api::ApplySpecRequest) -> Resu
 /// Hands this node what the registry holds.
 pub async fn follow(plane: Arc<ControlPlane>) -> Infallible {
     loop {
-        let sealed = plane.store.view().spec.clone();
-        let adopt = |sealed: &[u8]| -> Result<()> { plane.member.adopt_spec(plane.open_spec(sealed)?) };
-        let adopted = sealed.as_deref().map_or(Ok(()), adopt);
+        let stage = |view: &View| view.running_trial().map(|trial| (trial.version, trial.only));
+        let (sealed, tried) = {
+            let view = plane.store.view();
+            (view.spec.clone(), stage(&view))
+        };
+        let adopted = adopt(&plane, sealed.as_deref());
         if let Err(error) = &adopted {
             tracing::warn!("cannot take the cluster's specification: {error:#}");
         }
         tokio::select! {
-            () = plane.store.until(|view| view.spec != sealed) => {}
+            () = plane.store.until(|view| view.spec != sealed || stage(view) != tried) => {}
             () = sleep(plane.store.timing.silence), if adopted.is_err() => {}
         }
     }
 }
 
+fn adopt(plane: &ControlPlane, sealed: Option<&[u8]>) -> Result<()> {
+    if let Some(sealed) = sealed {
+        plane.member.adopt_spec(plane.open_spec(sealed)?)?;
+    }
+    if let Some(trial) = plane.trial_for(plane.member.id, 0)? {
+        plane.member.try_spec(trial);
+    }
+    Ok(())
+}
+
 impl ControlPlane {
+    /// For the reply to a worker's heartbeat: the specification that holds and the one to try, where it lacks them.
+    pub fn specs_for(&self, id: NodeId, saved: u64, wanted: u64) -> [Option<api::VersionedSpec>; 2] {
+        let held = Some(self.member.versioned_spec()).filter(|held| held.version > saved);
+        // A trial that cannot be read runs out of time, and must not cost the worker its heartbeat.
+        let trial = self.trial_for(id, wanted).unwrap_or_default();
+        [held, trial].map(|spec| spec.map(|spec| spec.message(Role::Worker)))
+    }
+
     pub(super) fn spec_in(&self, view: &View) -> Result<Versioned, Status> {
         let unreadable =
             |Invalid(cause)| Status::unavailable(format!("cannot read the specification in etcd: {cause}"));
@@ -95,24 +143,19 @@ impl ControlPlane {
         Ok(self.member.versioned_spec().or_later(view.spec.as_deref().map(read).transpose()?))
     }
 
-    /// Returns the version that holds afterwards.
-    fn replace_spec(&self, old: &Versioned, new: ClusterSpec, writes: &mut Writes) -> Result<u64, Status> {
-        if new == *old.spec {
-            return Ok(old.version);
-        }
-        let message = Versioned { version: old.version + 1, spec: Arc::new(new) }.message(Role::ControlPlane);
-        let (version, bytes) = (message.version, Zeroizing::new(message.encode_to_vec()));
+    pub(super) fn seal_spec(&self, spec: &Versioned) -> Result<Vec<u8>, Status> {
+        let message = spec.message(Role::ControlPlane);
+        let bytes = Zeroizing::new(message.encode_to_vec());
         // As every node will check it.
         Versioned::try_from(message)?;
         if bytes.len() > MAX_BYTES {
             let cause = format!("cluster.toml and the files that it names are over {MAX_BYTES} bytes; leave some out");
             return Err(Status::invalid_argument(cause));
         }
-        writes.put_spec(wrap(&self.issuer.secrets.spec_key(), &bytes)?);
-        Ok(version)
+        wrap(&self.issuer.secrets.spec_key(), &bytes)
     }
 
-    fn open_spec(&self, sealed: &[u8]) -> Result<api::VersionedSpec, Invalid> {
+    pub(super) fn open_spec(&self, sealed: &[u8]) -> Result<api::VersionedSpec, Invalid> {
         let bytes = unwrap(&self.issuer.secrets.spec_key(), sealed).ok();
         let message = bytes.and_then(|bytes| api::VersionedSpec::decode(bytes.as_slice()).ok());
         message.ok_or_else(|| Invalid("it is damaged, or is a later release's".into()))

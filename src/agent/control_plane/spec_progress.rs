@@ -1,68 +1,86 @@
-//! Which nodes have a version of the specification. It comes with their heartbeats, and stays in memory.
+//! How far a version of the specification is in force.
 
-use std::collections::{HashMap, HashSet};
-use std::sync::{Mutex, MutexGuard, PoisonError};
+use std::sync::Arc;
 
-use anyhow::{Context, Result};
-use futures::future::join_all;
+use anyhow::{Context, Result, bail, ensure};
 use tokio::time::timeout;
 use tonic::Status;
 
-use super::ControlPlane;
-use crate::channel::api::{self, specification_client::SpecificationClient};
-use crate::channel::{self, Expect};
-use crate::model::{NodeId, Record};
+use super::{ControlPlane, conditions, tenancy};
+use crate::channel::api;
+use crate::kube::{manifests, node_groups};
+use crate::model::{Record, Settings};
+use crate::registry::View;
+use crate::registry::conditions::Heard;
 use crate::registry::restart::Restart;
+use crate::registry::trial::{Trial, Verdict};
 
-#[derive(Default)]
-pub struct Reported(Mutex<HashMap<NodeId, u64>>);
+/// How many times `silence` a fault may take to mend by itself.
+const PATIENCE: u32 = 3;
 
-impl Reported {
-    pub fn hear(&self, id: NodeId, version: u64) {
-        self.nodes().insert(id, version);
-    }
-
-    pub fn forget(&self, id: NodeId) {
-        self.nodes().remove(&id);
-    }
-
-    pub fn holders(&self, version: u64) -> Vec<NodeId> {
-        self.nodes().iter().filter(|(_, held)| **held >= version).map(|(id, _)| *id).collect()
-    }
-
-    fn nodes(&self) -> MutexGuard<'_, HashMap<NodeId, u64>> {
-        self.0.lock().unwrap_or_else(PoisonError::into_inner)
-    }
-}
-
-/// Asks every control plane, since each hears only some of the nodes.
 pub async fn gather(plane: &ControlPlane, version: u64) -> Result<api::GetSpecProgressResponse, Status> {
     let store = &plane.store;
     store.catch_up().await?;
-    let others: Vec<_> =
-        store.view().control_planes().filter(|other| other.healthy && other.id != plane.member.id).cloned().collect();
-    let answers = join_all(others.iter().map(|other| timeout(store.timing.etcd, ask(plane, other, version)))).await;
-    let elsewhere = answers.into_iter().filter_map(|answer| answer.ok()?.ok()).flatten();
-    let holders: HashSet<NodeId> = elsewhere.chain(plane.spec_versions.holders(version)).collect();
-
-    let (view, mut progress) = (store.view(), api::GetSpecProgressResponse::default());
-    for record in view.records.values() {
-        if record.node.is_some() && record.is_live() && !holders.contains(&record.id) {
-            let names = if record.healthy { &mut progress.waiting } else { &mut progress.down };
-            names.push(record.name.to_string());
+    let heard = conditions::gather(plane, version, |other| other.healthy).await;
+    let (mut progress, spec) = {
+        let view = store.view();
+        let mut progress = of_nodes(&view, &heard, version);
+        if let Some(trial) = view.running_trial() {
+            progress.on_trial = true;
+            if let Verdict::Wait(names) = trial.judge(&view, &heard) {
+                progress.trying = names;
+            }
         }
-    }
-    if let Some(Restart::Failed { version: failed, cause }) = &view.restart
-        && *failed >= version
-    {
-        progress.failure.clone_from(cause);
+        if let Some(Trial::Failed { version: failed, cause }) = &view.trial
+            && *failed == version
+        {
+            (progress.failure, progress.went_back) = (cause.clone(), true);
+        } else if let Some(Restart::Failed { version: failed, cause }) = &view.restart
+            && *failed >= version
+            && !progress.on_trial
+        {
+            progress.failure.clone_from(cause);
+        }
+        (progress, plane.spec_in(&view)?.spec)
+    };
+    progress.patience_seconds = (store.timing.silence * PATIENCE).as_secs();
+    if progress.waiting.is_empty() && !progress.on_trial {
+        let checked = timeout(store.timing.etcd * 2, check_kubernetes(plane, &spec.settings)).await;
+        if let Err(error) = checked.context("the API server does not answer").flatten() {
+            progress.unapplied = format!("{error:#}");
+        }
     }
     Ok(progress)
 }
 
-async fn ask(plane: &ControlPlane, other: &Record, version: u64) -> Result<Vec<NodeId>> {
-    let endpoint = other.agent().context("it has no address")?;
-    let channel = channel::dial_member(&endpoint, &plane.member.credentials(), Expect::Node(other.id)).await?;
-    let reply = SpecificationClient::new(channel).list_spec_holders(api::SpecProgressRequest { version }).await?;
-    Ok(api::fields("node_ids", &reply.get_ref().node_ids)?)
+fn of_nodes(view: &View, heard: &Heard, version: u64) -> api::GetSpecProgressResponse {
+    let mut progress = api::GetSpecProgressResponse::default();
+    for record in view.records.values().filter(|record| record.node.is_some() && record.is_live()) {
+        let (name, condition) = (record.name.to_string(), heard.condition(record.id));
+        let has_tried = condition.map_or(heard.holders.contains(&record.id), |it| it.tried_version >= version);
+        let problem = heard.problem(record);
+        if !record.healthy && condition.is_none() && !has_tried {
+            progress.down.push(name);
+        } else if !has_tried || problem.is_some() {
+            progress.waiting.push(name.clone());
+            progress.faults.extend(problem.filter(|_| has_tried).map(|problem| (name, problem)));
+        }
+    }
+    progress
+}
+
+/// The part that is put in force through Kubernetes' API.
+async fn check_kubernetes(plane: &ControlPlane, settings: &Settings) -> Result<()> {
+    let problem = manifests::problem(&plane.kubernetes, settings).await?;
+    ensure!(problem.is_empty(), "the manifests are not all applied: {problem}");
+    // The admission rule must hold by the time that the command returns.
+    let own = plane.store.view().live(plane.member.id).context("this control plane has left the cluster")?;
+    tenancy::enforce(plane, &own.name).await?;
+    let groups =
+        |record: &Arc<Record>| Some((record.name.to_string(), settings.membership(&record.name, record.role()?)));
+    let wanted = plane.store.view().records.values().filter_map(groups).collect();
+    match node_groups::differing(&plane.kubernetes, &wanted).await?.first() {
+        Some(name) => bail!("{name} does not have the labels and taints of its groups"),
+        None => Ok(()),
+    }
 }

@@ -5,7 +5,9 @@ mod dial;
 mod ending;
 mod firewall;
 mod follower;
+mod in_force;
 mod network_policy;
+mod probation;
 mod renewal;
 mod restored;
 mod schedule;
@@ -58,6 +60,8 @@ pub struct Member {
     pub spec: watch::Sender<Arc<ClusterSpec>>,
     /// The same with its version. Only [`Member::adopt_spec`] changes either.
     pub versioned: watch::Sender<Versioned>,
+    /// What this node's own services are to run with: the same, or one that is on trial.
+    pub wanted: watch::Sender<Versioned>,
     /// Every record, from the watch. It is marked as changed only by a snapshot.
     pub roster: watch::Sender<BTreeMap<NodeId, Record>>,
     pub control_planes: watch::Sender<Vec<Record>>,
@@ -79,11 +83,13 @@ pub struct Member {
     terms: watch::Sender<api::UpdateNodeStatusResponse>,
 }
 
-#[derive(Clone, Copy, Default, PartialEq, Eq)]
+#[derive(Clone, Default, PartialEq, Eq)]
 pub struct Report {
     pub api_ready: bool,
     pub joined: bool,
-    pub spec_version: u64,
+    outcome: in_force::Outcome,
+    /// On a control plane, the version of the specification that its API server runs with.
+    pub api_server_version: Option<u64>,
 }
 
 impl Member {
@@ -122,19 +128,19 @@ pub async fn run(agent: &Arc<Agent>, ticket: &Ticket, measured: &Measured, store
     }
     let saved = stored.folder.spec(spec::FILE)?.map(Versioned::try_from).transpose()?;
     let held = Versioned { version: ticket.message.spec_version, spec: Arc::new(ticket.spec.clone()) }.or_later(saved);
-    // A control plane reports a version once its API server has it.
-    let spec_version = if ticket.role == Role::Worker { held.version } else { 0 };
+    let api_server_version = (ticket.role == Role::ControlPlane).then_some(0);
     let member = agent.member.get_or_init(|| {
         Arc::new(Member {
             id: ticket.record.id,
             operators: Operators::load(&stored),
             stored,
             spec: watch::Sender::new(held.spec.clone()),
+            wanted: watch::Sender::new(held.clone()),
             versioned: watch::Sender::new(held),
             roster: watch::Sender::default(),
             control_planes: watch::Sender::new(control_planes),
             refresh: Notify::new(),
-            report: watch::Sender::new(Report { spec_version, ..Report::default() }),
+            report: watch::Sender::new(Report { api_server_version, ..Report::default() }),
             kubeadm_turn: Mutex::default(),
             restore_turn: Mutex::default(),
             volumes: Arc::new(Mutex::new(Volumes::new(agent, measured))),
@@ -172,7 +178,6 @@ async fn bring_up(agent: &Arc<Agent>, member: &Arc<Member>, ticket: &Ticket, mea
     let (status, machine) = (&agent.status, &agent.machine);
     let rules = firewall::of(&member.spec(), ticket.role);
     let follower = status.step("joining the mesh", || join_mesh(agent, ticket, member, &rules)).await;
-    tokio::spawn(firewall::follow(member.clone(), rules));
     tokio::spawn(session::run(agent.clone(), member.clone(), follower));
     tokio::spawn(network_policy::run(agent.clone(), member.clone()));
     tokio::spawn(balancer::serve(listen_on_loopback(ports::API_BALANCER).await?, member.control_planes.subscribe()));
@@ -180,7 +185,7 @@ async fn bring_up(agent: &Arc<Agent>, member: &Arc<Member>, ticket: &Ticket, mea
     tokio::spawn(metrics::serve(agent.clone(), ticket.record.addresses.mesh));
     // Early, since other control planes may be waiting for their disk keys.
     let door = ticket.issuer.as_ref().map(|issuer| control_plane::Door::open(agent, issuer));
-    settings::start(agent, member, measured).await;
+    in_force::start(agent, member, measured, rules).await;
     status.step("starting containerd", || machine.start_runtime(measured, &ticket.record.name)).await;
 
     let spec = member.spec();

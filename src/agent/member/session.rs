@@ -184,7 +184,7 @@ async fn report(
     let (mut underlay, mut reports) = (agent.underlay.subscribe(), member.report.subscribe());
     loop {
         let address = filled(&agent.underlay).await.address.addr().into();
-        let report = *reports.borrow_and_update();
+        let report = reports.borrow_and_update().clone();
         let first_of_boot = !agent.saved.folder.is_done(REPORTED)?;
         let request = api::UpdateNodeStatusRequest {
             node_id: member.id.to_string(),
@@ -192,8 +192,8 @@ async fn report(
             joined: report.joined,
             boot_id: agent.boot.to_string(),
             first_of_boot,
-            spec_version: report.spec_version,
-            condition: None,
+            spec_version: report.spec_version(),
+            condition: Some(member.condition(agent, &report)),
             mesh_revision: mesh_revision.load(Relaxed),
         };
         // This is also how a control plane that lost power is noticed.
@@ -202,11 +202,8 @@ async fn report(
             Err(_) => {}
             Ok(terms) => {
                 let mut terms = terms.into_inner();
-                if let Some(spec) = terms.spec.take() {
-                    match member.adopt_spec(spec) {
-                        Ok(()) => member.report_spec(member.versioned_spec().version),
-                        Err(error) => tracing::warn!("cannot take the cluster's specification: {error:#}"),
-                    }
+                if let Err(error) = member.take_specs(&mut terms) {
+                    tracing::warn!("cannot take the cluster's specification: {error:#}");
                 }
                 if path == Path::Mesh {
                     // The control plane sees a mesh address, which says nothing of NAT.

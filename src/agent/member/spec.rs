@@ -1,8 +1,9 @@
-//! How a member takes a new specification.
+//! How a member takes a new specification, and what it reports of it.
 
 use anyhow::Result;
 
-use super::Member;
+use super::{Member, Report};
+use crate::agent::Agent;
 use crate::agent::spec::Versioned;
 use crate::channel::api;
 
@@ -22,14 +23,54 @@ impl Member {
             let new = Versioned::try_from(message.clone())?;
             self.stored.folder.save_spec(FILE, &message)?;
             self.spec.send_replace(new.spec.clone());
-            self.versioned.send_replace(new);
+            self.versioned.send_replace(new.clone());
+            self.wanted.send_modify(|wanted| *wanted = new.or_later(Some(wanted.clone())));
             tracing::info!("the cluster's specification has changed");
         }
         Ok(())
     }
 
-    /// Tells the registry that this node has a version in force.
-    pub fn report_spec(&self, version: u64) {
-        self.report.send_if_modified(|report| std::mem::replace(&mut report.spec_version, version) != version);
+    /// Works towards a specification that is on trial. It is not saved, so a reboot ends even one that cuts the node off.
+    pub fn try_spec(&self, trial: Versioned) {
+        if trial.version > self.wanted.borrow().version {
+            self.wanted.send_replace(trial);
+            tracing::info!("trying a new specification");
+        }
+    }
+
+    /// Takes what came with the reply to a heartbeat.
+    pub(super) fn take_specs(&self, reply: &mut api::UpdateNodeStatusResponse) -> Result<()> {
+        if let Some(spec) = reply.spec.take() {
+            self.adopt_spec(spec)?;
+        }
+        if let Some(trial) = reply.trial.take() {
+            self.try_spec(trial.try_into()?);
+        }
+        Ok(())
+    }
+
+    pub(super) fn condition(&self, agent: &Agent, report: &Report) -> api::NodeCondition {
+        let unfinished = || agent.status.explain(&format!("{}, {}", agent.status.state(), agent.status.current_step()));
+        api::NodeCondition {
+            saved_version: self.versioned.borrow().version,
+            wanted_version: self.wanted.borrow().version,
+            tried_version: report.tried_version(),
+            fault: report.outcome.fault.clone(),
+            fails_trial: report.outcome.fails_trial,
+            unfinished: if report.joined { String::new() } else { unfinished() },
+        }
+    }
+}
+
+impl Report {
+    /// The version that is in force with healthy services, or else 0.
+    pub(super) fn spec_version(&self) -> u64 {
+        if self.outcome.fault.is_empty() { self.tried_version() } else { 0 }
+    }
+
+    /// A trial that has failed does not wait for the API server.
+    fn tried_version(&self) -> u64 {
+        let api_server = self.api_server_version.filter(|_| !self.outcome.fails_trial);
+        self.outcome.version.min(api_server.unwrap_or(u64::MAX))
     }
 }

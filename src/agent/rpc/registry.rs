@@ -10,7 +10,7 @@ use tonic::{Request, Response, Status};
 
 use super::{audit, framed, join, open, rejoin};
 use crate::agent::Agent;
-use crate::agent::control_plane::{ControlPlane, policy, removal};
+use crate::agent::control_plane::{ControlPlane, policy, removal, roll_call};
 use crate::channel::api::{self, field, fields, node_client::NodeClient, optional, registry_server, required};
 use crate::channel::{Principal, Who};
 use crate::kube::nodes;
@@ -77,7 +77,6 @@ impl registry_server::Registry for RegistryService {
         let record = plane.store.live(id).await?.ok_or_else(|| membership::not_live(id, &plane.store.view()))?;
         attestation::check_not_isolated(&record)?;
         plane.heartbeats.hear(id, Duration::ZERO);
-        plane.spec_versions.hear(id, request.spec_version);
         let (joined, first_of_boot) = (request.joined, request.first_of_boot);
         let report = Report { status, joined, boot: optional("boot_id", &request.boot_id)?, first_of_boot };
         // The copy may be behind, so only a transaction refuses.
@@ -94,11 +93,12 @@ impl registry_server::Registry for RegistryService {
         // A control plane calls itself on loopback.
         let seen = caller.remote.ip().to_canonical();
         let behind_nat = !seen.is_loopback() && seen != status.address;
-        // A control plane has it from etcd.
-        let current = plane.member.versioned_spec();
-        let is_due = !record.is_control_plane() && current.version > request.spec_version;
-        let spec = is_due.then(|| current.message(Role::Worker));
-        Ok(Response::new(api::UpdateNodeStatusResponse { spec, behind_nat, ..plane.issuer.terms() }))
+        let saved = request.condition.as_ref().map_or(request.spec_version, |condition| condition.saved_version);
+        let wanted = request.condition.as_ref().map_or(u64::MAX, |condition| condition.wanted_version);
+        plane.conditions.hear(id, request.spec_version, request.condition);
+        // A control plane has them from etcd.
+        let [spec, trial] = if record.is_control_plane() { [None, None] } else { plane.specs_for(id, saved, wanted) };
+        Ok(Response::new(api::UpdateNodeStatusResponse { spec, trial, behind_nat, ..plane.issuer.terms() }))
     }
 
     async fn list_heartbeats(&self, _: Request<api::ListHeartbeatsRequest>) -> Reply<api::ListHeartbeatsResponse> {
@@ -117,15 +117,18 @@ impl registry_server::Registry for RegistryService {
         }))
     }
 
-    async fn get_cluster(&self, _: Request<api::GetClusterRequest>) -> Reply<api::GetClusterResponse> {
+    async fn get_cluster(&self, request: Request<api::GetClusterRequest>) -> Reply<api::GetClusterResponse> {
         let plane = self.plane()?;
         let store = &plane.store;
         let listing = timeout(store.timing.etcd * 2, nodes::ready(&plane.kubernetes));
         let spec = plane.member.spec();
         let manifests =
             timeout(store.timing.etcd * 2, crate::kube::manifests::problem(&plane.kubernetes, &spec.settings));
-        let (current, members, ready, manifests) =
-            tokio::join!(store.catch_up(), store.etcd_members(), listing, manifests);
+        let roll = async {
+            if request.get_ref().roll_call { roll_call::hold(plane).await } else { roll_call::RollCall::default() }
+        };
+        let (current, members, ready, manifests, roll) =
+            tokio::join!(store.catch_up(), store.etcd_members(), listing, manifests, roll);
         let ready = ready.unwrap_or_else(|_| Err(anyhow!("the API server does not answer")));
         let members = members.unwrap_or_default().into_iter().map(|member| api::EtcdMember {
             mesh_address: member.address.map(|address| address.to_string()).unwrap_or_default(),
@@ -139,7 +142,10 @@ impl registry_server::Registry for RegistryService {
             nodes: view.records.values().map(|record| record.as_ref().into()).collect(),
             attempts: view.attempts.values().map(Into::into).collect(),
             kubernetes_error: ready.as_ref().err().map(|error| format!("{error:#}")).unwrap_or_default(),
-            ready: ready.unwrap_or_default(),
+            ready: ready.unwrap_or_default().into_iter().filter(|name| !roll.absent.contains(name)).collect(),
+            problems: roll.problems,
+            another_api_serves: roll.serving.iter().any(|id| *id != plane.member.id),
+            dns_problem: roll.dns_problem,
             leader: view.leader.filter(|_| current.is_ok()).map(|id| id.to_string()).unwrap_or_default(),
             quorum: current.is_ok(),
             etcd: members.collect(),

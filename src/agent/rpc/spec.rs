@@ -43,8 +43,7 @@ impl Specification for Service {
         &self,
         request: Request<api::SpecProgressRequest>,
     ) -> Reply<api::ListSpecHoldersResponse> {
-        let holders = self.0.plane()?.spec_versions.holders(request.into_inner().version);
-        let node_ids = holders.iter().map(ToString::to_string).collect();
-        Ok(Response::new(api::ListSpecHoldersResponse { node_ids, ..Default::default() }))
+        let plane = self.0.plane()?;
+        Ok(Response::new(plane.conditions.list(request.into_inner().version, plane.store.timing.silence)))
     }
 }

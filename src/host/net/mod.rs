@@ -27,4 +27,4 @@ pub mod underlay;
 pub use dhcp::{Reply as DhcpReply, udp_payload};
 #[cfg(feature = "agent")]
 pub use forwarding::enable_forwarding;
-pub use resolver::{resolve, resolve_under};
+pub use resolver::{ask_server, resolve, resolve_under};

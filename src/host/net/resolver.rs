@@ -47,6 +47,11 @@ pub async fn resolve_under(root: &Path, endpoint: &Endpoint, default_port: u16) 
     Ok(addresses.into_iter().take(MAX_ADDRESSES).map(|address| SocketAddr::new(address, port)).collect())
 }
 
+/// The IPv4 addresses that one server has for a name.
+pub async fn ask_server(server: IpAddr, name: &str) -> Result<Vec<IpAddr>> {
+    ask(SocketAddr::new(server, DNS_PORT), &Name::new(name)?, TYPE::A).await
+}
+
 async fn look_up(root: &Path, name: &str) -> Result<Vec<IpAddr>> {
     let read = |path| files::read_optional(&root.join(path), MAX_FILE_BYTES).map(Option::unwrap_or_default);
     let listed = listed_addresses(&String::from_utf8_lossy(&read("etc/hosts")?), name);

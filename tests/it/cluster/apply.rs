@@ -7,13 +7,14 @@ use std::sync::Arc;
 use base64::prelude::{BASE64_STANDARD, Engine};
 use cairn::channel::api::{self, node_client::NodeClient, specification_client::SpecificationClient};
 use cairn::evidence::Admission;
-use cairn::model::{NodeId, Record, changes};
+use cairn::model::{NodeId, Record, Secret, changes};
 use cairn::registry::View;
 use cairn::registry::restart::Restart;
+use ring::aead::{AES_256_GCM, Aad, LessSafeKey, Nonce, UnboundKey};
 use serde_json::{Value, json};
 use tonic::Code;
 
-use crate::support::cluster::{Lab, Node, assert_code};
+use crate::support::cluster::{Fault, Lab, Node, assert_code};
 use crate::support::netns::{PATIENCE, eventually, within};
 
 const SAN: &str = "192.0.2.77";
@@ -73,7 +74,6 @@ fn a_change_reaches_the_api_server_and_every_node_and_lasts() {
         assert!(!format!("{ran:?}").contains(secret), "{ran:#?}");
         assert!(!holds(&stored(&first, "spec").unwrap(), secret), "etcd holds {secret}");
     }
-    let saved = |node: &Node| fs::read(node.path("var/lib/cairn/spec.pb")).unwrap();
     assert!(holds(&saved(&first), IN_MANIFEST) && holds(&saved(&worker), PASSWORD));
     assert!(!holds(&saved(&worker), IN_MANIFEST), "the worker got a manifest");
 
@@ -90,7 +90,7 @@ fn a_change_reaches_the_api_server_and_every_node_and_lasts() {
     lab.power_cycle(&worker);
     let late = lab.worker("late");
     let ticket = late.ticket();
-    assert_eq!((ticket.spec_version, ticket.spec.unwrap().api_server_sans), (1, vec![SAN.to_owned()]));
+    assert_eq!((ticket.spec_version, ticket.spec.unwrap().api_server_sans), (2, vec![SAN.to_owned()]));
     worker.await_console("cairn: member");
     let again = lab.cairn("apply --timeout 30").json();
     assert_eq!([&again["changed"], &again["waiting"]], [&json!(false), &json!([])]);
@@ -98,31 +98,32 @@ fn a_change_reaches_the_api_server_and_every_node_and_lasts() {
 }
 
 #[test]
-#[ignore = "waits for an API server that never comes up"]
+#[ignore = "starts two API servers twice each"]
 fn a_bad_argument_stops_at_one_api_server_and_can_be_mended() {
     let lab = Lab::new();
-    let nodes = [lab.founder("one"), lab.pristine("two"), lab.pristine("three")];
-    let add = |node: &Node| lab.start(&format!("node add {} --role control-plane", node.address));
-    add(&nodes[1]).finish().json();
-    nodes[..2].iter().for_each(|node| lab.await_healthy(node, true));
+    let nodes = [lab.founder("one"), lab.pristine("two")];
+    lab.cairn(&format!("node add {} --role control-plane", nodes[1].address)).json();
+    nodes.iter().for_each(|node| lab.await_healthy(node, true));
 
-    edit(&lab, "settings.api_server_args.tls-cipher-suites = 'NO_SUCH_SUITE'");
-    lab.cairn("apply").assert_failed(1, "did not come up");
-    for node in &nodes[..2] {
+    // Every argument that is known to stop an API server is refused before it is sent.
+    nodes.iter().for_each(|node| node.inject("kubeadm-ApiServer", Fault::Fail));
+    edit(&lab, "settings.api_server_args.event-ttl = '2h'");
+    let command = lab.start("apply");
+    within(PATIENCE * 2, "the trial fails", || command.stderr().contains("must go back"));
+    nodes.iter().for_each(|node| node.clear("kubeadm-ApiServer"));
+    command.finish().assert_failed(1, "did not come up");
+    for node in &nodes {
         within(PATIENCE * 2, &format!("{} serves", node.name), || is_served_as(&lab, node, "127.0.0.1"));
     }
     let mut stops: Vec<_> =
-        nodes[..2].iter().map(|node| node.calls().iter().filter(|call| *call == "stop_api_server").count()).collect();
+        nodes.iter().map(|node| node.calls().iter().filter(|call| *call == "stop_api_server").count()).collect();
     stops.sort();
-    assert_eq!(stops, [0, 2], "one is to try it and go back, and the other to be left alone");
+    assert!(stops[0] == 0 && stops[1] >= 2, "one is to try it and go back, and the other to be left alone");
 
-    // This one has no earlier settings to go back to.
-    let joining = add(&nodes[2]);
-    nodes[2].await_call("kubeadm-ApiServer");
-    lab.await_healthy(&nodes[2], true);
+    assert_eq!(lab.cairn("apply --dry-run").json()["changed"], true, "the cluster has kept the argument");
+
     edit(&lab, &format!("api_server_sans = ['{SAN}']\n[settings]"));
     assert_eq!(lab.cairn("apply").json()["waiting"], json!([]));
-    joining.finish().json();
     for node in &nodes {
         assert!(is_served_as(&lab, node, SAN), "{}", node.name);
     }
@@ -182,6 +183,15 @@ fn is_served_as(lab: &Lab, node: &Node, name: &str) -> bool {
 fn stored(node: &Node, key: &str) -> Option<Vec<u8>> {
     let found = node.etcdctl(&format!("get /cairn/v1/{key}"));
     Some(BASE64_STANDARD.decode(found["kvs"][0]["value"].as_str()?).unwrap())
+}
+
+/// The specification on a node's state disk, decrypted.
+fn saved(node: &Node) -> Vec<u8> {
+    let key = node.keys()["volume"].parse::<Secret>().unwrap().subkey("state secrets");
+    let key = LessSafeKey::new(UnboundKey::new(&AES_256_GCM, key.expose()).unwrap());
+    let mut bytes = node.tags().read(&node.path("var/lib/cairn/spec.pb")).unwrap().unwrap();
+    let (nonce, text) = bytes.split_first_chunk_mut().unwrap();
+    key.open_in_place(Nonce::assume_unique_for_key(*nonce), Aad::from("spec.pb"), text).unwrap().to_vec()
 }
 
 fn holds(bytes: &[u8], text: &str) -> bool {

@@ -227,7 +227,7 @@ fn interrupt(lab: &Lab, restore: &str, new: &Node, id: &str) {
     assert_code(send(&"0".repeat(64)), Code::FailedPrecondition, "this backup");
     assert_code(send(id), Code::Unavailable, "before its end");
     assert_eq!(new.etcdctl("get /left-over")["count"], 1);
-    let cluster = lab.run(lab.registry(new, &lab.owner().credentials()).get_cluster(api::GetClusterRequest {}));
+    let cluster = lab.run(lab.registry(new, &lab.owner().credentials()).get_cluster(api::GetClusterRequest::default()));
     assert_code(cluster, Code::Unavailable, "still starting");
     assert!(!new.calls().contains(&"kubeadm-ApiServer".into()));
     lab.cairn(&format!("init {}", new.address)).assert_failed(1, "has begun a restore");

@@ -19,6 +19,8 @@ mod renewal;
 mod resume;
 mod settings;
 mod single;
+mod status;
+mod trial;
 mod upgrade;
 mod watcher;
 

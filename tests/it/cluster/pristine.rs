@@ -83,7 +83,7 @@ fn a_bad_request_changes_nothing() {
 
     assert_code(lab.run(client.refresh_peers(api::RefreshPeersRequest {})), Code::FailedPrecondition, "not a member");
     assert_code(lab.run(client.load_image(futures::stream::empty())), Code::FailedPrecondition, "not a member");
-    let listed = lab.run(RegistryClient::new(channel).get_cluster(api::GetClusterRequest {}));
+    let listed = lab.run(RegistryClient::new(channel).get_cluster(api::GetClusterRequest::default()));
     assert_code(listed, Code::FailedPrecondition, "not a control plane");
 
     let file = fs::read_to_string(lab.path("cluster.toml")).unwrap();

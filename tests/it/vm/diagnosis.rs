@@ -1,10 +1,12 @@
 //! Diagnosis with the real kernel and kubelet: checks on the cluster of two nodes.
 
+use std::fs;
+
 use cairn::model::ports;
 use serde_json::{Value, json};
 
 use super::cluster::{TwoNodes, UP_TIME, pods};
-use super::lab::{Running, eventually, run};
+use super::lab::{Running, eventually, read_text, run};
 
 const GATE: &str = "NoSuchGate";
 
@@ -68,6 +70,29 @@ fn status_and_logs_show_why_the_kubelet_is_broken() {
     let logs = &previous["logs"];
     assert!(names_the_gate(&logs["kubelet"]) && logs["kernel"].is_string(), "{logs:#}");
     assert!(logs["agent"].as_str().unwrap().contains("asks for Reboot"), "{logs:#}");
+}
+
+/// A kubelet that starts without inotify ends, though each setting is valid.
+#[test]
+#[ignore = "boots two VMs"]
+fn a_change_that_ends_the_kubelet_is_taken_back_and_up_follows_a_removal() {
+    let TwoNodes { lab, worker, .. } = &TwoNodes::up();
+    let up = || Running::start(&mut lab.cairn(&["local", "up"])).finish(UP_TIME);
+    let apply = || Running::start(&mut lab.cairn(&["apply", "--yes"])).finish(UP_TIME);
+    let (file, name) = (lab.workspace.join("cluster.toml"), worker.name());
+    let plain = read_text(&file);
+    let good = format!("{plain}\n[settings.kubelet_args]\nmax-pods = '77'\n");
+    fs::write(&file, format!("{good}[settings.sysctls]\n'fs.inotify.max_user_instances' = '1'\n")).unwrap();
+    apply().assert_fails(1, "worker-1: kubelet keeps ending");
+    fs::write(&file, good).unwrap();
+    apply().text();
+
+    Running::start(&mut lab.cairn(&["node", "remove", &name])).finish(UP_TIME).text();
+    let without = up();
+    assert_eq!(without.json()["nodes"].as_array().unwrap().len(), 1);
+    assert!(!without.stderr.contains("pristine"), "old console lines came as new:\n{}", without.stderr);
+    Running::start(&mut lab.cairn(&["node", "reset", &worker.endpoint().to_string()])).finish(UP_TIME).text();
+    assert_eq!(up().json()["nodes"][1]["name"], name);
 }
 
 fn break_the_kubelet(nodes: &TwoNodes) {

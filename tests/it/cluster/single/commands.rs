@@ -22,7 +22,7 @@ pub fn list_status_and_logs_describe_the_cluster(Cluster { lab, first, worker, .
             "name": node.name, "id": node.id(), "role": role, "state": "member", "healthy": true, "ready": true,
             "address": node.address, "mesh_address": record.addresses.mesh, "pod_range": record.addresses.pods,
             "image": "v1", "assurance": "tpm", "machine": lab.attest(node, None).1.machine(),
-            "standing": "good", "failure": null, "provider_id": null,
+            "standing": "good", "failure": null, "provider_id": null, "problem": null,
         });
         assert_eq!(lab.listed("nodes", &node.name), expected);
     }

@@ -89,6 +89,9 @@ impl TwoNodes {
         let [control_plane, worker] = lab.cluster().plan.nodes[..] else { panic!("not two nodes: {result}") };
         assert_eq!([&result["nodes"][0]["name"], &result["nodes"][1]["name"]], ["control-plane-1", "worker-1"]);
         assert_eq!(result["kubeconfig"].as_str(), lab.workspace.join("kubeconfig").to_str());
+        let dns = ["get", "pods", "--namespace=kube-system", "--selector=k8s-app=kube-dns", "--no-headers"];
+        let dns = eventually(|| run(&mut lab.kubectl(&dns)).result());
+        assert!(dns.contains("1/1"), "`up` has returned before CoreDNS: {dns}");
         Self { lab, control_plane, worker }
     }
 
