@@ -31,6 +31,8 @@ use crate::kube::launch::Launch;
 use crate::kube::{Paths, client, containerd, emulation, kubelet, stopping};
 use crate::model::{NodeName, Secret};
 
+/// Marks the earlier of two copies of a machine. Its pods' hooks and their status would act on the other's.
+pub const SUPERSEDED: &str = "superseded";
 const CONTAINERD_STARTED: &str = "/run/cairn/containerd.started";
 /// Importing them again would need room, which a restarted agent may not have.
 const OWN_IMAGES_IMPORTED: &str = "/run/cairn/images.imported";
@@ -244,7 +246,7 @@ impl Machine for Linux {
         files::write(Path::new(CONTAINERD_STARTED), "", files::PUBLIC)?;
         self.start("containerd", Vec::new(), || self.is_up("containerd")).await?;
         if !Path::new(OWN_IMAGES_IMPORTED).try_exists()? {
-            images::import_own(&self.supervisor).await?;
+            images::import_own(&self.supervisor, self.state_space().await?.available).await?;
             sync().await?;
             files::write(Path::new(OWN_IMAGES_IMPORTED), "", files::PUBLIC)?;
         }
@@ -335,7 +337,7 @@ impl Ctr for Supervisor {
 /// Says whether there were any. A failure must not keep the machine on.
 pub async fn stop_pods_without_kubelet() -> bool {
     let socket = Path::new(containerd::SOCKET);
-    if !socket.exists() {
+    if !socket.exists() || Path::new("/run/cairn").join(format!("{SUPERSEDED}.done")).exists() {
         return false;
     }
     let kubernetes = client::as_kubelet(&Paths::under(Path::new("/"))).await.ok();

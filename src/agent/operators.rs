@@ -14,7 +14,7 @@ use tonic::transport::Channel;
 use super::control_plane::ControlPlane;
 use super::member::Member;
 use super::stored::Stored;
-use super::{Agent, blocking};
+use super::{Agent, blocking, revocations};
 use crate::channel::api::{self, operators_client::OperatorsClient};
 use crate::model::{Operator, OperatorId, Role};
 use crate::registry::now;
@@ -32,9 +32,22 @@ pub struct Operators {
 
 impl Operators {
     /// A list that cannot be read lets nobody in, until the registry's comes.
-    pub fn load(stored: &Stored) -> Self {
+    fn load(stored: &Stored) -> Self {
         let saved: Option<Vec<Operator>> = stored.folder.read_json(FILE).ok().flatten();
         Self { list: watch::Sender::new(saved.unwrap_or_default()), following: watch::Sender::default() }
+    }
+
+    /// As this boot has heard them or, before that, those on the disk of whom no later revocation may be missing.
+    pub fn believed(agent: &Agent, stored: &Stored) -> Result<Self> {
+        let operators = Self::load(stored);
+        match agent.saved.folder.read_json(FILE)? {
+            Some(list) => drop(operators.list.send_replace(list)),
+            None => {
+                let valid = revocations::operators(agent, stored)?;
+                operators.list.send_modify(|list| list.retain(|operator| valid.contains(&operator.id)));
+            }
+        }
+        Ok(operators)
     }
 
     pub fn get(&self, id: OperatorId) -> Option<Operator> {
@@ -115,6 +128,10 @@ pub async fn enforce(agent: Arc<Agent>, member: Arc<Member>) -> Infallible {
         let (list, now) = (lists.borrow_and_update().clone(), now());
         let valid: BTreeSet<_> = list.iter().filter(|held| held.is_valid(now)).map(|held| held.id).collect();
         agent.server.keep_operators(|id| valid.contains(&id));
+        // For the next agent of this boot, which cannot tell how old the disk's list is.
+        if let Err(error) = agent.saved.folder.write_json(FILE, &list) {
+            tracing::warn!("cannot keep the operators: {error:#}");
+        }
         if list != saved {
             let (folder, kept) = (member.stored.folder.clone(), list.clone());
             match blocking(move || folder.write_json(FILE, &kept)).await {

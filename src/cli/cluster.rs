@@ -6,6 +6,7 @@ use anyhow::{Result, anyhow};
 use futures::StreamExt;
 use futures::stream::FuturesUnordered;
 use tokio::time::{sleep, timeout};
+use tonic::metadata::MetadataMap;
 use tonic::transport::Channel;
 use tonic::{Code, Response, Status};
 
@@ -13,7 +14,7 @@ use super::Context;
 use super::output::Output;
 use super::user::User;
 use super::workspace::{NO_CONTROL_PLANE, Workspace};
-use crate::channel::api::{self, registry_client::RegistryClient};
+use crate::channel::api::{self, node_client::NodeClient, registry_client::RegistryClient};
 use crate::channel::{self, Expect, Unreachable};
 use crate::model::{Endpoint, Invalid, NodeId, NodeName, Record, Role};
 
@@ -64,7 +65,7 @@ impl Cluster {
         client: impl Fn(Channel) -> C,
         rpc: impl AsyncFn(C) -> Result<Response<T>, Status>,
     ) -> Result<T> {
-        let mut failures = Vec::new();
+        let (mut failures, revocations) = (Vec::new(), self.workspace.revocations()?);
         for round in 0..ROUNDS {
             if round > 0 {
                 sleep(ROUND_PAUSE).await;
@@ -75,21 +76,17 @@ impl Cluster {
             let mut answered = false;
             while let Some(channel) = dialled.next().await {
                 let called = async {
-                    let client = client(channel?);
+                    let channel = channel?;
                     answered = true;
                     let late = |_| Unreachable(format!("no reply in {} seconds", limit.as_secs()));
-                    anyhow::Ok(timeout(limit, rpc(client)).await.map_err(late)?)
+                    let called = async {
+                        let response = rpc(client(channel.clone())).await?;
+                        self.exchange_revocations(revocations, channel, response.metadata()).await.map(|()| response)
+                    };
+                    anyhow::Ok(timeout(limit, called).await.map_err(late)?)
                 };
                 match called.await {
-                    Ok(Ok(response)) => {
-                        // The call has been carried out, and a workspace may be read-only.
-                        if let Err(error) = self.workspace.note_revocations(response.metadata()) {
-                            Output::new(false).note(format_args!(
-                                "warning: `cairn recover` will not know of the latest revocations: {error:#}"
-                            ));
-                        }
-                        return Ok(response.into_inner());
-                    }
+                    Ok(Ok(response)) => return Ok(response.into_inner()),
                     Ok(Err(status)) if !api::is_transient(&status) => return Err(error_of(&status)),
                     Ok(Err(status)) => failures.push(error_of(&status)),
                     Err(error) => failures.push(error),
@@ -105,6 +102,29 @@ impl Cluster {
         }
         let causes: Vec<_> = failures.iter().map(|error| format!("{error:#}")).collect();
         Err(Unreachable(format!("no control plane can serve this: {}", causes.join("; "))).into())
+    }
+
+    /// Keeps the control plane's revocation counter or, if that is behind, gives it this workspace's.
+    async fn exchange_revocations(
+        &self,
+        revocations: u64,
+        channel: Channel,
+        reply: &MetadataMap,
+    ) -> Result<(), Status> {
+        // Only the owner gets one.
+        let Some(theirs) = reply.get(api::REVOCATIONS).and_then(|it| it.to_str().ok()?.parse().ok()) else {
+            return Ok(());
+        };
+        if theirs < revocations {
+            NodeClient::new(channel).recover(api::DiskKey { revocations, ..Default::default() }).await?;
+            // One that only lags answers the next attempt. One with old data is now out of service.
+            return Err(Status::unavailable("its state is from before a revocation"));
+        }
+        // The call has been carried out, and a workspace may be read-only.
+        if let Err(error) = self.workspace.note_revocations(theirs) {
+            Output::new(false).note(format_args!("warning: `cairn recover` will miss a revocation: {error:#}"));
+        }
+        Ok(())
     }
 
     /// From a control plane with quorum or, failing that, the last that one without it knew.

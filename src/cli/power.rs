@@ -120,7 +120,10 @@ impl<'a> Machine<'a> {
                 removal::take_out(&cluster, &overview, id, &name, removal, self.context).await.map(drop)
             }
             Ok(None) => {
-                self.refuse_volumes(on_disk.as_deref().unwrap_or_default())?;
+                // A restore of a later backup would unlock it.
+                let advice = "nothing was wiped: it is in no registry, and does not say whether it has volumes; \
+                              add --delete-volumes to wipe it with any that it has";
+                self.refuse_volumes(on_disk.as_deref().map_err(|_| anyhow::anyhow!(advice))?)?;
                 Ok(())
             }
             Err(error) => Err(error),

@@ -3,7 +3,7 @@
 use std::cell::Cell;
 use std::time::Duration;
 
-use anyhow::Result;
+use anyhow::{Result, ensure};
 use clap::Args;
 use serde_json::json;
 
@@ -56,6 +56,12 @@ pub async fn take_out(
     Removal { skip_drain, drain_timeout: drain_seconds, delete_volumes }: Removal,
     context: &Context,
 ) -> Result<Vec<String>> {
+    ensure!(
+        delete_volumes || overview.report.guards_volumes,
+        HasVolumes(format!(
+            "the control plane is too old to tell whether {name} has volumes; upgrade, or add --delete-volumes"
+        ))
+    );
     context.output.step(format_args!("{} {name}", if skip_drain { "Removing" } else { "Draining and removing" }));
     let request = api::RemoveNodeRequest { node_id: id.to_string(), skip_drain, drain_seconds, delete_volumes };
     let limit = REMOVAL_LIMIT + Duration::from_secs(drain_seconds.into());

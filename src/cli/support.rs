@@ -120,8 +120,10 @@ fn places(workspace: &Workspace, overview: Option<&Overview>, only: &[NodeName])
     let records = overview.into_iter().flat_map(|overview| &overview.records);
     let mut places: Places =
         records.filter_map(|record| Some((record.name.clone(), (record.id, record.agent()?)))).collect();
+    // A current registry knows better than a workspace, which misses the removals that others made.
+    let is_complete = overview.is_some_and(|overview| overview.report.quorum);
     for contact in workspace.contacts()? {
-        if places.get(&contact.name).is_none_or(|(id, _)| *id == contact.id) {
+        if places.get(&contact.name).map_or(!is_complete, |(id, _)| *id == contact.id) {
             places.insert(contact.name, (contact.id, contact.endpoint));
         }
     }

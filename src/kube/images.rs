@@ -20,8 +20,17 @@ pub trait Ctr: Sync {
 /// Held to run `ctr`, whose runs share one log.
 static TURN: Mutex<()> = Mutex::const_new(());
 
-pub async fn import_own(runner: &impl Ctr) -> Result<()> {
+/// `room` is how many bytes the disk has free.
+pub async fn import_own(runner: &impl Ctr, room: u64) -> Result<()> {
     for (archive, names) in containerd::own_archives()? {
+        // An import writes each blob before it finds that it has it already, so it would keep a full node down.
+        if room / 2 < std::fs::metadata(&archive)?.len() {
+            let held = list(runner, containerd::PINNED_FILTER).await?;
+            if names.iter().all(|name| held.iter().any(|image| image.name == *name)) {
+                tracing::warn!("the state disk has no room to import {archive} again, so its images stay as they are");
+                continue;
+            }
+        }
         runner.ctr(&containerd::import_arguments(&archive), empty()).await?;
         pin(runner, &names).await?;
     }

@@ -154,6 +154,18 @@ fn the_reserve_gives_room_where_nothing_may_be_deleted_and_comes_back() {
 }
 
 #[test]
+fn the_reserve_goes_before_the_data_of_a_pod_that_did_not_fill_the_disk() {
+    let disk = Disk::new();
+    keep_reserve(&disk.var()).unwrap();
+    let kept = disk.folder(EMPTY_DIR).join("kept");
+    let total = cairn::host::volume_file::space(&disk.var()).unwrap().total;
+    fallocate(File::create(&kept).unwrap(), FallocateFlags::empty(), 0, (total / 5).cast_signed()).unwrap();
+    take_blocks(&disk.folder("lib/host-path").join("large"));
+    disk.assert_recovers(Pods::NotStarted);
+    assert!(kept.exists());
+}
+
+#[test]
 fn a_disk_with_room_is_left_alone() {
     let disk = Disk::new();
     let large = disk.folder(EMPTY_DIR).join("large");

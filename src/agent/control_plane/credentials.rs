@@ -37,7 +37,8 @@ pub async fn guard(agent: &Arc<Agent>, plane: &Arc<ControlPlane>) -> Result<()> 
     };
     tokio::spawn(authorizer::serve(listen_on_loopback(ports::AUTHORIZER).await?, live_name, is_valid));
 
-    let (proxy, plane) = (FrontProxy::new(&plane.issuer.pki, &agent.paths)?, plane.clone());
+    let (proxy, plane) =
+        (FrontProxy::new(&plane.issuer.pki, &agent.paths, plane.member.spec.subscribe())?, plane.clone());
     tokio::spawn(proxy.serve(move |client| until_ended(plane.clone(), client)));
     Ok(())
 }

@@ -10,10 +10,22 @@ use super::{ControlPlane, spec};
 use crate::agent::{Agent, member};
 use crate::image::slots;
 use crate::kube::kubeadm::Stage;
-use crate::kube::{nodes, rollout};
+use crate::kube::{cloud, nodes, rollout};
 use crate::model::rollout::check_quorum;
-use crate::model::{Components, Digest, NodeId, Record, Role};
+use crate::model::{ClusterSpec, Components, Digest, NodeId, Record, Role, text};
 use crate::registry::membership;
+
+/// Installs a cloud's controllers again by digest, if the specification names them by their tags.
+pub async fn pin_controllers(agent: &Agent, plane: &ControlPlane, images: &str) -> Result<(), Status> {
+    let mut pinned = ClusterSpec::clone(&plane.member.spec());
+    let Some(cloud) = pinned.cloud.as_mut().filter(|cloud| !images.is_empty() && cloud.check_pinned().is_err()) else {
+        return Ok(());
+    };
+    cloud.images = text::parse_toml(images.as_bytes())?;
+    cloud.check_pinned()?;
+    ask(plane, cloud::apply(&plane.kubernetes, &pinned, plane.issuer.cloud_credential.as_ref())).await?;
+    spec::change(agent, plane, |spec| spec.cloud.clone_from(&pinned.cloud)).await
+}
 
 pub async fn held(plane: &ControlPlane) -> Result<Vec<String>, Status> {
     ask(plane, rollout::held(&plane.kubernetes)).await

@@ -34,7 +34,7 @@ use super::spec::Versioned;
 use super::status::State;
 use super::stored::Stored;
 use super::ticket::Ticket;
-use super::{Agent, control_plane, disk, filled, revocations};
+use super::{Agent, control_plane, disk, filled};
 use crate::channel::{Credentials, api};
 use crate::host::net::firewall::Firewall;
 use crate::host::net::mesh::{self, Mesh};
@@ -129,10 +129,11 @@ pub async fn run(agent: &Arc<Agent>, ticket: &Ticket, measured: &Measured, store
     let saved = stored.folder.spec(spec::FILE)?.map(Versioned::try_from).transpose()?;
     let held = Versioned { version: ticket.message.spec_version, spec: Arc::new(ticket.spec.clone()) }.or_later(saved);
     let api_server_version = (ticket.role == Role::ControlPlane).then_some(0);
+    let operators = Operators::believed(agent, &stored)?;
     let member = agent.member.get_or_init(|| {
         Arc::new(Member {
             id: ticket.record.id,
-            operators: Operators::load(&stored),
+            operators,
             stored,
             spec: watch::Sender::new(held.spec.clone()),
             wanted: watch::Sender::new(held.clone()),
@@ -150,8 +151,6 @@ pub async fn run(agent: &Arc<Agent>, ticket: &Ticket, measured: &Measured, store
             terms: watch::Sender::default(),
         })
     });
-    let believed = revocations::operators(agent, &member.stored)?;
-    member.operators.list.send_modify(|list| list.retain(|operator| believed.contains(&operator.id)));
     tokio::spawn(operators::enforce(agent.clone(), member.clone()));
     let hints = member.other_control_planes();
     agent.status.step("writing the disk's header", || disk::write_header(agent, ticket, hints.clone())).await;

@@ -64,6 +64,8 @@ async fn try_each(agent: &Agent, member: &Member, follower: &mut Follower, last_
             }
             Ending::Superseded => {
                 agent.status.fail(&format!("{cause}; this copy of the machine powers off"));
+                // It must power off even so.
+                let _ = agent.saved.folder.mark_done(crate::agent::machine::SUPERSEDED);
                 agent.end(Next::Exit(Exit::PowerOff));
                 std::future::pending().await
             }

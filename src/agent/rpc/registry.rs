@@ -138,6 +138,7 @@ impl registry_server::Registry for RegistryService {
         });
         let view = store.view();
         Ok(Response::new(api::GetClusterResponse {
+            guards_volumes: true,
             manifests_problem: manifests.ok().and_then(Result::ok).unwrap_or_else(|| "Kubernetes did not say".into()),
             nodes: view.records.values().map(|record| record.as_ref().into()).collect(),
             attempts: view.attempts.values().map(Into::into).collect(),

@@ -77,8 +77,9 @@ impl Upgrade for Service {
 
     async fn settle_kubernetes(
         &self,
-        _: Request<api::SettleKubernetesRequest>,
+        request: Request<api::SettleKubernetesRequest>,
     ) -> Reply<api::SettleKubernetesResponse> {
+        rollout::pin_controllers(&self.agent, self.registry.plane()?, &request.get_ref().cloud_images).await?;
         let settled = rollout::settle(&self.agent, self.registry.plane()?).await?;
         audit::about(format!("Kubernetes {}", settled.version));
         let components = settled.components.into_iter().map(|(name, digest)| (name, digest.to_string())).collect();

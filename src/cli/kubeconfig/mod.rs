@@ -5,15 +5,16 @@ mod file;
 use std::path::PathBuf;
 use std::time::Duration;
 
-use anyhow::{Context as _, Result};
+use anyhow::{Context as _, Result, ensure};
 use clap::Args;
 use serde_json::json;
 use zeroize::Zeroizing;
 
-use super::cluster::Cluster;
+use super::cluster::{Cluster, locate};
 use super::operator::call;
-use super::{Context, times};
-use crate::channel::api;
+use super::{Context, direct, times};
+use crate::channel::api::{self, operators_client::OperatorsClient};
+use crate::channel::{self, Expect};
 use crate::model::{Digest, Secret};
 pub use file::{File, take_key_out};
 
@@ -44,11 +45,15 @@ pub async fn run(arguments: Arguments, context: &Context) -> Result<()> {
     }
 
     let file = File::open(&cluster.workspace, arguments.output.as_deref())?;
+    let mut unaware = Vec::new();
     if arguments.revoke {
         let request = api::RevokeOwnerKubeconfigsRequest { series: Digest::of(Secret::random().expose()).to_string() };
         let revoked = call(&cluster, async |mut client| client.revoke_owner_kubeconfigs(request.clone()).await);
         revoked.await.context("cannot revoke the owner's kubeconfigs")?;
-        context.output.note("Revoked the owner's earlier kubeconfigs.");
+        unaware = tell_each(&cluster, &request, context).await?;
+        if unaware.is_empty() {
+            context.output.note("Revoked the owner's earlier kubeconfigs.");
+        }
     }
     let api::IssuedKubeconfig { kubeconfig, user, expires } = issue().await?;
     let (path, plugin) = (file.path().to_owned(), file.needs_plugin());
@@ -59,5 +64,28 @@ pub async fn run(arguments: Arguments, context: &Context) -> Result<()> {
         Some(expires) => format!("{path} names {user}, until {expires}."),
         None => format!("{path} names {user}. It holds no key: kubectl runs `cairn`, which opens this workspace."),
     };
-    context.output.result(&json!({ "kubeconfig": path, "user": user, "expires": expires, "plugin": plugin }), text)
+    context.output.result(&json!({ "kubeconfig": path, "user": user, "expires": expires, "plugin": plugin }), text)?;
+    let unaware = unaware.join(", ");
+    ensure!(unaware.is_empty(), "{unaware} may still accept the earlier kubeconfigs; upgrade, mend or remove each");
+    Ok(())
+}
+
+/// Returns the control planes that do not confirm the revocation: those that are down, or of a release without it.
+async fn tell_each(
+    cluster: &Cluster,
+    request: &api::RevokeOwnerKubeconfigsRequest,
+    context: &Context,
+) -> Result<Vec<String>> {
+    let mut unaware = Vec::new();
+    for record in cluster.overview().await?.records.iter().filter(|record| record.is_control_plane()) {
+        let told = async {
+            let (id, endpoint) = locate(record.name.as_str(), context).await?;
+            let channel = channel::dial_member(&endpoint, &cluster.user.credentials, Expect::Node(id)).await?;
+            direct::reply(OperatorsClient::new(channel).revoke_owner_kubeconfigs(request.clone())).await
+        };
+        if told.await.is_err() {
+            unaware.push(record.name.to_string());
+        }
+    }
+    Ok(unaware)
 }

@@ -16,6 +16,7 @@ use clap::Args;
 use futures::StreamExt;
 use serde_json::json;
 
+use super::init::cloud_images;
 use super::policy::some_of;
 use super::{Context, backup};
 use crate::channel::api::{self, field};
@@ -45,6 +46,9 @@ pub struct Arguments {
     /// How many workers are upgraded at once
     #[arg(long, value_name = "N", default_value = "1")]
     max_unavailable: NonZeroUsize,
+    /// Take no backup first, for a cluster that cannot make one
+    #[arg(long, conflicts_with = "retire")]
+    no_backup: bool,
     /// Print the plan, and change nothing
     #[arg(long)]
     dry_run: bool,
@@ -82,15 +86,19 @@ pub async fn run(arguments: Arguments, context: &Context) -> Result<()> {
     }
     context.output.step(plan.to_string().trim_end());
 
-    if plan.steps.iter().any(Step::moves) {
-        value["backup"] = json!(back_up(&session).await?.to_string_lossy());
+    if plan.steps.iter().any(Step::moves) && !arguments.no_backup {
+        let backup = back_up(&session).await.context("no backup was taken; to go on without one, add --no-backup")?;
+        value["backup"] = json!(backup.to_string_lossy());
     }
     session.enforce(&plan.policy).await?;
     let payload = image.as_ref().map(|image| &image.payload);
     let (planes, workers): (Vec<&Step>, Vec<&Step>) =
         plan.steps.iter().partition(|step| step.node.record.is_control_plane());
     move_all(&session, &planes, payload, 1).await?;
-    settle_kubernetes(&session).await?;
+    let has_new_planes = !arguments.rollback && arguments.role != Some(Role::Worker);
+    let has_cloud = session.cluster.workspace.cluster_alone()?.cloud.is_some();
+    let images = if has_new_planes && has_cloud { pinned_controllers(&session).await? } else { String::new() };
+    settle_kubernetes(&session, images).await?;
     move_all(&session, &workers, payload, arguments.max_unavailable.get()).await?;
 
     if arguments.rollback && plan.steps.is_empty() {
@@ -161,10 +169,25 @@ async fn in_turns<F: Future<Output = Result<()>>>(moves: impl Iterator<Item = F>
     outcomes.into_iter().collect()
 }
 
-async fn settle_kubernetes(session: &Session<'_>) -> Result<()> {
+/// The images of a cloud's controllers by digest, for a cluster that still has them by their tags.
+async fn pinned_controllers(session: &Session<'_>) -> Result<String> {
+    let workspace = &session.cluster.workspace;
+    let file = workspace.cluster()?;
+    let Some(cloud) = &file.cloud else { return Ok(String::new()) };
+    if cloud.check_pinned().is_ok() {
+        return Ok(toml::to_string(&cloud.images)?);
+    }
+    // The endpoint plays no part.
+    let mut spec = file.into_spec(&"localhost".parse()?);
+    cloud_images::pin(workspace, &mut spec, None, &session.context.output).await?;
+    Ok(spec.cloud.map(|cloud| toml::to_string(&cloud.images)).transpose()?.unwrap_or_default())
+}
+
+async fn settle_kubernetes(session: &Session<'_>, cloud_images: String) -> Result<()> {
     session.context.output.step("Settling the version of Kubernetes");
-    let request = api::SettleKubernetesRequest {};
-    let settled = session.ask(KUBEADM_LIMIT, async |mut client| client.settle_kubernetes(request).await).await?;
+    let request = api::SettleKubernetesRequest { cloud_images };
+    let settled =
+        session.ask(KUBEADM_LIMIT, async |mut client| client.settle_kubernetes(request.clone()).await).await?;
     let mut kubernetes = Components { version: settled.version, components: Default::default() };
     for (name, digest) in settled.components {
         kubernetes.components.insert(name, field("components", &digest)?);

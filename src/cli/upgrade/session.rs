@@ -2,6 +2,7 @@
 
 use std::cell::Cell;
 use std::collections::HashMap;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
 use anyhow::{Context as _, Result, ensure};
@@ -16,7 +17,7 @@ use crate::cli::cluster::{CALL_LIMIT, Cluster};
 use crate::cli::direct::{persist, reply};
 use crate::cli::workspace::{Owner, POLICY_FILE};
 use crate::cli::{Context, apply, policy, recover};
-use crate::evidence::Policy;
+use crate::evidence::{Policy, Refusal};
 use crate::model::changes::Change;
 use crate::model::{Endpoint, Phase, Record, Role};
 
@@ -31,6 +32,7 @@ pub struct Session<'a> {
     pub arguments: &'a Arguments,
     /// The control plane, if it has no other that would unlock it.
     only_plane: Option<Endpoint>,
+    has_refused: AtomicBool,
 }
 
 pub struct Survey {
@@ -55,7 +57,7 @@ impl<'a> Session<'a> {
         let mut planes = cluster.workspace.contacts()?;
         planes.retain(|contact| contact.role == Role::ControlPlane);
         let only_plane = planes.pop().filter(|_| planes.is_empty()).map(|contact| contact.endpoint);
-        Ok(Self { cluster, owner, context, arguments, only_plane })
+        Ok(Self { cluster, owner, context, arguments, only_plane, has_refused: AtomicBool::default() })
     }
 
     /// Asks every member for its slots. It waits for those that an earlier command left rebooting.
@@ -150,7 +152,13 @@ impl<'a> Session<'a> {
     async fn unlock(&self, record: Option<&Record>) {
         if let Some(endpoint) = self.only_plane.as_ref().filter(|_| !self.arguments.dry_run) {
             let admitted = record.and_then(|record| record.node.as_ref()).map(|node| node.assurance);
-            let _ = recover::unlock_now(endpoint, &self.cluster.workspace, &self.owner, admitted).await;
+            let unlocked = recover::unlock_now(endpoint, &self.cluster.workspace, &self.owner, admitted).await;
+            // Waiting does not mend a refusal, so the owner must hear of it.
+            if let Some(refusal) = unlocked.err().filter(|error| error.is::<Refusal>())
+                && !self.has_refused.swap(true, Ordering::Relaxed)
+            {
+                self.context.output.note(format_args!("{endpoint} stays locked: {refusal:#}"));
+            }
         }
     }
 

@@ -1,11 +1,9 @@
 //! The highest revocation counter that this workspace has seen. `cairn recover` sends it with the disk key.
 
-use anyhow::{Context as _, Result};
+use anyhow::Result;
 use serde::{Deserialize, Serialize};
-use tonic::metadata::MetadataMap;
 
 use super::{Workspace, read};
-use crate::channel::api;
 use crate::host::files;
 use crate::model::text;
 
@@ -24,10 +22,8 @@ impl Workspace {
         if path.exists() { Ok(read(&path, text::parse_toml::<Seen>)?.counter) } else { Ok(0) }
     }
 
-    /// Takes the counter from a control plane's reply, which has one only for the owner.
-    pub fn note_revocations(&self, reply: &MetadataMap) -> Result<()> {
-        let Some(counter) = reply.get(api::REVOCATIONS) else { return Ok(()) };
-        let counter = counter.to_str()?.parse().context("cannot read the cluster's revocation counter")?;
+    /// It never lowers the counter.
+    pub fn note_revocations(&self, counter: u64) -> Result<()> {
         let _lock = self.lock()?;
         if counter <= self.revocations()? {
             return Ok(());

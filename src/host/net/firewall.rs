@@ -71,6 +71,8 @@ impl Firewall {
                 "add rule {TABLE} proxied {from_underlay} tcp dport {api} dnat ip to ip daddr : {proxy}"
             ));
             lines.push(format!("add rule {TABLE} proxy tcp dport {proxy} ct original proto-dst {api} accept"));
+            // Not from pods or the mesh, nor through a Service.
+            lines.push(format!("insert rule {TABLE} input tcp dport {proxy} ct original proto-dst != {api} drop"));
         }
         let Traffic { node_ports, host_ports, host_network_ports } = &self.traffic;
         let mapped = node_ports.iter().chain(host_ports);

@@ -54,9 +54,12 @@ pub fn make_room(volume: &Path, pods: Pods) -> Result<bool> {
     }
     let measured = |path: PathBuf| Some((scratch::measure(&path).ok()?, path));
     let mut candidates: Vec<_> = candidates.into_iter().filter_map(measured).collect();
-    // The largest first, so that the pod that filled the disk loses its data and the others keep theirs.
+    // What has evidently filled the disk goes first. Other pods' data goes only if the reserve is not enough.
     while room.is_short() && !candidates.is_empty() {
-        candidates.sort_by_key(|(size, _)| Reverse(if room.lacks_blocks() { size.bytes } else { size.inodes }));
+        let lacking = |amount: &Amount| if room.lacks_blocks() { amount.bytes } else { amount.inodes };
+        candidates.sort_by_key(|(size, path)| {
+            Reverse((lacking(size) > lacking(&room.total) / 2, *path == volume.join(RESERVE), lacking(size)))
+        });
         let (size, path) = candidates.remove(0);
         tracing::warn!("deleting {} MiB in {} files from {}", size.bytes >> 20, size.inodes, path.display());
         clear(volume, &[path])?;

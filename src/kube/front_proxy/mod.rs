@@ -5,13 +5,16 @@
 
 mod places;
 mod relay;
+mod tokens;
 
 use std::convert::Infallible;
 use std::net::{IpAddr, Ipv4Addr};
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
 use anyhow::{Context, Result};
+use rustls::crypto::CryptoProvider;
 use rustls::server::WebPkiClientVerifier;
 use rustls::server::danger::ClientCertVerifier;
 use rustls::{ClientConfig, RootCertStore, ServerConfig};
@@ -19,6 +22,7 @@ use rustls_pki_types::pem::PemObject;
 use rustls_pki_types::{CertificateDer, PrivateKeyDer};
 use socket2::{SockRef, TcpKeepalive};
 use tokio::net::{TcpListener, TcpStream};
+use tokio::sync::watch;
 use tokio::time::{sleep, timeout};
 use tokio_rustls::{TlsAcceptor, TlsConnector};
 use zeroize::Zeroizing;
@@ -27,8 +31,8 @@ use super::Paths;
 use super::authorizer::ACCEPT_PAUSE;
 use super::pki::{Pki, Subject};
 use crate::channel::tls::PROVIDER;
-use crate::model::{Digest, ports};
-use places::Places;
+use crate::model::{ClusterSpec, Digest, Settings, ports};
+use places::{Holder, Places};
 
 /// The only name that kubeadm's API server accepts from a front proxy.
 const PROXY_USER: &str = "front-proxy-client";
@@ -54,10 +58,11 @@ pub struct FrontProxy {
     /// For any other. The API server judges its token, and would believe no header.
     anonymous: TlsConnector,
     places: Places,
+    spec: watch::Receiver<Arc<ClusterSpec>>,
 }
 
 impl FrontProxy {
-    pub fn new(pki: &Pki, paths: &Paths) -> Result<Self> {
+    pub fn new(pki: &Pki, paths: &Paths, spec: watch::Receiver<Arc<ClusterSpec>>) -> Result<Self> {
         let mut roots = RootCertStore::empty();
         roots.add(CertificateDer::from_pem_slice(pki.kubernetes.certificate().as_bytes())?)?;
         let roots = Arc::new(roots);
@@ -74,11 +79,15 @@ impl FrontProxy {
             vouching: Arc::new(client.clone().with_client_auth_cert(chain, key)?).into(),
             anonymous: Arc::new(client.with_no_client_auth()).into(),
             places: Places::default(),
+            spec,
         })
     }
 
     /// A connection is closed once `until_ended` resolves for its client, which is `None` without a certificate.
-    pub async fn serve<F>(self, until_ended: impl Fn(Option<&Client>) -> F + Clone + Send + 'static) -> Infallible
+    pub async fn serve<F>(
+        self,
+        until_ended: impl Fn(Option<&Client>) -> F + Clone + Send + Sync + 'static,
+    ) -> Infallible
     where
         F: Future<Output = ()> + Send + 'static,
     {
@@ -117,7 +126,7 @@ impl FrontProxy {
     ) -> Result<()> {
         near.set_nodelay(true).and(far.set_nodelay(true))?;
         SockRef::from(&near).set_tcp_keepalive(&KEEPALIVE)?;
-        let mut place = self.places.take(from.to_string());
+        let mut place = self.places.take(Holder::Address(from));
         let handshakes = async {
             let near = self.acceptor().await?.accept(near).await?;
             let client = near.get_ref().1.peer_certificates().and_then(<[_]>::first).map(Client::of).transpose()?;
@@ -131,14 +140,24 @@ impl FrontProxy {
         if let Some(client) = &client {
             // From now on it shares no limit with the strangers at its address.
             drop(place);
-            place = self.places.take(format!("user {}", client.user));
+            place = self.places.take(Holder::User(client.user.clone()));
         }
-        let (headers, ended) = (relay::headers(from, client.as_ref())?, until_ended(client.as_ref()));
+        let (headers, may_be_a_pod) = (relay::headers(from, client.as_ref())?, AtomicBool::new(false));
+        let on_request = |sent: &_| {
+            may_be_a_pod.fetch_or(!tokens::is_foreign(sent), Ordering::Relaxed);
+        };
+        let ended = async {
+            until_ended(client.as_ref()).await;
+            // What ends a pod's token does not end an identity provider's.
+            while client.is_none() && !may_be_a_pod.load(Ordering::Relaxed) {
+                until_ended(None).await;
+            }
+        };
         tokio::select! {
             biased;
             () = ended => Ok(()),
             _ = place => Ok(()),
-            relayed = relay::relay(near, far, &headers) => relayed,
+            relayed = relay::relay(near, far, &headers, on_request) => relayed,
         }
     }
 
@@ -147,7 +166,7 @@ impl FrontProxy {
         let chain = tokio::fs::read(self.paths.pki("apiserver.crt")).await?;
         let chain = CertificateDer::pem_slice_iter(&chain).collect::<Result<_, _>>()?;
         let key = Zeroizing::new(tokio::fs::read(self.paths.pki("apiserver.key")).await?);
-        let mut config = ServerConfig::builder_with_provider(PROVIDER.clone())
+        let mut config = ServerConfig::builder_with_provider(provider(&self.spec.borrow().settings).into())
             .with_safe_default_protocol_versions()?
             .with_client_cert_verifier(self.verifier.clone())
             .with_single_cert(chain, PrivateKeyDer::from_pem_slice(&key)?)?;
@@ -172,6 +191,35 @@ impl Client {
     }
 }
 
+/// Of TLS 1.2 it has only what the owner's arguments leave to the API server.
+fn provider(settings: &Settings) -> CryptoProvider {
+    let argument = |name: &str| settings.api_server_args.get(name).map(String::as_str);
+    let mut provider = CryptoProvider::clone(&PROVIDER);
+    provider.cipher_suites.retain(|suite| {
+        // Go has a second name for some, without the hash.
+        let is_named = |named: &str| suite.suite().as_str().is_some_and(|name| name.starts_with(named.trim()));
+        let is_listed = argument("tls-cipher-suites").is_none_or(|listed| listed.split(',').any(is_named));
+        suite.tls13().is_some() || (is_listed && argument("tls-min-version") != Some("VersionTLS13"))
+    });
+    provider
+}
+
 async fn connect_to_api_server() -> std::io::Result<TcpStream> {
     TcpStream::connect((Ipv4Addr::LOCALHOST, ports::KUBERNETES_API)).await
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_owners_tls_arguments_hold_on_the_underlay() {
+        let of_tls12 = |name: &str, value: &str| {
+            let settings = Settings { api_server_args: [(name.into(), value.into())].into(), ..Default::default() };
+            provider(&settings).cipher_suites.iter().filter(|suite| suite.tls13().is_none()).count()
+        };
+        assert!(of_tls12("tls-min-version", "VersionTLS12") > 1);
+        assert_eq!(of_tls12("tls-min-version", "VersionTLS13"), 0);
+        assert_eq!(of_tls12("tls-cipher-suites", "TLS_ECDHE_ECDSA_WITH_CHACHA20_POLY1305"), 1);
+    }
 }

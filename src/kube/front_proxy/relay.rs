@@ -5,13 +5,14 @@
 use std::future::pending;
 use std::net::IpAddr;
 use std::pin::pin;
+use std::time::Duration;
 
 use anyhow::{Result, ensure};
 use http::{HeaderMap, HeaderValue, Request, StatusCode};
 use hyper::body::Incoming;
 use hyper::service::service_fn;
 use hyper::{client, server, upgrade};
-use hyper_util::rt::TokioIo;
+use hyper_util::rt::{TokioIo, TokioTimer};
 use tokio::io::{AsyncRead, AsyncWrite, copy_bidirectional};
 use tokio::sync::Mutex;
 use tokio_util::task::AbortOnDropHandle;
@@ -20,6 +21,8 @@ use super::Client;
 
 /// For a request's line and headers. The URL of `kubectl exec` holds the whole command.
 const MAX_HEAD_BYTES: usize = 128 << 10;
+/// For an idle connection too. A Go client closes its own after 90 s.
+const HEAD_LIMIT: Duration = Duration::from_secs(120);
 /// The API server believes these, so a client's own must not pass.
 const TRUSTED_PREFIXES: [&str; 3] = ["x-remote-", "x-forwarded-for", "x-real-ip"];
 
@@ -46,12 +49,14 @@ pub async fn relay(
     near: impl AsyncRead + AsyncWrite + Unpin + Send + 'static,
     far: impl AsyncRead + AsyncWrite + Unpin + Send + 'static,
     headers: &HeaderMap,
+    on_request: impl Fn(&HeaderMap),
 ) -> Result<()> {
     let (sender, to_server) = client::conn::http1::handshake(TokioIo::new(far)).await?;
     let mut to_server = AbortOnDropHandle::new(tokio::spawn(to_server.with_upgrades()));
     // Locked from a request until the head of its answer. It also has both ends, once the server agrees to an upgrade.
     let exchange = Mutex::new((sender, None));
     let forward = |mut request: Request<Incoming>| {
+        on_request(request.headers());
         replace_trusted(request.headers_mut(), headers);
         let exchange = &exchange;
         async move {
@@ -73,7 +78,7 @@ pub async fn relay(
     };
 
     let mut builder = server::conn::http1::Builder::new();
-    builder.max_buf_size(MAX_HEAD_BYTES);
+    builder.max_buf_size(MAX_HEAD_BYTES).timer(TokioTimer::new()).header_read_timeout(HEAD_LIMIT);
     let mut to_client = pin!(builder.serve_connection(TokioIo::new(near), service_fn(forward)).with_upgrades());
     tokio::select! {
         ended = &mut to_client => ended?,

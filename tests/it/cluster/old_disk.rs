@@ -66,6 +66,9 @@ fn an_old_disk_undoes_no_revocation() {
 
     copy_disk(&first, "current", "");
     lab.power_on(&first);
+    // The last boot has replaced this disk's seal.
+    first.await_console("or for `cairn recover`");
+    lab.cairn("recover").json();
     first.await_console("cairn: member");
 
     // As if it had been cut off from a revocation, and the others had come back with old disks.

@@ -46,12 +46,20 @@ fn from_power_on_to_an_attested_cluster() {
         identity::there_are_no_bootstrap_tokens,
         diagnosis::a_pod_scrapes_each_node,
         diagnosis::every_service_has_a_log,
+        no_agent_was_taken_for_hung,
     ];
     run_all(&nodes, checks, |_| ());
 
     if !nodes.lab.keep {
         the_power_button_stops_a_node_cleanly(&nodes);
         down_leaves_nothing(&nodes);
+    }
+}
+
+fn no_agent_was_taken_for_hung(TwoNodes { lab, control_plane, worker }: &TwoNodes) {
+    for node in [control_plane, worker] {
+        let console = read_text(&lab.cluster().console(node));
+        assert!(!console.contains("the agent hangs"), "{console}");
     }
 }
 
