@@ -6,7 +6,7 @@
 mod audit;
 mod boot;
 mod calling;
-pub mod cipher;
+mod cipher;
 mod clock;
 mod cloud;
 mod configuring;

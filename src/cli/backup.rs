@@ -24,7 +24,6 @@ use super::cluster::error_of;
 use super::workspace::{Contact, NO_CONTROL_PLANE, Owner, Workspace};
 use crate::channel::api::{self, missing, node_client::NodeClient, required};
 use crate::channel::{self, Expect, Unreachable};
-use crate::kube::stored;
 use crate::model::text::some_of;
 use crate::model::{ClusterSecrets, ClusterSpec, Digest, Invalid, Record, Role};
 
@@ -177,7 +176,7 @@ impl Backup {
             loop {
                 records.extend(api::NodeRecord::check_all(part.records)?);
                 keys += part.entries.len();
-                volumes.extend(part.entries.iter().filter_map(|entry| stored::volume_name(&entry.key)));
+                volumes.extend(part.entries.iter().filter_map(|entry| volume_name(&entry.key)));
                 if part.last {
                     let spec = required("spec", header.spec.clone())?;
                     return anyhow::Ok(Self { id: reader.id(), header, spec, records, keys, volumes });
@@ -207,4 +206,9 @@ impl Backup {
             context.output.note(format_args!("warning: {source} had no quorum, so the copy may lack the last writes"));
         }
     }
+}
+
+/// The name of the PersistentVolume under this key of etcd's, if it is one's.
+fn volume_name(key: &[u8]) -> Option<String> {
+    key.strip_prefix(b"/registry/persistentvolumes/").map(|name| String::from_utf8_lossy(name).into_owned())
 }

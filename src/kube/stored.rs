@@ -7,7 +7,6 @@ use prost::Message;
 /// Each is followed by a node's name.
 const NAMED_AFTER_NODES: [&str; 3] = ["/registry/minions/", "/registry/csinodes/", "/registry/leases/kube-node-lease/"];
 const PODS: &[u8] = b"/registry/pods/";
-const VOLUMES: &[u8] = b"/registry/persistentvolumes/";
 const PROTOBUF_MAGIC: &[u8] = b"k8s\0";
 
 /// Only the way from a stored pod to its node's name.
@@ -27,11 +26,6 @@ struct Pod {
 struct PodSpec {
     #[prost(bytes, tag = 10)]
     node_name: Vec<u8>,
-}
-
-/// The name of the PersistentVolume under this key, if it is one's.
-pub fn volume_name(key: &[u8]) -> Option<String> {
-    key.strip_prefix(VOLUMES).map(|name| String::from_utf8_lossy(name).into_owned())
 }
 
 /// Whether the object is one of these nodes, or a pod on one.

@@ -21,14 +21,16 @@ use crate::support::vendor::tdx::{MR_TD, RTMRS};
 const BINDING: Binding = Binding { exporter: [1; 32], purpose: Purpose::Attest };
 const KEYS: NodeKeys = NodeKeys { identity: PublicKey([2; 32]), wireguard: WireguardKey([3; 32]) };
 
-static POLICY: LazyLock<Policy> = LazyLock::new(|| {
+/// Two, since one that pins a TDX guest takes no machine with only a TPM.
+static POLICIES: LazyLock<[Policy; 2]> = LazyLock::new(|| {
     let (intel_root, collateral) = with_intel(|intel| (pem_of(&intel.root.der), intel.items()));
     let mut policy = Policy { images: vec![Image::new("v1").accepted()], collateral, ..Policy::default() };
     policy.hardware.platforms = vec![Platform::Aws, Platform::Azure, Platform::Gcp, Platform::Svsm, Platform::Tdx];
     policy.hardware.roots = vec![intel_root, pem_of(&CLOUD_ROOT.der)];
-    policy.hardware.tdx.measurements = vec![Bytes(MR_TD)];
     policy.hardware.allow_any_acpi = true;
-    policy
+    let mut pinned = policy.clone();
+    pinned.hardware.tdx.measurements = vec![Bytes(MR_TD)];
+    [policy, pinned]
 });
 
 pub const TARGET: Target = Target {
@@ -46,8 +48,11 @@ fn attesters_frames(input: &[u8]) -> bool {
 }
 
 fn verify(frames: &[u8], transcript: &mut Transcript) -> bool {
-    let mut stream = tokio::io::join(frames, tokio::io::sink());
-    block_on(exchange::verify_recorded(&mut stream, &POLICY, BINDING, KEYS.identity, transcript)).is_ok()
+    POLICIES.iter().any(|policy| {
+        let mut stream = tokio::io::join(frames, tokio::io::sink());
+        *transcript = Transcript::default();
+        block_on(exchange::verify_recorded(&mut stream, policy, BINDING, KEYS.identity, transcript)).is_ok()
+    })
 }
 
 fn exchanges() -> Vec<Vec<u8>> {
@@ -116,7 +121,11 @@ fn replies() -> Vec<Vec<u8>> {
 fn saved_evidence(input: &[u8]) -> bool {
     let file = [input, Digest::of(input).0.as_slice()].concat();
     let Ok(visits) = archive::read(&file) else { return false };
-    let passes = |visit: Visit| Verifier::replay(&POLICY, &visit.transcript).is_ok_and(|replayed| replayed.is_some());
+    let passes = |visit: Visit| {
+        POLICIES
+            .iter()
+            .any(|policy| Verifier::replay(policy, &visit.transcript).is_ok_and(|replayed| replayed.is_some()))
+    };
     visits.flatten().any(passes)
 }
 

@@ -73,7 +73,8 @@ fn an_old_disk_undoes_no_revocation() {
 
     // As if it had been cut off from a revocation, and the others had come back with old disks.
     fs::write(lab.path("revocations.toml"), format!("counter = {counter}0")).unwrap();
-    lab.cairn("operator list").assert_failed(4, TOO_OLD);
+    lab.cairn("operator list");
+    lab.cairn("operator add late").assert_failed(4, TOO_OLD);
 }
 
 /// Between folders of a machine that is off.

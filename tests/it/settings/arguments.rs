@@ -54,7 +54,7 @@ fn api_server_exits_on() -> Vec<(String, &'static str)> {
     all
 }
 
-/// What d178747 took, and so may have stored.
+/// What 0.1.0 took, and so may have stored.
 #[track_caller]
 fn assert_refused_only_as_input(lines: &str, cause: &str) {
     let Err(error) = spec(lines) else { panic!("{lines} passes") };

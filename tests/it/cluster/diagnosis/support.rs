@@ -19,6 +19,8 @@ const PASSWORD: &str = "the-password-of-a-registry";
 
 pub fn the_archive_names_who_is_missing_and_holds_no_secret(cluster: &Cluster) {
     let lab = &cluster.lab;
+    let gone = lab.worker("gone");
+    gone.power_off();
     let add = |name: &str, text: &str| {
         OpenOptions::new().append(true).open(lab.path(name)).unwrap().write_all(text.as_bytes()).unwrap();
     };
@@ -30,9 +32,12 @@ pub fn the_archive_names_who_is_missing_and_holds_no_secret(cluster: &Cluster) {
     add("cluster.toml", &format!("[settings.registries.'registry.example.org']\n{login}\n"));
     lab.kubectl(&format!("get --raw=/api/v1/namespaces/default/configmaps?word={PASSWORD}"), "").text();
     eventually("the audit log holds it", || cluster.log("first", "kube-audit", "").contains(PASSWORD));
-    // At the owner's own machine, where no agent listens.
+    // One that somebody else has removed is not missing.
     let id = "0".repeat(32);
-    add("nodes.toml", &format!("[[nodes]]\nname = 'gone'\nid = '{id}'\nrole = 'worker'\nendpoint = '192.0.2.250'\n"));
+    add(
+        "nodes.toml",
+        &format!("[[nodes]]\nname = 'removed'\nid = '{id}'\nrole = 'worker'\nendpoint = '192.0.2.250'\n"),
+    );
     let [raw, as_hex, as_base64] = ["raw", "hex", "base64"].map(|name| Digest::of(name).0);
     let inside = BASE64_STANDARD.encode([b"x".as_slice(), as_base64.as_slice(), b"y".as_slice()].concat());
     cluster.say([raw.as_slice(), format!(" {} {inside}\nplanted", hex::encode(as_hex)).as_bytes()].concat());
@@ -44,6 +49,7 @@ pub fn the_archive_names_who_is_missing_and_holds_no_secret(cluster: &Cluster) {
     let result: serde_json::Value = serde_json::from_str(&ran.stdout).unwrap();
     assert_eq!(result["nodes"], json!(["first", "worker"]), "{result:#}");
     assert!(result["unreachable"]["gone"].is_string(), "{result:#}");
+    lab.cairn("node remove gone --skip-drain").json();
     assert!(result["missing"]["nodes/first/previous-logs.txt"].is_string(), "{result:#}");
     assert_eq!(fs::metadata(&file).unwrap().permissions().mode() & 0o777, 0o600);
     lab.cairn(&format!("support nobody --output {}", file.display())).assert_failed(2, "no node nobody");

@@ -43,9 +43,7 @@ fn a_cluster_with_one_control_plane() {
     lab.edit_policy(|policy| {
         policy.images.push(cairn::evidence::AcceptedImage { control_plane: false, ..worker_image.accepted() });
     });
-    let file = std::fs::read_to_string(lab.path("cluster.toml")).unwrap();
-    let file = file.replace("control_plane_namespaces = []", "control_plane_namespaces = ['default']");
-    std::fs::write(lab.path("cluster.toml"), file).unwrap();
+    lab.list_for_control_planes("default");
     let (first, worker) = siege::init_and_join_succeed_among_strangers(&lab);
     let cluster = Cluster { first, worker, vendor, worker_image, lab };
     run_checks(

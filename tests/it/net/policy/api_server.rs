@@ -11,6 +11,7 @@ use crate::support::netns::{PATIENCE, eventually, within};
 #[test]
 fn nodes_follow_the_api_server_and_keep_their_rules_without_it() {
     let lab = Lab::new();
+    lab.list_for_control_planes("shop");
     let (first, worker) = (lab.founder("first"), lab.worker("worker"));
     let create =
         |object: Value| lab.kubectl("create --validate=false --filename=- -o json", &object.to_string()).json();

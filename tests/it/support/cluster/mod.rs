@@ -100,6 +100,13 @@ impl Lab {
         fs::write(self.path("policy.toml"), policy.to_toml()).unwrap();
     }
 
+    /// Lets a namespace run pods on control planes, in a cluster that is yet to begin.
+    pub fn list_for_control_planes(&self, namespace: &str) {
+        let file = fs::read_to_string(self.path("cluster.toml")).unwrap();
+        let listed = format!("control_plane_namespaces = ['{namespace}']");
+        fs::write(self.path("cluster.toml"), file.replace("control_plane_namespaces = []", &listed)).unwrap();
+    }
+
     pub fn owner(&self) -> Owner {
         let read = |name| fs::read_to_string(self.path("secrets").join(name)).unwrap();
         let key = SigningKey::from_pkcs8(pem::parse(read("owner.key")).unwrap().contents()).unwrap();
