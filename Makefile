@@ -1,4 +1,4 @@
-# Everything slow is kept outside the checkout. src/host/cache.rs has the same rule.
+# Everything slow is kept outside the checkout. src/image/cache.rs has the same rule.
 export CAIRN_CACHE := $(or $(CAIRN_CACHE),$(or $(XDG_CACHE_HOME),$(HOME)/.cache)/cairn)
 export CARGO_TARGET_DIR := $(or $(CARGO_TARGET_DIR),$(CAIRN_CACHE)/target)
 # With LOCKED=1 a pin of image.lock that cannot be had is an error.
@@ -7,7 +7,7 @@ export CAIRN_LOCKED := $(filter-out 0,$(LOCKED))
 CAIRN := build/dist/cairn
 CARGO := scripts/cargo
 WITH_BUILD := CAIRN_IMAGE="$$PWD/build/image" CAIRN_DIST="$$PWD/build/dist" PATH="$$PWD/build/bin:$$PATH:/usr/sbin"
-TEST := $(WITH_BUILD) $(CARGO) test --locked
+TEST := $(WITH_BUILD) $(CARGO) test --locked --workspace
 VM_TEST := $(TEST) --test it -- --ignored --test-threads 1
 
 .PHONY: help up down test test-long test-vm bench fuzz lint image programs dist repro lock setup
@@ -41,10 +41,9 @@ fuzz: setup ## run every fuzz target, or only TARGET=name
 	scripts/fuzz $(TARGET)
 
 lint: setup ## run rustfmt, clippy, cargo-deny and shellcheck
-	cargo fmt --check
+	cargo fmt --check --all
 	cargo fmt --check --manifest-path fuzz/Cargo.toml
-	$(CARGO) clippy --locked --all-targets -- -D warnings
-	$(CARGO) clippy --locked --no-default-features -- -D warnings
+	$(CARGO) clippy --locked --workspace --all-targets -- -D warnings
 	scripts/deny
 	shellcheck .ci/run scripts/* mkosi/assemble mkosi/make-base mkosi/mkosi.finalize mkosi/include/mkosi.postinst \
 		benches/baseline/idle-init benches/baseline/systemd/mkosi.[fp]* benches/baseline/systemd/mkosi.extra/usr/local/bin/*

@@ -6,7 +6,7 @@ pub mod targets;
 use std::path::PathBuf;
 use std::{env, fs};
 
-use cairn::model::Digest;
+use cairn_model::Digest;
 use targets::Target;
 
 #[macro_export]

@@ -2,12 +2,12 @@
 //!
 //! The digest finds damage. It proves nothing, since anyone can compute it.
 
+use cairn_api as api;
+use cairn_attest::Transcript;
+use cairn_model::{Digest, Invalid};
 use prost::Message;
 
-use super::api;
 use super::statement::Statement;
-use crate::evidence::Transcript;
-use crate::model::{Digest, Invalid};
 
 /// 10,000 nodes with a cloud's firmware log of 50 KiB fit.
 pub const MAX_BYTES: usize = 512 << 20;

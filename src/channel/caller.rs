@@ -3,9 +3,10 @@
 use std::net::SocketAddr;
 use std::sync::Arc;
 
+use cairn_attest::{Pristine, Verdict};
+use cairn_model::ClusterId;
+
 use super::Principal;
-use crate::evidence::{Pristine, Verdict};
-use crate::model::ClusterId;
 
 /// An extension of every request. Each RPC is authorised from it.
 #[derive(Clone, Debug)]

@@ -4,6 +4,7 @@ use std::fmt;
 use std::time::Duration;
 
 use anyhow::{Context, Result};
+use cairn_model::{ClusterId, ClusterSecrets, Invalid, NodeId, OperatorId, PublicKey, Role, Secret, SigningKey};
 use rcgen::{
     BasicConstraints, CertificateParams, DistinguishedName, DnType, ExtendedKeyUsagePurpose, IsCa, Issuer, KeyPair,
     KeyUsagePurpose, PublicKeyData, SanType,
@@ -14,7 +15,6 @@ use time::OffsetDateTime;
 
 use super::tls::CONTROL_PLANE_NAME;
 use super::trust::{Dates, Trust, verify_authority};
-use crate::model::{ClusterId, ClusterSecrets, Invalid, NodeId, OperatorId, PublicKey, Role, Secret, SigningKey};
 
 pub(super) const ROOT_NAME: &str = "Cairn owner key";
 const CA_NAME: &str = "Cairn cluster CA";
@@ -80,7 +80,6 @@ pub(super) fn certify_owner(owner: &SigningKey, cluster: ClusterId) -> Result<Ch
 }
 
 /// Carries a key through TLS. Evidence vouches for that key; the certificate says nothing.
-#[cfg(feature = "agent")]
 pub(super) fn self_signed(key: &SigningKey) -> Result<Chain> {
     let name = "Cairn attester";
     Ok(Chain(vec![sign(&named(name), &key.public(), name, key)?]))

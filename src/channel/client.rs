@@ -2,9 +2,13 @@
 
 use std::io::{self, ErrorKind};
 use std::net::SocketAddr;
+use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Context, Result};
+use cairn_attest::{Policy, Purpose, Refusal, Transcript, Verdict, refuse};
+use cairn_model::{Endpoint, NodeId, Role, SigningKey, ports};
+use cairn_os::resolver;
 use hyper_util::rt::TokioIo;
 use rustls::AlertDescription;
 use tokio::io::AsyncBufReadExt;
@@ -13,12 +17,10 @@ use tokio::time::timeout;
 use tokio_rustls::TlsConnector;
 use tonic::transport::Channel;
 
+use super::attester::{Attest, attest};
 use super::exchange::{self, EXCHANGE_TIME, HANDSHAKE_TIME};
 use super::trust::Trust;
 use super::{Chain, Credentials, Principal, Unreachable, Via, tls};
-use crate::evidence::{Policy, Purpose, Refusal, Transcript, Verdict, refuse};
-use crate::host::net;
-use crate::model::{Endpoint, NodeId, Role, SigningKey, ports};
 
 /// For each address: long enough for three lost SYNs.
 const CONNECT_TIME: Duration = Duration::from_secs(10);
@@ -69,23 +71,21 @@ pub async fn dial_recorded(
 }
 
 /// Gives this node's evidence to a control plane of `cluster`, and to nobody else.
-#[cfg(feature = "agent")]
 pub async fn dial_join(
     endpoint: &Endpoint,
-    attester: &super::Attester,
-    owner: crate::model::PublicKey,
-    cluster: crate::model::ClusterId,
+    attester: &(impl Attest + Clone),
+    owner: cairn_model::PublicKey,
+    cluster: cairn_model::ClusterId,
 ) -> Result<Channel> {
     let trust = Trust { owner, cluster: Some(cluster), generation: 0, dates: super::trust::Dates::Ignored };
     give_evidence(endpoint, attester, trust, Via::Join, Purpose::Join).await
 }
 
 /// Like [`dial_join`], for a locked node: to the cluster that its disk names.
-#[cfg(feature = "agent")]
 pub async fn dial_rejoin(
     endpoint: &Endpoint,
-    attester: &super::Attester,
-    owner: crate::model::PublicKey,
+    attester: &(impl Attest + Clone),
+    owner: cairn_model::PublicKey,
     deed: &super::Deed,
 ) -> Result<Channel> {
     let (cluster, generation) = (Some(deed.identity.cluster), deed.generation());
@@ -94,16 +94,14 @@ pub async fn dial_rejoin(
 }
 
 /// Gives a member's evidence to a control plane. Its certificate is not shown, so it may have expired.
-#[cfg(feature = "agent")]
-pub async fn dial_renew(endpoint: &Endpoint, attester: &super::Attester, own: &Credentials) -> Result<Channel> {
+pub async fn dial_renew(endpoint: &Endpoint, attester: &(impl Attest + Clone), own: &Credentials) -> Result<Channel> {
     let trust = Trust { dates: super::trust::Dates::Ignored, ..own.trust() };
     give_evidence(endpoint, attester, trust, Via::Renew, Purpose::Renew).await
 }
 
-#[cfg(feature = "agent")]
 async fn give_evidence(
     endpoint: &Endpoint,
-    attester: &super::Attester,
+    attester: &(impl Attest + Clone),
     trust: Trust,
     via: Via,
     purpose: Purpose,
@@ -113,7 +111,12 @@ async fn give_evidence(
         let mut stream = connect(endpoint, via, Some((attester.key(), &chain))).await?;
         check_server(&stream, trust, Expect::ControlPlane)?;
         let binding = tls::binding(stream.get_ref().1, purpose)?;
-        within(EXCHANGE_TIME, "the exchange of evidence", attester.attest(&mut stream, binding, async {})).await?;
+        within(
+            EXCHANGE_TIME,
+            "the exchange of evidence",
+            attest(Arc::new(attester.clone()), &mut stream, binding, async {}),
+        )
+        .await?;
         http2(stream).await
     })
     .await
@@ -138,7 +141,8 @@ pub async fn dial_member(endpoint: &Endpoint, credentials: &Credentials, expect:
 }
 
 async fn connect(endpoint: &Endpoint, via: Via, own: Option<(&SigningKey, &Chain)>) -> Result<TlsStream> {
-    let addresses = net::resolve(endpoint, ports::AGENT).await.map_err(|error| Unreachable(format!("{error:#}")))?;
+    let addresses =
+        resolver::resolve(endpoint, ports::AGENT).await.map_err(|error| Unreachable(format!("{error:#}")))?;
     let tcp = connect_any(&addresses).await?;
     tcp.set_nodelay(true)?;
     let handshake = TlsConnector::from(tls::client_config(via, own)?).connect(tcp.peer_addr()?.ip().into(), tcp);

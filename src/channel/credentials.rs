@@ -3,11 +3,11 @@
 use std::sync::Arc;
 
 use anyhow::{Context, Result, ensure};
+use cairn_attest::Refusal;
+use cairn_model::{ClusterId, PublicKey, SigningKey};
 
 use super::certificates::{Chain, Principal, certify_owner};
 use super::trust::{Dates, Trust};
-use crate::evidence::Refusal;
-use crate::model::{ClusterId, PublicKey, SigningKey};
 
 #[derive(Clone, Debug)]
 pub struct Credentials(Arc<Held>);

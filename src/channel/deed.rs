@@ -1,9 +1,11 @@
 //! The cluster's word that a disk key belongs to one node.
 
+use cairn_api as api;
+use cairn_attest::Refusal;
+use cairn_model::{ClusterId, Digest, Identity, Invalid, MachineId, NodeId, PublicKey, Role, Secret};
+
+use super::ClusterCa;
 use super::trust::{Authority, verify_authority};
-use super::{ClusterCa, api};
-use crate::evidence::Refusal;
-use crate::model::{ClusterId, Digest, Identity, Invalid, MachineId, NodeId, PublicKey, Role, Secret};
 
 /// It is public. Until [`Deed::covers`] has passed, only its cluster and generation are known to be true.
 #[derive(Clone, Debug, PartialEq)]
@@ -60,8 +62,9 @@ fn statement(key: &Secret, cluster: ClusterId, node: NodeId, role: Role, machine
 
 #[cfg(test)]
 mod tests {
+    use cairn_model::{ClusterSecrets, SigningKey};
+
     use super::*;
-    use crate::model::{ClusterSecrets, SigningKey};
 
     #[test]
     fn a_deed_covers_one_key_node_role_machine_and_cluster() {
@@ -88,7 +91,7 @@ mod tests {
         let (owner, secrets) = (SigningKey::random(), ClusterSecrets::random());
         let ca = ClusterCa::certify(&owner, &secrets, 0).unwrap();
         let deed = ca.deed(&Secret::random(), NodeId([1; 16]), Role::Worker, MachineId([2; 32]));
-        let owners = crate::channel::Credentials::for_owner(&owner, secrets.cluster_id()).unwrap();
+        let owners = crate::Credentials::for_owner(&owner, secrets.cluster_id()).unwrap();
         let ca_certificate = owners.chain().to_der().remove(0);
         assert!(Deed::read(api::Deed { ca_certificate, ..deed }, owner.public()).is_err());
     }

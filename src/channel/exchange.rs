@@ -6,14 +6,14 @@ use std::io::{self, ErrorKind};
 use std::time::{Duration, SystemTime};
 
 use anyhow::Result;
+use cairn_attest::{
+    Binding, Challenge, Hello, Policy, Purpose, Refusal, Transcript, Unverified, Verdict, Verifier, refuse,
+};
+use cairn_model::PublicKey;
 use prost::Message;
 use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt};
 
 use super::Unreachable;
-use crate::evidence::{
-    Binding, Challenge, Hello, Policy, Purpose, Refusal, Transcript, Unverified, Verdict, Verifier, refuse,
-};
-use crate::model::PublicKey;
 
 /// For the TLS handshake. An emulated node that is starting Kubernetes answers slowly.
 pub const HANDSHAKE_TIME: Duration = Duration::from_secs(30);
@@ -47,7 +47,6 @@ pub enum Decision {
 }
 
 /// Judges the peer's evidence. Follow it with [`conclude`].
-#[cfg(feature = "agent")]
 pub async fn verify(
     stream: &mut impl Stream,
     policy: &Policy,

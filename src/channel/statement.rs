@@ -3,11 +3,10 @@
 use std::collections::BTreeSet;
 use std::net::IpAddr;
 
+use cairn_api::{self as api, field};
+use cairn_attest::{Findings, Policy, Refusal, refuse};
+use cairn_model::{ClusterId, Digest, Identity, Invalid, NodeId, NodeName, Role, SigningKey};
 use prost::Message;
-
-use super::api::{self, field};
-use crate::evidence::{Findings, Policy, Refusal, refuse};
-use crate::model::{ClusterId, Digest, Identity, Invalid, NodeId, NodeName, Role, SigningKey};
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Statement {

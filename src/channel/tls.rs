@@ -6,6 +6,8 @@
 use std::sync::{Arc, LazyLock};
 
 use anyhow::Result;
+use cairn_attest::{Binding, Purpose, Refusal, refuse};
+use cairn_model::{PublicKey, SigningKey};
 use rustls::client::danger::{HandshakeSignatureValid, ServerCertVerified, ServerCertVerifier};
 use rustls::crypto::{CryptoProvider, verify_tls13_signature};
 use rustls::sign::{CertifiedKey, SingleCertAndKey};
@@ -15,8 +17,6 @@ use rustls::{
 use rustls_pki_types::{CertificateDer, PrivatePkcs8KeyDer, ServerName, UnixTime};
 
 use super::{Chain, Via, trust};
-use crate::evidence::{Binding, Purpose, Refusal, refuse};
-use crate::model::{PublicKey, SigningKey};
 
 /// In every control plane's certificate, so that ordinary TLS clients have a name to verify.
 pub const CONTROL_PLANE_NAME: &str = "control-plane.cairn.internal";

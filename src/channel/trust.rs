@@ -2,13 +2,13 @@
 
 use std::time::Duration;
 
+use cairn_attest::{Refusal, refuse};
+use cairn_model::{ClusterId, PublicKey};
 use ring::signature::{ED25519, UnparsedPublicKey};
 use rustls_pki_types::{CertificateDer, TrustAnchor, UnixTime};
 use webpki::{Cert, EndEntityCert, KeyUsage};
 
 use super::certificates::{Kind, Principal, ROOT_NAME, Subject};
-use crate::evidence::{Refusal, refuse};
-use crate::model::{ClusterId, PublicKey};
 
 /// What comes before the key in an Ed25519 SubjectPublicKeyInfo (RFC 8410): its header, then its start.
 const SPKI_HEADER: &[u8] = b"\x30\x2a";
@@ -36,7 +36,6 @@ pub enum Dates {
 /// What a valid chain says.
 #[derive(Clone, Copy, Debug)]
 pub struct Certified {
-    #[cfg_attr(not(feature = "agent"), expect(dead_code, reason = "only a server asks"))]
     pub cluster: ClusterId,
     pub principal: Principal,
     pub key: PublicKey,

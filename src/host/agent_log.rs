@@ -4,9 +4,10 @@ use std::path::{Path, PathBuf};
 use std::sync::Mutex;
 
 use anyhow::{Result, bail, ensure};
+use cairn_model::AgentEvent;
+use cairn_os::files;
 
-use super::{files, lock};
-use crate::model::AgentEvent;
+use super::lock;
 
 /// Above the limit of a valid configuration, since it is measured before it is parsed.
 const MAX_EVENT: usize = 64 * 1024;

@@ -6,11 +6,11 @@ use std::path::Path;
 use std::sync::{Arc, Mutex};
 
 use anyhow::{Context, Result, ensure};
+use cairn_model::{AgentEvent, Assurance, Cloud, Digest, Identity, Platform, Processor};
 
 use super::guest::{self, KernelFiles, Report, Rtmr, Tsm};
 use super::lock;
 use super::tpm::{Measured, Quoted, Tpm};
-use crate::model::{AgentEvent, Assurance, Cloud, Digest, Identity, Platform, Processor};
 
 #[derive(Clone)]
 pub struct Hardware(Arc<Shared>);

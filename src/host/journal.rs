@@ -8,10 +8,11 @@ use std::path::{Path, PathBuf};
 use std::sync::{Arc, Mutex};
 
 use anyhow::{Context, Result, anyhow};
+use cairn_os::files;
 use tokio::sync::{mpsc, oneshot};
 
+use super::lock;
 use super::tags::Tags;
-use super::{files, lock};
 
 /// A part has two files. When the newer has reached this size, the older goes.
 pub const FILE_BYTES: u64 = 4 << 20;

@@ -4,6 +4,9 @@ use std::fs::{self, File};
 use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
 
+use anyhow::{Context, Result};
+use cairn_model::Digest;
+
 const GPT_MAGIC: &[u8] = b"EFI PART";
 /// The only table shape that we write, and all that is read of a hostile disk.
 const ENTRY_BYTES: usize = 128;
@@ -11,6 +14,22 @@ const ENTRIES: usize = 128;
 
 /// A partition's UUID, in the order in which it is printed.
 pub type Uuid = [u8; 16];
+
+/// The disk that a machine booted from, and the image that runs.
+pub struct BootDisk {
+    pub path: PathBuf,
+    pub root_hash: Digest,
+}
+
+impl BootDisk {
+    /// This machine's, or `None` if no disk has the running image.
+    pub fn find() -> Result<Option<Self>> {
+        let cmdline = std::fs::read_to_string("/proc/cmdline")?;
+        let root_hash = cairn_slots::root_hash(&cmdline).context("the kernel's command line has no root hash")?;
+        let path = find_disk(std::array::from_fn(|index| root_hash.0[index]));
+        Ok(path.map(|path| Self { path, root_hash }))
+    }
+}
 
 /// The device of the partition with this UUID, once the kernel has made it. Unreadable disks are passed over.
 pub fn find(uuid: Uuid) -> Option<PathBuf> {
@@ -22,7 +41,7 @@ pub fn find(uuid: Uuid) -> Option<PathBuf> {
 }
 
 /// The whole disk that has the partition with this UUID.
-pub fn find_disk(uuid: Uuid) -> Option<PathBuf> {
+fn find_disk(uuid: Uuid) -> Option<PathBuf> {
     children(Path::new("/sys/block")).find_map(|disk| {
         let (block_bytes, device) = (read_number(&disk.join("queue/logical_block_size"))?, device(&disk)?);
         number_in_table(&File::open(&device).ok()?, block_bytes, uuid).map(|_| device)

@@ -9,12 +9,11 @@ use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
 
 use anyhow::{Context, Result, ensure};
+use cairn_model::Secret;
+use cairn_os::files;
 use ring::hmac;
 use xattr::FileExt;
 use zeroize::Zeroizing;
-
-use super::files;
-use crate::model::Secret;
 
 const ATTRIBUTE: &str = "user.cairn.tag";
 /// Begins each batch of a log. No line of a log begins with `#`.

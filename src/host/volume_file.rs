@@ -7,11 +7,11 @@ use std::path::Path;
 use std::process::Command;
 
 use anyhow::{Context, Result};
+use cairn_os::{files, program};
 use nix::fcntl::{FallocateFlags, fallocate};
 use nix::sys::statvfs::statvfs;
 
 use super::tpm::Measured;
-use super::{files, program};
 
 /// A discard, or zeroing in the background, would punch holes in the file and so give its room away.
 const FORMAT_OPTIONS: [&str; 8] = ["-q", "-F", "-b", "4096", "-m", "0", "-E", "nodiscard,assume_storage_prezeroed=1"];

@@ -3,11 +3,12 @@
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
+use cairn_model::Invalid;
+use cairn_os::files;
 
 use super::{checks, elf};
-use crate::host::pins::{self, Fetcher, Pin};
-use crate::host::{files, source};
-use crate::model::Invalid;
+use crate::pins::{self, Fetcher, Pin};
+use crate::source;
 
 /// Far above an agent's size even with debug information, and small enough for two UKIs on the ESP.
 const MAX_BYTES: usize = 256 << 20;

@@ -4,12 +4,13 @@ use std::fs;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
+use cairn_os::{files, program};
 
 use super::platform::Kernel;
 use super::recipe;
-use crate::host::pins::{Fetcher, Pin};
-use crate::host::tools::Tools;
-use crate::host::{cache, files, program};
+use crate::cache;
+use crate::pins::{Fetcher, Pin};
+use crate::tools::Tools;
 
 pub struct Base {
     /// Has `root/`, `vmlinuz`, the initramfs' `modules/` and `platform-modules/`, and `catatonit`.

@@ -9,15 +9,17 @@ use serde::Serialize;
 use super::agent::{self, Agent};
 use super::base::Base;
 pub use super::extras::Extras;
+use cairn_model::{Components, Digest, Invalid};
+use cairn_os::{files, power, program};
+
 use super::oci::{self, Image};
 use super::overlay::Overlay;
 use super::platform::{CONVERTED_FILES, Kernel, Target};
 use super::sbom::Sbom;
 use super::{checks, kubernetes, recipe};
-use crate::host::pins::{self, Fetcher, Pin};
-use crate::host::tools::Tools;
-use crate::host::{cache, files, power, program, readiness};
-use crate::model::{Components, Digest, Invalid};
+use crate::pins::{self, Fetcher, Pin};
+use crate::tools::Tools;
+use crate::{cache, readiness};
 
 pub const DISK_FILE: &str = "cairn.raw";
 pub const UKI_FILE: &str = "cairn.efi";

@@ -87,8 +87,9 @@ fn segment_types(file: &[u8]) -> Option<Vec<u32>> {
 mod tests {
     use std::fs;
 
+    use cairn_os::files;
+
     use super::*;
-    use crate::host::files;
 
     #[test]
     fn a_shell_or_a_script_anywhere_is_refused() {

@@ -5,6 +5,8 @@ use std::os::unix::fs::PermissionsExt;
 use std::path::Path;
 
 use anyhow::{Context, Result};
+use cairn_model::Invalid;
+use cairn_os::files;
 
 use super::agent::Agent;
 use super::base::Base;
@@ -12,10 +14,9 @@ use super::build::{container_images, stated_components};
 use super::overlay::Overlay;
 use super::platform::Kernel;
 use super::{kubernetes, recipe};
-use crate::host::pins::Fetcher;
-use crate::host::tools::Tools;
-use crate::host::{files, readiness};
-use crate::model::Invalid;
+use crate::pins::Fetcher;
+use crate::readiness;
+use crate::tools::Tools;
 
 const MODULES: &str = include_str!("../../initramfs/root-modules");
 

@@ -6,12 +6,13 @@ use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
+use cairn_model::{Components, Digest, Invalid};
+use cairn_os::files;
 
 use super::overlay::{MAX_FILE_BYTES, Overlay};
 use super::{elf, recipe};
-use crate::host::pins::{self, Fetcher, Pin};
-use crate::host::{cache, files};
-use crate::model::{Components, Digest, Invalid};
+use crate::cache;
+use crate::pins::{self, Fetcher, Pin};
 
 /// The version that `image.lock` pins.
 pub const VERSION: &str = "v1.34.3";

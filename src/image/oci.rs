@@ -5,10 +5,9 @@ use std::fmt;
 use std::path::Path;
 
 use anyhow::{Context, Result};
+use cairn_model::Digest;
 use serde_json::{Value, json};
 use tar::{EntryType, Header};
-
-use crate::model::Digest;
 
 const INDEX_TYPE: &str = "application/vnd.oci.image.index.v1+json";
 const MANIFEST_TYPE: &str = "application/vnd.oci.image.manifest.v1+json";

@@ -96,7 +96,7 @@ fn read_lists(archive: impl Read) -> io::Result<BTreeMap<String, Vec<u8>>> {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::image::oci::{Image, archive};
+    use crate::oci::{Image, archive};
 
     fn named(names: &[&str]) -> Vec<u8> {
         archive(&names.iter().map(|name| Image::new(name, &[])).collect::<Vec<_>>()).unwrap()

@@ -6,9 +6,9 @@ use std::os::unix::fs::{PermissionsExt, symlink};
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
+use cairn_model::{Digest, Invalid};
 
 use super::oci::Entry;
-use crate::model::{Digest, Invalid};
 
 /// The size of the root partition.
 pub const MAX_FILE_BYTES: usize = 1 << 30;
@@ -111,8 +111,9 @@ impl Overlay {
 
 #[cfg(test)]
 mod tests {
+    use cairn_os::files;
+
     use super::*;
-    use crate::host::files;
 
     #[test]
     fn an_extra_neither_replaces_a_file_nor_leads_through_a_link() {

@@ -5,12 +5,12 @@ use std::os::unix::fs::FileExt;
 use std::path::Path;
 
 use anyhow::Result;
+use cairn_model::{Digest, Invalid};
+use cairn_os::program;
 use clap::ValueEnum;
 
 use super::build::DISK_FILE;
-use crate::host::program;
-use crate::host::tools::Tools;
-use crate::model::{Digest, Invalid};
+use crate::tools::Tools;
 
 const GCP_FILE: &str = "cairn.tar.gz";
 const AZURE_FILE: &str = "cairn.vhd";

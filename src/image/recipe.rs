@@ -3,8 +3,7 @@
 use std::path::Path;
 
 use anyhow::Result;
-
-use crate::host::files;
+use cairn_os::files;
 
 pub struct Recipe(&'static [(&'static str, &'static str)]);
 

@@ -2,11 +2,11 @@
 
 use std::collections::BTreeMap;
 
+use cairn_model::{Components, Digest};
 use serde_json::{Value, json};
 
 use super::kubernetes::COREDNS;
-use crate::host::pins::Pin;
-use crate::model::{Components, Digest};
+use crate::pins::Pin;
 
 /// The packages of the compiler's root whose code ends up in the agent: glibc, libgcc and Mbed TLS.
 const STATIC_LIBRARIES: [&str; 3] = ["libc6-dev", "libgcc-", "libmbedtls-dev"];

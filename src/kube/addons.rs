@@ -3,6 +3,7 @@
 use std::path::Path;
 
 use anyhow::{Context, Result};
+use cairn_model::{ClusterSpec, Role, ports};
 use kube::Client;
 use kube::api::{Api, ApiResource, DynamicObject, GroupVersionKind, Patch, PatchParams};
 use serde_json::{Value, json};
@@ -10,7 +11,6 @@ use serde_json::{Value, json};
 use super::client::ADMIN_GROUP;
 use super::kubelet::{IDENTITY_GROUP_PREFIX, NODES_GROUP};
 use super::{CONTROL_PLANE_ROLE, Paths, host_program, joining_node, merged, upstream_dns};
-use crate::model::{ClusterSpec, Role, ports};
 
 pub(super) const NAMESPACE: &str = "kube-system";
 pub(super) const RBAC: &str = "rbac.authorization.k8s.io/v1";

@@ -1,12 +1,12 @@
 //! What Cairn adds to kubeadm's API server.
 
 use anyhow::Result;
+use cairn_model::{ClusterSpec, ports};
+use cairn_os::files;
 use serde_json::{Value, json};
 
 use super::kubelet::NODES_GROUP;
 use super::{Paths, audit, client, kms};
-use crate::host::files;
-use crate::model::{ClusterSpec, ports};
 
 const ADMISSION: &str = "admission.json";
 const AUTHORIZATION: &str = "authorization.json";

@@ -3,11 +3,11 @@
 use std::path::PathBuf;
 
 use anyhow::Result;
+use cairn_model::settings::{ADMISSION_PLUGINS, FEATURE_GATES, OIDC_CA_FILE};
+use cairn_model::{Digest, Settings};
+use cairn_os::files;
 
 use super::Paths;
-use crate::host::files;
-use crate::model::settings::{ADMISSION_PLUGINS, FEATURE_GATES, OIDC_CA_FILE};
-use crate::model::{Digest, Settings};
 
 /// Adds the owner's to the API server's `flags`. No name comes twice, since kubeadm would pass on both.
 pub fn extend<'a>(flags: &mut Vec<(&'a str, String)>, paths: &Paths, settings: &'a Settings) {

@@ -5,11 +5,11 @@ use std::io::{Read, Seek, SeekFrom};
 use std::os::unix::fs::DirBuilderExt;
 
 use anyhow::{Context, Result};
+use cairn_os::files;
 use serde_json::{Value, json};
 
 use super::Paths;
 use super::kubelet::NODES_GROUP;
-use crate::host::files;
 
 /// Its name in `cairn logs`.
 pub const SERVICE: &str = "kube-audit";

@@ -5,6 +5,7 @@ use std::convert::Infallible;
 use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow};
+use cairn_model::{NodeId, NodeName};
 use http::{Request, Response, StatusCode};
 use http_body_util::{BodyExt, Limited};
 use hyper::body::Incoming;
@@ -17,7 +18,6 @@ use tokio::task::JoinHandle;
 
 use super::kubelet;
 use super::operators::Person;
-use crate::model::{NodeId, NodeName};
 
 const MAX_REVIEW_BYTES: usize = 256 << 10;
 /// The API server needs one for each review under way, and by default works on 600 requests at once.

@@ -5,6 +5,7 @@ use std::time::Duration;
 
 use anyhow::{Context, Result};
 use base64::prelude::{BASE64_STANDARD, Engine};
+use cairn_model::ports;
 use kube::Client;
 use kube::config::{Config, KubeConfigOptions, Kubeconfig};
 use serde_json::json;
@@ -12,7 +13,6 @@ use zeroize::Zeroizing;
 
 use super::Paths;
 use super::pki::{Certified, Pki, Subject};
-use crate::model::ports;
 
 /// Bound to `cluster-admin` by an add-on. Unlike `system:masters`, it is subject to authorization.
 pub(super) const ADMIN_GROUP: &str = "cairn:admins";

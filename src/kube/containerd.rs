@@ -4,14 +4,14 @@ use std::path::Path;
 
 use anyhow::Result;
 use base64::prelude::{BASE64_STANDARD, Engine};
+use cairn_model::{ClusterSpec, Settings};
+use cairn_os::files;
 use ipnet::Ipv4Net;
 use percent_encoding::{NON_ALPHANUMERIC, utf8_percent_encode};
 use serde_json::json;
 
 use super::launch::Launch;
 use super::{BASE_IMAGE, PAUSE_IMAGE};
-use crate::host::files;
-use crate::model::{ClusterSpec, Settings};
 
 pub const SOCKET: &str = "/run/containerd/containerd.sock";
 pub(super) const ENDPOINT: &str = "unix:///run/containerd/containerd.sock";

@@ -1,13 +1,13 @@
 //! Whether pods can resolve the cluster's names.
 
 use anyhow::{Context, Result, ensure};
+use cairn_model::Ranges;
+use cairn_os::resolver;
 use k8s_openapi::api::core::v1::Pod;
 use kube::Client;
 use kube::api::{Api, ListParams};
 
 use super::addons::NAMESPACE;
-use crate::host::net;
-use crate::model::Ranges;
 
 const KNOWN_NAME: &str = "kubernetes.default.svc.cluster.local";
 
@@ -20,7 +20,7 @@ pub async fn check(client: &Client, ranges: &Ranges) -> Result<Vec<String>> {
         async move { Api::<Pod>::namespaced(client.clone(), NAMESPACE).list(&params).await }
     };
     ensure!(pods("kube-dns").await?.iter().any(is_ready), "no pod of CoreDNS is ready");
-    let found = net::ask_server(ranges.dns().into(), KNOWN_NAME).await.context("CoreDNS does not answer")?;
+    let found = resolver::ask_server(ranges.dns().into(), KNOWN_NAME).await.context("CoreDNS does not answer")?;
     ensure!(!found.is_empty(), "CoreDNS does not know {KNOWN_NAME}");
     let unready = pods("kube-proxy").await?.into_iter().filter(|pod| !is_ready(pod));
     Ok(unready.filter_map(|pod| pod.spec?.node_name).collect())

@@ -4,6 +4,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Context, Result};
+use cairn_model::{Digest, NodeName};
 use futures::StreamExt;
 use futures::future::BoxFuture;
 use k8s_openapi::api::core::v1::Node;
@@ -19,7 +20,6 @@ use time::OffsetDateTime;
 use time::format_description::well_known::Rfc3339;
 
 use super::nodes;
-use crate::model::{Digest, NodeName};
 
 /// On a Node: the reference of its Kubernetes components.
 pub const COMPONENTS_ANNOTATION: &str = "cairn.io/kubernetes-components";

@@ -5,12 +5,12 @@ use std::net::Ipv4Addr;
 use std::os::unix::fs::MetadataExt;
 
 use anyhow::Result;
+use cairn_model::settings::Membership;
+use cairn_model::{ClusterSpec, Record, ports};
+use cairn_os::files;
 use serde_json::{Value, json};
 
 use super::{Paths, api_server, arguments, audit, client, containerd, emulation, host_program, kubelet, merged};
-use crate::host::files;
-use crate::model::settings::Membership;
-use crate::model::{ClusterSpec, Record, ports};
 
 const API_VERSION: &str = "kubeadm.k8s.io/v1beta4";
 const CONTROLLER_TLS: [&str; 2] = ["controllers.crt", "controllers.key"];

@@ -4,6 +4,10 @@ use std::ffi::OsString;
 use std::time::Duration;
 
 use anyhow::{Context, Result};
+use cairn_api as api;
+use cairn_model::settings::Taint;
+use cairn_model::{ClusterSpec, Invalid, NodeId, Record, ports};
+use cairn_os::files;
 use rcgen::{KeyPair, PublicKeyData, SubjectPublicKeyInfo};
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
@@ -12,10 +16,6 @@ use zeroize::{Zeroize, Zeroizing};
 use super::launch::Launch;
 use super::pki::{Certified, Pki, Subject};
 use super::{CONTROL_PLANE_ROLE, Paths, client, cloud, containerd, emulation, merged, reserve};
-use crate::channel::api;
-use crate::host::files;
-use crate::model::settings::Taint;
-use crate::model::{ClusterSpec, Invalid, NodeId, Record, ports};
 
 /// On loopback.
 pub const HEALTH_PORT: u16 = 10248;

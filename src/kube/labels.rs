@@ -5,6 +5,8 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow};
+use cairn_model::settings::Membership;
+use cairn_model::{Digest, NodeId, Record, Settings, Standing};
 use futures::StreamExt;
 use k8s_openapi::api::core::v1::{Node, Taint};
 use kube::runtime::WatchStreamExt;
@@ -17,8 +19,6 @@ use tokio::time::timeout;
 use super::joining_node::Fence;
 use super::node_groups;
 use super::volumes::Shield;
-use crate::model::settings::Membership;
-use crate::model::{Digest, NodeId, Record, Settings, Standing};
 
 // NodeRestriction keeps kubelets from labels with this prefix, and from their taints.
 pub const ASSURANCE: &str = "node-restriction.kubernetes.io/cairn-assurance";

@@ -3,6 +3,8 @@
 use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow, bail};
+use cairn_model::settings::Object;
+use cairn_model::{Digest, Settings, text};
 use kube::Client;
 use percent_encoding::{NON_ALPHANUMERIC, utf8_percent_encode};
 use serde_json::{Value, json};
@@ -11,8 +13,6 @@ use tokio::time::timeout;
 use super::addons::NAMESPACE;
 use super::joining_node::Fence;
 use super::nodes::found;
-use crate::model::settings::Object;
-use crate::model::{Digest, Settings, text};
 
 /// A ConfigMap with the `digest` of the manifests that were last tried, and their `problem`.
 const OUTCOME: &str = "cairn-manifests";

@@ -3,13 +3,13 @@
 use std::collections::BTreeMap;
 
 use anyhow::Result;
+use cairn_model::Digest;
+use cairn_model::settings::Membership;
 use k8s_openapi::api::core::v1::Taint;
 use kube::{Client, ResourceExt};
 use serde_json::{Value, json};
 
 use super::nodes;
-use crate::model::Digest;
-use crate::model::settings::Membership;
 
 /// One such label stands for each label or taint that a group gave. Unlike an annotation, a kubelet cannot write
 /// it, and so cannot have the leader take away what somebody else has set.

@@ -6,6 +6,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Context, Result, bail};
+use cairn_model::{NodeName, Record};
 use k8s_openapi::api::core::v1::{Node, Pod};
 use kube::api::{Api, DeleteParams, EvictParams, ListParams, Patch, PatchParams, Preconditions};
 use kube::{Client, Resource, ResourceExt};
@@ -15,7 +16,6 @@ use tokio::time::{Instant, sleep};
 
 use super::joining_node::Fence;
 use super::volumes::Inventory;
-use crate::model::{NodeName, Record};
 
 /// Nodes are listed in pages, so that a large cluster is never in memory at once.
 const PAGE: u32 = 250;

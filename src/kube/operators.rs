@@ -3,13 +3,13 @@
 use std::time::Duration;
 
 use anyhow::Result;
+use cairn_model::{ClusterSpec, Level, Operator, OperatorId, ports};
 use serde_json::{Value, json};
 use zeroize::Zeroizing;
 
 use super::addons::{RBAC, binding, object};
 use super::client::{self, ADMIN_GROUP, OWNER_USER};
 use super::pki::{Pki, Subject};
-use crate::model::{ClusterSpec, Level, Operator, OperatorId, ports};
 
 /// A user has the name after it, and a group the ID. A name can be used again after a revocation; an ID cannot.
 pub(super) const PREFIX: &str = "cairn:operator:";

@@ -4,6 +4,9 @@ use std::net::IpAddr;
 use std::time::Duration;
 
 use anyhow::{Context, Result};
+use cairn_api as api;
+use cairn_model::{Invalid, Secret};
+use cairn_os::files;
 use rcgen::{
     BasicConstraints, CertificateParams, DistinguishedName, DnType, ExtendedKeyUsagePurpose, IsCa, Issuer, KeyPair,
     KeyUsagePurpose, PublicKeyData, SanType, SerialNumber,
@@ -12,9 +15,6 @@ use time::OffsetDateTime;
 use zeroize::Zeroizing;
 
 use super::Paths;
-use crate::channel::api;
-use crate::host::files;
-use crate::model::{Invalid, Secret};
 
 const LEAF_LIFE: Duration = Duration::from_secs(365 * 24 * 3600);
 const FOR_EVER: Duration = Duration::MAX;

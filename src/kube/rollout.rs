@@ -1,6 +1,7 @@
 //! What an upgrade notes on Nodes. It is all that a later command needs to go on.
 
 use anyhow::{Context, Result, ensure};
+use cairn_model::{Digest, NodeName};
 use k8s_openapi::api::core::v1::Node;
 use kube::api::{Api, ListParams, Patch, PatchParams};
 use kube::{Client, ResourceExt};
@@ -8,7 +9,6 @@ use serde_json::{Value, json};
 
 use super::containerd;
 use super::joining_node::COMPONENTS_ANNOTATION;
-use crate::model::{Digest, NodeName};
 
 /// Its value says how the Node was before. NodeRestriction keeps kubelets from it.
 const HELD: &str = "node-restriction.kubernetes.io/cairn-upgrade";

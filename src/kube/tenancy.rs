@@ -5,6 +5,7 @@
 use std::time::Duration;
 
 use anyhow::{Context, Result};
+use cairn_model::{Namespace, NodeName};
 use k8s_openapi::api::core::v1::{Pod, Service};
 use kube::api::{Api, DeleteParams, ListParams, Patch, PatchParams, PostParams, Preconditions};
 use kube::{Client, ResourceExt};
@@ -13,7 +14,6 @@ use tokio::time::{sleep, timeout};
 
 use super::addons::{NAMESPACE, admission_policy, apply_all};
 use super::nodes::found;
-use crate::model::{Namespace, NodeName};
 
 pub const REFUSAL: &str =
     "only kube-system and the control_plane_namespaces of cluster.toml may run pods on a control plane";

@@ -8,9 +8,8 @@ use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use anyhow::Result;
+use cairn_os::files;
 use tokio::time::sleep;
-
-use crate::host::files;
 
 const POLL: Duration = Duration::from_secs(3);
 const MAX_FILE_BYTES: usize = 64 << 10;

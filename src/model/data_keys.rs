@@ -83,7 +83,7 @@ impl TryFrom<u32> for DataKeyLength {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::model::Salt;
+    use crate::Salt;
 
     const NODE: NodeId = NodeId([7; 16]);
 

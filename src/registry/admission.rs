@@ -4,12 +4,12 @@ use std::collections::BTreeMap;
 use std::net::IpAddr;
 use std::sync::Arc;
 
+use cairn_model::{
+    Addresses, Applicant, Attempt, Node, NodeId, NodeName, Outcome, Phase, Ranges, Record, WireguardKey,
+};
 use tonic::Status;
 
 use super::{View, Writes, membership};
-use crate::model::{
-    Addresses, Applicant, Attempt, Node, NodeId, NodeName, Outcome, Phase, Ranges, Record, WireguardKey,
-};
 
 /// Twice the nodes that the default ranges hold.
 const MAX_WAITING: usize = 16_384;

@@ -2,11 +2,11 @@
 
 use std::time::Duration;
 
+use cairn_attest::{OnFailure, Verdict};
+use cairn_model::{Failure, Node, NodeId, Record, Standing};
 use tonic::Status;
 
 use super::{View, Writes, membership};
-use crate::evidence::{OnFailure, Verdict};
-use crate::model::{Failure, Node, NodeId, Record, Standing};
 
 /// Every member gets every record.
 const MAX_REASON_CHARS: usize = 600;

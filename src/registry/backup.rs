@@ -2,6 +2,8 @@
 
 use std::path::PathBuf;
 
+use cairn_api as api;
+use cairn_model::Record;
 use etcd_client::{GetOptions, KvClient};
 use futures::stream::{self, BoxStream, StreamExt, TryStreamExt};
 use tonic::Status;
@@ -11,8 +13,6 @@ use super::etcd::Etcd;
 use super::etcd_file::EtcdFile;
 use super::pages::Cursor;
 use super::view::{ATTEMPTS, HEAD, LEADER, NODES, OPERATORS, POLICY, RESTART, SPEC, TRIAL};
-use crate::channel::api;
-use crate::model::Record;
 
 /// Only a part with a single entry is larger.
 const PART_BYTES: usize = 512 << 10;

@@ -4,9 +4,9 @@ use std::collections::{HashMap, HashSet};
 use std::sync::{Mutex, MutexGuard, PoisonError};
 use std::time::{Duration, Instant};
 
-use crate::channel::api::{self, HeardCondition, NodeCondition};
-use crate::model::text::printable;
-use crate::model::{Invalid, NodeId, Record};
+use cairn_api::{self as api, HeardCondition, NodeCondition};
+use cairn_model::text::printable;
+use cairn_model::{Invalid, NodeId, Record};
 
 /// Room for a kubelet's reason to end.
 const MAX_CAUSE_CHARS: usize = 600;

@@ -2,13 +2,13 @@
 
 use std::convert::Infallible;
 
+use cairn_model::NodeId;
 use etcd_client::{Compare, CompareOp, PutOptions, Txn, TxnOp};
 use tokio::time::{Instant, sleep};
 use tonic::Status;
 
 use super::Store;
 use super::view::LEADER;
-use crate::model::NodeId;
 
 /// Renewals in each lease, so that one or two may fail.
 const RENEWALS: u32 = 4;

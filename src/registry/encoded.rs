@@ -3,13 +3,14 @@
 use std::collections::HashMap;
 use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError};
 
+use cairn_api as api;
+use cairn_api::watch_event::Event;
+use cairn_model::Record;
 use prost::bytes::Bytes;
 use tonic::Status;
 
 use super::View;
 use super::watch::{CHUNK, Scope, changes_after};
-use crate::channel::api::{self, watch_event::Event};
-use crate::model::Record;
 
 /// Watchers at other positions than so many encode for themselves.
 const MAX_POSITIONS: usize = 64;

@@ -3,11 +3,10 @@
 use std::net::Ipv4Addr;
 use std::time::Duration;
 
+use cairn_api as api;
+use cairn_model::ports;
 use etcd_client::{Certificate, Client, ConnectOptions, Identity, TlsOptions};
 use tonic::Status;
-
-use crate::channel::api;
-use crate::model::ports;
 
 /// What it takes to reach any member of the cluster's etcd.
 #[derive(Clone)]

@@ -6,9 +6,8 @@ use std::os::unix::fs::FileExt;
 use std::path::Path;
 
 use anyhow::{Context, Result, bail, ensure};
+use cairn_api as api;
 use prost::Message;
-
-use crate::channel::api;
 
 const MAGIC_AND_VERSION: [u8; 8] = *b"\xed\xda\x0c\xed\x02\0\0\0";
 const PAGE_HEADER: u64 = 16;

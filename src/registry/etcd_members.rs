@@ -3,13 +3,13 @@
 use std::net::{Ipv4Addr, SocketAddrV4};
 use std::sync::Arc;
 
+use cairn_model::{Phase, Record, ports};
 use etcd_client::{Client, MemberAddOptions};
 use futures::future::join_all;
 use tonic::Status;
 
 use super::etcd::Etcd;
 use super::{Store, Term, membership};
-use crate::model::{Phase, Record, ports};
 
 #[derive(Clone, Debug)]
 pub struct Member {

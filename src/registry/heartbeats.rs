@@ -4,9 +4,8 @@ use std::collections::HashMap;
 use std::sync::{Mutex, MutexGuard, PoisonError};
 use std::time::{Duration, Instant};
 
+use cairn_model::NodeId;
 use tonic::Status;
-
-use crate::model::NodeId;
 
 /// A change of status is a write and an event for every node, so a node gets only so many.
 const CHANGES_PER_WINDOW: u32 = 20;

@@ -8,10 +8,10 @@ use std::collections::{BTreeMap, HashMap};
 use std::net::Ipv4Addr;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
+use cairn_model::{NodeId, Record};
 use serde::{Deserialize, Serialize};
 
 use super::{View, Writes};
-use crate::model::{NodeId, Record};
 
 /// Stored under the mesh address that it holds, and with it the pod range.
 #[derive(Clone, Copy, Serialize, Deserialize)]

@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 use std::net::Ipv4Addr;
 
-use crate::model::{Addresses, MachineId, NodeId, NodeName, Ranges, Record};
+use cairn_model::{Addresses, MachineId, NodeId, NodeName, Ranges, Record};
 
 #[derive(Default)]
 pub struct Index {

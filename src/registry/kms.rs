@@ -1,11 +1,11 @@
 //! The epoch of the key for Kubernetes' Secrets, and a look at them as etcd has them.
 
+use cairn_api as api;
 use etcd_client::GetOptions;
 use serde::{Deserialize, Serialize};
 use tonic::Status;
 
 use super::Store;
-use crate::channel::api;
 
 /// Absent until the first rotation.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]

@@ -2,11 +2,11 @@
 
 use std::net::IpAddr;
 
+use cairn_api::Reason;
+use cairn_model::{Applicant, Attempt, BootId, Invalid, NodeId, NodeStatus, Outcome, Phase, Ranges, Record};
 use tonic::Status;
 
 use super::{View, Writes};
-use crate::channel::api::Reason;
-use crate::model::{Applicant, Attempt, BootId, Invalid, NodeId, NodeStatus, Outcome, Phase, Ranges, Record};
 
 /// What a heartbeat says.
 #[derive(Clone, Copy)]

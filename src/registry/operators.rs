@@ -1,9 +1,9 @@
 //! The list of operators. A certificate that is not on it counts for nothing.
 
+use cairn_model::{Operator, OperatorName};
 use tonic::Status;
 
 use super::{View, Writes};
-use crate::model::{Operator, OperatorName};
 
 pub fn add(new: &Operator, now: i64, view: &View, writes: &mut Writes) -> Result<(), Status> {
     if !new.is_valid(now) {

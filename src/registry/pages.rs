@@ -62,8 +62,9 @@ impl Cursor {
 mod tests {
     use std::collections::BTreeSet;
 
+    use cairn_model::Digest;
+
     use super::*;
-    use crate::model::Digest;
 
     /// The keys in the order in which they were read, and how many etcd counted on the way.
     fn walk(keys: &[Vec<u8>]) -> (Vec<Vec<u8>>, usize) {

@@ -1,9 +1,9 @@
 //! Whose turn it is to start its API server with new settings.
 
+use cairn_model::{NodeId, Record};
 use serde::{Deserialize, Serialize};
 
 use super::View;
-use crate::model::{NodeId, Record};
 
 /// Absent while no API server is changing.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]

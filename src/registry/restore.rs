@@ -2,14 +2,14 @@
 
 use std::net::Ipv4Addr;
 
+use cairn_api as api;
+use cairn_model::{Digest, Phase, Record, Secret, Standing};
 use etcd_client::{DeleteOptions, KvClient, Txn, TxnOp};
 use tonic::Status;
 
 use super::Writes;
 use super::etcd::Etcd;
 use super::view::HEAD;
-use crate::channel::api;
-use crate::model::{Digest, Phase, Record, Secret, Standing};
 
 pub struct Import {
     etcd: Etcd,

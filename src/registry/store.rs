@@ -7,6 +7,9 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 
 use anyhow::{Result, bail};
+use cairn_api as api;
+use cairn_attest::Policy;
+use cairn_model::{Attempt, Digest, NodeId, Operator, Record};
 use etcd_client::{Client, Compare, CompareOp, EventType, GetOptions, KeyValue, Txn, TxnOp, WatchOptions};
 use tokio::sync::{Mutex, watch};
 use tokio::time::{Instant, sleep, timeout};
@@ -23,9 +26,6 @@ use super::view::{
     TRIAL, View,
 };
 use super::{Term, Timing};
-use crate::channel::api;
-use crate::evidence::Policy;
-use crate::model::{Attempt, Digest, NodeId, Operator, Record};
 
 /// A write may wait for others, and lose the race to other control planes, for this many etcd time-outs.
 const WRITE_PATIENCE: u32 = 3;

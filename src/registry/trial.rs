@@ -2,12 +2,12 @@
 
 use std::collections::BTreeSet;
 
+use cairn_model::{NodeId, Phase, Record};
 use serde::{Deserialize, Serialize};
 
 use super::View;
 use super::conditions::Heard;
 use super::restart::Restart;
-use crate::model::{NodeId, Phase, Record};
 
 /// Absent once a trial has passed.
 #[derive(Clone, PartialEq, Eq, Serialize, Deserialize)]
@@ -123,9 +123,10 @@ fn takes_part(record: &Record) -> bool {
 mod tests {
     use std::sync::Arc;
 
+    use cairn_api::{HeardCondition, NodeCondition};
+
     use super::super::view::tests::sample;
     use super::*;
-    use crate::channel::api::{HeardCondition, NodeCondition};
 
     const VERSION: u64 = 7;
 

@@ -5,9 +5,9 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::{Duration, Instant};
 
 use anyhow::Result;
+use cairn_model::{NodeId, Phase, Record};
 
 use super::{Store, Term, Writes, membership};
-use crate::model::{NodeId, Phase, Record};
 
 /// Since when each member has been both silent and without a Node. A new leader starts with none.
 #[derive(Default)]

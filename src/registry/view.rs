@@ -5,14 +5,14 @@ use std::net::Ipv4Addr;
 use std::sync::Arc;
 
 use anyhow::{Context, Result, ensure};
+use cairn_attest::Policy;
+use cairn_model::{Attempt, NodeId, Operator, Phase, Record, Role};
 
 use super::holds::{Hold, Holds};
 use super::index::Index;
 use super::kms::KmsState;
 use super::restart::Restart;
 use super::trial::Trial;
-use crate::evidence::Policy;
-use crate::model::{Attempt, NodeId, Operator, Phase, Record, Role};
 
 pub(super) const PREFIX: &str = "/cairn/v1/";
 /// Every write touches this key, so its revision stands for the whole registry.
@@ -208,8 +208,9 @@ fn set<K: Ord, V>(map: &mut BTreeMap<K, V>, key: K, value: Option<V>) {
 
 #[cfg(test)]
 pub(super) mod tests {
+    use cairn_model::{Ranges, WireguardKey};
+
     use super::*;
-    use crate::model::{Ranges, WireguardKey};
 
     pub fn record(slot: u32) -> Record {
         Record {

@@ -2,6 +2,9 @@
 
 use std::sync::Arc;
 
+use cairn_api as api;
+use cairn_api::watch_event::Event;
+use cairn_model::NodeId;
 use futures::stream::{self, BoxStream, StreamExt};
 use prost::Message;
 use prost::bytes::Bytes;
@@ -12,8 +15,6 @@ use super::encoded::Encoded;
 use super::store::no_quorum;
 use super::view::Change;
 use super::{Store, View};
-use crate::channel::api::{self, watch_event::Event};
-use crate::model::NodeId;
 
 /// Records in one event, at about 400 bytes each.
 pub const CHUNK: usize = 256;
@@ -129,6 +130,7 @@ pub(super) fn changes_after(view: &View, scope: Scope, cursor: &mut i64) -> Resu
 mod tests {
     use std::collections::BTreeMap;
 
+    use cairn_model::{Phase, Record};
     use proptest::prelude::*;
     use proptest::sample::Index;
     use proptest::test_runner::RngSeed;
@@ -137,7 +139,6 @@ mod tests {
     use super::super::view::tests::{record, sample};
     use super::super::view::{Entry, HISTORY};
     use super::*;
-    use crate::model::{Phase, Record};
 
     /// Each maps slots to a record's new health, or to its deletion. Together they may outgrow the history.
     fn transactions() -> impl Strategy<Value = Vec<BTreeMap<u32, Option<bool>>>> {

@@ -2,8 +2,8 @@
 
 use std::fs;
 
-use cairn::channel::api;
-use cairn::model::{Cloud, CloudCredential, ClusterFile, ClusterSpec, Invalid, ProviderId};
+use cairn_api as api;
+use cairn_model::{Cloud, CloudCredential, ClusterFile, ClusterSpec, Invalid, ProviderId};
 use tempfile::TempDir;
 
 use crate::cli::{assert_bad_input, cairn, json};

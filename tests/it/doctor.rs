@@ -5,7 +5,7 @@ use std::os::unix::fs::symlink;
 use std::path::Path;
 use std::process::{Command, Output};
 
-use cairn::host::files;
+use cairn_os::files;
 use serde_json::Value;
 use tempfile::TempDir;
 

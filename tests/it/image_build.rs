@@ -6,7 +6,7 @@ use std::net::TcpListener;
 use std::path::Path;
 use std::process::{Command, Output};
 
-use cairn::host::files;
+use cairn_os::files;
 
 fn assert_bad_input(arguments: &[&str], causes: &[&str]) {
     let scratch = tempfile::tempdir().unwrap();

@@ -6,9 +6,9 @@ use std::os::unix::fs::{FileExt, PermissionsExt};
 use std::path::Path;
 use std::time::{Duration, UNIX_EPOCH};
 
-use cairn::host::program;
-use cairn::host::tools::Tools;
-use cairn::image::platform::Target;
+use cairn_image::platform::Target;
+use cairn_image::tools::Tools;
+use cairn_os::program;
 use tempfile::TempDir;
 
 const DISK_BYTES: u64 = 8 << 20;

@@ -3,9 +3,9 @@
 use std::collections::BTreeSet;
 use std::fs;
 
-use cairn::host::journal::{FILE_BYTES, Journal};
-use cairn::host::tags::Tags;
-use cairn::model::Secret;
+use cairn_host::journal::{FILE_BYTES, Journal};
+use cairn_host::tags::Tags;
+use cairn_model::Secret;
 use futures::future::try_join_all;
 
 fn text(journal: &Journal, part: &str) -> String {

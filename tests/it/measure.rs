@@ -6,11 +6,11 @@ use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
-use cairn::evidence::Policy;
-use cairn::host::program;
-use cairn::host::tools::Tools;
-use cairn::image::measure::measure;
-use cairn::model::{ClusterId, Digest, Invalid, NodeId, PublicKey};
+use cairn_attest::Policy;
+use cairn_image::measure::measure;
+use cairn_image::tools::Tools;
+use cairn_model::{ClusterId, Digest, Invalid, NodeId, PublicKey};
+use cairn_os::program;
 use proptest::prelude::*;
 use proptest::test_runner::{Config, RngSeed};
 use serde_json::{Value, json};

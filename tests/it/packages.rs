@@ -4,15 +4,15 @@ use std::fs;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
-use cairn::host::pins::Pin;
-use cairn::host::{files, program, source};
-use cairn::image::elf;
+use cairn_image::pins::Pin;
+use cairn_image::{elf, source};
+use cairn_os::{files, program};
 use serde_json::Value;
 use tempfile::TempDir;
 
 use crate::cli::git::git;
 
-#[path = "../../src/host/source/list.rs"]
+#[path = "../../src/image/source/list.rs"]
 mod list;
 
 pub const TARBALL: &str = concat!("cairn-", env!("CARGO_PKG_VERSION"), "-x86_64-linux.tar.gz");
@@ -102,8 +102,8 @@ fn the_carried_source_is_the_checkouts_without_docs_and_tests() {
     source::write_to(folder.path()).unwrap();
     let tracked = list::list(Path::new("."), &["src", "proto", "scripts", "mkosi", "initramfs", "qemu"]).unwrap();
     let tracked: Vec<_> = tracked.iter().map(|path| path.to_str().unwrap()).collect();
-    assert!(tracked.contains(&"src/lib.rs"), "{tracked:?}");
-    for path in tracked.into_iter().chain(["Cargo.toml", "Cargo.lock", "build.rs", "image.lock"]) {
+    assert!(tracked.contains(&"src/cairn/lib.rs"), "{tracked:?}");
+    for path in tracked.into_iter().chain(["Cargo.toml", "Cargo.lock", "image.lock"]) {
         assert!(fs::read(folder.path().join(path)).expect(path) == fs::read(path).unwrap(), "{path}");
     }
     assert!(!folder.path().join("docs").exists() && !folder.path().join("tests").exists());

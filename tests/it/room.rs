@@ -9,8 +9,8 @@ use std::os::unix::fs::symlink;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
-use cairn::host::state_disk::room::{Pods, keep_reserve, make_room};
-use cairn::host::{files, program};
+use cairn_host::state_disk::room::{Pods, keep_reserve, make_room};
+use cairn_os::{files, program};
 use nix::fcntl::{FallocateFlags, fallocate};
 use nix::mount::{MntFlags, MsFlags, mount, umount2};
 use nix::sched::{CloneFlags, unshare};
@@ -158,7 +158,7 @@ fn the_reserve_goes_before_the_data_of_a_pod_that_did_not_fill_the_disk() {
     let disk = Disk::new();
     keep_reserve(&disk.var()).unwrap();
     let kept = disk.folder(EMPTY_DIR).join("kept");
-    let total = cairn::host::volume_file::space(&disk.var()).unwrap().total;
+    let total = cairn_host::volume_file::space(&disk.var()).unwrap().total;
     fallocate(File::create(&kept).unwrap(), FallocateFlags::empty(), 0, (total / 5).cast_signed()).unwrap();
     take_blocks(&disk.folder("lib/host-path").join("large"));
     disk.assert_recovers(Pods::NotStarted);
@@ -169,7 +169,7 @@ fn the_reserve_goes_before_the_data_of_a_pod_that_did_not_fill_the_disk() {
 fn a_disk_with_room_is_left_alone() {
     let disk = Disk::new();
     let large = disk.folder(EMPTY_DIR).join("large");
-    let free = cairn::host::volume_file::space(&disk.var()).unwrap().available;
+    let free = cairn_host::volume_file::space(&disk.var()).unwrap().available;
     fallocate(File::create(&large).unwrap(), FallocateFlags::empty(), 0, (free / 10 * 9).cast_signed()).unwrap();
     assert!(!make_room(&disk.var(), Pods::NotStarted).unwrap());
     assert!(large.exists());

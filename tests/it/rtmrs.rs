@@ -1,7 +1,7 @@
 //! Judging a TDX guest's boot from its CCEL and RTMRs.
 
-use cairn::evidence::{AcceptedImage, Bank, EventLog, Policy, Refusal, judge_rtmrs};
-use cairn::model::{Digest, Digest384, ImageMeasurements, TdxMeasurements, text};
+use cairn_attest::{AcceptedImage, Bank, EventLog, Policy, Refusal, judge_rtmrs};
+use cairn_model::{Digest, Digest384, ImageMeasurements, TdxMeasurements, text};
 
 use crate::support::assert_refusal;
 use crate::support::ccel::*;

@@ -7,7 +7,7 @@ use std::os::unix::fs::FileExt;
 use std::path::PathBuf;
 
 use anyhow::Result;
-use cairn::image::slots::{Disk, Manifest, Payload, Slots};
+use cairn_slots::{Disk, Manifest, Payload, Slots};
 use tempfile::TempDir;
 
 use crate::support::boot_disk::{self, root_hash};

@@ -3,8 +3,8 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use cairn::channel::tls::PROVIDER;
-use cairn::kube::stopping::{LIMITS, Limits};
+use cairn_channel::tls::PROVIDER;
+use cairn_kube::stopping::{LIMITS, Limits};
 use rustls_pki_types::PrivatePkcs8KeyDer;
 use serde_json::{Value, json};
 use tokio::io::{AsyncBufReadExt, AsyncRead, AsyncWrite, AsyncWriteExt, BufReader};

@@ -2,7 +2,7 @@
 
 use std::fs;
 
-use cairn::host::watchdog::Watchdog;
+use cairn_host::watchdog::Watchdog;
 
 #[test]
 fn a_watchdog_is_fed_and_is_disarmed_unless_it_is_left_armed() {

@@ -2,7 +2,7 @@
 
 use std::net::{Ipv4Addr, SocketAddr};
 
-use cairn::model::{
+use cairn_model::{
     Assurance, BootId, Digest, MachineId, Node, NodeStatus, Phase, Ranges, Record, Role, SigningKey, WireguardKey,
     ports,
 };

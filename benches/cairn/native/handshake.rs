@@ -6,10 +6,11 @@ use std::net::SocketAddr;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use cairn::channel::{self, Attester, ClusterCa, Server, Via, tls};
-use cairn::evidence::Hello;
-use cairn::evidence::tpm::{AttestationKey, EndorsementKey, Quote};
-use cairn::model::{Endpoint, Role, Secret, SigningKey};
+use cairn_attest::Hello;
+use cairn_attest::tpm::{AttestationKey, EndorsementKey, Quote};
+use cairn_channel::{self as channel, Attest, ClusterCa, Server, Via, tls};
+use cairn_model::{Endpoint, Role, Secret, SigningKey};
+use cairn_trust::Attester;
 use rustls::ServerConfig;
 use serde_json::json;
 use tokio::net::TcpStream;

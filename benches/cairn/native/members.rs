@@ -4,11 +4,12 @@ use std::net::Ipv4Addr;
 use std::thread::sleep;
 use std::time::{Duration, Instant};
 
-use cairn::channel::api::{self, registry_client::RegistryClient};
-use cairn::channel::{self, Expect};
-use cairn::kube::pki::{Pki, Subject};
-use cairn::kube::{client, labels};
-use cairn::model::ports;
+use cairn_api as api;
+use cairn_api::registry_client::RegistryClient;
+use cairn_channel::{self as channel, Expect};
+use cairn_kube::pki::{Pki, Subject};
+use cairn_kube::{client, labels};
+use cairn_model::ports;
 use etcd_client::{Client, WatchOptions};
 use futures::StreamExt;
 use k8s_openapi::api::core::v1::Node as KubernetesNode;

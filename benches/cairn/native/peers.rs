@@ -7,7 +7,7 @@ use std::path::Path;
 use std::thread::{self, sleep};
 use std::time::Instant;
 
-use cairn::host::net::mesh;
+use cairn_host::net::mesh;
 use serde_json::json;
 use tokio::sync::mpsc::{UnboundedReceiver, unbounded_channel};
 

@@ -5,11 +5,11 @@ use std::ops::Range;
 use std::thread::sleep;
 use std::time::Duration;
 
-use cairn::channel::api;
-use cairn::kube::pki::{Pki, Subject};
-use cairn::model::{Record, Role};
-use cairn::registry::Writes;
-use cairn::registry::etcd::Etcd;
+use cairn_api as api;
+use cairn_kube::pki::{Pki, Subject};
+use cairn_model::{Record, Role};
+use cairn_registry::Writes;
+use cairn_registry::etcd::Etcd;
 use etcd_client::{Client, GetOptions, Txn, TxnOp};
 use tokio::time::timeout;
 

@@ -4,9 +4,9 @@ use std::os::unix::fs::MetadataExt;
 use std::path::PathBuf;
 use std::{env, fs};
 
-use cairn::host::tools::Tools;
-use cairn::image::build::DISK_FILE;
-use cairn::image::platform::Target;
+use cairn_image::build::DISK_FILE;
+use cairn_image::platform::Target;
+use cairn_image::tools::Tools;
 use serde_json::json;
 use tempfile::TempDir;
 

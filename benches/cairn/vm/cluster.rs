@@ -5,7 +5,7 @@ use std::path::Path;
 use std::thread;
 use std::time::{Duration, Instant};
 
-use cairn::local::{Node, Options};
+use cairn_image::local::{Node, Options};
 use serde_json::{Value, json};
 
 use super::baseline::{self, nodes};

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::process::Child;
 use std::time::{Duration, Instant};
 
-use cairn::local::Node;
+use cairn_image::local::Node;
 use serde_json::{Value, json};
 use tempfile::NamedTempFile;
 

@@ -4,11 +4,11 @@ use std::collections::BTreeMap;
 use std::thread;
 use std::time::{Duration, Instant};
 
-use cairn::cli::block_on;
-use cairn::local::accelerator::Accelerator;
-use cairn::local::control::{self, Request, Tether};
-use cairn::local::{Cairn, Cluster, Node};
-use cairn::model::text::printable;
+use cairn::block_on;
+use cairn_image::local::accelerator::Accelerator;
+use cairn_image::local::control::{self, Request, Tether};
+use cairn_image::local::{Cairn, Cluster, Node};
+use cairn_model::text::printable;
 use serde_json::{Value, json};
 
 use super::follower::{Follower, POLL};

@@ -10,7 +10,7 @@ mod probe;
 
 use std::path::Path;
 
-use cairn::host::tools::Tools;
+use cairn_image::tools::Tools;
 use gpt::partition_types::Type;
 
 use crate::Benchmark;

@@ -2,8 +2,8 @@
 
 use std::fs;
 
-use cairn::image::oci;
-use cairn::local::Node;
+use cairn_image::local::Node;
+use cairn_image::oci;
 use serde_json::{Value, json};
 
 use super::baseline::{PAUSE_IMAGE, nodes};

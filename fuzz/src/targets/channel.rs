@@ -2,12 +2,10 @@
 
 use std::sync::LazyLock;
 
-use cairn::channel::archive::{self, Visit};
-use cairn::channel::exchange::{self, Decision, Reply, SMALL_FRAME};
-use cairn::evidence::{
-    Bank, Binding, Bytes, Challenge, EventLog, Evidence, Hello, Policy, Purpose, Transcript, Verifier,
-};
-use cairn::model::{AgentEvent, Digest, Digest384, NodeKeys, Platform, PublicKey, WireguardKey};
+use cairn_attest::{Bank, Binding, Bytes, Challenge, EventLog, Evidence, Hello, Policy, Purpose, Transcript, Verifier};
+use cairn_channel::archive::{self, Visit};
+use cairn_channel::exchange::{self, Decision, Reply, SMALL_FRAME};
+use cairn_model::{AgentEvent, Digest, Digest384, NodeKeys, Platform, PublicKey, WireguardKey};
 use futures::executor::block_on;
 use prost::Message;
 

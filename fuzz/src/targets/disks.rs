@@ -6,7 +6,7 @@ use std::os::fd::AsRawFd;
 use std::os::unix::fs::FileExt;
 use std::path::PathBuf;
 
-use cairn::model::Digest;
+use cairn_model::Digest;
 use fatfs::{FileSystem, FormatVolumeOptions, FsOptions};
 use nix::sys::memfd::{MFdFlags, memfd_create};
 

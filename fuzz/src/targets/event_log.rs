@@ -3,8 +3,8 @@
 use std::hint::black_box;
 use std::sync::LazyLock;
 
-use cairn::evidence::{EventLog, Policy, judge_rtmrs};
-use cairn::model::{AgentEvent, ClusterId, Identity, NodeId, PublicKey, Role, text};
+use cairn_attest::{EventLog, Policy, judge_rtmrs};
+use cairn_model::{AgentEvent, ClusterId, Identity, NodeId, PublicKey, Role, text};
 
 use super::{Parser, Target, fitted, laid_out, le32};
 use crate::support::ccel::{CMDLINE, Ccel, EV_APPLICATION, EV_EVENT_TAG, EV_GPT, EV_IPL, Record, sample_measurements};

@@ -2,12 +2,12 @@
 
 use std::hint::black_box;
 
-use cairn::host::partitions;
-use cairn::image::measure::measure;
-use cairn::image::slots::{Manifest, Slots};
-use cairn::image::static_program;
-use cairn::init::verity;
-use cairn::model::Digest;
+use cairn_host::partitions;
+use cairn_image::measure::measure;
+use cairn_image::static_program;
+use cairn_model::Digest;
+use cairn_slots::{Manifest, Slots};
+use cairnd::init::verity;
 
 use super::disks::{MemoryFile, SECTOR, disks, mend_checksums, root_hash, uki};
 use super::{Parser, Target, fitted, laid_out};

@@ -2,8 +2,8 @@
 
 use std::time::Duration;
 
-use cairn::host::net::{DhcpReply, sntp, udp_payload};
-use cairn::model::StaticNetwork;
+use cairn_host::net::{DhcpReply, sntp, udp_payload};
+use cairn_model::StaticNetwork;
 use tokio::time::Instant;
 
 use super::{Parser, Target, fitted, laid_out};

@@ -3,9 +3,9 @@
 use std::hint::black_box;
 use std::time::SystemTime;
 
-use cairn::evidence::tpm::{AnyQuote, AttestationKey, EndorsementKey, Key, Quote};
-use cairn::evidence::{Bank, Banks, Wanted, tdx};
-use cairn::model::Digest;
+use cairn_attest::tpm::{AnyQuote, AttestationKey, EndorsementKey, Key, Quote};
+use cairn_attest::{Bank, Banks, Wanted, tdx};
+use cairn_model::Digest;
 use serde_json::Value;
 
 use super::signers::{attest, attestation_key, sized, tpm_signature, with_intel};

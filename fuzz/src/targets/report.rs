@@ -5,11 +5,11 @@ use std::hint::black_box;
 use std::sync::LazyLock;
 use std::time::SystemTime;
 
-use cairn::evidence::cloud::{aws, azure, nitro};
-use cairn::evidence::{
+use cairn_attest::cloud::{aws, azure, nitro};
+use cairn_attest::{
     Collateral, Evidence, HardwarePolicy, Hello, Wanted, claimed_machine, issuer_url, parse_certificates, snp,
 };
-use cairn::model::{Digest, Platform};
+use cairn_model::{Digest, Platform};
 use minicbor::Encoder;
 use serde_json::json;
 

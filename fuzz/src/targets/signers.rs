@@ -2,7 +2,7 @@
 
 use std::sync::{LazyLock, Mutex, PoisonError};
 
-use cairn::evidence::tpm::Key;
+use cairn_attest::tpm::Key;
 use rcgen::KeyUsagePurpose::DigitalSignature;
 
 use crate::support::vendor::tdx::Intel;

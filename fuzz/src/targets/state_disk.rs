@@ -4,12 +4,12 @@ use std::io::Read;
 use std::os::unix::fs::FileExt;
 use std::sync::LazyLock;
 
-use cairn::agent::header::Header;
-use cairn::channel::api;
-use cairn::host::state_disk::header::{self, Found};
-use cairn::host::state_disk::{Superblock, VOLUME_OFFSET, capacity};
-use cairn::model::{Digest, NodeConfig, PublicKey, Secret};
-use cairn::registry::etcd_file::EtcdFile;
+use cairn_api as api;
+use cairn_host::state_disk::header::{self, Found};
+use cairn_host::state_disk::{Superblock, VOLUME_OFFSET, capacity};
+use cairn_model::{Digest, NodeConfig, PublicKey, Secret};
+use cairn_registry::etcd_file::EtcdFile;
+use cairnd::header::Header;
 use flate2::read::GzDecoder;
 use prost::Message;
 

@@ -4,6 +4,8 @@ use std::net::SocketAddr;
 use std::sync::Arc;
 
 use anyhow::{Context, Result, ensure};
+use cairn_attest::{Purpose, Refusal, Verdict, refuse};
+use cairn_model::Role;
 use rustls::ServerConfig;
 use rustls::server::ClientHello;
 use tokio::net::TcpStream;
@@ -14,11 +16,10 @@ use super::connections::{Machine, Slot};
 use super::metered::Metered;
 use super::pace::MAX_HANDSHAKE_DELAY;
 use super::{Shared, lock};
-use crate::channel::exchange::{self, EXCHANGE_TIME, HANDSHAKE_TIME};
-use crate::channel::trust::{Certified, Dates, Trust};
-use crate::channel::{Caller, Principal, Via, Who, tls};
-use crate::evidence::{Purpose, Refusal, Verdict, refuse};
-use crate::model::Role;
+use crate::attester::attest;
+use crate::exchange::{self, EXCHANGE_TIME, HANDSHAKE_TIME};
+use crate::trust::{Certified, Dates, Trust};
+use crate::{Caller, Principal, Via, Who, tls};
 
 pub type TlsStream = tokio_rustls::server::TlsStream<Metered>;
 
@@ -73,7 +74,7 @@ impl Shared {
             }
         };
         let binding = tls::binding(stream.get_ref().1, Purpose::Attest)?;
-        let attested = self.attester.attest(stream, binding, turn).await;
+        let attested = attest(self.attester.clone(), stream, binding, turn).await;
         if let (Err(error), Who::Certified { principal: Principal::Owner, .. }) = (&attested, &who) {
             tracing::warn!("cannot attest to the owner: {error:#}");
         }

@@ -3,15 +3,15 @@
 use std::sync::Arc;
 
 use anyhow::Result;
+use cairn_model::SigningKey;
 use rustls::client::danger::{HandshakeSignatureValid, ServerCertVerifier};
 use rustls::server::danger::{ClientCertVerified, ClientCertVerifier};
 use rustls::{CertificateError, DigitallySignedStruct, DistinguishedName, Error, ServerConfig, SignatureScheme};
 use rustls_pki_types::{CertificateDer, UnixTime};
 
-use crate::channel::tls::{self, KeyHolder};
-use crate::channel::trust::Trust;
-use crate::channel::{Chain, Credentials, Via, certificates};
-use crate::model::SigningKey;
+use crate::tls::{self, KeyHolder};
+use crate::trust::Trust;
+use crate::{Chain, Credentials, Via, certificates};
 
 /// What a node serves once it has a certificate.
 #[derive(Clone)]

@@ -8,13 +8,13 @@ use std::task::Poll;
 use std::time::{Duration, Instant};
 
 use anyhow::{Result, ensure};
+use cairn_model::{MachineId, NodeId, OperatorId};
 use tokio::sync::Notify;
 use tokio_util::sync::CancellationToken;
 
 use super::lock;
 use super::unproven::{Room, Unproven};
-use crate::channel::ConnectionId;
-use crate::model::{MachineId, NodeId, OperatorId};
+use crate::ConnectionId;
 
 /// A node needs a handful. The limit keeps one that was taken over from using up descriptors.
 const MAX_PER_NODE: usize = 64;
@@ -260,7 +260,7 @@ mod tests {
         let connections = Arc::<Connections>::default();
         let join = async |n: usize, ours| {
             let slot = connections.open([192, 0, 2, 1].into(), CancellationToken::new()).await.unwrap();
-            let id = MachineId(crate::model::Digest::of(n.to_be_bytes()).0);
+            let id = MachineId(cairn_model::Digest::of(n.to_be_bytes()).0);
             slot.prove_candidate(NodeId([0; 16]), Machine { id, ours }).map(|()| slot)
         };
         let mut held = vec![join(1000, true).await?];

@@ -12,7 +12,7 @@ use tower::{BoxError, Service, ServiceExt};
 
 use super::admit::TlsStream;
 use super::connections::Slot;
-use crate::channel::{Caller, Who};
+use crate::{Caller, Who};
 
 /// Enough to be told in words that a call needs a certificate.
 const STRANGER_LIFE: Duration = Duration::from_secs(15);

@@ -13,15 +13,15 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
 
 use anyhow::{Context, Result};
+use cairn_attest::{Policy, Refusal};
+use cairn_model::{ClusterId, NodeId, OperatorId, PublicKey};
+use configs::Member;
+use connections::Connections;
 use rustls::ServerConfig;
 use tokio::net::{TcpListener, TcpSocket};
 use tokio_util::sync::CancellationToken;
 
-use super::{Attester, ConnectionId, Credentials, Via};
-use crate::evidence::{Policy, Refusal};
-use crate::model::{ClusterId, NodeId, OperatorId, PublicKey};
-use configs::Member;
-use connections::Connections;
+use super::{Attest, ConnectionId, Credentials, Via};
 pub use connections::Paused;
 use http2::GrpcService;
 use pace::Lanes;
@@ -44,7 +44,7 @@ pub type OnMemberRefusal = Arc<dyn Fn(NodeId, &Arc<Policy>, &Refusal) -> bool + 
 pub struct Server(Arc<Shared>);
 
 struct Shared {
-    attester: Attester,
+    attester: Arc<dyn Attest>,
     owner: PublicKey,
     attested_config: Arc<ServerConfig>,
     member: Mutex<Option<Member>>,
@@ -68,10 +68,10 @@ pub fn listen(address: SocketAddr) -> Result<TcpListener> {
 
 impl Server {
     /// A server that offers the attested channel alone.
-    pub fn new(attester: Attester, owner: PublicKey) -> Result<Self> {
+    pub fn new(attester: impl Attest, owner: PublicKey) -> Result<Self> {
         Ok(Self(Arc::new(Shared {
             attested_config: configs::attested(attester.key())?,
-            attester,
+            attester: Arc::new(attester),
             owner,
             member: Mutex::default(),
             expected: Mutex::default(),

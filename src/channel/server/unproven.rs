@@ -8,7 +8,7 @@ use std::net::{IpAddr, Ipv6Addr};
 use std::time::{Duration, Instant};
 
 use super::pace::Strikes;
-use crate::channel::ConnectionId;
+use crate::ConnectionId;
 
 const MAX_UNPROVEN: usize = 2048;
 /// A source with no more connections than this is one of a crowd.

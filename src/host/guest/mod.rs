@@ -7,7 +7,7 @@ use std::fs::{self, File, OpenOptions};
 use std::io::{self, Read, Write};
 use std::path::Path;
 
-use crate::model::Processor;
+use cairn_model::Processor;
 pub(super) use rtmr::Rtmr;
 pub use tsm::Report;
 pub(super) use tsm::Tsm;

@@ -4,11 +4,11 @@ use std::path::Path;
 use std::sync::Arc;
 
 use anyhow::{Context, Result, ensure};
+use cairn_model::AgentEvent;
 use ring::digest::{SHA384, digest};
 
 use super::KernelFiles;
-use crate::host::agent_log::{AgentLog, Register};
-use crate::model::AgentEvent;
+use crate::agent_log::{AgentLog, Register};
 
 const REGISTER: &str = "/sys/devices/virtual/misc/tdx_guest/measurements/rtmr3:sha384";
 const CCEL: &str = "/sys/firmware/acpi/tables/data/CCEL";

@@ -7,9 +7,9 @@ use std::thread::sleep;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, bail, ensure};
+use cairn_model::{Digest, Processor, Secret};
 
 use super::KernelFiles;
-use crate::model::{Digest, Processor, Secret};
 
 const REPORTS: &str = "/sys/kernel/config/tsm/report";
 /// The kernel shows this attribute only under an SVSM.

@@ -10,16 +10,17 @@ use std::os::unix::fs::DirBuilderExt;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
+use cairn_model::Invalid;
+use cairn_os::files;
 use ipnet::Ipv4Net;
+use nix::errno::Errno;
 use nix::net::if_::if_nametoindex;
-use nix::{NixPath, errno::Errno, libc};
+use nix::{NixPath, libc};
 use serde::Deserialize;
 use tokio::io::Interest;
 use tokio::io::unix::AsyncFd;
 
 use super::cni::POD_LINK_PREFIX;
-use crate::host::files;
-use crate::model::Invalid;
 
 pub const RESULTS: &str = "var/lib/cni/results";
 /// A result holds its pod's annotations, which are up to 256 KiB before they are escaped.

@@ -4,14 +4,14 @@ use std::process::Stdio;
 use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
+use cairn_model::{Ports, Ranges, Traffic, ports, text};
+use cairn_os::program::IT_SAID;
 use tokio::io::AsyncWriteExt;
 use tokio::process::Command;
 use tokio::time::timeout;
 
 use super::cni::POD_LINK_PREFIX;
 use super::netlink::check_link_name;
-use crate::host::program::IT_SAID;
-use crate::model::{Ports, Ranges, Traffic, ports, text};
 
 const NFT: &str = "/usr/sbin/nft";
 /// The first run may load kernel modules, on an emulated CPU.

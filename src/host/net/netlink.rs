@@ -4,6 +4,8 @@ use std::net::{IpAddr, Ipv4Addr};
 use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
+use cairn_model::Invalid;
+use cairn_os::net_settings::Route;
 use futures::TryStreamExt;
 use ipnet::Ipv4Net;
 use rtnetlink::packet_route::address::{AddressAttribute, AddressMessage, CacheInfo};
@@ -11,9 +13,6 @@ use rtnetlink::packet_route::link::{InfoKind, LinkAttribute, LinkFlags, LinkInfo
 use rtnetlink::packet_route::route::{RouteAddress, RouteAttribute, RouteHeader, RouteMessage, RouteScope, RouteType};
 use rtnetlink::{Handle, LinkUnspec, RouteMessageBuilder};
 use tokio_util::task::AbortOnDropHandle;
-
-use super::settings::Route;
-use crate::model::Invalid;
 
 /// Metrics mark the routes that Cairn made. They differ so that a DHCP route cannot replace one of the mesh.
 const MESH_METRIC: u32 = 1024;

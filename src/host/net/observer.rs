@@ -6,14 +6,13 @@ use std::path::Path;
 use std::time::Duration;
 
 use anyhow::Result;
+use cairn_os::{files, net_settings as settings};
 use tokio::sync::watch;
 use tokio::time::sleep;
 use tracing::{info, warn};
 
 use super::netlink::Netlink;
-use super::settings;
 use super::underlay::{Underlay, is_card, publish};
-use crate::host::files;
 
 /// Boot waits for the first address.
 const POLL_WITHOUT_ADDRESS: Duration = Duration::from_millis(500);

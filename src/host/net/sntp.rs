@@ -8,7 +8,7 @@ use rand_core::{OsRng, RngCore};
 use tokio::net::UdpSocket;
 use tokio::time::timeout;
 
-use crate::host::clock::Sample;
+use crate::clock::Sample;
 
 pub const PORT: u16 = 123;
 /// A later answer could be wrong by half of this.

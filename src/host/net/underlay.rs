@@ -7,6 +7,9 @@ use std::path::Path;
 use std::time::Duration;
 
 use anyhow::{Context, Result};
+use cairn_model::StaticNetwork;
+use cairn_os::files;
+use cairn_os::net_settings::Settings;
 use ipnet::Ipv4Net;
 use tokio::sync::watch;
 use tokio::time::sleep;
@@ -15,9 +18,6 @@ use tracing::{info, warn};
 use super::cni::POD_LINK_PREFIX;
 use super::dhcp::{Client, Lease};
 use super::netlink::{Link, Netlink};
-use super::settings::Settings;
-use crate::host::files;
-use crate::model::StaticNetwork;
 
 /// Boot waits for the link, so this is short.
 const LINK_POLL: Duration = Duration::from_millis(100);

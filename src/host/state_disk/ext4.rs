@@ -6,9 +6,8 @@ use std::path::Path;
 use std::process::Command;
 
 use anyhow::{Context, Result};
+use cairn_os::program;
 use nix::mount::MsFlags;
-
-use crate::host::program;
 
 /// mkfs.ext4 writes the superblock as a part of the first block, which reads the rest. This covers read-ahead too.
 const CLEARED_BYTES: usize = 1 << 20;

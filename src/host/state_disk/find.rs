@@ -113,8 +113,9 @@ fn text(bytes: &[u8]) -> String {
 
 #[cfg(test)]
 mod tests {
+    use cairn_os::files;
+
     use super::*;
-    use crate::host::files;
 
     fn find_among(entries: &[(&str, &str)]) -> Result<PathBuf> {
         let sysfs = tempfile::tempdir().unwrap();

@@ -8,9 +8,9 @@ use std::os::unix::fs::FileExt;
 use std::path::Path;
 
 use anyhow::{Context, Result, ensure};
+use cairn_model::Digest;
 
 use super::VOLUME_OFFSET;
-use crate::model::Digest;
 
 const MAGIC: &[u8; 8] = b"CAIRNDSK";
 /// Of all that is on the disk, the volume included.

@@ -12,7 +12,7 @@ use anyhow::{Context, Result, ensure};
 use nix::libc;
 
 use super::{VOLUME_OFFSET, Volume};
-use crate::host::device_mapper::{Mapping, Target};
+use crate::device_mapper::{Mapping, Target};
 
 pub const NAME: &str = "state-integrity";
 pub const BLOCK_BYTES: usize = 4096;

@@ -6,14 +6,14 @@ use std::os::unix::fs::{DirBuilderExt, MetadataExt, symlink};
 use std::path::Path;
 
 use anyhow::{Context, Result};
+use cairn_model::Secret;
 use nix::mount::MsFlags;
 use zeroize::Zeroizing;
 
 use super::integrity::{self, BLOCK_BYTES, TAG_BYTES};
 use super::{MOUNT_POINT, ext4};
-use crate::host::device_mapper::{Mapping, Target};
-use crate::host::tpm::Measured;
-use crate::model::Secret;
+use crate::device_mapper::{Mapping, Target};
+use crate::tpm::Measured;
 
 const NAME: &str = "state";
 /// AES-256-GCM, with a new IV for each write. The tag also covers the block's position.

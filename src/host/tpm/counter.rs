@@ -1,6 +1,7 @@
 //! The revocation counter of a control plane that its TPM unlocks. The disk cannot keep it, since a host can put that back.
 
 use anyhow::{Context as _, Result};
+use cairn_model::Secret;
 use tss_esapi::Context;
 use tss_esapi::attributes::SessionAttributesBuilder;
 use tss_esapi::constants::SessionType;
@@ -8,7 +9,6 @@ use tss_esapi::interface_types::session_handles::AuthSession;
 
 use super::Tpm;
 use super::nv::{Access, Index};
-use crate::model::Secret;
 
 /// In the owner's range.
 const INDEX: u32 = 0x0180_ca12;

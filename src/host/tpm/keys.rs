@@ -1,6 +1,7 @@
 //! The endorsement key, its certificate, and the attestation key.
 
 use anyhow::{Context as _, Result, bail};
+use cairn_model::Platform;
 use tss_esapi::Context;
 use tss_esapi::abstraction::{AsymmetricAlgorithmSelection, ek};
 use tss_esapi::attributes::ObjectAttributesBuilder;
@@ -20,7 +21,6 @@ use tss_esapi::utils::TpmsContext;
 use zeroize::Zeroizing;
 
 use super::nv::{self, Access};
-use crate::model::Platform;
 
 /// Where the TCG puts the RSA-2048 endorsement key and its certificate.
 const EK_HANDLE: u32 = 0x8101_0001;

@@ -22,9 +22,11 @@ use zeroize::Zeroizing;
 
 use super::agent_log::AgentLog;
 pub use super::agent_log::RegisterMismatch;
-use super::{files, lock};
-use crate::model::{AgentEvent, Digest, Identity, Platform};
+use cairn_model::{AgentEvent, Digest, Identity, Platform};
+use cairn_os::files;
 use keys::Keys;
+
+use super::lock;
 pub use keys::PublicKeys;
 
 const LOG_FILE: &str = "agent-events";

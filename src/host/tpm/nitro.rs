@@ -4,11 +4,11 @@ use std::fs::OpenOptions;
 use std::io::{Read, Write};
 
 use anyhow::{Context as _, Result, bail, ensure};
+use cairn_model::Digest;
 use minicbor::{Decoder, Encoder};
 
 use super::Tpm;
 use super::nv::{Access, Index};
-use crate::model::Digest;
 
 const VENDOR_COMMAND: u32 = 0x2000_0001;
 /// In the owner's range. It holds the request, and then the reply.

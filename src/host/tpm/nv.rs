@@ -1,6 +1,7 @@
 //! The TPM's non-volatile indexes.
 
 use anyhow::{Context as _, Result};
+use cairn_model::Secret;
 use tss_esapi::Context;
 use tss_esapi::attributes::NvIndexAttributesBuilder;
 use tss_esapi::handles::NvIndexHandle;
@@ -10,7 +11,6 @@ use tss_esapi::interface_types::session_handles::AuthSession;
 use tss_esapi::structures::{Auth, NvPublic};
 
 use super::{keys, with_password};
-use crate::model::Secret;
 
 /// Every TPM reads and writes this much at once.
 const CHUNK: u16 = 512;

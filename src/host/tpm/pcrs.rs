@@ -3,6 +3,7 @@
 use std::collections::BTreeMap;
 
 use anyhow::{Context as _, Result, bail, ensure};
+use cairn_model::{AgentEvent, Digest};
 use ring::digest;
 use tss_esapi::Context;
 use tss_esapi::constants::CapabilityType;
@@ -13,8 +14,7 @@ use tss_esapi::structures::{AttestInfo, CapabilityData, DigestValues, PcrSelecti
 use tss_esapi::traits::Marshall;
 
 use super::with_password;
-use crate::host::agent_log::Register;
-use crate::model::{AgentEvent, Digest};
+use crate::agent_log::Register;
 
 /// The static boot's registers.
 const QUOTED: [u8; 16] = [0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15];

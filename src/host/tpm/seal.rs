@@ -1,6 +1,7 @@
 //! Seals a key to this TPM, this image and this configuration, before any identity.
 
 use anyhow::{Context as _, Result, anyhow, bail, ensure};
+use cairn_model::{AgentEvent, Assurance, Digest, Secret};
 use tss_esapi::attributes::{ObjectAttributesBuilder, SessionAttributesBuilder};
 use tss_esapi::constants::{SessionType, Tss2ResponseCode, Tss2ResponseCodeKind};
 use tss_esapi::handles::{KeyHandle, ObjectHandle, PersistentTpmHandle};
@@ -18,7 +19,6 @@ use tss_esapi::{Context, Error};
 use zeroize::Zeroizing;
 
 use super::{QUOTE_ATTEMPTS, Tpm, keys, pcrs, with_password};
-use crate::model::{AgentEvent, Assurance, Digest, Secret};
 
 /// In the owner's range, clear of the handles that the TCG reserves and that other software favours.
 const PARENT_HANDLE: u32 = 0x8100_ca12;

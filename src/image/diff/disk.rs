@@ -7,10 +7,10 @@ use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
+use cairn_slots::table::Table;
 use gpt::partition_types::{EFI, LINUX_ROOT_X64};
 
 use super::unpack::Format;
-use crate::image::table::Table;
 
 const CHUNK_BYTES: u64 = 1 << 20;
 

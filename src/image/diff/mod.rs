@@ -9,14 +9,14 @@ use std::io::Read;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
+use cairn_model::{Digest, Invalid};
+use cairn_os::files;
+use disk::Disk;
 use object::read::pe::PeFile64;
 use serde::Serialize;
+use unpack::{Format, Unpacker};
 
 use super::measure::image_file;
-use crate::host::files;
-use crate::model::{Digest, Invalid};
-use disk::Disk;
-use unpack::{Format, Unpacker};
 
 const MAX_UKI_BYTES: usize = 512 << 20;
 /// The PE format's own limit.

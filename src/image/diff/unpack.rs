@@ -5,13 +5,13 @@ use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
+use cairn_os::program;
 use sha2::{Digest, Sha256};
 use tempfile::TempDir;
 
 use super::Listing;
-use crate::host::tools::Tools;
-use crate::host::{cache, program};
-use crate::image::tree;
+use crate::tools::Tools;
+use crate::{cache, tree};
 
 /// For each run of a tool: seconds, and the size of a file.
 const LIMITS: [&str; 4] = ["600", "prlimit", "--fsize=4294967296", "--"];

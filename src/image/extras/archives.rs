@@ -4,15 +4,15 @@ use std::collections::BTreeMap;
 use std::path::Path;
 
 use anyhow::{Context, Result, bail, ensure};
+use cairn_model::{Digest, Invalid};
+use cairn_os::files;
 use serde::Deserialize;
 
 use super::Reader;
-use crate::host::files;
-use crate::image::oci::SYSTEM_IMAGES;
-use crate::image::oci_names::{is_full_name, name_in};
-use crate::image::overlay::Overlay;
-use crate::image::sbom::Sbom;
-use crate::model::{Digest, Invalid};
+use crate::oci::SYSTEM_IMAGES;
+use crate::oci_names::{is_full_name, name_in};
+use crate::overlay::Overlay;
+use crate::sbom::Sbom;
 
 /// The agent reads it. A line has an archive's path, and the names of its images.
 const LIST: &str = "usr/share/cairn/images.list";
@@ -129,7 +129,7 @@ impl<'a> Members<'a> {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::image::oci::{Image, archive};
+    use crate::oci::{Image, archive};
 
     fn named(name: &str) -> Vec<u8> {
         archive(&[Image::new(name, &[]).file("a", "the layer's content", 0o644)]).unwrap()

@@ -8,14 +8,14 @@ use std::collections::BTreeSet;
 use std::path::{Path, PathBuf};
 
 use anyhow::Result;
+use archives::Archive;
+use cairn_model::{Digest, Invalid};
+use cairn_os::files;
+use modules::Module;
 
 use super::oci::Entry;
 use super::overlay::{MAX_FILE_BYTES, Overlay};
 use super::sbom::Sbom;
-use crate::host::files;
-use crate::model::{Digest, Invalid};
-use archives::Archive;
-use modules::Module;
 
 /// All of it is held in memory. Twice the root partition, which is compressed.
 const MAX_TOTAL_BYTES: usize = 2 * MAX_FILE_BYTES;

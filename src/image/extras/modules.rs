@@ -5,13 +5,13 @@ use std::fs;
 use std::path::Path;
 
 use anyhow::{Context, Result};
+use cairn_model::{Digest, Invalid};
+use cairn_os::files;
 
 use super::Reader;
-use crate::host::files;
-use crate::image::elf;
-use crate::image::overlay::Overlay;
-use crate::image::sbom::Sbom;
-use crate::model::{Digest, Invalid};
+use crate::elf;
+use crate::overlay::Overlay;
+use crate::sbom::Sbom;
 
 /// PID 1 reads it.
 const LIST: &str = "usr/share/cairn/modules";

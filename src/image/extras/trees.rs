@@ -4,11 +4,12 @@ use std::fs;
 use std::os::unix::fs::PermissionsExt;
 use std::path::Path;
 
+use cairn_model::Invalid;
+use cairn_os::files;
+
 use super::Reader;
-use crate::host::files;
-use crate::image::oci::Entry;
-use crate::image::{checks, recipe, tree};
-use crate::model::Invalid;
+use crate::oci::Entry;
+use crate::{checks, recipe, tree};
 
 pub(super) fn read(top: &Path, reader: &mut Reader, entries: &mut Vec<(String, Entry)>) -> Result<(), Invalid> {
     let invalid = |error: anyhow::Error| Invalid(format!("{error:#}"));

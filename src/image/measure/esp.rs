@@ -5,11 +5,11 @@ use std::io::{self, ErrorKind, Read, Seek, SeekFrom, Write};
 use std::ops::Range;
 use std::os::unix::fs::FileExt;
 
+use cairn_model::Invalid;
+use cairn_slots::table::Table;
 use fatfs::{Dir, FileSystem, FsOptions};
 
 use super::MAX_PROGRAM_BYTES;
-use crate::image::table::Table;
-use crate::model::Invalid;
 
 /// What firmware starts on a disk for which it has no boot entry.
 const DEFAULT_PROGRAM: &str = "EFI/BOOT/BOOTX64.EFI";

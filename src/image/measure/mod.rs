@@ -12,13 +12,12 @@ use std::io::Read;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
+use cairn_model::{AgentEvent, Components, Digest, Digest384, ImageMeasurements, Invalid, Sha384Measurements};
+use cairn_os::files;
+use cairn_slots::table::Table;
+use pe::Program;
 use sha2::digest::{Output, Update};
 use sha2::{Sha256, Sha384};
-
-use super::table::Table;
-use crate::host::files;
-use crate::model::{AgentEvent, Components, Digest, Digest384, ImageMeasurements, Invalid, Sha384Measurements};
-use pe::Program;
 pub use tdx::Rtmrs;
 use uki::Uki;
 

@@ -1,12 +1,12 @@
 //! EFI programs: their sections, and the hash that firmware measures.
 
+use cairn_model::Invalid;
 use object::LittleEndian;
 use object::pe::ImageSectionHeader;
 use object::read::pe::PeFile64;
 use sha2::digest::Output;
 
 use super::Hash;
-use crate::model::Invalid;
 
 /// The PE format's own limit. Sections may overlap, so without it a small file could take hours to hash.
 const MAX_SECTIONS: usize = 96;

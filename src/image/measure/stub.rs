@@ -1,7 +1,8 @@
 //! What differs between releases of systemd-stub. Each row comes from that release's source.
 
+use cairn_model::Invalid;
+
 use super::pe::Program;
-use crate::model::Invalid;
 
 /// From here on the stub puts a secret of the machine into the initrd.
 const FIRST_WITH_BOOT_SECRET: u32 = 261;

@@ -1,5 +1,6 @@
 //! What a boot leaves in RTMRs 1 and 2 of a TDX guest.
 
+use cairn_model::{Digest384, Invalid, TdxMeasurements};
 use serde::Serialize;
 use sha2::Sha384;
 use sha2::digest::Output;
@@ -7,7 +8,6 @@ use sha2::digest::Output;
 use super::pe::Program;
 use super::uki::Uki;
 use super::{BEFORE_LOADER, Prediction};
-use crate::model::{Digest384, Invalid, TdxMeasurements};
 
 /// Earlier loaders and stubs measure into a TPM alone.
 const FIRST_SYSTEMD: u32 = 256;

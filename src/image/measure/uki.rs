@@ -1,12 +1,12 @@
 //! What systemd-stub, and the kernel that it starts, measure of a unified kernel image.
 
+use cairn_model::{Components, Invalid, text};
 use object::pe::ImageSectionHeader;
 use sha2::digest::Output;
 
 use super::Hash;
 use super::pe::Program;
 use super::stub::Stub;
-use crate::model::{Components, Invalid, text};
 
 /// With these, the machine chooses what is measured.
 const CHOSEN_AT_BOOT: [&str; 2] = [".dtbauto", ".hwids"];

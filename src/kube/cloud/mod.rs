@@ -5,14 +5,14 @@ mod rights;
 mod settings;
 
 use anyhow::Result;
+use cairn_model::{Cloud, CloudCredential, CloudSpec, ClusterSpec, Controller, NodeGroup, ports};
 use k8s_openapi::api::apps::v1::DaemonSet;
 use kube::{Api, Client};
 use serde_json::{Value, json};
+use settings::Settings;
 
 use super::addons::{self, NAMESPACE};
 use super::{CONTROL_PLANE_ROLE, merged, nodes};
-use crate::model::{Cloud, CloudCredential, CloudSpec, ClusterSpec, Controller, NodeGroup, ports};
-use settings::Settings;
 
 /// A node has this taint until its cloud's controller has labelled it.
 pub const UNINITIALIZED: &str = "node.cloudprovider.kubernetes.io/uninitialized";

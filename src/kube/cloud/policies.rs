@@ -3,8 +3,8 @@
 use serde_json::{Value, json};
 
 use super::{NODE_MANAGER, UNINITIALIZED};
-use crate::kube::addons::{NAMESPACE, admission_policy, kubelet_policy};
-use crate::kube::kubelet::{IDENTITY_GROUP_PREFIX, NODES_GROUP};
+use crate::addons::{NAMESPACE, admission_policy, kubelet_policy};
+use crate::kubelet::{IDENTITY_GROUP_PREFIX, NODES_GROUP};
 
 /// Those in Kubernetes' own domains that Azure's node manager sets. A kubelet may set them too.
 const CLOUD_LABELS: [&str; 6] = [

@@ -3,7 +3,7 @@
 use serde_json::{Value, json};
 
 use super::{AUTOSCALER, CONTROLLER_MANAGER, NODE_MANAGER};
-use crate::kube::addons::{RBAC, account, namespaced, object};
+use crate::addons::{RBAC, account, namespaced, object};
 
 const READ: &str = "get list watch";
 

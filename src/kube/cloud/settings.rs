@@ -1,10 +1,10 @@
 //! Each cloud's configuration file and credential, in the form that its controllers read.
 
 use base64::prelude::{BASE64_STANDARD, Engine};
+use cairn_model::{Cloud, CloudCredential, CloudSpec, ClusterName};
 use serde_json::{Map, Value, json};
 
-use crate::kube::addons::namespaced;
-use crate::model::{Cloud, CloudCredential, CloudSpec, ClusterName};
+use crate::addons::namespaced;
 
 /// Of both the ConfigMap and the Secret.
 const NAME: &str = "cairn-cloud";

@@ -14,6 +14,9 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
 use anyhow::{Context, Result};
+use cairn_channel::tls::PROVIDER;
+use cairn_model::{ClusterSpec, Digest, Settings, ports};
+use places::{Holder, Places};
 use rustls::crypto::CryptoProvider;
 use rustls::server::WebPkiClientVerifier;
 use rustls::server::danger::ClientCertVerifier;
@@ -30,9 +33,6 @@ use zeroize::Zeroizing;
 use super::Paths;
 use super::authorizer::ACCEPT_PAUSE;
 use super::pki::{Pki, Subject};
-use crate::channel::tls::PROVIDER;
-use crate::model::{ClusterSpec, Digest, Settings, ports};
-use places::{Holder, Places};
 
 /// The only name that kubeadm's API server accepts from a front proxy.
 const PROXY_USER: &str = "front-proxy-client";

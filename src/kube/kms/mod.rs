@@ -16,7 +16,7 @@ pub use provider::{listen, serve};
 pub mod api {
     tonic::include_proto!("v2");
 }
-crate::channel::api::opaque_debug!(api::EncryptRequest, api::DecryptResponse);
+cairn_api::opaque_debug!(api::EncryptRequest, api::DecryptResponse);
 
 /// Part of every stored Secret, so it can never change.
 const PROVIDER: &str = "cairn";

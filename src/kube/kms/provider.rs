@@ -7,6 +7,7 @@ use std::os::unix::fs::{DirBuilderExt, PermissionsExt};
 use std::time::Duration;
 
 use anyhow::{Context, Result};
+use cairn_model::ClusterSecrets;
 use futures::future::BoxFuture;
 use hyper::server::conn::http2;
 use hyper_util::rt::{TokioExecutor, TokioIo};
@@ -19,9 +20,8 @@ use zeroize::Zeroizing;
 
 use super::api::key_management_service_server::{KeyManagementService, KeyManagementServiceServer};
 use super::{api, epoch_of, key_id, wrap};
-use crate::kube::Paths;
-use crate::kube::authorizer::ACCEPT_PAUSE;
-use crate::model::ClusterSecrets;
+use crate::Paths;
+use crate::authorizer::ACCEPT_PAUSE;
 
 /// A seed has 32 bytes, and Kubernetes stores no wrapped one over 1 KiB.
 const MAX_REQUEST_BYTES: usize = 4 << 10;

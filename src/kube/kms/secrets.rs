@@ -1,13 +1,13 @@
 //! The writes to Secrets that a rotation takes. The agent asks for no Secret's data.
 
 use anyhow::{Context, Result};
+use cairn_model::NodeId;
 use k8s_openapi::api::core::v1::Secret;
 use kube::api::{Api, DeleteParams, ObjectMeta, Patch, PatchParams, PostParams};
 use kube::{Client, ResourceExt};
 use serde_json::json;
 
-use crate::kube::nodes::found;
-use crate::model::NodeId;
+use crate::nodes::found;
 
 /// Where API servers keep Secrets in etcd, by namespace and name.
 pub const PREFIX: &str = "/registry/secrets/";

@@ -1,11 +1,10 @@
 //! A wrapped seed: a version byte, a random nonce, and AES-256-GCM under the key of one epoch.
 
+use cairn_model::Secret;
 use rand_core::{OsRng, RngCore};
 use ring::aead::{AES_256_GCM, Aad, LessSafeKey, NONCE_LEN, Nonce, UnboundKey};
 use tonic::Status;
 use zeroize::Zeroizing;
-
-use crate::model::Secret;
 
 const VERSION: u8 = 1;
 

@@ -7,10 +7,11 @@
 use std::collections::{BTreeSet, HashMap};
 use std::net::Ipv4Addr;
 
+use cairn_api as api;
+use cairn_host::net::attachments::Attachment;
+use cairn_host::net::cni::POD_LINK_PREFIX;
+
 use super::addresses::Addresses;
-use crate::channel::api;
-use crate::host::net::attachments::Attachment;
-use crate::host::net::cni::POD_LINK_PREFIX;
 
 pub const TABLE: &str = "ip cairn_policy";
 const HOOKS: &str = include_str!("hooks.nft");

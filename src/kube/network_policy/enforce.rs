@@ -6,14 +6,14 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Context, Result};
+use cairn_api as api;
+use cairn_host::net::attachments::Attachments;
+use cairn_host::net::firewall::run_script;
 use tokio::sync::watch;
 use tokio::task::spawn_blocking;
 use tokio::time::sleep;
 
 use super::compile::{compile, hooks};
-use crate::channel::api;
-use crate::host::net::attachments::Attachments;
-use crate::host::net::firewall::run_script;
 
 const RETRY: Duration = Duration::from_secs(1);
 

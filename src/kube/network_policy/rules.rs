@@ -4,8 +4,9 @@ use std::collections::HashMap;
 use std::net::Ipv4Addr;
 use std::sync::Arc;
 
+use cairn_api as api;
+
 use super::addresses::Addresses;
-use crate::channel::api;
 
 /// Grants and address ranges in one message, which then stays well under [`api::MAX_REPLY_BYTES`].
 const MAX_ENTRIES: usize = 1 << 20;

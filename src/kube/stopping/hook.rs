@@ -4,6 +4,9 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Context, Result};
+use cairn_channel::tls::PROVIDER;
+use cairn_model::Endpoint;
+use cairn_os::resolver::resolve;
 use http::Request;
 use http::header::HOST;
 use hyper_util::rt::TokioIo;
@@ -19,9 +22,6 @@ use tokio::time::sleep;
 use tokio_rustls::TlsConnector;
 
 use super::runtime::{Container, Runtime};
-use crate::channel::tls::PROVIDER;
-use crate::host::net::resolve;
-use crate::model::Endpoint;
 
 const ESCAPED: &AsciiSet = &CONTROLS.add(b' ');
 

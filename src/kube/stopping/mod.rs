@@ -15,11 +15,10 @@ use futures::future::join_all;
 use k8s_openapi::api::core::v1::{Pod, PodSpec};
 use k8s_openapi::jiff::Timestamp;
 use kube::api::{Api, Patch, PatchParams};
+use runtime::{Container, Runtime};
 use serde_json::json;
 use tokio::sync::watch;
 use tokio::time::{Instant, timeout, timeout_at};
-
-use runtime::{Container, Runtime};
 
 /// The messages of `proto/kubernetes/cri.proto`.
 pub mod cri {

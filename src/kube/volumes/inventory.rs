@@ -4,6 +4,7 @@ use std::collections::{BTreeMap, HashSet};
 use std::sync::Arc;
 
 use anyhow::{Context, Result};
+use cairn_model::{NodeId, Record, VolumeName};
 use futures::StreamExt;
 use kube::Client;
 use kube::api::ListParams;
@@ -14,7 +15,6 @@ use tokio::sync::watch;
 
 use super::watch::objects;
 use super::{HOSTNAME, Job, NODE_ID};
-use crate::model::{NodeId, Record, VolumeName};
 
 const KIND: &str = "PersistentVolume";
 const PAGE: u32 = 250;

@@ -1,9 +1,9 @@
 //! What a claim or a PersistentVolume needs next.
 
+use cairn_model::{NodeId, VolumeName};
 use serde_json::Value;
 
 use super::{FINALIZER, MIB, MIN_BYTES, NODE_ID, PROVISIONED_BY, PROVISIONER, SELECTED_NODE, UNMADE};
-use crate::model::{NodeId, VolumeName};
 
 /// On a claim, once Kubernetes has found no volume for it.
 const WANTED_FROM: &str = "volume.kubernetes.io/storage-provisioner";

@@ -1,16 +1,18 @@
 //! What the provisioner asks of the API server. A write to an object that has changed is dropped: the watch brings it.
 
 use anyhow::{Context, Result};
+use cairn_model::{Digest, Record};
 use http::Method;
 use kube::Client;
 use serde_json::{Value, json};
 use time::OffsetDateTime;
 use time::format_description::well_known::Rfc3339;
 
-use super::{Claim, Job, Volume};
-use super::{DATA, FINALIZER, HOSTNAME, MIB, MOUNTS, NODE_ID, PROVISIONED_BY, PROVISIONER, SELECTED_NODE, UNMADE};
-use crate::kube::joining_node::Fence;
-use crate::model::{Digest, Record};
+use super::{
+    Claim, DATA, FINALIZER, HOSTNAME, Job, MIB, MOUNTS, NODE_ID, PROVISIONED_BY, PROVISIONER, SELECTED_NODE, UNMADE,
+    Volume,
+};
+use crate::joining_node::Fence;
 
 const VOLUMES: &str = "/api/v1/persistentvolumes";
 

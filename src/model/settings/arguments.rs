@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use super::values::Kind;
 use super::{Settings, allowed, combinations, is_listed, is_plain, unknown};
-use crate::model::Invalid;
+use crate::Invalid;
 
 pub const ADMISSION_PLUGINS: &str = "enable-admission-plugins";
 pub const FEATURE_GATES: &str = "feature-gates";

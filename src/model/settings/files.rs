@@ -6,7 +6,7 @@ use std::fmt;
 use zeroize::{Zeroize, Zeroizing};
 
 use super::{OIDC_CA_FILE, Settings, manifests, yaml};
-use crate::model::{Invalid, der, text};
+use crate::{Invalid, der, text};
 
 const MAX_PASSWORD_BYTES: usize = 8 << 10;
 

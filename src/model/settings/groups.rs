@@ -7,8 +7,8 @@ use std::str::FromStr;
 use serde::{Deserialize, Serialize};
 
 use super::{Settings, is_listed, is_plain, matches, refusal};
-use crate::model::names::is_label;
-use crate::model::{Invalid, NodeName, Role, serde_as_text};
+use crate::names::is_label;
+use crate::{Invalid, NodeName, Role, serde_as_text};
 
 const MAX_GROUPS: usize = 100;
 const MAX_NAME: usize = 63;

@@ -3,7 +3,7 @@
 use serde_json::Value;
 
 use super::{Settings, is_plain, yaml};
-use crate::model::Invalid;
+use crate::Invalid;
 
 const MAX_NAME_BYTES: usize = 253;
 const EXTENSIONS: [&str; 3] = [".json", ".yaml", ".yml"];

@@ -4,7 +4,7 @@ use ipnet::{IpNet, Ipv4Net};
 use serde::{Deserialize, Serialize};
 
 use super::{Settings, is_plain};
-use crate::model::{ClusterSpec, Endpoint, Host, Invalid};
+use crate::{ClusterSpec, Endpoint, Host, Invalid};
 
 const MAX_BYTES: usize = 255;
 const NEVER_PROXIED: [&str; 5] = ["localhost", "127.0.0.0/8", "169.254.0.0/16", ".svc", ".cluster.local"];

@@ -1,7 +1,7 @@
 //! The kernel settings that an owner may change: limits and tuning, and nothing that guards the node.
 
 use super::{is_listed, is_plain, unknown};
-use crate::model::Invalid;
+use crate::Invalid;
 
 const MAX_BYTES: usize = 128;
 

@@ -5,7 +5,7 @@ use serde_saphyr::budget::BudgetBreach;
 use serde_saphyr::{DuplicateKeyPolicy, Error};
 
 use super::Files;
-use crate::model::Invalid;
+use crate::Invalid;
 
 /// A node's JSON parser takes 128 levels.
 pub const MAX_DEPTH: usize = 100;

@@ -5,7 +5,7 @@ use std::io::Write;
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::{Arc, Mutex};
 
-use cairn::host::tpm::Tpm;
+use cairn_host::tpm::Tpm;
 
 use crate::support::tpm::{Swtpm, Terminal, read_message};
 

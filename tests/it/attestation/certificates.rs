@@ -1,7 +1,7 @@
 //! Chains that a holder of the cluster's CA key could make, and must not get accepted.
 
-use cairn::channel::{Chain, ClusterCa, Credentials, certify_cluster_ca, owner_root_pem};
-use cairn::model::{ClusterId, Invalid, PublicKey, Role, SigningKey};
+use cairn_channel::{Chain, ClusterCa, Credentials, certify_cluster_ca, owner_root_pem};
+use cairn_model::{ClusterId, Invalid, PublicKey, Role, SigningKey};
 use rcgen::{CertificateParams, Issuer, KeyPair, SanType};
 
 use super::fixture::{DAY, World, assert_refused};

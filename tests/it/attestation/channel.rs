@@ -1,10 +1,10 @@
 //! The three protocols, between our own client and server.
 
-use cairn::channel::{
-    Attester, Chain, ClusterCa, Credentials, Expect, Principal, Via, Who, dial_attested, dial_join, dial_member,
-    dial_renew,
+use cairn_channel::{
+    Chain, ClusterCa, Credentials, Expect, Principal, Via, Who, dial_attested, dial_join, dial_member, dial_renew,
 };
-use cairn::model::{ClusterId, Role, Secret, SigningKey};
+use cairn_model::{ClusterId, Role, Secret, SigningKey};
+use cairn_trust::Attester;
 use tokio::io::{AsyncReadExt, copy};
 use tokio::net::{TcpListener, TcpStream};
 

@@ -1,7 +1,8 @@
 //! Guest devices that are busy, broken or missing, and hosts that lie about them.
 
-use cairn::channel::Attester;
-use cairn::model::{Cloud, Digest384, Platform, Processor, Role, Secret};
+use cairn_channel::Attest;
+use cairn_model::{Cloud, Digest384, Platform, Processor, Role, Secret};
+use cairn_trust::Attester;
 use nix::errno::Errno;
 
 use super::platforms::Machine;
@@ -39,7 +40,7 @@ fn a_guest_without_its_devices_does_not_start() {
     assert_fails(snp.guest.open_in(Some(Cloud::Gcp)), "no attestation key that Google certified");
     assert_fails(snp.guest.open_in(Some(Cloud::Azure)), "Azure's TPM lacks it");
     let not_nitro = snp.guest.open_in(Some(Cloud::Aws)).unwrap();
-    assert_fails(not_nitro.prove(cairn::model::Digest::ZERO, &[0; 64]), "NitroTPM's document");
+    assert_fails(not_nitro.prove(cairn_model::Digest::ZERO, &[0; 64]), "NitroTPM's document");
     snp.guest.kernel.state().has_driver = false;
     assert_fails(snp.guest.open_in(None), "configfs and sev_guest");
 }

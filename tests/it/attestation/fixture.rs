@@ -5,10 +5,11 @@ use std::fmt::Debug;
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, SystemTime};
 
-use cairn::channel::{self, Attester, Caller, ClusterCa, Credentials, Server, Unreachable};
-use cairn::evidence::{Binding, Evidence, Hello, Policy, Purpose, Refusal, Verdict, Verifier};
-use cairn::host::tpm::Tpm;
-use cairn::model::{ClusterId, ClusterSecrets, Endpoint, Identity, Role, Secret, SigningKey};
+use cairn_attest::{Binding, Evidence, Hello, Policy, Purpose, Refusal, Verdict, Verifier};
+use cairn_channel::{self as channel, Attest, Caller, ClusterCa, Credentials, Server, Unreachable};
+use cairn_host::tpm::Tpm;
+use cairn_model::{ClusterId, ClusterSecrets, Endpoint, Identity, Role, Secret, SigningKey};
+use cairn_trust::Attester;
 use tonic::body::Body;
 use tonic::transport::Channel;
 use tower::ServiceExt;

@@ -2,8 +2,9 @@
 
 use std::time::SystemTime;
 
-use cairn::evidence::{Bank, EventLog, Evidence, Hello, Verifier};
-use cairn::model::Digest;
+use cairn_attest::{Bank, EventLog, Evidence, Hello, Verifier};
+use cairn_channel::Attest;
+use cairn_model::Digest;
 
 use super::fixture::{BINDING, World};
 use crate::support::damage::for_any_damage;

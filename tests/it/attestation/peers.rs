@@ -5,11 +5,11 @@
 use std::io;
 use std::sync::Arc;
 
-use cairn::channel::exchange::{self, Decision, Reply, SMALL_FRAME};
-use cairn::channel::{
-    CONTROL_PLANE_NAME, Chain, Credentials, Expect, Via, dial_attested, dial_join, dial_member, owner_root_pem,
+use cairn_channel::exchange::{self, Decision, Reply, SMALL_FRAME};
+use cairn_channel::{
+    Attest, CONTROL_PLANE_NAME, Chain, Credentials, Expect, Via, dial_attested, dial_join, dial_member, owner_root_pem,
 };
-use cairn::model::{Role, SigningKey};
+use cairn_model::{Role, SigningKey};
 use futures::FutureExt;
 use rustls::client::danger::{HandshakeSignatureValid, ServerCertVerified, ServerCertVerifier};
 use rustls::sign::{CertifiedKey, SingleCertAndKey};

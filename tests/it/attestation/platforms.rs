@@ -3,12 +3,13 @@
 use std::sync::Arc;
 use std::time::{Duration, SystemTime};
 
-use cairn::channel::{Attester, Vouchers};
-use cairn::evidence::{Binding, Bytes, Collateral, Evidence, Hello, Policy, Purpose, Unverified, Verdict, Verifier};
-use cairn::host::hardware::Hardware;
-use cairn::model::Cloud::{Aws, Azure, Gcp};
-use cairn::model::Processor::{SevSnp, Tdx};
-use cairn::model::{Assurance, Digest384, Platform, Processor, Role, Secret, SigningKey};
+use cairn_attest::{Binding, Bytes, Collateral, Evidence, Hello, Policy, Purpose, Unverified, Verdict, Verifier};
+use cairn_channel::Attest;
+use cairn_host::hardware::Hardware;
+use cairn_model::Cloud::{Aws, Azure, Gcp};
+use cairn_model::Processor::{self, SevSnp, Tdx};
+use cairn_model::{Assurance, Digest384, Platform, Role, Secret, SigningKey};
+use cairn_trust::{Attester, Vouchers};
 
 use super::fixture::{BINDING, DAY, World};
 use crate::support::ccel::EV_EVENT_TAG;

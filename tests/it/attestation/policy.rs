@@ -2,8 +2,8 @@
 
 use std::time::Duration;
 
-use cairn::evidence::{Admission, EndorsementCa, OnFailure, Policy, Reattestation};
-use cairn::model::{Assurance, ClusterId, Digest, MachineId, PublicKey};
+use cairn_attest::{Admission, EndorsementCa, OnFailure, Policy, Reattestation};
+use cairn_model::{Assurance, ClusterId, Digest, MachineId, PublicKey};
 
 use super::fixture::World;
 use crate::cli::{assert_bad_input, cairn, json};

@@ -3,8 +3,8 @@
 use std::fs;
 use std::sync::atomic::Ordering;
 
-use cairn::host::tpm::Tpm;
-use cairn::model::{Assurance, Digest, ImageMeasurements, Role, Secret};
+use cairn_host::tpm::Tpm;
+use cairn_model::{Assurance, Digest, ImageMeasurements, Role, Secret};
 use tss_esapi::constants::SessionType;
 use tss_esapi::handles::TpmHandle;
 use tss_esapi::interface_types::algorithm::HashingAlgorithm::Sha256;

@@ -1,8 +1,8 @@
 //! Whose a node is, and whose word on a cluster counts.
 
-use cairn::channel::statement::{Member, Statement, Vouched};
-use cairn::evidence::{Findings, Policy};
-use cairn::model::{Assurance, ClusterId, Digest, Identity, NodeId, Role, SigningKey};
+use cairn_attest::{Findings, Policy};
+use cairn_channel::statement::{Member, Statement, Vouched};
+use cairn_model::{Assurance, ClusterId, Digest, Identity, NodeId, Role, SigningKey};
 
 use super::fixture::{Node, World, assert_refused};
 

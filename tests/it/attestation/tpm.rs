@@ -3,10 +3,11 @@
 use std::fs;
 use std::sync::atomic::Ordering;
 
-use cairn::evidence::tpm::{AttestationKey, Quote};
-use cairn::evidence::{Challenge, Verifier};
-use cairn::host::tpm::{RegisterMismatch, Tpm};
-use cairn::model::{AgentEvent, Digest, Role};
+use cairn_attest::tpm::{AttestationKey, Quote};
+use cairn_attest::{Challenge, Verifier};
+use cairn_channel::Attest;
+use cairn_host::tpm::{RegisterMismatch, Tpm};
+use cairn_model::{AgentEvent, Digest, Role};
 use sha2::{Digest as _, Sha384};
 
 use super::bus::{Bus, QUOTE};

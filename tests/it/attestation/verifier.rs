@@ -3,9 +3,10 @@
 use std::fs;
 use std::time::{Duration, SystemTime};
 
-use cairn::evidence::tpm::EndorsementKey;
-use cairn::evidence::{Binding, EndorsementCa, Evidence, Hello, Policy, Purpose, Verifier};
-use cairn::model::{AgentEvent, Assurance, Digest, MachineId, Role, SigningKey};
+use cairn_attest::tpm::EndorsementKey;
+use cairn_attest::{Binding, EndorsementCa, Evidence, Hello, Policy, Purpose, Verifier};
+use cairn_channel::Attest;
+use cairn_model::{AgentEvent, Assurance, Digest, MachineId, Role, SigningKey};
 
 use super::fixture::{BINDING, Node, World, assert_refused};
 use crate::support::tpm::{Boot, EkCa, Image, Swtpm, firmware_log, utf16};
@@ -172,9 +173,7 @@ fn evidence_holds_for_one_connection_purpose_and_pair_of_keys() {
     ] {
         let (verifier, challenge) = begin(node.key.public()).unwrap();
         assert_refused(
-            verifier
-                .verify(&node.attester.answer(binding, &challenge).unwrap())
-                .map_err(cairn::evidence::Refusal::from),
+            verifier.verify(&node.attester.answer(binding, &challenge).unwrap()).map_err(cairn_attest::Refusal::from),
             cause,
         );
     }
@@ -297,7 +296,7 @@ fn an_attestation_key_must_be_restricted_and_in_the_endorsed_tpm() {
     pinned.endorsement.keys.push(machine(&other));
     let evidence = other.attester.answer(BINDING, &begin(&pinned, &hello).1).unwrap();
     assert_refused(
-        verifier.verify(&evidence).map_err(cairn::evidence::Refusal::from),
+        verifier.verify(&evidence).map_err(cairn_attest::Refusal::from),
         "the attestation key is not in the TPM with endorsement key",
     );
 }

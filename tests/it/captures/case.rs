@@ -1,11 +1,11 @@
 //! Finds the captures, and runs `cairn evidence` on them.
 
 use std::fmt::Debug;
-use std::io::Write;
+use std::io::{self, Write};
 use std::path::{Path, PathBuf};
 use std::process::{Command, Output};
 use std::time::SystemTime;
-use std::{env, fs, io, thread};
+use std::{env, fs, thread};
 
 use serde_json::Value;
 use tempfile::TempDir;

@@ -2,7 +2,7 @@
 
 use std::fs;
 
-use cairn::evidence::{Bank, EventLog};
+use cairn_attest::{Bank, EventLog};
 use serde_json::{Value, json};
 use tempfile::TempDir;
 

@@ -1,6 +1,6 @@
 //! TPM quotes: RSA and P-256, and each bank.
 
-use cairn::evidence::tpm::{AnyQuote, Key, Quote};
+use cairn_attest::tpm::{AnyQuote, Key, Quote};
 use serde_json::{Value, json};
 
 use super::case::{Case, accepted, assert_exit, assert_fields, flipped};

@@ -2,7 +2,7 @@
 
 use std::path::Path;
 
-use cairn::evidence::{Certificates, HardwarePolicy, Roots, parse_certificates, snp};
+use cairn_attest::{Certificates, HardwarePolicy, Roots, parse_certificates, snp};
 use serde_json::{Value, json};
 
 use super::case::{Case, accepted, assert_exit, assert_fields, flipped, other_root, system_time, time};

@@ -100,7 +100,7 @@ fn a_dash_is_standard_output_and_the_result_stays_out_of_it() {
     assert_eq!(last.path().unwrap(), Path::new("cairn-support/summary.json"));
 
     let printed = cairn(at, "verify --save -");
-    assert_eq!(cairn::channel::archive::read(&printed.stdout).unwrap().count(), 1);
+    assert_eq!(cairn_channel::archive::read(&printed.stdout).unwrap().count(), 1);
     for line in ["operator add ada", "image build", "image include"] {
         let refused = command(at, &format!("{line} --output -")).env("PATH", "").output().unwrap();
         assert_bad_input(refused, "a folder cannot go to standard output");

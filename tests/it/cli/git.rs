@@ -5,7 +5,7 @@ use std::os::unix::fs::symlink;
 use std::path::Path;
 use std::process::Command;
 
-use cairn::host::{files, program};
+use cairn_os::{files, program};
 use tempfile::TempDir;
 
 use super::{assert_bad_input, cairn, json};

@@ -5,11 +5,13 @@ use std::fs;
 use std::sync::Arc;
 
 use base64::prelude::{BASE64_STANDARD, Engine};
-use cairn::channel::api::{self, node_client::NodeClient, specification_client::SpecificationClient};
-use cairn::evidence::Admission;
-use cairn::model::{NodeId, Record, Secret, changes};
-use cairn::registry::View;
-use cairn::registry::restart::Restart;
+use cairn_api as api;
+use cairn_api::node_client::NodeClient;
+use cairn_api::specification_client::SpecificationClient;
+use cairn_attest::Admission;
+use cairn_model::{NodeId, Record, Secret, changes};
+use cairn_registry::View;
+use cairn_registry::restart::Restart;
 use ring::aead::{AES_256_GCM, Aad, LessSafeKey, Nonce, UnboundKey};
 use serde_json::{Value, json};
 use tonic::Code;

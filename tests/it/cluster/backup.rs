@@ -5,10 +5,11 @@ use std::fs;
 use std::path::Path;
 
 use base64::prelude::{BASE64_STANDARD, Engine};
-use cairn::channel::api::{self, node_client::NodeClient};
-use cairn::channel::{self, Expect};
-use cairn::cli::archive::Reader;
-use cairn::model::Phase;
+use cairn::archive::Reader;
+use cairn_api as api;
+use cairn_api::node_client::NodeClient;
+use cairn_channel::{self as channel, Expect};
+use cairn_model::Phase;
 use nix::sys::signal::Signal;
 use serde_json::{Value, json};
 use tonic::Code;

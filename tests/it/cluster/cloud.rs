@@ -3,7 +3,7 @@
 use std::fs;
 
 use base64::prelude::{BASE64_STANDARD, Engine};
-use cairn::model::{Cloud, Digest};
+use cairn_model::{Cloud, Digest};
 use prost::Message;
 use serde_json::Value;
 use tonic::Code;

@@ -2,8 +2,8 @@
 
 use std::fs;
 
-use cairn::evidence::Collateral;
-use cairn::model::{Cloud, Platform, Processor};
+use cairn_attest::Collateral;
+use cairn_model::{Cloud, Platform, Processor};
 
 use crate::support::cluster::Lab;
 use crate::support::guest::{Kind, MAKERS, OURS};

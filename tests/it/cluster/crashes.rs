@@ -2,7 +2,7 @@
 
 use std::collections::BTreeSet;
 
-use cairn::model::{Phase, Role};
+use cairn_model::{Phase, Role};
 
 use crate::support::cluster::{Lab, Node};
 use crate::support::netns::eventually;

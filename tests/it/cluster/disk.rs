@@ -3,9 +3,10 @@
 use std::fs::{self, File};
 use std::os::unix::fs::FileExt;
 
-use cairn::channel::{ClusterCa, api};
-use cairn::host::state_disk::{VOLUME_OFFSET, header};
-use cairn::model::{NodeId, Role, Secret};
+use cairn_api as api;
+use cairn_channel::ClusterCa;
+use cairn_host::state_disk::{VOLUME_OFFSET, header};
+use cairn_model::{NodeId, Role, Secret};
 use prost::Message;
 use tonic::Code;
 

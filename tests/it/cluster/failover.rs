@@ -5,8 +5,8 @@ use std::net::{Ipv4Addr, TcpStream};
 use std::time::Instant;
 
 use base64::prelude::{BASE64_STANDARD, Engine};
-use cairn::channel::api;
-use cairn::model::{NodeId, Phase, Record, ports};
+use cairn_api as api;
+use cairn_model::{NodeId, Phase, Record, ports};
 use nix::sys::signal::Signal;
 use serde_json::json;
 use tonic::Code;

@@ -5,8 +5,10 @@ use std::fs;
 use std::os::unix::fs::PermissionsExt;
 
 use base64::prelude::{BASE64_STANDARD, Engine};
-use cairn::channel::api::{ProbeKmsKeyRequest, RotateKmsKeyRequest, keys_client::KeysClient};
-use cairn::kube::kms::{self, api, api::key_management_service_client::KeyManagementServiceClient};
+use cairn_api::keys_client::KeysClient;
+use cairn_api::{ProbeKmsKeyRequest, RotateKmsKeyRequest};
+use cairn_kube::kms::api::key_management_service_client::KeyManagementServiceClient;
+use cairn_kube::kms::{self, api};
 use nix::sys::signal::Signal;
 use prost::Message;
 use serde_json::json;

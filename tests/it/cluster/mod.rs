@@ -24,7 +24,7 @@ mod trial;
 mod upgrade;
 mod watcher;
 
-use cairn::channel::api;
+use cairn_api as api;
 
 use crate::support::cluster::{Lab, Node, Ran};
 use crate::support::netns::eventually;

@@ -2,7 +2,7 @@
 
 use std::fs;
 
-use cairn::host::net::mesh;
+use cairn_host::net::mesh;
 use serde_json::json;
 
 use crate::net::probes::{assert_closed, assert_open, serve};

@@ -3,8 +3,9 @@
 use std::fs;
 use std::process::Command;
 
-use cairn::channel::api::{self, registry_client::RegistryClient};
-use cairn::host::program;
+use cairn_api as api;
+use cairn_api::registry_client::RegistryClient;
+use cairn_os::program;
 use tonic::Code;
 
 use crate::support::cluster::{Candidate, Lab, Node, assert_code};

@@ -2,9 +2,10 @@
 
 use std::fs;
 
-use cairn::channel::api::{self, node_client::NodeClient};
-use cairn::host::state_disk::header::{self, Found};
-use cairn::model::{ClusterSecrets, Role, Secret};
+use cairn_api as api;
+use cairn_api::node_client::NodeClient;
+use cairn_host::state_disk::header::{self, Found};
+use cairn_model::{ClusterSecrets, Role, Secret};
 use prost::Message;
 use tonic::Code;
 

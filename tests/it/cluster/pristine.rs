@@ -2,8 +2,11 @@
 
 use std::fs;
 
-use cairn::channel::api::{self, node_client::NodeClient, registry_client::RegistryClient};
-use cairn::model::{Approval, ClusterSecrets, Digest, NodeId, Role};
+use cairn_api as api;
+use cairn_api::diagnosis_client::DiagnosisClient;
+use cairn_api::node_client::NodeClient;
+use cairn_api::registry_client::RegistryClient;
+use cairn_model::{Approval, ClusterSecrets, Digest, NodeId, Role};
 use tonic::Code;
 
 use crate::support::cluster::{Lab, Node, Owner, assert_code};
@@ -61,7 +64,7 @@ fn a_bad_request_changes_nothing() {
     refused("policy", &|_, secrets| secrets.policy.clear());
     let other_machines = EkCa::new().policy(&[&lab.image]).to_toml();
     refused("refuses this very node", &|_, secrets| secrets.policy.clone_from(&other_machines));
-    let other_cluster = cairn::evidence::Policy { cluster_id: Some(Owner::random().cluster()), ..lab.policy() };
+    let other_cluster = cairn_attest::Policy { cluster_id: Some(Owner::random().cluster()), ..lab.policy() };
     refused("another cluster", &|_, secrets| secrets.policy = other_cluster.to_toml());
     let mut workers_only = lab.policy();
     workers_only.images[0].control_plane = false;
@@ -102,7 +105,8 @@ fn a_caller_without_the_owner_key_gets_no_logs_and_changes_nothing() {
     for credentials in [None, Some(other.credentials())] {
         let channel = lab.attest(&node, credentials.as_ref()).0;
         let mut client = NodeClient::new(channel.clone());
-        assert_code(lab.run(client.get_logs(api::GetLogsRequest {})), Code::Unauthenticated, "owner key");
+        let logs = lab.run(DiagnosisClient::new(channel.clone()).read_logs(api::ReadLogsRequest::default()));
+        assert_code(logs, Code::Unauthenticated, "owner key");
         for owner in [&other, &lab.owner()] {
             assert_code(lab.init(&channel, lab.init_request(owner, &node)), Code::Unauthenticated, "owner key");
             assert_code(lab.run(client.activate(activation(owner, node.id()))), Code::Unauthenticated, "owner key");

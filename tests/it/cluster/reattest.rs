@@ -4,10 +4,11 @@ use std::fs;
 use std::thread::sleep;
 use std::time::Duration;
 
-use cairn::channel::{self, Attester};
-use cairn::evidence::{OnFailure, Policy};
-use cairn::kube::labels::{ASSURANCE, FAILED, IMAGE, label_value};
-use cairn::model::{Digest, MachineId, Secret, SigningKey};
+use cairn_attest::{OnFailure, Policy};
+use cairn_channel as channel;
+use cairn_kube::labels::{ASSURANCE, FAILED, IMAGE, label_value};
+use cairn_model::{Digest, MachineId, Secret, SigningKey};
+use cairn_trust::Attester;
 use nix::sys::signal::Signal;
 use serde_json::{Value, json};
 use tonic::Code;

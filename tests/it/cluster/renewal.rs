@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use cairn::channel::{self, Credentials, Expect};
+use cairn_channel::{self as channel, Credentials, Expect};
 use time::OffsetDateTime;
 
 use crate::support::cluster::{Lab, Node};

@@ -5,7 +5,7 @@ use std::io::Read;
 use std::net::TcpListener;
 use std::os::unix::fs::PermissionsExt;
 
-use cairn::model::{ClusterSecrets, Role, ports};
+use cairn_model::{ClusterSecrets, Role, ports};
 use serde_json::{Value, json};
 use tonic::Code;
 

@@ -4,7 +4,7 @@ use std::fs;
 use std::os::unix::fs::PermissionsExt;
 
 use base64::prelude::{BASE64_STANDARD, Engine};
-use cairn::host::files;
+use cairn_os::files;
 use prost::Message;
 use serde_json::{Value, json};
 

@@ -1,6 +1,6 @@
 //! `cairn status` on a cluster that does not work.
 
-use cairn::model::Ranges;
+use cairn_model::Ranges;
 use serde_json::{Value, json};
 
 use super::trial::Cluster;

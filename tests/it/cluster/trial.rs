@@ -2,7 +2,7 @@
 
 use std::fs;
 
-use cairn::host::files;
+use cairn_os::files;
 use serde_json::{Value, json};
 
 use super::status;

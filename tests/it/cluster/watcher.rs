@@ -5,9 +5,11 @@ use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use anyhow::{Context, Result};
-use cairn::channel::api::{self, registry_client::RegistryClient, watch_event::Event};
-use cairn::channel::{self, Credentials, Expect};
-use cairn::model::{Endpoint, NodeId, Record, Secret};
+use cairn_api as api;
+use cairn_api::registry_client::RegistryClient;
+use cairn_api::watch_event::Event;
+use cairn_channel::{self as channel, Credentials, Expect};
+use cairn_model::{Endpoint, NodeId, Record, Secret};
 use tokio::task::JoinHandle;
 use tokio::time::{sleep, timeout};
 use tonic::transport::Channel;

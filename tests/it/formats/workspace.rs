@@ -5,7 +5,7 @@ use std::os::unix::fs::PermissionsExt;
 use std::path::Path;
 use std::process::{Command, Output};
 
-use cairn::host::program;
+use cairn_os::program;
 use serde_json::{Value, json};
 use tempfile::TempDir;
 

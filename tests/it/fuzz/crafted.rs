@@ -2,9 +2,9 @@
 
 use std::os::unix::fs::FileExt;
 
-use cairn::image::measure::measure;
-use cairn::image::slots::Slots;
-use cairn::model::Invalid;
+use cairn_image::measure::measure;
+use cairn_model::Invalid;
+use cairn_slots::Slots;
 
 use super::targets::disks::{ESP_START, MemoryFile, SECTOR, disks, fat32_start, root_hash, table};
 use super::targets::laid_out;

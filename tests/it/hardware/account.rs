@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use base64::Engine;
 use base64::engine::general_purpose::STANDARD;
-use cairn::evidence::cloud::{aws, azure};
+use cairn_attest::cloud::{aws, azure};
 
 use crate::support::assert_refusal;
 use crate::support::damage::for_any_damage;

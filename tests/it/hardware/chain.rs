@@ -1,6 +1,6 @@
 //! Chains and revocation lists, which all verifiers share, seen through SEV-SNP's.
 
-use cairn::evidence::{Certificates, Refusal, Roots, snp};
+use cairn_attest::{Certificates, Refusal, Roots, snp};
 use rcgen::{CrlDistributionPoint, CrlIssuingDistributionPoint, date_time_ymd};
 use serde_json::json;
 

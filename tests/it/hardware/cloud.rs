@@ -1,8 +1,8 @@
 //! What only the clouds' verifiers guard against.
 
-use cairn::evidence::cloud::{azure, gcp, nitro};
-use cairn::evidence::{Bytes, Certificates, HardwarePolicy, Refusal};
-use cairn::model::Digest;
+use cairn_attest::cloud::{azure, gcp, nitro};
+use cairn_attest::{Bytes, Certificates, HardwarePolicy, Refusal};
+use cairn_model::Digest;
 use rcgen::KeyUsagePurpose::{DigitalSignature, KeyEncipherment};
 
 use crate::support::assert_refusal;

@@ -2,9 +2,9 @@
 
 use std::time::{Duration, SystemTime};
 
-use cairn::evidence::collateral::{self, PckCa};
-use cairn::evidence::snp::{Product, Tcb};
-use cairn::evidence::{Bytes, Collateral, Policy, Unverified, Wanted, snp, tdx};
+use cairn_attest::collateral::{self, PckCa};
+use cairn_attest::snp::{self, Product, Tcb};
+use cairn_attest::{Bytes, Collateral, Policy, Unverified, Wanted, tdx};
 use prost::Message;
 use rcgen::date_time_ymd;
 

@@ -5,10 +5,10 @@ use std::os::unix::fs::PermissionsExt;
 use std::process::{Command, Output};
 use std::time::Duration;
 
-use cairn::evidence::collateral::{self, PckCa};
-use cairn::evidence::{Bytes, Collateral, HardwarePolicy, Policy, Roots, Wanted, parse_certificates, tdx};
-use cairn::platform::http::Retry;
-use cairn::platform::vendors::{Down, Vendors};
+use cairn_attest::collateral::{self, PckCa};
+use cairn_attest::{Bytes, Collateral, HardwarePolicy, Policy, Roots, Wanted, parse_certificates, tdx};
+use cairn_cloud::http::Retry;
+use cairn_cloud::vendors::{Down, Vendors};
 use tempfile::TempDir;
 
 use crate::captures::case::{Case, accepted, system_time};

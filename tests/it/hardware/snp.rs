@@ -1,8 +1,8 @@
 //! SEV-SNP reports against their certificate and the policy.
 
-use cairn::evidence::snp::{self, Policy, Verified};
-use cairn::evidence::{Bytes, HardwarePolicy, Refusal};
-use cairn::model::text;
+use cairn_attest::snp::{self, Policy, Verified};
+use cairn_attest::{Bytes, HardwarePolicy, Refusal};
+use cairn_model::text;
 
 use crate::support::assert_refusal;
 use crate::support::damage::for_any_damage;

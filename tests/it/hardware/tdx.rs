@@ -1,7 +1,7 @@
 //! TDX quotes against their collateral and the policy.
 
-use cairn::evidence::tdx::{self, Collateral, Policy, TcbStatus, Verified};
-use cairn::evidence::{Bytes, Refusal};
+use cairn_attest::tdx::{self, Collateral, Policy, TcbStatus, Verified};
+use cairn_attest::{Bytes, Refusal};
 use serde_json::Value;
 
 use crate::support::assert_refusal;

@@ -2,7 +2,7 @@
 
 use std::fs;
 
-use cairn::cli::Cli;
+use cairn::Cli;
 use clap::Parser;
 
 use super::assert_none;

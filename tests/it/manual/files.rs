@@ -1,12 +1,12 @@
 //! Every TOML block is a part of a file that Cairn takes.
 
-use cairn::evidence::Policy;
-use cairn::model::{ClusterFile, NodeConfig};
+use cairn_attest::Policy;
+use cairn_model::{ClusterFile, NodeConfig};
 use toml::{Table, Value};
 
 use super::{assert_none, page};
 
-const CERTIFICATE: &str = include_str!("../../../src/evidence/pki/roots/intel.pem");
+const CERTIFICATE: &str = include_str!("../../../src/attest/pki/roots/intel.pem");
 const PUBLIC_KEY: &str = "c055289cd3e117a1caceafaf136fedced4fff3f5c10ce24e83650b56bd1932ee";
 
 #[test]

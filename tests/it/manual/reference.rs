@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 use std::fs;
 
-use cairn::cli::Cli;
+use cairn::Cli;
 use clap::{Command, CommandFactory};
 
 use super::assert_none;

@@ -3,10 +3,10 @@
 use std::io::Write;
 use std::process::{Command, Stdio};
 
-use cairn::host::net::firewall::Firewall;
-use cairn::host::net::mesh::{self, Mesh, Peer};
-use cairn::host::net::{cni, enable_forwarding};
-use cairn::model::{NodeId, Ranges, Secret, Traffic, ports};
+use cairn_host::net::firewall::Firewall;
+use cairn_host::net::mesh::{self, Mesh, Peer};
+use cairn_host::net::{cni, enable_forwarding};
+use cairn_model::{NodeId, Ranges, Secret, Traffic, ports};
 use serde_json::{Value, json};
 use wireguard_control::Backend;
 

@@ -2,8 +2,8 @@ use std::fs;
 use std::io::ErrorKind;
 use std::net::{SocketAddr, UdpSocket};
 
-use cairn::host::net::firewall::Firewall;
-use cairn::model::{Invalid, Ranges, Traffic};
+use cairn_host::net::firewall::Firewall;
+use cairn_model::{Invalid, Ranges, Traffic};
 use socket2::{Domain, Protocol, Socket, Type};
 
 use super::cluster::{Cluster, firewall};
@@ -278,7 +278,7 @@ fn neighbours_cannot_change_a_nodes_routes() {
     let paths: Vec<_> = paths.as_flattened().iter().map(|path| format!("/proc/sys/net/{path}")).collect();
     node.enter(|| {
         paths.iter().for_each(|path| fs::write(path, "1").unwrap());
-        cairn::host::net::enable_forwarding().unwrap();
+        cairn_host::net::enable_forwarding().unwrap();
         paths.iter().for_each(|path| assert_eq!(fs::read_to_string(path).unwrap(), "0\n", "{path}"));
     });
 }

@@ -1,8 +1,8 @@
 use std::collections::BTreeMap;
 use std::net::SocketAddr;
 
-use cairn::host::net::mesh::Peer;
-use cairn::model::{Addresses, Digest, Invalid, NodeId, Ranges, WireguardKey};
+use cairn_host::net::mesh::Peer;
+use cairn_model::{Addresses, Digest, Invalid, NodeId, Ranges, WireguardKey};
 
 use super::cluster::{Cluster, Node, id};
 use super::probes::{Capture, Datagrams, PAYLOAD, assert_closed, assert_open, serve};

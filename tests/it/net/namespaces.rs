@@ -31,7 +31,7 @@ fn a_killed_test_leaves_nothing_running() {
     const REPORT: &str = "CAIRN_TEST_DAEMON_REPORT";
     if let Some(report) = env::var_os(REPORT) {
         let host = Host::unplugged();
-        cairn::host::files::write(report.as_ref(), start_daemon(&host), 0o600).unwrap();
+        cairn_os::files::write(report.as_ref(), start_daemon(&host), 0o600).unwrap();
         return thread::sleep(PATIENCE);
     }
     let folder = tempfile::tempdir().unwrap();

@@ -5,9 +5,9 @@ use std::io::{Read, Write};
 use std::net::{TcpListener, TcpStream};
 use std::thread;
 
-use cairn::host::net::enable_forwarding;
-use cairn::host::net::mesh::Peer;
-use cairn::model::Secret;
+use cairn_host::net::enable_forwarding;
+use cairn_host::net::mesh::Peer;
+use cairn_model::Secret;
 
 use super::cluster::{Node, feed, id};
 use super::mesh::show;

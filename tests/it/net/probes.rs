@@ -1,7 +1,5 @@
 //! Ways to find out what gets through.
 
-#![cfg_attr(not(feature = "agent"), allow(dead_code))]
-
 use std::fs;
 use std::io::{BufRead, BufReader, Read};
 use std::net::{SocketAddr, TcpStream, UdpSocket};

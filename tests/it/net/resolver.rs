@@ -1,6 +1,6 @@
 use std::fs;
 
-use cairn::host::net::resolve_under;
+use cairn_os::resolver::resolve_under;
 
 use super::probes::{Datagrams, dnsmasq};
 use crate::support::netns::{Host, Network};

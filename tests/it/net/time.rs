@@ -3,8 +3,8 @@
 use std::fs;
 use std::net::{Ipv4Addr, SocketAddr};
 
-use cairn::host::clock;
-use cairn::host::net::sntp::{self, Kiss};
+use cairn_host::clock;
+use cairn_host::net::sntp::{self, Kiss};
 
 use super::probes::dnsmasq;
 use crate::support::cluster::{HYPERVISOR_AHEAD, Lab, Node};
@@ -128,7 +128,7 @@ fn time_comes_from_the_configuration_then_dhcp_then_the_hypervisor() {
 
     // A server that has lost its own time is not followed, even with no saved time at hand.
     for server in &servers {
-        server.set_ahead(1000 - cairn::registry::now());
+        server.set_ahead(1000 - cairn_registry::now());
     }
     node.restart_agent();
     node.await_log("behind a time that has passed");
@@ -142,6 +142,6 @@ fn time_comes_from_the_configuration_then_dhcp_then_the_hypervisor() {
 #[track_caller]
 fn assert_first_step(node: &Node, ahead: i64) {
     eventually(&format!("{} sets its clock", node.name), || !node.clock_steps().is_empty());
-    let stepped = node.clock_steps()[0] - cairn::registry::now();
+    let stepped = node.clock_steps()[0] - cairn_registry::now();
     assert!((stepped - ahead).abs() < SLACK, "{} stepped by {stepped} seconds, not by {ahead}", node.name);
 }

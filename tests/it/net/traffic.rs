@@ -3,11 +3,11 @@
 use std::fs;
 use std::process::Stdio;
 
-use cairn::host::net::firewall::Firewall;
-use cairn::host::tools::Tools;
-use cairn::image::kubernetes;
-use cairn::kube::{reserve, upstream_dns};
-use cairn::model::{Invalid, Traffic, text};
+use cairn_host::net::firewall::Firewall;
+use cairn_image::kubernetes;
+use cairn_image::tools::Tools;
+use cairn_kube::{reserve, upstream_dns};
+use cairn_model::{Invalid, Traffic, text};
 use serde_json::json;
 use tempfile::TempDir;
 

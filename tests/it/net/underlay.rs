@@ -2,9 +2,9 @@ use std::convert::Infallible;
 use std::fs;
 use std::path::Path;
 
-use cairn::host::net::observer;
-use cairn::host::net::underlay::{self, Underlay};
-use cairn::model::StaticNetwork;
+use cairn_host::net::observer;
+use cairn_host::net::underlay::{self, Underlay};
+use cairn_model::StaticNetwork;
 use tokio::sync::watch;
 use tokio::task::JoinHandle;
 
@@ -106,7 +106,7 @@ fn a_network_that_the_system_configures_is_followed_and_left_alone() {
     node.run("ip address add 198.51.100.2/24 dev bridge0");
     let root = tempfile::tempdir().unwrap();
     let servers = "search example\nnameserver 127.0.0.53\nnameserver 192.0.2.53\n";
-    cairn::host::files::write(&root.path().join("etc/resolv.conf"), servers, 0o644).unwrap();
+    cairn_os::files::write(&root.path().join("etc/resolv.conf"), servers, 0o644).unwrap();
     let (sender, state) = watch::channel(None);
     let task = node.spawn(async move { observer::run(root.path(), Path::new(RESOLV_CONF), &sender).await });
     let mut running = Running { state, task };

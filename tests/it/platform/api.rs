@@ -2,7 +2,7 @@
 
 use std::net::Ipv4Addr;
 
-use cairn::model::{Cloud, NodeConfig, PublicKey, Tag};
+use cairn_model::{Cloud, NodeConfig, PublicKey, Tag};
 use serde_json::json;
 
 use super::{assert_error, start};
@@ -83,7 +83,7 @@ async fn azures_token_does_not_follow_a_link_to_another_server() {
 #[test]
 fn a_join_needs_endpoints_or_a_plain_tag() {
     let parse = |rest: &str| {
-        let cluster = "1".repeat(2 * size_of::<cairn::model::ClusterId>());
+        let cluster = "1".repeat(2 * size_of::<cairn_model::ClusterId>());
         let text = format!("owner_key = '{}'\n[join]\ncluster_id = '{cluster}'\n{rest}", PublicKey([7; 32]));
         NodeConfig::parse(text.as_bytes())
     };

@@ -4,8 +4,8 @@ use std::os::unix::fs::symlink;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
-use cairn::host::files;
-use cairn::host::state_disk::{Identify, find_in};
+use cairn_host::state_disk::{Identify, find_in};
+use cairn_os::files;
 use tempfile::TempDir;
 
 use super::assert_error;

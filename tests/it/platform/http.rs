@@ -3,8 +3,8 @@
 use std::sync::Arc;
 use std::time::{Duration, SystemTime};
 
-use cairn::model::Cloud;
-use cairn::platform::http::{Client, Reply, Request};
+use cairn_cloud::http::{Client, Reply, Request};
+use cairn_model::Cloud;
 use rustls::ServerConfig;
 use rustls_pki_types::PrivatePkcs8KeyDer;
 use tokio::net::TcpListener;

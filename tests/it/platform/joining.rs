@@ -1,7 +1,7 @@
 //! Real agents that take their configuration from user data, find their cluster and join it.
 
-use cairn::host::files;
-use cairn::model::{Cloud, Processor, Role, Tag};
+use cairn_model::{Cloud, Processor, Role, Tag};
+use cairn_os::files;
 
 use crate::support::cluster::{Lab, Node, run_checks};
 use crate::support::guest::{Kind, MAKERS, OURS};

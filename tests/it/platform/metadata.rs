@@ -3,9 +3,9 @@
 use std::io::Write;
 
 use base64::prelude::{BASE64_STANDARD, Engine};
-use cairn::host::files;
-use cairn::model::{Cloud, Instance, NodeConfig};
-use cairn::platform::{AmdCertificates, recognise};
+use cairn_cloud::{AmdCertificates, recognise};
+use cairn_model::{Cloud, Instance, NodeConfig};
+use cairn_os::files;
 use flate2::write::GzEncoder;
 
 use super::{assert_error, start};

@@ -9,7 +9,7 @@ mod moto;
 
 use std::fmt::Debug;
 
-use cairn::model::Cloud;
+use cairn_model::Cloud;
 
 use crate::support::metadata::MetadataServer;
 

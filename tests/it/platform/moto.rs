@@ -3,9 +3,9 @@
 use std::path::Path;
 use std::process::Stdio;
 
-use cairn::model::{Cloud, Tag};
-use cairn::platform::http::{Client, Request};
-use cairn::platform::{Metadata, Services};
+use cairn_cloud::http::{Client, Request};
+use cairn_cloud::{Metadata, Services};
+use cairn_model::{Cloud, Tag};
 use http::Method;
 use percent_encoding::{NON_ALPHANUMERIC, utf8_percent_encode};
 use serde_json::json;

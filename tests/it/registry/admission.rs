@@ -1,10 +1,10 @@
 use std::collections::BTreeSet;
 use std::net::Ipv4Addr;
 
-use cairn::model::{NodeId, Outcome, Phase, Ranges, Record, WireguardKey};
-use cairn::registry::admission::{self, Application, Decision};
-use cairn::registry::membership::Report;
-use cairn::registry::{Store, membership};
+use cairn_model::{NodeId, Outcome, Phase, Ranges, Record, WireguardKey};
+use cairn_registry::Store;
+use cairn_registry::admission::{self, Application, Decision};
+use cairn_registry::membership::{self, Report};
 use futures::future::join_all;
 use tonic::{Code, Status};
 

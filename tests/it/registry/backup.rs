@@ -3,12 +3,12 @@
 use std::collections::BTreeMap;
 use std::net::Ipv4Addr;
 
-use cairn::channel::api;
-use cairn::kube::pki::{Pki, Subject};
-use cairn::registry::Writes;
-use cairn::registry::backup::Snapshot;
-use cairn::registry::etcd::Etcd;
-use cairn::registry::restore::Import;
+use cairn_api as api;
+use cairn_kube::pki::{Pki, Subject};
+use cairn_registry::Writes;
+use cairn_registry::backup::Snapshot;
+use cairn_registry::etcd::Etcd;
+use cairn_registry::restore::Import;
 use futures::{StreamExt, TryStreamExt};
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::TcpStream;

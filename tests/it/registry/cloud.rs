@@ -3,11 +3,11 @@
 use std::net::Ipv4Addr;
 use std::time::Duration;
 
-use cairn::kube::cloud::{self, UNINITIALIZED};
-use cairn::kube::kubelet::{self, KubeletKey};
-use cairn::kube::pki::{Pki, Subject};
-use cairn::kube::{Paths, addons, authorizer, client, labels};
-use cairn::model::{Cloud, CloudCredential, ClusterSpec, Digest, ImageName, Ranges, Record, Role, ports};
+use cairn_kube::cloud::{self, UNINITIALIZED};
+use cairn_kube::kubelet::{self, KubeletKey};
+use cairn_kube::pki::{Pki, Subject};
+use cairn_kube::{Paths, addons, authorizer, client, labels};
+use cairn_model::{Cloud, CloudCredential, ClusterSpec, Digest, ImageName, Ranges, Record, Role, ports};
 use k8s_openapi::api::apps::v1::DaemonSet;
 use k8s_openapi::api::core::v1::{ConfigMap, Node, Pod, Secret};
 use kube::api::{Patch, PatchParams, PostParams};

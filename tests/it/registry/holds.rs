@@ -1,9 +1,9 @@
 //! A removed node's addresses, from its removal until every member has acknowledged that.
 
-use cairn::model::{Phase, Ranges, Record, WireguardKey};
-use cairn::registry::admission::{self, Decision};
-use cairn::registry::holds::{self, Acknowledgements};
-use cairn::registry::{Store, Writes};
+use cairn_model::{Phase, Ranges, Record, WireguardKey};
+use cairn_registry::admission::{self, Decision};
+use cairn_registry::holds::{self, Acknowledgements};
+use cairn_registry::{Store, Writes};
 use tonic::Code;
 
 use super::lab::*;

@@ -8,11 +8,11 @@ use std::sync::atomic::{AtomicUsize, Ordering};
 use std::time::Duration;
 
 use anyhow::{Result, bail};
-use cairn::kube::joining_node::{self, COMPONENTS_ANNOTATION, Fence};
-use cairn::kube::pki::{Certified, Pki, Subject};
-use cairn::kube::{Paths, addons, api_server, authorizer, client, kms, nodes};
-use cairn::model::{ClusterSecrets, ClusterSpec, Components, Digest, NodeName, Ranges, ports};
-use cairn::registry::now;
+use cairn_kube::joining_node::{self, COMPONENTS_ANNOTATION, Fence};
+use cairn_kube::pki::{Certified, Pki, Subject};
+use cairn_kube::{Paths, addons, api_server, authorizer, client, kms, nodes};
+use cairn_model::{ClusterSecrets, ClusterSpec, Components, Digest, NodeName, Ranges, ports};
+use cairn_registry::now;
 use futures::FutureExt;
 use k8s_openapi::api::apps::v1::DaemonSet;
 use k8s_openapi::api::core::v1::{Node, Pod, ServiceAccount};
@@ -61,7 +61,7 @@ pub fn with_api_server<F: Future<Output = ()> + Send>(test: impl FnOnce(Client, 
         control_plane_namespaces: Vec::new(),
         unlock: Default::default(),
         ranges: Ranges::default(),
-        kubernetes: Components { version: cairn::image::kubernetes::VERSION.into(), components: Default::default() },
+        kubernetes: Components { version: cairn_image::kubernetes::VERSION.into(), components: Default::default() },
         cloud: None,
         settings: Default::default(),
         traffic: Default::default(),

@@ -5,12 +5,12 @@ use std::net::Ipv4Addr;
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
-use cairn::kube::pki::{Pki, Subject};
-use cairn::model::{Assurance, Digest, MachineId, Node, NodeId, NodeStatus, Ranges, Record, Role, WireguardKey};
-use cairn::registry::admission::{Application, Decision};
-use cairn::registry::etcd::Etcd;
-use cairn::registry::etcd_members::peer_url;
-use cairn::registry::{Store, Timing, View, Writes};
+use cairn_kube::pki::{Pki, Subject};
+use cairn_model::{Assurance, Digest, MachineId, Node, NodeId, NodeStatus, Ranges, Record, Role, WireguardKey};
+use cairn_registry::admission::{Application, Decision};
+use cairn_registry::etcd::Etcd;
+use cairn_registry::etcd_members::peer_url;
+use cairn_registry::{Store, Timing, View, Writes};
 use tempfile::TempDir;
 use tokio::time::{sleep, timeout};
 use tonic::{Code, Status};

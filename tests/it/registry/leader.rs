@@ -1,5 +1,5 @@
-use cairn::model::{Phase, Record};
-use cairn::registry::{Store, Term};
+use cairn_model::{Phase, Record};
+use cairn_registry::{Store, Term};
 use futures::future::join_all;
 use tokio::time::{sleep, timeout};
 use tonic::{Code, Status};

@@ -2,10 +2,10 @@ use std::collections::BTreeMap;
 use std::ops::Range;
 use std::sync::{Arc, Mutex};
 
-use cairn::channel::api::watch_event::Event;
-use cairn::model::{NodeId, Phase, Record};
-use cairn::registry::watch::{CHUNK, Events, Scope};
-use cairn::registry::{Store, Writes};
+use cairn_api::watch_event::Event;
+use cairn_model::{NodeId, Phase, Record};
+use cairn_registry::watch::{CHUNK, Events, Scope};
+use cairn_registry::{Store, Writes};
 use etcd_client::CompactionOptions;
 use futures::{FutureExt, StreamExt};
 use tonic::{Code, Status};

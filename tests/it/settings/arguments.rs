@@ -1,7 +1,7 @@
 //! Each argument's type and bounds. The cases are from the validation in Kubernetes 1.34's source.
 
-use cairn::channel::api;
-use cairn::model::{ClusterFile, ClusterSpec};
+use cairn_api as api;
+use cairn_model::{ClusterFile, ClusterSpec};
 
 use super::{file, spec};
 
@@ -143,14 +143,13 @@ fn what_kubernetes_takes_is_taken() {
     spec("proxy = { url = 'http://proxy.test', no_proxy = ['*', '*.corp.test', 'Git.Corp.Test:22'] }").unwrap();
 }
 
-#[cfg(feature = "agent")]
 #[test]
 fn the_real_api_server_agrees() {
     use std::fs;
     use std::net::Ipv4Addr;
 
-    use cairn::kube::client;
-    use cairn::kube::pki::Pki;
+    use cairn_kube::client;
+    use cairn_kube::pki::Pki;
 
     use crate::support::netns::{Network, PATIENCE, within};
     use crate::support::servers;

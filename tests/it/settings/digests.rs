@@ -5,8 +5,8 @@ use std::net::TcpListener;
 use std::sync::{Arc, mpsc};
 
 use base64::prelude::{BASE64_STANDARD, BASE64_URL_SAFE_NO_PAD, Engine};
-use cairn::model::{ClusterFile, Digest, ImageName};
-use cairn::platform::image_registry;
+use cairn_cloud::image_registry;
+use cairn_model::{ClusterFile, Digest, ImageName};
 use ring::rand::SystemRandom;
 use ring::signature::{ECDSA_P256_SHA256_FIXED_SIGNING, EcdsaKeyPair};
 use rustls_pki_types::pem::PemObject;

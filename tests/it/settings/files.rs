@@ -3,7 +3,7 @@
 use std::fs;
 use std::path::Path;
 
-use cairn::model::ClusterFile;
+use cairn_model::ClusterFile;
 use tempfile::TempDir;
 
 use super::{certificate, file};

@@ -3,8 +3,8 @@
 use std::fs::File;
 use std::path::PathBuf;
 
-use cairn::host::files;
-use cairn::model::Digest;
+use cairn_model::Digest;
+use cairn_os::files;
 use rcgen::{BasicConstraints, CertificateParams, CertifiedIssuer, DnType, IsCa, KeyPair};
 use serde_json::{Value, json};
 use tempfile::TempDir;

@@ -2,7 +2,7 @@
 
 use std::{fs, thread};
 
-use cairn::model::{ClusterFile, Invalid};
+use cairn_model::{ClusterFile, Invalid};
 use serde_json::Value;
 use tempfile::TempDir;
 

@@ -6,11 +6,10 @@ mod files;
 pub mod image_server;
 mod manifests;
 mod refusals;
-#[cfg(feature = "agent")]
 mod rendering;
 
-use cairn::channel::api;
-use cairn::model::{ClusterFile, ClusterSpec, Invalid, Role};
+use cairn_api as api;
+use cairn_model::{ClusterFile, ClusterSpec, Invalid, Role};
 use prost::Message;
 use serde_json::json;
 

@@ -4,8 +4,8 @@ use std::collections::BTreeMap;
 use std::path::Path;
 
 use base64::prelude::{BASE64_STANDARD, Engine};
-use cairn::kube::{Paths, arguments, containerd, kubelet, node_groups};
-use cairn::model::settings::Membership;
+use cairn_kube::{Paths, arguments, containerd, kubelet, node_groups};
+use cairn_model::settings::Membership;
 use k8s_openapi::api::core::v1::Taint;
 use serde_json::{Value, json};
 

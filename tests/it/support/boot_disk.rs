@@ -6,7 +6,7 @@ use std::ops::Range;
 use std::os::unix::fs::FileExt;
 use std::path::Path;
 
-use cairn::model::Digest;
+use cairn_model::Digest;
 use fatfs::{FileSystem, FormatVolumeOptions, FsOptions};
 use gpt::partition_types::{EFI, LINUX_ROOT_X64};
 

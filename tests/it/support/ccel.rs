@@ -1,6 +1,6 @@
 //! What a TDX guest's firmware, loader and kernel leave in the CCEL and the RTMRs.
 
-use cairn::model::{Digest384, TdxMeasurements, text};
+use cairn_model::{Digest384, TdxMeasurements, text};
 
 pub const CMDLINE: &str = "console=ttyS0 roothash=00";
 pub const CALLING: &str = "Calling EFI Application from Boot Option";

@@ -5,8 +5,8 @@
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
-use cairn::kube::stopping::cri::runtime_service_server::{RuntimeService, RuntimeServiceServer};
-use cairn::kube::stopping::{Limits, cri, stop_pods};
+use cairn_kube::stopping::cri::runtime_service_server::{RuntimeService, RuntimeServiceServer};
+use cairn_kube::stopping::{Limits, cri, stop_pods};
 use serde_json::Value;
 use tokio::net::UnixListener;
 use tokio::time::sleep;

@@ -6,12 +6,12 @@ use std::path::{Path, PathBuf};
 use std::process::Command;
 use std::thread;
 
-use cairn::host::tools::Tools;
-use cairn::image::kubernetes;
-use cairn::kube::Paths;
-use cairn::kube::pki::{Pki, Subject};
-use cairn::model::{Ranges, ports};
-use cairn::registry::etcd_members::peer_url;
+use cairn_image::kubernetes;
+use cairn_image::tools::Tools;
+use cairn_kube::Paths;
+use cairn_kube::pki::{Pki, Subject};
+use cairn_model::{Ranges, ports};
+use cairn_registry::etcd_members::peer_url;
 use nix::sys::signal::{Signal, kill};
 use nix::unistd::Pid;
 

@@ -6,8 +6,8 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::time::Duration;
 
-use cairn::channel::{Credentials, Via, tls};
-use cairn::model::{ClusterId, SigningKey, ports};
+use cairn_channel::{Credentials, Via, tls};
+use cairn_model::{ClusterId, SigningKey, ports};
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
 use rustls::{ClientConfig, ClientConnection};
 use tokio::io::{AsyncReadExt, AsyncWriteExt};

@@ -8,9 +8,9 @@ use std::path::{Path, PathBuf};
 use std::process::{Child, Command, Stdio};
 use std::sync::Mutex;
 
-use cairn::evidence::{AcceptedImage, Admission, EndorsementCa, Policy};
-use cairn::host::tpm::Tpm;
-use cairn::model::{Digest, Digest384, ImageMeasurements, Sha384Measurements};
+use cairn_attest::{AcceptedImage, Admission, EndorsementCa, Policy};
+use cairn_host::tpm::Tpm;
+use cairn_model::{Digest, Digest384, ImageMeasurements, Sha384Measurements};
 use nix::fcntl::OFlag;
 use nix::poll::{PollFd, PollFlags, poll};
 use nix::pty;

@@ -6,9 +6,9 @@ use std::os::unix::process::CommandExt;
 use std::path::Path;
 
 use base64::prelude::{BASE64_STANDARD, Engine};
-use cairn::host::tools::Tools;
-use cairn::local::Cluster;
-use cairn::platform::SMBIOS_PREFIX;
+use cairn_cloud::SMBIOS_PREFIX;
+use cairn_image::local::Cluster;
+use cairn_image::tools::Tools;
 use gpt::partition_types::{EFI, LINUX_ROOT_X64, Type};
 use nix::sys::signal::{Signal, killpg};
 use nix::unistd::Pid;
@@ -145,7 +145,7 @@ pub fn edit_machine(cluster: &Cluster, edit: impl FnOnce(String) -> String) {
 /// Changes the disk after the policy was made from it.
 fn put_on_esp(lab: &Lab, cluster: &Cluster, path: &str, content: &[u8]) {
     let tree = lab.scratch.path().join("esp");
-    cairn::host::files::write(&tree.join(path), content, 0o644).unwrap();
+    cairn_os::files::write(&tree.join(path), content, 0o644).unwrap();
     let esp = format!("{}@@{}", cluster.image().display(), partition_start(&cluster.image(), EFI));
     run(tools().command("mcopy", &[lab.scratch.path()]).args(["-s", "-o", "-i", &esp]).arg(tree.join("EFI")).arg("::"))
         .text();

@@ -3,9 +3,9 @@
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
-use cairn::host::tools::Tools;
-use cairn::host::{files, program};
-use cairn::model::{Components, Digest};
+use cairn_image::tools::Tools;
+use cairn_model::{Components, Digest};
+use cairn_os::{files, program};
 use serde_json::Value;
 
 use super::lab::{cairn_in, run};

@@ -2,7 +2,7 @@
 
 use std::fs;
 
-use cairn::model::ports;
+use cairn_model::ports;
 use serde_json::{Value, json};
 
 use super::cluster::{TwoNodes, UP_TIME, pods};

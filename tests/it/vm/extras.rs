@@ -5,9 +5,9 @@ use std::path::Path;
 use std::process::Command;
 use std::time::Duration;
 
-use cairn::host::tools::Tools;
-use cairn::host::{files, program};
-use cairn::image::{kubernetes, oci};
+use cairn_image::tools::Tools;
+use cairn_image::{kubernetes, oci};
+use cairn_os::{files, program};
 use serde_json::json;
 
 use super::boot_image::{build, extract_root};

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use cairn::local::Options;
+use cairn_image::local::Options;
 use serde_json::Value;
 
 use super::lab::{Lab, Running, image, run, within};

@@ -4,7 +4,7 @@ use std::fs::{self, File};
 use std::io::Write;
 use std::time::Duration;
 
-use cairn::image::oci;
+use cairn_image::oci;
 use flate2::Compression;
 use flate2::write::GzEncoder;
 use serde_json::{Value, json};

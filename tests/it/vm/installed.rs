@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 use std::process::Command;
 use std::time::Duration;
 
-use cairn::host::cache;
+use cairn_image::cache;
 
 use super::lab::{Lab, Running, run};
 use crate::packages::{DEB, TARBALL, unpack};

@@ -1,12 +1,11 @@
 //! A local cluster's workspace that cleans up after itself, and commands with time limits.
 
-use std::fs;
 use std::path::{Path, PathBuf};
 use std::process::{Child, Command, Stdio};
 use std::time::{Duration, Instant};
-use std::{env, thread};
+use std::{env, fs, thread};
 
-use cairn::local::{self, Cairn, Cluster, Options};
+use cairn_image::local::{self, Cairn, Cluster, Options};
 use serde_json::Value;
 use tempfile::TempDir;
 
@@ -47,7 +46,7 @@ impl Lab {
     /// Makes the machines that are missing, and leaves them off.
     pub fn prepare(&self, options: Options) -> Cluster {
         let cairn = Cairn(CAIRN.into());
-        cairn::cli::block_on(local::prepare(&cairn, &self.workspace, &options, &|_| ())).unwrap().0
+        cairn::block_on(local::prepare(&cairn, &self.workspace, &options, &|_| ())).unwrap().0
     }
 
     pub fn cluster(&self) -> Cluster {
@@ -90,7 +89,7 @@ impl Lab {
             let console = read_text(&cluster.console(node));
             let lines: Vec<&str> = console.lines().collect();
             let tail = lines.rchunks(TAIL_LINES).next().unwrap_or_default().join("\n");
-            eprintln!("--- the console of {}\n{}", node.name(), cairn::model::text::printable(&tail));
+            eprintln!("--- the console of {}\n{}", node.name(), cairn_model::text::printable(&tail));
         }
     }
 }

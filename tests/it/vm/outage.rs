@@ -4,11 +4,12 @@ use std::fs::{self, File};
 use std::os::unix::fs::FileExt;
 use std::path::PathBuf;
 
-use cairn::channel::{ClusterCa, api};
-use cairn::host::state_disk::VOLUME_OFFSET;
-use cairn::host::state_disk::header::{self, Found};
-use cairn::local::Node;
-use cairn::model::{ClusterSecrets, Secret, SigningKey};
+use cairn_api as api;
+use cairn_channel::ClusterCa;
+use cairn_host::state_disk::VOLUME_OFFSET;
+use cairn_host::state_disk::header::{self, Found};
+use cairn_image::local::Node;
+use cairn_model::{ClusterSecrets, Secret, SigningKey};
 use nix::unistd::{Whence, lseek};
 use prost::Message;
 use serde_json::{Value, json};
@@ -51,7 +52,7 @@ fn a_flipped_sector_is_an_error(nodes: &TwoNodes) {
     let disk = File::options().read(true).write(true).open(state_disk(nodes, &nodes.worker)).unwrap();
     let before = extents(&disk);
     // More than dm-integrity's journal holds, so that most of it has reached its place.
-    let file = format!("/data/large-{}", cairn::registry::now());
+    let file = format!("/data/large-{}", cairn_registry::now());
     nodes.exec("client", &format!("dd if=/dev/zero of={file} bs=1M count=40 conv=fsync")).text();
     let read = || nodes.exec("client", &format!("set -o pipefail; dd if={file} bs=1M iflag=direct | md5sum"));
     let whole = read().text();
@@ -187,7 +188,7 @@ fn a_control_plane_renews_its_certificates(nodes: &TwoNodes) {
         Ok::<_, String>([holder("kube-scheduler")?, holder("kube-controller-manager")?])
     };
     let before = holders().unwrap();
-    let in_five_months = cairn::registry::now() + 150 * 24 * 3600;
+    let in_five_months = cairn_registry::now() + 150 * 24 * 3600;
     // Under KVM the node would go back to the hypervisor's time. Elsewhere there is no such module to remove.
     let leap = format!("sh -c 'busybox rmmod ptp_kvm; date -s @{in_five_months}'");
     pods::run_privileged(nodes, "clock", &nodes.control_plane, &leap);

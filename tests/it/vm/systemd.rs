@@ -6,10 +6,10 @@ use std::process::Command;
 use std::time::Duration;
 
 use base64::prelude::{BASE64_STANDARD, Engine};
-use cairn::host::tools::Tools;
-use cairn::host::{cache, files, program};
-use cairn::image::oci;
-use cairn::local::Options;
+use cairn_image::local::Options;
+use cairn_image::tools::Tools;
+use cairn_image::{cache, oci};
+use cairn_os::{files, program};
 use serde_json::{Value, json};
 
 use super::lab::{Finished, Lab, Running, eventually, image, read_text, run, within};

@@ -3,10 +3,10 @@
 use std::fs;
 use std::time::Duration;
 
-use cairn::evidence::Policy;
-use cairn::host::tools::Tools;
-use cairn::image::oci;
-use cairn::kube::labels::{ASSURANCE, FAILED, IMAGE};
+use cairn_attest::Policy;
+use cairn_image::oci;
+use cairn_image::tools::Tools;
+use cairn_kube::labels::{ASSURANCE, FAILED, IMAGE};
 use serde_json::json;
 
 use super::lab::{Lab, Running, eventually, image, run};

@@ -4,11 +4,11 @@ use std::fs;
 use std::path::Path;
 use std::time::Duration;
 
-use cairn::channel::archive;
-use cairn::evidence::{Bank, EventLog, Policy, judge_rtmrs};
-use cairn::host::tools::Tools;
-use cairn::local::Options;
-use cairn::model::Digest384;
+use cairn_attest::{Bank, EventLog, Policy, judge_rtmrs};
+use cairn_channel::archive;
+use cairn_image::local::Options;
+use cairn_image::tools::Tools;
+use cairn_model::Digest384;
 
 use super::boot_image::{build, extract_root_of};
 use super::lab::{Lab, Running, run};

@@ -7,11 +7,12 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Context, Result, bail};
-use cairn::channel::api::{self, registry_client::RegistryClient};
-use cairn::channel::exchange::{self, Decision, Reply, SMALL_FRAME, Stream};
-use cairn::channel::{Chain, ClusterCa, Via, tls};
-use cairn::evidence::Purpose;
-use cairn::model::{ClusterSecrets, NodeKeys, Role, Secret, SigningKey};
+use cairn_api as api;
+use cairn_api::registry_client::RegistryClient;
+use cairn_attest::Purpose;
+use cairn_channel::exchange::{self, Decision, Reply, SMALL_FRAME, Stream};
+use cairn_channel::{Chain, ClusterCa, Via, tls};
+use cairn_model::{ClusterSecrets, NodeKeys, Role, Secret, SigningKey};
 use futures::StreamExt;
 use hyper_util::rt::TokioIo;
 use rcgen::{Issuer, KeyPair};

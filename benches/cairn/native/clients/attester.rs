@@ -5,8 +5,8 @@ use std::sync::Mutex;
 
 use aes::Aes128;
 use aes::cipher::{AsyncStreamCipher, KeyIvInit};
-use cairn::evidence::{Binding, Challenge, Evidence, Hello};
-use cairn::model::{AgentEvent, Digest, NodeKeys, Platform};
+use cairn_attest::{Binding, Challenge, Evidence, Hello};
+use cairn_model::{AgentEvent, Digest, NodeKeys, Platform};
 use rand_core::OsRng;
 use rcgen::{CertificateParams, ExtendedKeyUsagePurpose, Issuer, KeyPair, SubjectPublicKeyInfo};
 use ring::hmac;

@@ -4,7 +4,7 @@ use std::net::Ipv4Addr;
 use std::sync::Arc;
 use std::time::Instant;
 
-use cairn::registry::etcd::Etcd;
+use cairn_registry::etcd::Etcd;
 use etcd_client::{Client, WatchOptions};
 use futures::StreamExt;
 use serde::{Deserialize, Serialize};

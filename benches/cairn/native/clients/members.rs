@@ -5,9 +5,9 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Instant;
 
-use cairn::channel::{self, ClusterCa, Credentials, Expect, certify_cluster_ca};
-use cairn::model::{ClusterId, ClusterSecrets, Endpoint, PublicKey, Role, SigningKey, ports};
-use cairn::registry::Timing;
+use cairn_channel::{self as channel, ClusterCa, Credentials, Expect, certify_cluster_ca};
+use cairn_model::{ClusterId, ClusterSecrets, Endpoint, PublicKey, Role, SigningKey, ports};
+use cairn_registry::Timing;
 use futures::StreamExt;
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};

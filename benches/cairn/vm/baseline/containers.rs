@@ -4,9 +4,9 @@ use std::fs;
 use std::io::Read;
 use std::path::Path;
 
-use cairn::image::elf;
-use cairn::image::oci::{self, Image};
-use cairn::model::{Components, Role};
+use cairn_image::elf;
+use cairn_image::oci::{self, Image};
+use cairn_model::{Components, Role};
 
 use crate::lab::read_text;
 

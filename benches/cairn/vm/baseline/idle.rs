@@ -2,9 +2,9 @@
 
 use std::fs;
 
-use cairn::host::{files, program};
-use cairn::image::build::UKI_FILE;
-use cairn::local::Cluster;
+use cairn_image::build::UKI_FILE;
+use cairn_image::local::Cluster;
+use cairn_os::{files, program};
 use gpt::partition_types::EFI;
 use object::read::pe::PeFile64;
 use object::{Object, ObjectSection};

@@ -5,9 +5,10 @@ use std::path::{Path, PathBuf};
 use std::process::Command;
 
 use anyhow::Result;
-use cairn::host::{cache, files, program};
-use cairn::image::build::DISK_FILE;
-use cairn::model::Role;
+use cairn_image::build::DISK_FILE;
+use cairn_image::cache;
+use cairn_model::Role;
+use cairn_os::{files, program};
 use gpt::partition_types::LINUX_ROOT_X64;
 use tempfile::TempDir;
 

@@ -5,11 +5,11 @@ use std::path::Path;
 use std::process::Command;
 use std::time::Duration;
 
-use cairn::host::{files, program};
-use cairn::kube::emulation::{GO_ENVIRONMENT, TIMER_SLACK};
-use cairn::local::accelerator::Accelerator;
-use cairn::local::{Node, Options};
-use cairn::model::ports;
+use cairn_image::local::accelerator::Accelerator;
+use cairn_image::local::{Node, Options};
+use cairn_kube::emulation::{GO_ENVIRONMENT, TIMER_SLACK};
+use cairn_model::ports;
+use cairn_os::{files, program};
 use rand_core::{OsRng, RngCore};
 
 use crate::lab::{Lab, image, read_text};

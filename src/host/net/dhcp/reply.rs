@@ -4,13 +4,12 @@ use std::collections::BTreeMap;
 use std::net::Ipv4Addr;
 use std::time::Duration;
 
+use cairn_model::{Invalid, StaticNetwork};
+use cairn_os::net_settings::{Route, Settings, is_unicast};
 use dhcproto::Decodable;
 use dhcproto::v4::{DhcpOption, Message, MessageType, Opcode, OptionCode};
 use ipnet::Ipv4Net;
 use tokio::time::Instant;
-
-use crate::host::net::settings::{Route, Settings, is_unicast};
-use crate::model::{Invalid, StaticNetwork};
 
 /// RFC 3442 wants the classless routes asked for before the router.
 pub const REQUESTED: [OptionCode; 10] = [

@@ -10,7 +10,7 @@ use tokio::io::Interest;
 use tokio::io::unix::AsyncFd;
 use tokio::time::{Instant, timeout_at};
 
-use crate::host::net::netlink::Link;
+use crate::net::netlink::Link;
 
 const SERVER_PORT: u16 = 67;
 const CLIENT_PORT: u16 = 68;

@@ -6,12 +6,11 @@ use std::net::SocketAddr;
 use std::time::{Duration, SystemTime};
 
 use anyhow::{Context, Result, anyhow};
+use cairn_model::{Secret, WireguardKey, ports};
 use ipnet::IpNet;
 use tokio::task::spawn_blocking;
 use tokio::time::timeout;
 use wireguard_control::{Backend, DeviceUpdate, InterfaceName, Key, PeerConfigBuilder, PeerInfo};
-
-use crate::model::{Secret, WireguardKey, ports};
 
 /// Each new peer costs a key agreement, and there may be thousands, on an emulated CPU.
 const TIME_LIMIT: Duration = Duration::from_secs(120);

@@ -12,10 +12,11 @@ use tracing::warn;
 use wireguard_control::Backend;
 
 pub use self::device::{Activity, activity};
+use cairn_model::{Addresses, Invalid, NodeId, Ranges, Secret, WireguardKey};
+use cairn_os::net_settings::Route;
+
 use self::device::{Change, Device, Entry};
 use super::netlink::{Netlink, check_link_name};
-use super::settings::Route;
-use crate::model::{Addresses, Invalid, NodeId, Ranges, Secret, WireguardKey};
 
 pub const LINK: &str = "cairn0";
 /// WireGuard's headers, with room for an outer IPv6 header.

@@ -2,7 +2,8 @@
 
 use std::fs;
 
-use cairn::channel::api::{self, diagnosis_client::DiagnosisClient};
+use cairn_api as api;
+use cairn_api::diagnosis_client::DiagnosisClient;
 use nix::sys::signal::Signal;
 use serde_json::Value;
 use time::OffsetDateTime;

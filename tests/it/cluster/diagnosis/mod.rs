@@ -7,7 +7,7 @@ mod support;
 use std::fs::{self, OpenOptions};
 use std::io::Write;
 
-use cairn::host::files;
+use cairn_os::files;
 use serde_json::Value;
 
 use crate::support::cluster::{Lab, Node, run_checks};

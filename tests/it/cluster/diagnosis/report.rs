@@ -4,7 +4,7 @@ use std::io::{ErrorKind, Read, Write};
 use std::net::{SocketAddr, TcpStream};
 use std::time::Duration;
 
-use cairn::model::ports;
+use cairn_model::ports;
 use nix::sys::signal::Signal;
 
 use super::{Cluster, named};

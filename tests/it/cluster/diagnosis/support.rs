@@ -6,8 +6,8 @@ use std::io::{Read, Write};
 use std::os::unix::fs::PermissionsExt;
 
 use base64::prelude::{BASE64_STANDARD, Engine};
-use cairn::model::text::printable;
-use cairn::model::{Digest, SigningKey};
+use cairn_model::text::printable;
+use cairn_model::{Digest, SigningKey};
 use flate2::read::GzDecoder;
 use serde_json::json;
 

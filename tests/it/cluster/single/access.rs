@@ -6,7 +6,8 @@ use std::path::Path;
 use std::process::Command;
 
 use base64::prelude::{BASE64_STANDARD, Engine};
-use cairn::channel::{CONTROL_PLANE_NAME, api};
+use cairn_api as api;
+use cairn_channel::CONTROL_PLANE_NAME;
 use prost::Message;
 use tonic::Code::{self, InvalidArgument as Invalid, NotFound, Ok as Served, PermissionDenied as Denied};
 use tonic::transport::Channel;
@@ -29,7 +30,6 @@ const ANSWERS: &[(&str, [Code; 5])] = &[
     ("/cairn.v1.Node/Describe", [Denied, Denied, Denied, Denied, Served]),
     ("/cairn.v1.Node/Reboot", [Denied, Denied, Denied, Denied, Invalid]),
     ("/cairn.v1.Node/Reset", [Denied, Denied, Denied, Denied, Invalid]),
-    ("/cairn.v1.Node/GetLogs", [Denied, Denied, Denied, Denied, Served]),
     ("/cairn.v1.Node/LoadImage", [Denied, Denied, Denied, Denied, Code::Aborted]),
     ("/cairn.v1.Node/UnloadImage", [Denied, Denied, Denied, Denied, Served]),
     ("/cairn.v1.Node/RefreshPeers", [Denied, Denied, Served, Denied, Served]),
@@ -226,7 +226,7 @@ pub fn no_log_or_console_holds_a_secret(cluster: &Cluster) {
 
 pub fn cluster_secrets(Cluster { lab, first, .. }: &Cluster) -> Vec<Vec<u8>> {
     let owner = lab.owner();
-    let seed = |key: &cairn::model::SigningKey| key.to_pkcs8().last_chunk::<32>().copied().unwrap();
+    let seed = |key: &cairn_model::SigningKey| key.to_pkcs8().last_chunk::<32>().copied().unwrap();
     let raw = [
         *owner.secrets.master.expose(),
         seed(&owner.key),

@@ -4,9 +4,11 @@ use std::convert::Infallible;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
 
-use cairn::channel::api::node_client::NodeClient;
-use cairn::channel::{self, Attester, Server, api};
-use cairn::model::{Approval, NodeId, Role, Secret, SigningKey, ports};
+use cairn_api as api;
+use cairn_api::node_client::NodeClient;
+use cairn_channel::{self as channel, Server};
+use cairn_model::{Approval, NodeId, Role, Secret, SigningKey, ports};
+use cairn_trust::Attester;
 use serde_json::{Value, json};
 use tonic::Code;
 use tonic::body::Body;

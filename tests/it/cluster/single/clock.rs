@@ -2,7 +2,7 @@
 
 use std::fs;
 
-use cairn::registry::now;
+use cairn_registry::now;
 
 use super::Cluster;
 use crate::support::netns::eventually;

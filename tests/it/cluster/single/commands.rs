@@ -5,8 +5,8 @@ use std::net::TcpStream;
 use std::os::unix::fs::PermissionsExt;
 
 use base64::prelude::{BASE64_STANDARD, Engine};
-use cairn::host::net::mesh;
-use cairn::model::{Role, ports};
+use cairn_host::net::mesh;
+use cairn_model::{Role, ports};
 use serde_json::json;
 
 use super::Cluster;

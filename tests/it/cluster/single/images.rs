@@ -3,7 +3,7 @@
 use std::fs;
 use std::io::Write;
 
-use cairn::image::oci::{Image, archive};
+use cairn_image::oci::{Image, archive};
 use flate2::Compression;
 use flate2::write::GzEncoder;
 use serde_json::json;

@@ -1,7 +1,8 @@
 //! Data keys.
 
-use cairn::channel::api::{self, keys_client::KeysClient};
-use cairn::model::KeyScope;
+use cairn_api as api;
+use cairn_api::keys_client::KeysClient;
+use cairn_model::KeyScope;
 use serde_json::json;
 use tonic::Code;
 
@@ -38,7 +39,7 @@ pub fn only_the_api_server_mounts_the_kms_socket(Cluster { first, .. }: &Cluster
     let documents = std::fs::read_to_string(paths.kubeadm_config()).unwrap();
     let cluster: serde_json::Value = serde_json::from_str(documents.split("---\n").nth(1).unwrap()).unwrap();
     let has_socket =
-        |volume: &serde_json::Value| cairn::kube::kms::socket(&paths).starts_with(volume["hostPath"].as_str().unwrap());
+        |volume: &serde_json::Value| cairn_kube::kms::socket(&paths).starts_with(volume["hostPath"].as_str().unwrap());
     let mounts_it = |program| cluster[program]["extraVolumes"].as_array().unwrap().iter().any(has_socket);
     assert_eq!(["apiServer", "controllerManager", "scheduler"].map(mounts_it), [true, false, false]);
 }

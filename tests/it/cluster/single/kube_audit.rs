@@ -3,7 +3,7 @@
 use std::fs;
 
 use base64::prelude::{BASE64_STANDARD, Engine};
-use cairn::kube::{Paths, audit};
+use cairn_kube::{Paths, audit};
 use serde_json::{Value, json};
 
 use super::Cluster;

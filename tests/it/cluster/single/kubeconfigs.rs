@@ -9,10 +9,10 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicU32, Ordering};
 
 use base64::prelude::{BASE64_STANDARD, Engine};
-use cairn::channel::tls::PROVIDER;
-use cairn::host::program;
-use cairn::image::kubernetes;
-use cairn::model::ports;
+use cairn_channel::tls::PROVIDER;
+use cairn_image::kubernetes;
+use cairn_model::ports;
+use cairn_os::program;
 use rustls::{ClientConfig, ClientConnection, RootCertStore, StreamOwned};
 use rustls_pki_types::pem::PemObject;
 use rustls_pki_types::{CertificateDer, PrivateKeyDer};

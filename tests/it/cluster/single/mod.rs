@@ -41,7 +41,7 @@ fn a_cluster_with_one_control_plane() {
     let (vendor, worker_image) = (EkCa::new(), Image::new("workers"));
     let lab = Lab::with(&format!("--vendor-ca {}", vendor.file("issuercert.pem").display()));
     lab.edit_policy(|policy| {
-        policy.images.push(cairn::evidence::AcceptedImage { control_plane: false, ..worker_image.accepted() });
+        policy.images.push(cairn_attest::AcceptedImage { control_plane: false, ..worker_image.accepted() });
     });
     lab.list_for_control_planes("default");
     let (first, worker) = siege::init_and_join_succeed_among_strangers(&lab);

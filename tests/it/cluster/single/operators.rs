@@ -5,10 +5,12 @@ use std::fs;
 use std::path::PathBuf;
 use std::thread::sleep;
 
-use cairn::channel::api::diagnosis_client::DiagnosisClient;
-use cairn::channel::api::{self, keys_client::KeysClient, operators_client::OperatorsClient};
-use cairn::channel::{Chain, Credentials};
-use cairn::model::SigningKey;
+use cairn_api as api;
+use cairn_api::diagnosis_client::DiagnosisClient;
+use cairn_api::keys_client::KeysClient;
+use cairn_api::operators_client::OperatorsClient;
+use cairn_channel::{Chain, Credentials};
+use cairn_model::SigningKey;
 use nix::sys::signal::Signal;
 use serde_json::{Value, json};
 use tonic::Code;
@@ -26,7 +28,6 @@ const FOR_READERS: &[&str] = &[
     "/cairn.v1.Diagnosis/ReadLogs",
     "/cairn.v1.Keys/GetKmsState",
     DESCRIBE,
-    "/cairn.v1.Node/GetLogs",
     "/cairn.v1.Operators/IssueKubeconfig",
     "/cairn.v1.Operators/ListOperators",
     "/cairn.v1.Operators/WatchOperators",
@@ -84,7 +85,7 @@ impl<'a> Operator<'a> {
     /// The answer to an empty request, on a new connection.
     fn ask(&self, node: &Node, path: &str) -> Code {
         let (endpoint, credentials) = (node.endpoint(), self.credentials());
-        match self.lab.run(cairn::channel::dial_member(&endpoint, &credentials, cairn::channel::Expect::AnyNode)) {
+        match self.lab.run(cairn_channel::dial_member(&endpoint, &credentials, cairn_channel::Expect::AnyNode)) {
             Ok(channel) => call(self.lab, &channel, path).map_or_else(|status| status.code(), |()| Code::Ok),
             Err(_) => Code::Unknown,
         }

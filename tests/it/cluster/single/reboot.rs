@@ -2,8 +2,10 @@
 
 use std::fs;
 
-use cairn::channel::api::{self, node_client::NodeClient, registry_client::RegistryClient};
-use cairn::model::{NodeId, Role};
+use cairn_api as api;
+use cairn_api::node_client::NodeClient;
+use cairn_api::registry_client::RegistryClient;
+use cairn_model::{NodeId, Role};
 use tonic::Code;
 
 use super::Cluster;
@@ -26,7 +28,7 @@ pub fn a_worker_returns_as_itself_with_no_new_join(Cluster { lab, first, .. }: &
     lab.run(client.reset(api::PowerRequest { boot_id })).unwrap();
     assert!(fs::read(node.disk()).unwrap() == disk);
 
-    let later = cairn::registry::now() + 1_000_000;
+    let later = cairn_registry::now() + 1_000_000;
     node.power_off();
     node.tags().write(&node.path("var/lib/cairn/clock"), later.to_string().as_bytes()).unwrap();
     let kubelet_config = node.kubernetes().kubelet_config();

@@ -2,9 +2,10 @@
 
 use std::thread::sleep;
 
-use cairn::channel::api::{self, watch_event::Event};
-use cairn::channel::{ClusterCa, Credentials, certify_cluster_ca};
-use cairn::model::{Role, Secret, SigningKey};
+use cairn_api as api;
+use cairn_api::watch_event::Event;
+use cairn_channel::{ClusterCa, Credentials, certify_cluster_ca};
+use cairn_model::{Role, Secret, SigningKey};
 use tonic::Code;
 
 use super::Cluster;

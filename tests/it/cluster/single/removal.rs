@@ -2,8 +2,8 @@
 
 use std::time::Duration;
 
-use cairn::channel::api;
-use cairn::model::{Approval, Role};
+use cairn_api as api;
+use cairn_model::{Approval, Role};
 use serde_json::{Value, json};
 use tonic::Code;
 

@@ -3,8 +3,8 @@
 use std::fs;
 use std::net::Ipv4Addr;
 
-use cairn::channel::api::registry_client::RegistryClient;
-use cairn::channel::{self, Expect, Via};
+use cairn_api::registry_client::RegistryClient;
+use cairn_channel::{self as channel, Expect, Via};
 use tokio::time::timeout;
 
 use super::Cluster;

@@ -1,7 +1,7 @@
 //! What the API server adds to the stopping of a node's pods.
 
-use cairn::kube::client;
-use cairn::kube::stopping::LIMITS;
+use cairn_kube::client;
+use cairn_kube::stopping::LIMITS;
 use serde_json::json;
 
 use super::Cluster;

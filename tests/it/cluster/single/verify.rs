@@ -2,11 +2,12 @@
 
 use std::fs;
 
-use cairn::channel::api::{self, public_client::PublicClient};
-use cairn::channel::archive::{self, Visit};
-use cairn::evidence::{Evidence, Policy};
-use cairn::host::files;
-use cairn::model::ClusterId;
+use cairn_api as api;
+use cairn_api::public_client::PublicClient;
+use cairn_attest::{Evidence, Policy};
+use cairn_channel::archive::{self, Visit};
+use cairn_model::ClusterId;
+use cairn_os::files;
 use nix::sys::signal::Signal;
 use prost::Message;
 use serde_json::{Value, json};

@@ -5,8 +5,8 @@ use std::os::unix::fs::MetadataExt;
 use std::path::PathBuf;
 use std::process::Command;
 
-use cairn::channel::api;
-use cairn::image::kubernetes;
+use cairn_api as api;
+use cairn_image::kubernetes;
 use nix::sys::signal::Signal;
 use serde_json::{Value, json};
 use tonic::Code;

@@ -7,7 +7,8 @@ mod way_back;
 use std::cell::{Cell, RefCell};
 use std::time::{Duration, Instant};
 
-use cairn::channel::api::{self, upgrade_client::UpgradeClient};
+use cairn_api as api;
+use cairn_api::upgrade_client::UpgradeClient;
 use serde_json::Value;
 use tonic::transport::Channel;
 
@@ -57,7 +58,7 @@ fn three_control_planes_and_a_worker_are_upgraded_in_place() {
 impl Cluster {
     fn form() -> Self {
         let lab = Lab::with("--unlock tpm");
-        let (old, new) = (lab.disk_image("old", cairn::image::kubernetes::VERSION), lab.disk_image("new", "v1.34.99"));
+        let (old, new) = (lab.disk_image("old", cairn_image::kubernetes::VERSION), lab.disk_image("new", "v1.34.99"));
         lab.edit_policy(|policy| policy.images = vec![old.accepted.clone()]);
         let planes = ["first", "second", "third"].map(|name| lab.pristine_from(name, &old));
         let worker = lab.pristine_from("worker", &old);

@@ -2,8 +2,8 @@
 
 use std::fs;
 
-use cairn::channel::api;
-use cairn::image::slots::{Manifest, Payload};
+use cairn_api as api;
+use cairn_slots::{Manifest, Payload};
 use nix::sys::signal::Signal;
 use tonic::Code;
 

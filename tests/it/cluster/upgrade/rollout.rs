@@ -2,8 +2,8 @@
 
 use std::fs;
 
-use cairn::channel::api;
-use cairn::model::ClusterFile;
+use cairn_api as api;
+use cairn_model::ClusterFile;
 use serde_json::json;
 use tonic::Code;
 

@@ -1,6 +1,6 @@
 //! The old slot, after the rollout. Only the worker moves, since it has no API server to start.
 
-use cairn::channel::api;
+use cairn_api as api;
 use serde_json::json;
 use tonic::Code;
 

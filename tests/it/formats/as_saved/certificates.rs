@@ -43,7 +43,7 @@ fn a_ca_is_the_same_in_a_flag_and_in_the_settings() {
         assert_eq!(policy["endorsement"]["cas"][0]["certificate"], pem_of("CERTIFICATE", &ca));
 
         desk.understood(cluster);
-        let mut settings = cairn::model::ClusterFile::parse(cluster.as_bytes()).unwrap().settings;
+        let mut settings = cairn_model::ClusterFile::parse(cluster.as_bytes()).unwrap().settings;
         settings.load(|_| Ok(form.clone())).unwrap();
         assert_eq!(pem::parse(settings.files.get("ca")).unwrap().into_contents(), ca);
     }

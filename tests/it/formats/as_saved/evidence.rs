@@ -1,7 +1,7 @@
 //! Evidence that was saved as hex, base64 or JSON is bad input, and never gets a verdict.
 
 use base64::prelude::{BASE64_STANDARD, BASE64_URL_SAFE_NO_PAD, Engine};
-use cairn::channel::archive::{self, Visit};
+use cairn_channel::archive::{self, Visit};
 use serde_json::json;
 
 use super::{Desk, POLICY, base64_lines, encodings, filled};

@@ -88,7 +88,6 @@ fn user_data_is_the_same_in_every_wrapping() {
     }
 }
 
-#[cfg(feature = "agent")]
 #[test]
 fn the_agent_measures_the_file_inside_any_wrapping() {
     let desk = Desk::new();
@@ -96,7 +95,7 @@ fn the_agent_measures_the_file_inside_any_wrapping() {
     for file in encodings(&filled(NODE)) {
         for form in wrappings(&file) {
             desk.write("etc/cairn/node.toml", form);
-            assert_eq!(cairn::platform::configuration(desk.0.path()).unwrap().unwrap().1, file);
+            assert_eq!(cairn_cloud::configuration(desk.0.path()).unwrap().unwrap().1, file);
         }
     }
 }
@@ -119,7 +118,7 @@ fn secrets_survive_an_editor() {
 
 #[test]
 fn passwords_manifests_and_credentials_survive_an_editor() {
-    use cairn::model::{Cloud, CloudCredential, ClusterFile};
+    use cairn_model::{Cloud, CloudCredential, ClusterFile};
 
     let login = "[settings.proxy]\nurl = 'http://a.test'\nusername = 'me'\npassword_file = 'secrets/a.password'";
     let text = format!("name = 'a'\nkubernetes.version = 'v1'\n[settings]\nmanifests = ['a.yaml']\n{login}");

@@ -3,7 +3,7 @@
 use std::fs;
 use std::sync::Arc;
 
-use cairn::kube::network_policy::{enforce, hold_new_pods};
+use cairn_kube::network_policy::{enforce, hold_new_pods};
 use serde_json::json;
 use tokio::sync::watch;
 

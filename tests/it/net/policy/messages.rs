@@ -1,8 +1,8 @@
 //! What a node is told, and what becomes of it, with no packets.
 
-use cairn::channel::api::{self, NetworkRules};
-use cairn::host::net::attachments::Attachment;
-use cairn::kube::network_policy::compile;
+use cairn_api::{self as api, NetworkRules};
+use cairn_host::net::attachments::Attachment;
+use cairn_kube::network_policy::compile;
 use prost::Message;
 use serde_json::{Value, json};
 

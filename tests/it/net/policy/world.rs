@@ -4,11 +4,11 @@ use std::fs;
 use std::net::Ipv4Addr;
 use std::path::{Path, PathBuf};
 
-use cairn::channel::api::NetworkRules;
-use cairn::host::net::attachments::{Attachments, RESULTS};
-use cairn::host::net::cni;
-use cairn::host::net::firewall::run_script;
-use cairn::kube::network_policy::{self, Kind, Namespace, Pod, Policy, Resolved, compile};
+use cairn_api::NetworkRules;
+use cairn_host::net::attachments::{Attachments, RESULTS};
+use cairn_host::net::cni;
+use cairn_host::net::firewall::run_script;
+use cairn_kube::network_policy::{self, Kind, Namespace, Pod, Policy, Resolved, compile};
 use ipnet::Ipv4Net;
 use serde_json::{Value, json};
 use tempfile::TempDir;

@@ -1,7 +1,7 @@
 //! What keeps a tenant off the control planes and off others' addresses, on a real API server.
 
-use cairn::kube::{api_server, tenancy};
-use cairn::model::ClusterSpec;
+use cairn_kube::{api_server, tenancy};
+use cairn_model::ClusterSpec;
 use k8s_openapi::api::core::v1::{Namespace, Pod, Service, ServiceAccount};
 use kube::api::{Api, PostParams};
 use kube::{Client, ResourceExt};
@@ -71,7 +71,7 @@ pub async fn a_service_claims_no_outside_address(client: &Client, spec: &Cluster
     assert!(refusal.to_string().contains("Use of external IPs is denied"), "{refusal}");
 
     let conformance = ClusterSpec { conformance: true, ..spec.clone() };
-    let flags = api_server::flags(&cairn::kube::Paths::under("/".as_ref()), &conformance);
+    let flags = api_server::flags(&cairn_kube::Paths::under("/".as_ref()), &conformance);
     assert!(flags.contains(&("enable-admission-plugins", "NodeRestriction".into())), "{flags:?}");
 }
 

@@ -3,10 +3,12 @@
 use std::fmt::Debug;
 use std::fs;
 
-use cairn::channel::api::{self, node_client::NodeClient, registry_client::RegistryClient};
-use cairn::channel::{self, Credentials, Expect, certify_cluster_ca};
-use cairn::evidence::Verdict;
-use cairn::model::{AgentEvent, ClusterFile, ClusterId, ClusterSecrets, Digest, Identity, Role, SigningKey};
+use cairn_api as api;
+use cairn_api::node_client::NodeClient;
+use cairn_api::registry_client::RegistryClient;
+use cairn_attest::Verdict;
+use cairn_channel::{self as channel, Credentials, Expect, certify_cluster_ca};
+use cairn_model::{AgentEvent, ClusterFile, ClusterId, ClusterSecrets, Digest, Identity, Role, SigningKey};
 use tokio::time::timeout;
 use tonic::transport::Channel;
 use tonic::{Code, Status};

@@ -1,9 +1,11 @@
 //! A pristine machine that the test itself speaks for, to send what no agent would.
 
-use cairn::channel::api::{self, registry_client::RegistryClient};
-use cairn::channel::{self, Attester};
-use cairn::kube::kubelet::KubeletKey;
-use cairn::model::{NodeId, Secret, SigningKey};
+use cairn_api as api;
+use cairn_api::registry_client::RegistryClient;
+use cairn_channel as channel;
+use cairn_kube::kubelet::KubeletKey;
+use cairn_model::{NodeId, Secret, SigningKey};
+use cairn_trust::Attester;
 use tonic::Status;
 use tonic::transport::Channel;
 

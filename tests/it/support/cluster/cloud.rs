@@ -3,7 +3,7 @@
 use std::fs;
 use std::process::Stdio;
 
-use cairn::model::Cloud;
+use cairn_model::Cloud;
 
 use super::process::KERNEL_SOCKET;
 use super::{Lab, Node};

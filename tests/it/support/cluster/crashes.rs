@@ -23,7 +23,7 @@ static ROOT: OnceLock<Mutex<PathBuf>> = OnceLock::new();
 
 pub fn arm<S: Subscriber + for<'a> LookupSpan<'a>>(root: &Path) -> impl Layer<S> + use<S> {
     ROOT.get_or_init(|| Mutex::new(root.into()));
-    Writes.with_filter(Targets::new().with_target("cairn::host", Level::TRACE))
+    Writes.with_filter(Targets::new().with_target("cairn_host", Level::TRACE).with_target("cairn_os", Level::TRACE))
 }
 
 pub fn reach(point: &str) {

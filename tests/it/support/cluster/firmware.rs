@@ -3,10 +3,10 @@
 use std::fs;
 use std::path::{Path, PathBuf};
 
-use cairn::evidence::AcceptedImage;
-use cairn::host::{files, program};
-use cairn::image::measure::measure;
-use cairn::model::{Components, Digest};
+use cairn_attest::AcceptedImage;
+use cairn_image::measure::measure;
+use cairn_model::{Components, Digest};
+use cairn_os::{files, program};
 use object::read::pe::PeFile64;
 use sha2::digest::Update;
 

@@ -22,10 +22,10 @@ use std::sync::atomic::{AtomicU8, Ordering};
 use std::sync::{Condvar, LazyLock, Mutex, OnceLock};
 use std::time::Instant;
 
-use cairn::evidence::Policy;
-use cairn::host::tools::Tools;
-use cairn::image::kubernetes;
-use cairn::model::{ClusterSecrets, SigningKey};
+use cairn_attest::Policy;
+use cairn_image::kubernetes;
+use cairn_image::tools::Tools;
+use cairn_model::{ClusterSecrets, SigningKey};
 use serde_json::Value;
 use tempfile::TempDir;
 

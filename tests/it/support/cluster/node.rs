@@ -8,13 +8,14 @@ use std::sync::Mutex;
 use std::time::Duration;
 
 use base64::prelude::{BASE64_STANDARD, Engine};
-use cairn::channel::{Chain, Credentials, api};
-use cairn::host::files;
-use cairn::host::net::mesh;
-use cairn::host::state_disk::VOLUME_OFFSET;
-use cairn::image::kubernetes;
-use cairn::kube::Paths;
-use cairn::model::{Components, Digest, Endpoint, NodeConfig, NodeId, Record, SigningKey, WireguardKey};
+use cairn_api as api;
+use cairn_channel::{Chain, Credentials};
+use cairn_host::net::mesh;
+use cairn_host::state_disk::VOLUME_OFFSET;
+use cairn_image::kubernetes;
+use cairn_kube::Paths;
+use cairn_model::{Components, Digest, Endpoint, NodeConfig, NodeId, Record, SigningKey, WireguardKey};
+use cairn_os::files;
 use nix::sys::signal::{Signal, kill};
 use nix::unistd::Pid;
 use prost::Message;
@@ -223,8 +224,8 @@ impl Node {
     }
 
     /// What the node's files on the state disk are tagged with.
-    pub fn tags(&self) -> cairn::host::tags::Tags {
-        cairn::host::tags::Tags::new(&self.keys()["volume"].parse().unwrap())
+    pub fn tags(&self) -> cairn_host::tags::Tags {
+        cairn_host::tags::Tags::new(&self.keys()["volume"].parse().unwrap())
     }
 
     fn key(&self) -> SigningKey {

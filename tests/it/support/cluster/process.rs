@@ -8,8 +8,8 @@ use std::sync::Arc;
 use std::time::Duration;
 use std::{env, thread};
 
-use cairn::agent::{self, Environment, Logs};
-use cairn::registry::Timing;
+use cairn_registry::Timing;
+use cairnd::{self as agent, Environment, Logs};
 use serde::{Deserialize, Serialize};
 use tracing_subscriber::prelude::*;
 use wireguard_control::Backend;

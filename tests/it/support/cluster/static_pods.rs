@@ -9,10 +9,10 @@ use std::process::{Command, Stdio};
 use std::time::Duration;
 
 use anyhow::Result;
-use cairn::kube::kubeadm::Setup;
-use cairn::kube::pki::{Authority, Certified, Subject};
-use cairn::model::ports::{ETCD_CLIENT, ETCD_PEER, KUBERNETES_API};
-use cairn::registry::etcd_members::peer_url;
+use cairn_kube::kubeadm::Setup;
+use cairn_kube::pki::{Authority, Certified, Subject};
+use cairn_model::ports::{ETCD_CLIENT, ETCD_PEER, KUBERNETES_API};
+use cairn_registry::etcd_members::peer_url;
 use nix::sys::signal::{Signal, kill};
 use nix::unistd::Pid;
 use rcgen::KeyPair;

@@ -6,8 +6,8 @@ use std::os::unix::net::{UnixListener, UnixStream};
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, Mutex, MutexGuard};
 
-use cairn::host::guest::KernelFiles;
-use cairn::model::{Digest384, Processor};
+use cairn_host::guest::KernelFiles;
+use cairn_model::{Digest384, Processor};
 use nix::errno::Errno;
 use serde::{Deserialize, Serialize};
 use sha2::{Digest, Sha512};

@@ -2,10 +2,10 @@
 
 use std::sync::{LazyLock, Mutex};
 
-use cairn::channel::Vouchers;
-use cairn::evidence::tpm::Key;
-use cairn::evidence::{Bytes, Collateral, Policy};
-use cairn::model::{Cloud, Digest, Digest384, Platform};
+use cairn_attest::tpm::Key;
+use cairn_attest::{Bytes, Collateral, Policy};
+use cairn_model::{Cloud, Digest, Digest384, Platform};
+use cairn_trust::Vouchers;
 use rcgen::KeyUsagePurpose::DigitalSignature;
 
 use crate::support::ccel::{Ccel, sample_measurements};

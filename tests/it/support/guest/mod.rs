@@ -7,8 +7,8 @@ mod vtpm;
 use std::path::PathBuf;
 use std::sync::Arc;
 
-use cairn::host::hardware::{Devices, Hardware};
-use cairn::model::{Cloud, Digest384, Processor};
+use cairn_host::hardware::{Devices, Hardware};
+use cairn_model::{Cloud, Digest384, Processor};
 use nix::sys::termios;
 
 use super::ccel::Ccel;

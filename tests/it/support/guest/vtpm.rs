@@ -4,8 +4,8 @@ use std::fs::{self, File};
 use std::io::Write;
 
 use base64::prelude::{BASE64_URL_SAFE_NO_PAD, Engine};
-use cairn::evidence::tpm::Key;
-use cairn::model::{Digest, Processor};
+use cairn_attest::tpm::Key;
+use cairn_model::{Digest, Processor};
 use minicbor::{Decoder, Encoder};
 use serde_json::json;
 use tss_esapi::interface_types::resource_handles::Hierarchy;

@@ -1,6 +1,6 @@
 //! GCP's metadata server, and Compute Engine's list and labels.
 
-use cairn::model::Digest;
+use cairn_model::Digest;
 use serde_json::json;
 
 use super::{Asked, CREDENTIAL, Reply, World, page};

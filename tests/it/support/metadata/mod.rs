@@ -10,10 +10,10 @@ use std::path::Path;
 use std::sync::{Arc, Mutex, MutexGuard};
 use std::time::Duration;
 
-use cairn::host::files;
-use cairn::model::Cloud;
-use cairn::platform::http::Retry;
-use cairn::platform::{AmdCertificates, Metadata, Services};
+use cairn_cloud::http::Retry;
+use cairn_cloud::{AmdCertificates, Metadata, Services};
+use cairn_model::Cloud;
+use cairn_os::files;
 use http::HeaderMap;
 use http_body_util::{BodyExt, Full};
 use hyper::body::{Bytes, Incoming};

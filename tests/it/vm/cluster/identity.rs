@@ -2,9 +2,9 @@
 
 use std::fs;
 
-use cairn::evidence::Policy;
-use cairn::kube::labels::{ASSURANCE, IMAGE};
-use cairn::model::{AgentEvent, Identity};
+use cairn_attest::Policy;
+use cairn_kube::labels::{ASSURANCE, IMAGE};
+use cairn_model::{AgentEvent, Identity};
 use serde_json::Value;
 
 use super::TwoNodes;

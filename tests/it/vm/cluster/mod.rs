@@ -9,7 +9,7 @@ mod readme;
 use std::process::Command;
 use std::time::Duration;
 
-use cairn::local::Node;
+use cairn_image::local::Node;
 use serde_json::json;
 
 use super::diagnosis;

@@ -4,7 +4,7 @@ use std::fs;
 use std::net::Ipv4Addr;
 use std::process::Command;
 
-use cairn::model::ports;
+use cairn_model::ports;
 use nix::sys::signal::Signal;
 
 use super::TwoNodes;

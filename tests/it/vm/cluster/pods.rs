@@ -5,9 +5,9 @@ use std::io::{Read, Write};
 use std::net::TcpStream;
 use std::path::PathBuf;
 
-use cairn::host::tools::Tools;
-use cairn::image::oci;
-use cairn::local::Node;
+use cairn_image::local::Node;
+use cairn_image::oci;
+use cairn_image::tools::Tools;
 use serde_json::{Value, json};
 
 use super::TwoNodes;

@@ -6,9 +6,9 @@ use std::path::Path;
 use std::thread::sleep;
 use std::time::{Duration, Instant};
 
-use cairn::evidence::{AcceptedImage, Policy};
-use cairn::image::measure::measure;
-use cairn::model::Digest;
+use cairn_attest::{AcceptedImage, Policy};
+use cairn_image::measure::measure;
+use cairn_model::Digest;
 use serde_json::Value;
 
 use super::{console, console_since, images, start_upgrade, upgrade, workload};

@@ -6,8 +6,9 @@ use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
-use cairn::host::pins::Fetcher;
-use cairn::host::{cache, files, program};
+use cairn_image::cache;
+use cairn_image::pins::Fetcher;
+use cairn_os::{files, program};
 
 use crate::vm::boot_image::build;
 use crate::vm::cluster::UP_TIME;
@@ -56,7 +57,7 @@ fn folder() -> PathBuf {
 #[test]
 #[ignore = "needs `make image`"]
 fn they_have_the_old_kubernetes_and_roots_of_their_own() {
-    let [old, spare] = [old(), unbootable()].map(|path| cairn::image::measure::measure(&path).unwrap());
+    let [old, spare] = [old(), unbootable()].map(|path| cairn_image::measure::measure(&path).unwrap());
     assert_ne!(old.measurements.cmdline, spare.measurements.cmdline);
     assert_eq!([old, spare].map(|image| image.kubernetes.unwrap().version), [OLD_VERSION; 2]);
 }

@@ -9,8 +9,8 @@ mod workload;
 use std::ffi::OsStr;
 use std::time::{Duration, Instant};
 
-use cairn::image::{kubernetes, measure};
-use cairn::local::{Cluster, Node};
+use cairn_image::local::{Cluster, Node};
+use cairn_image::{kubernetes, measure};
 
 use super::cluster::{TwoNodes, UP_TIME};
 use super::lab::{Finished, Lab, Running, eventually, image, read_text, run};

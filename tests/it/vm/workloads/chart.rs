@@ -5,7 +5,7 @@ use std::path::Path;
 use std::process::Command;
 use std::time::Duration;
 
-use cairn::model::Secret;
+use cairn_model::Secret;
 use serde_json::json;
 
 use crate::vm::cluster::{TwoNodes, UP_TIME, pods};

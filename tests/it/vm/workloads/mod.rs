@@ -7,8 +7,8 @@ mod traffic;
 use std::fs;
 use std::time::Instant;
 
-use cairn::local::Options;
-use cairn::model::text::printable;
+use cairn_image::local::Options;
+use cairn_model::text::printable;
 
 use super::cluster::{TwoNodes, UP_TIME, network_policy, pods};
 use super::lab::{Lab, Running, eventually, image, run};

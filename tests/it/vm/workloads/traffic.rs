@@ -6,10 +6,10 @@ use std::path::PathBuf;
 use std::process::Command;
 
 use base64::prelude::{BASE64_STANDARD, Engine};
-use cairn::host::tools::Tools;
-use cairn::image::oci;
-use cairn::local::Node;
-use cairn::model::Role;
+use cairn_image::local::Node;
+use cairn_image::oci;
+use cairn_image::tools::Tools;
+use cairn_model::Role;
 use serde_json::{Value, json};
 
 use crate::vm::lab::{Finished, Lab, Running, eventually, run};

@@ -1,0 +1,96 @@
+//! The gRPC API of `proto/`, and the checks that turn its messages into the model's types.
+
+mod convert;
+mod operators;
+mod reason;
+mod state;
+
+use std::error::Error;
+use std::fmt::Display;
+use std::str::FromStr;
+
+use cairn_model::Invalid;
+use futures::stream::BoxStream;
+use prost::Message;
+use prost::bytes::Bytes;
+use tonic::{Code, Status};
+
+#[allow(clippy::large_enum_variant)]
+mod generated {
+    tonic::include_proto!("cairn.v1");
+}
+pub use generated::*;
+
+/// The API's file descriptors, for reflection.
+pub const DESCRIPTORS: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/descriptors.bin"));
+
+/// The largest reply that a client takes: the whole registry of a full cluster fits several times.
+pub const MAX_REPLY_BYTES: usize = 32 << 20;
+
+/// What gRPC puts before a message: that it is not compressed, and its length.
+pub const FRAME_HEADER: usize = 5;
+
+/// A stream of replies, each made by [`frame`].
+pub type Frames = BoxStream<'static, Result<Bytes, Status>>;
+
+/// A message as it goes on the wire.
+pub fn frame(message: &impl Message) -> Bytes {
+    let message = message.encode_to_vec();
+    let length = u32::try_from(message.len()).unwrap_or(u32::MAX).to_be_bytes();
+    Bytes::from([[0_u8].as_slice(), length.as_slice(), message.as_slice()].concat())
+}
+
+/// Parses a text field, and names it in the error.
+pub fn field<T: FromStr<Err: Display>>(name: &str, text: &str) -> Result<T, Invalid> {
+    if text.is_empty() {
+        return Err(missing(name));
+    }
+    text.parse().map_err(|error| Invalid(format!("{name}: {error}")))
+}
+
+/// Like [`field`], for one that may be empty.
+pub fn optional<T: FromStr<Err: Display>>(name: &str, text: &str) -> Result<Option<T>, Invalid> {
+    (!text.is_empty()).then(|| field(name, text)).transpose()
+}
+
+pub fn fields<T: FromStr<Err: Display>>(name: &str, texts: &[String]) -> Result<Vec<T>, Invalid> {
+    texts.iter().map(|text| field(name, text)).collect()
+}
+
+/// Checks a message field that must be there.
+pub fn required<M, T: TryFrom<M, Error = Invalid>>(name: &str, message: Option<M>) -> Result<T, Invalid> {
+    message.ok_or_else(|| missing(name))?.try_into()
+}
+
+pub fn missing(name: &str) -> Invalid {
+    Invalid(format!("the field {name} is missing"))
+}
+
+/// A status in the words of its sender. Its own `Display` is made for programmers.
+pub fn explain(status: &Status) -> String {
+    match status.message() {
+        "" => status.code().description().to_owned(),
+        message => message.to_owned(),
+    }
+}
+
+/// Whether the same call may work later or elsewhere. A broken connection shows as one of several codes.
+pub fn is_transient(status: &Status) -> bool {
+    matches!(status.code(), Code::Unavailable | Code::Unknown | Code::Cancelled) || status.source().is_some()
+}
+
+#[macro_export]
+macro_rules! opaque_debug {
+    ($($name:ty),*) => {$(
+        impl std::fmt::Debug for $name {
+            fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+                f.write_str(stringify!($name))
+            }
+        }
+    )*};
+}
+/// The header in which a control plane tells the owner its revocation counter.
+pub const REVOCATIONS: &str = "cairn-revocations";
+
+opaque_debug!(ClusterSecrets, KubernetesPki, Authority, InitResult, IssuedKubeconfig, DiskKey, GetDataKeyResponse);
+opaque_debug!(SettingsFiles);

@@ -1,0 +1,271 @@
+//! What each platform's vendor vouches for: a key that quotes, or registers that the hardware signed itself.
+
+use std::collections::BTreeMap;
+use std::time::{Duration, SystemTime};
+
+use cairn_model::{Assurance, Digest384, MachineId, NodeKeys, Platform, Processor};
+use ring::digest;
+
+use super::cloud::{aws, azure, gcp, nitro};
+use super::pki::system_time;
+use super::tpm::{EndorsementKey, Key};
+use super::{
+    Binding, Certificates, Collateral, Evidence, Hello, Measurement, Policy, Refusal, Roots, Unverified, collateral,
+    refuse, snp, tdx,
+};
+
+/// A cloud certifies a key moments before it is used, by a clock that may be ahead of the verifier's.
+const CLOCK_SKEW: Duration = Duration::from_secs(15 * 60);
+/// Each is one more verification.
+const MAX_EARLIER_TIMES: usize = 2;
+
+/// Whatever is `Some` here must still be judged against the policy's images.
+pub(super) struct Anchor {
+    pub key: Option<Key>,
+    pub rtmrs: Option<[Measurement; 4]>,
+    pub sha384_pcrs: Option<BTreeMap<u32, Measurement>>,
+    pub ours: bool,
+    pub assurance: Assurance,
+    pub processor: Option<Processor>,
+    /// The processor or platform that all guests of one's own host share.
+    pub chip: Option<MachineId>,
+    pub instance: Option<String>,
+}
+
+/// One exchange, and whom to believe about it.
+pub(super) struct Case<'a> {
+    pub policy: &'a Policy,
+    pub binding: Binding,
+    pub keys: NodeKeys,
+    pub hello: &'a Hello,
+    pub evidence: &'a Evidence,
+    pub now: SystemTime,
+    /// For a member: the host sets the clock, and a vendor's outage says nothing against the node.
+    pub ignores_dates: bool,
+}
+
+/// The machine that evidence says it comes from. It is proved once that evidence has passed.
+pub fn claimed_machine(hello: &Hello, evidence: &Evidence) -> Result<MachineId, Refusal> {
+    match hello.checked_platform()? {
+        Platform::Tpm => Ok(EndorsementKey::parse(&hello.endorsement_key)?.machine()),
+        Platform::Aws => Ok(nitro::claimed(&evidence.nitro_document)?.0),
+        Platform::Azure => azure::claimed_machine(&evidence.paravisor_report),
+        Platform::Gcp => gcp::claimed_machine(hello.certificates.first().map_or(&[], Vec::as_slice)),
+        // Not the endorsement key, which an SVSM makes anew at each boot.
+        Platform::Svsm => snp::claimed_guest(&evidence.snp_report),
+        Platform::Tdx => tdx::claimed_guest(&evidence.tdx_quote),
+    }
+}
+
+impl Anchor {
+    pub fn of_tpm(key: Key, ours: bool) -> Self {
+        let (key, assurance) = (Some(key), Assurance::Tpm);
+        Self { key, rtmrs: None, sha384_pcrs: None, ours, assurance, processor: None, chip: None, instance: None }
+    }
+
+    fn confidential(self, processor: Processor) -> Self {
+        Self { assurance: Assurance::Confidential, processor: Some(processor), ..self }
+    }
+}
+
+impl Case<'_> {
+    /// The document must show the boot itself, since any instance's software can name a key in it.
+    pub fn aws(&self) -> Result<Anchor, Unverified> {
+        let (document, hardware) = (&self.evidence.nitro_document, &self.policy.hardware);
+        let at = self.time_for(nitro::claimed(document)?.1);
+        let verified = nitro::verify(document, &hardware.nitro, &hardware.trusted_roots()?, at)?;
+        let nonce = verified.document().nonce.as_deref().unwrap_or_default();
+        self.binding.check(nonce, |binding| binding.quoted_value(&self.keys).0.to_vec())?;
+        let Some(key) = verified.named_key() else { refuse!("the Nitro document names no attestation key") };
+        let in_account = aws::verify(&self.evidence.identity_document, &hardware.aws)
+            .is_ok_and(|identity| identity.ours() && identity.instance_id() == verified.instance_id());
+        let sha384_pcrs = Some(verified.document().pcrs.clone());
+        let instance = Some(format!("/{}", verified.instance_id()));
+        self.with_report(Anchor { sha384_pcrs, instance, ..Anchor::of_tpm(key, verified.ours() || in_account) })
+    }
+
+    pub fn gcp(&self) -> Result<Anchor, Unverified> {
+        let ((certificates, at), hardware) = (self.cloud_certificates()?, &self.policy.hardware);
+        let verified = gcp::verify(&certificates, &hardware.gcp, &hardware.trusted_roots()?, at).map_err(lacking)?;
+        let gcp::Instance { project_id, zone, instance_name, .. } = verified.instance();
+        let instance = Some(format!("/{project_id}/{zone}/{instance_name}"));
+        self.with_report(Anchor { instance, ..Anchor::of_tpm(verified.attestation_key().clone(), verified.ours()) })
+    }
+
+    pub fn azure(&self) -> Result<Anchor, Unverified> {
+        let (Evidence { paravisor_report, tdx_quote, identity_document, .. }, hardware) =
+            (self.evidence, &self.policy.hardware);
+        let verified = self.with_collateral(|cached, presented, roots, at| {
+            collateral::verify_azure(paravisor_report, tdx_quote, cached, presented, roots, hardware, at)
+        })?;
+        // Without it the hardware's report, and the TCB in it, could be as old as the boot.
+        self.check_report_data(verified.user_data().as_ref().map_or(&[], |data| &data.0))?;
+        let ours = azure::account::verify(identity_document, &hardware.azure, self.now)
+            .is_ok_and(|account| account.ours() && account.vm_id() == verified.vm_id());
+        let processor = match verified.hardware() {
+            azure::Hardware::Snp(_) => Processor::SevSnp,
+            azure::Hardware::Tdx(_) => Processor::Tdx,
+        };
+        let anchor = Anchor::of_tpm(verified.attestation_key()?.clone(), ours);
+        if verified.is_stateless() {
+            return Ok(anchor.confidential(processor));
+        }
+        // Whoever launches the paravisor supplies the TPM's stored state, and so may know its keys.
+        let (certificates, at) = self.cloud_certificates()?;
+        verified.check_certificate(&certificates, &hardware.trusted_roots()?, at).map_err(lacking)?;
+        Ok(Anchor { processor: Some(processor), ..anchor })
+    }
+
+    /// `key` must be shown by activation to be in the TPM with the hello's endorsement key.
+    pub fn svsm(&self, key: Key) -> Result<Anchor, Unverified> {
+        let hardware = &self.policy.hardware;
+        // The guest runs at a higher VMPL, and could ask for a report over a key of its own.
+        let verified = self.snp(&snp::Policy { measurements: Vec::new(), max_vmpl: 0, ..hardware.snp.clone() })?;
+        let snp::Report { measurement, report_data, .. } = verified.report();
+        if !hardware.svsm.measurements.contains(measurement) {
+            refuse!("unknown SVSM: the launch measurement {measurement} is not in hardware.svsm.measurements");
+        }
+        self.binding.check(&report_data.0, |binding| {
+            let manifest = self.hello.endorsement_key.as_slice();
+            digest::digest(&digest::SHA512, &[&binding.report_data(&self.keys), manifest].concat()).as_ref().to_vec()
+        })?;
+        Ok(Anchor { chip: verified.machine(), ..Anchor::of_tpm(key, verified.ours()) }.confidential(Processor::SevSnp))
+    }
+
+    pub fn tdx(&self) -> Result<Anchor, Unverified> {
+        let verified = self.tdx_quote()?;
+        check_pinned(&verified)?;
+        Ok(Anchor {
+            key: None,
+            rtmrs: Some(verified.report().rtmrs),
+            sha384_pcrs: None,
+            ours: verified.ours(),
+            assurance: Assurance::Confidential,
+            processor: Some(Processor::Tdx),
+            chip: Some(verified.machine()),
+            instance: None,
+        })
+    }
+
+    /// Judges the processor's report that comes beside a TPM outside the guest.
+    ///
+    /// On SEV-SNP it has no register, and so raises no assurance. On TDX with pinned firmware, its RTMRs do.
+    pub fn with_report(&self, anchor: Anchor) -> Result<Anchor, Unverified> {
+        let processor = match self.evidence {
+            Evidence { tdx_quote, .. } if !tdx_quote.is_empty() => Some(Processor::Tdx),
+            Evidence { snp_report, .. } if !snp_report.is_empty() => Some(Processor::SevSnp),
+            _ => None,
+        };
+        self.check_report_is_wanted(processor)?;
+        let outcome = match processor {
+            Some(Processor::Tdx) => self.pinned_rtmrs(),
+            Some(Processor::SevSnp) => self.check_snp_report().map(|()| None),
+            None => return Ok(anchor),
+        };
+        let is_optional = self.policy.pinned_processors().is_empty() && !self.policy.hardware.require_report;
+        match outcome {
+            Ok(rtmrs @ Some(_)) => Ok(Anchor { rtmrs, ..anchor }.confidential(Processor::Tdx)),
+            Ok(None) => Ok(Anchor { processor, ..anchor }),
+            // The policy rests nothing on this report, and would take the machine without one.
+            Err(Unverified::Lacking(_)) if is_optional => Ok(anchor),
+            Err(other) => Err(other),
+        }
+    }
+
+    /// The host chooses which report comes, if any. That must not let it choose whether a pin applies.
+    fn check_report_is_wanted(&self, given: Option<Processor>) -> Result<(), Refusal> {
+        if given.is_none() && self.policy.hardware.require_report {
+            refuse!("the machine gives no SEV-SNP report and no TDX quote, and hardware.require_report is set");
+        }
+        let pinned = self.policy.pinned_processors();
+        if pinned.is_empty() || given.is_some_and(|given| pinned.contains(&given)) {
+            return Ok(());
+        }
+        let names = pinned.iter().map(Processor::to_string).collect::<Vec<_>>().join(" or ");
+        refuse!(
+            "the policy pins the firmware of {names} guests, and the machine gives no evidence of being one; \
+             use such a machine, or pin this one's launch measurement too if it has one"
+        )
+    }
+
+    /// The RTMRs are only as honest as the firmware, so they count only where that is pinned.
+    fn pinned_rtmrs(&self) -> Result<Option<[Measurement; 4]>, Unverified> {
+        let verified = self.tdx_quote()?;
+        let rtmrs = verified.report().rtmrs;
+        if self.policy.minimum_assurance == Assurance::Confidential {
+            check_pinned(&verified)?;
+        }
+        self.policy.firmware.check_rtmr0(Digest384(rtmrs[0].0))?;
+        Ok(verified.firmware_pinned().then_some(rtmrs))
+    }
+
+    fn check_snp_report(&self) -> Result<(), Unverified> {
+        let verified = self.snp(&self.policy.hardware.snp)?;
+        Ok(self.check_report_data(&verified.report().report_data.0)?)
+    }
+
+    fn snp(&self, policy: &snp::Policy) -> Result<snp::Verified, Unverified> {
+        self.with_collateral(|cached, presented, roots, at| {
+            collateral::verify_snp(&self.evidence.snp_report, cached, presented, roots, policy, at)
+        })
+    }
+
+    fn tdx_quote(&self) -> Result<tdx::Verified, Unverified> {
+        let verified = self.with_collateral(|cached, presented, roots, at| {
+            collateral::verify_tdx(&self.evidence.tdx_quote, cached, presented, roots, &self.policy.hardware.tdx, at)
+        })?;
+        self.check_report_data(&verified.report().report_data.0)?;
+        Ok(verified)
+    }
+
+    fn check_report_data(&self, signed: &[u8]) -> Result<(), Refusal> {
+        self.binding.check(signed, |binding| binding.report_data(&self.keys).to_vec())
+    }
+
+    /// Where dates are ignored and nothing current is at hand, the vendor's last word stands.
+    fn with_collateral<T>(
+        &self,
+        verify: impl Fn(&Collateral, &Collateral, &Roots, SystemTime) -> Result<T, Unverified>,
+    ) -> Result<T, Unverified> {
+        let (cached, roots) = (&self.policy.collateral, self.policy.hardware.trusted_roots()?);
+        let presented = &self.evidence.collateral.as_ref().map(Collateral::for_one_machine).unwrap_or_default();
+        let outcome = verify(cached, presented, &roots, self.now);
+        if !self.ignores_dates || !matches!(outcome, Err(Unverified::Lacking(_))) {
+            return outcome;
+        }
+        let times = [presented, cached].map(Collateral::last_valid_times);
+        let times = times.iter().flat_map(|times| times.iter().take(MAX_EARLIER_TIMES));
+        let mut earlier = times.map(|at| verify(cached, presented, &roots, *at));
+        earlier.find(|outcome| !matches!(outcome, Err(Unverified::Lacking(_)))).unwrap_or(outcome)
+    }
+
+    /// The attestation key's, and when to judge them.
+    fn cloud_certificates(&self) -> Result<(Certificates, SystemTime), Unverified> {
+        let chain = self.hello.certificates.clone();
+        let Some(Ok((_, leaf))) = chain.first().map(|der| x509_parser::parse_x509_certificate(der)) else {
+            return Err(Unverified::Lacking(
+                "the cloud has put no certificate for the attestation key in the TPM".into(),
+            ));
+        };
+        let at = self.time_for(system_time(leaf.validity().not_before.timestamp()));
+        Ok((Certificates { chain, revocation_lists: Vec::new() }, at))
+    }
+
+    /// When to judge a cloud's certificate that was made or used at `issued`.
+    fn time_for(&self, issued: SystemTime) -> SystemTime {
+        let latest = self.now.checked_add(CLOCK_SKEW).unwrap_or(self.now);
+        if self.ignores_dates { issued } else { issued.clamp(self.now, latest) }
+    }
+}
+
+fn check_pinned(quote: &tdx::Verified) -> Result<(), Refusal> {
+    if !quote.firmware_pinned() {
+        refuse!("unknown firmware: the MRTD {} is not in hardware.tdx.measurements", quote.report().mr_td);
+    }
+    Ok(())
+}
+
+/// A node that has just started may not have its certificate's issuers yet.
+fn lacking(Refusal(cause): Refusal) -> Unverified {
+    Unverified::Lacking(cause)
+}

@@ -1,0 +1,66 @@
+//! EC2's signed identity document, which says whose account an instance is in.
+
+use cairn_model::text;
+use serde::{Deserialize, Serialize};
+
+use crate::pki::{SignedData, listed_certificates};
+use crate::{Refusal, refuse};
+
+const WHAT: &str = "the instance identity document";
+
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct Policy {
+    /// Instances of these accounts count as ours.
+    pub accounts: Vec<String>,
+    /// PEM text: AWS's RSA-2048 certificate of each region in use.
+    pub certificates: Vec<String>,
+}
+
+/// What AWS signed about an instance. Whoever has read the document once can show it, so it says nothing of a
+/// machine until that machine proves the same instance ID.
+#[derive(Clone, Debug, Serialize)]
+pub struct Verified {
+    instance_id: String,
+    account: String,
+    region: String,
+    ours: bool,
+}
+
+#[derive(Deserialize)]
+#[serde(rename_all = "camelCase")]
+struct Written {
+    instance_id: String,
+    account_id: String,
+    region: String,
+}
+
+/// Takes `instance-identity/rsa2048` as it is served, or decoded.
+pub fn verify(document: &[u8], policy: &Policy) -> Result<Verified, Refusal> {
+    let document = SignedData::parse(WHAT, document)?;
+    let signed_by = |der: &Vec<u8>| document.signed_by(&x509_parser::parse_x509_certificate(der).ok()?.1);
+    let Some(content) = listed_certificates("aws.certificates", &policy.certificates)?.iter().find_map(signed_by)
+    else {
+        refuse!("no certificate in aws.certificates signed {WHAT}; add AWS's RSA-2048 certificate for its region");
+    };
+    let Written { instance_id, account_id: account, region } = serde_json::from_slice(content)
+        .map_err(|cause| Refusal(format!("{WHAT} is malformed: {}", text::one_line(&cause.to_string()))))?;
+    // AWS's console shows an account with hyphens.
+    let ours = policy.accounts.iter().any(|listed| listed.trim().replace('-', "") == account);
+    Ok(Verified { instance_id, account, region, ours })
+}
+
+impl Verified {
+    pub fn instance_id(&self) -> &str {
+        &self.instance_id
+    }
+
+    pub fn account(&self) -> &str {
+        &self.account
+    }
+
+    /// Whether the policy lists the account.
+    pub fn ours(&self) -> bool {
+        self.ours
+    }
+}

@@ -1,0 +1,106 @@
+//! The attested document of Azure's metadata service, which says whose subscription a VM is in.
+
+use std::time::SystemTime;
+
+use cairn_model::text;
+use serde::{Deserialize, Serialize};
+use time::{Date, Month};
+use x509_parser::prelude::GeneralName;
+
+use super::Policy;
+use crate::pki::{Chain, SignedData, check_dates, listed_certificates};
+use crate::{Refusal, refuse};
+
+const WHAT: &str = "the attested document";
+/// The service's names in Microsoft's public and government clouds. Each region has a name under them.
+const SERVICES: [&str; 2] = ["metadata.azure.com", "metadata.azure.us"];
+/// id-kp-serverAuth, 1.3.6.1.5.5.7.3.1.
+const SERVER: &[u8] = &[0x2b, 0x06, 0x01, 0x05, 0x05, 0x07, 0x03, 0x01];
+/// The service caches documents, and some have lasted only seconds.
+const LEEWAY_SECONDS: i64 = 24 * 60 * 60;
+
+/// What Azure signed about a VM. Whoever has read the document can show it, so it says nothing of a machine until
+/// that machine proves the same VM ID.
+#[derive(Clone, Debug, Serialize)]
+pub struct Verified {
+    vm_id: String,
+    subscription: String,
+    ours: bool,
+}
+
+#[derive(Deserialize)]
+struct Reply {
+    signature: String,
+}
+
+#[derive(Deserialize)]
+#[serde(rename_all = "camelCase")]
+struct Written {
+    vm_id: String,
+    subscription_id: String,
+    time_stamp: Lifetime,
+}
+
+#[derive(Deserialize)]
+#[serde(rename_all = "camelCase")]
+struct Lifetime {
+    created_on: String,
+    expires_on: String,
+}
+
+/// Takes the service's JSON reply, or its `signature` as text or decoded.
+pub fn verify(document: &[u8], policy: &Policy, now: SystemTime) -> Result<Verified, Refusal> {
+    let reply = serde_json::from_slice::<Reply>(document).ok();
+    let document = SignedData::parse(WHAT, reply.as_ref().map_or(document, |reply| reply.signature.as_bytes()))?;
+    let trusted = listed_certificates("azure.certificates", &policy.certificates)?;
+    let mut sent = document.certificates.clone();
+    // The signer's certificate need not come first.
+    sent.sort_by_key(|der| x509_parser::parse_x509_certificate(der).is_ok_and(|(_, it)| it.is_ca()));
+    let chain = Chain::verify_under("the attested document's signer", &sent, &trusted, Some(SERVER), now)
+        .map_err(|cause| Refusal(format!("{cause}; azure.certificates must list its issuer")))?;
+    let names = chain.leaf.subject_alternative_name().ok().flatten();
+    if !names.is_some_and(|names| names.value.general_names.iter().any(is_service)) {
+        let name = text::one_line(chain.common_name().unwrap_or_default());
+        refuse!("the signer of {WHAT} is \"{name}\", and not Azure's metadata service");
+    }
+    let Some(content) = document.signed_by(&chain.leaf) else { refuse!("{WHAT}'s signature is not its signer's") };
+
+    let malformed = |cause: &str| Refusal(format!("{WHAT} is malformed: {}", text::one_line(cause)));
+    let Written { vm_id, subscription_id, time_stamp } =
+        serde_json::from_slice(content).map_err(|cause| malformed(&cause.to_string()))?;
+    let time = |written: &str| unix_time(written).ok_or_else(|| malformed(&format!("{written} is not a time")));
+    let (from, until) = (time(&time_stamp.created_on)?, time(&time_stamp.expires_on)?);
+    check_dates(WHAT, from - LEEWAY_SECONDS, until + LEEWAY_SECONDS, now)?;
+    let ours = policy.subscriptions.iter().any(|listed| listed.trim().eq_ignore_ascii_case(&subscription_id));
+    Ok(Verified { vm_id: vm_id.to_ascii_lowercase(), subscription: subscription_id.to_ascii_lowercase(), ours })
+}
+
+impl Verified {
+    /// In lower case, like [`super::Verified::vm_id`], and with the same order of bytes.
+    pub fn vm_id(&self) -> &str {
+        &self.vm_id
+    }
+
+    /// In lower case.
+    pub fn subscription(&self) -> &str {
+        &self.subscription
+    }
+
+    /// Whether the policy lists the subscription.
+    pub fn ours(&self) -> bool {
+        self.ours
+    }
+}
+
+fn is_service(name: &GeneralName) -> bool {
+    let GeneralName::DNSName(name) = name else { return false };
+    SERVICES.iter().any(|service| name.strip_suffix(service).is_some_and(|rest| rest.is_empty() || rest.ends_with('.')))
+}
+
+/// Takes `06/25/26 18:56:45 -0000`.
+fn unix_time(written: &str) -> Option<i64> {
+    let numbers = written.strip_suffix(" -0000")?.split(['/', ' ', ':']).map(|number| number.parse().ok());
+    let [month, day, year, hour, minute, second]: [u8; 6] = numbers.collect::<Option<Vec<u8>>>()?.try_into().ok()?;
+    let date = Date::from_calendar_date(2000 + i32::from(year), Month::try_from(month).ok()?, day).ok()?;
+    Some(date.with_hms(hour, minute, second).ok()?.assume_utc().unix_timestamp())
+}

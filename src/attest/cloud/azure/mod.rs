@@ -1,0 +1,201 @@
+//! Azure's confidential VMs, whose virtual TPM runs in a paravisor inside the guest.
+
+pub mod account;
+mod claims;
+
+use std::time::SystemTime;
+
+use cairn_model::{Digest, MachineId};
+use claims::{Claims, Envelope};
+use serde::{Deserialize, Serialize};
+use serde_json::{Map, Value};
+
+use crate::pki::Chain;
+use crate::tpm::Key;
+use crate::{Bytes, Certificates, HardwarePolicy, Measurement, Refusal, Roots, refuse, snp, tdx};
+
+const TDX_REPORT_BYTES: usize = 1024;
+/// tcg-kp-AIKCertificate, 2.23.133.8.3.
+const AK_CERTIFICATE: &[u8] = &[0x67, 0x81, 0x05, 0x08, 0x03];
+
+/// The paravisors that the owner trusts, and the owner's subscriptions. If it names any paravisor, others are refused.
+///
+/// Paravisors stand apart from `snp.measurements` and `tdx.measurements`: under ordinary firmware, the guest itself
+/// could write claims.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct Policy {
+    /// Launch measurements on SEV-SNP, and MRTDs on TDX.
+    pub measurements: Vec<Measurement>,
+    /// On SEV-SNP, the digests of keys that sign a paravisor's ID block.
+    pub id_keys: Vec<Measurement>,
+    /// VMs of these subscriptions count as ours.
+    pub subscriptions: Vec<String>,
+    /// PEM text: the CAs, roots or not, that are trusted to certify Azure's metadata service.
+    pub certificates: Vec<String>,
+}
+
+/// What must come with the paravisor's report.
+#[derive(Clone, Copy)]
+pub enum Support<'a> {
+    Snp(&'a Certificates),
+    Tdx { quote: &'a [u8], collateral: &'a tdx::Collateral },
+}
+
+#[derive(Clone, Debug, Serialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Hardware {
+    Snp(Box<snp::Verified>),
+    Tdx(Box<tdx::Verified>),
+}
+
+/// Claims that accepted hardware signed. They are a paravisor's only if [`Self::attestation_key`] succeeds.
+#[derive(Clone, Debug, Serialize)]
+pub struct Verified {
+    #[serde(flatten)]
+    hardware: Hardware,
+    #[serde(skip)]
+    key: Key,
+    paravisor_pinned: bool,
+    vm_id: String,
+    machine: MachineId,
+    vm_configuration: Map<String, Value>,
+    user_data: Option<Bytes<64>>,
+}
+
+/// The sections `snp` and `tdx` of the policy apply too, but for their measurements.
+pub fn verify(
+    report: &[u8],
+    support: Support,
+    policy: &HardwarePolicy,
+    roots: &Roots,
+    now: SystemTime,
+) -> Result<Verified, Refusal> {
+    verify_by(
+        report,
+        policy,
+        |report, policy| match support {
+            Support::Snp(certificates) => snp::verify(report, certificates, policy, roots, now),
+            Support::Tdx { .. } => refuse!("the paravisor's report is from SEV-SNP, and needs its VCEK"),
+        },
+        |policy| match support {
+            Support::Tdx { quote, collateral } => tdx::verify(quote, collateral, policy, roots, now),
+            Support::Snp(_) => refuse!("the paravisor's report is from TDX, and needs a TDX quote with collateral"),
+        },
+    )
+}
+
+/// The SEV-SNP report inside the paravisor's, unverified. There is none on TDX.
+pub fn snp_report(report: &[u8]) -> Option<&[u8]> {
+    Envelope::parse(report).ok().filter(|envelope| envelope.kind == claims::SNP).map(|it| it.hardware_report)
+}
+
+/// The TDX report inside the paravisor's, which only its own machine can verify. There is none on SEV-SNP.
+pub fn tdx_report(report: &[u8]) -> Option<&[u8]> {
+    Envelope::parse(report).ok().filter(|it| it.kind == claims::TDX)?.hardware_report.get(..TDX_REPORT_BYTES)
+}
+
+/// The machine that a report's claims name, unverified.
+pub(crate) fn claimed_machine(report: &[u8]) -> Result<MachineId, Refusal> {
+    Ok(machine(&Envelope::parse(report)?.unsigned_claims()?.vm_id))
+}
+
+fn machine(vm_id: &str) -> MachineId {
+    MachineId(Digest::of_parts("cairn azure vm", &[vm_id.as_bytes()]).0)
+}
+
+/// Leaves it to the caller to verify the hardware's part, under the policy that it is handed.
+pub(crate) fn verify_by<E: From<Refusal>>(
+    report: &[u8],
+    policy: &HardwarePolicy,
+    verify_snp: impl FnOnce(&[u8], &snp::Policy) -> Result<snp::Verified, E>,
+    verify_tdx: impl FnOnce(&tdx::Policy) -> Result<tdx::Verified, E>,
+) -> Result<Verified, E> {
+    let envelope = Envelope::parse(report)?;
+    let hardware = match envelope.kind {
+        claims::SNP => {
+            // The guest runs at a higher VMPL, and could ask for a report over claims of its own.
+            let policy = snp::Policy { measurements: Vec::new(), max_vmpl: 0, ..policy.snp.clone() };
+            Hardware::Snp(verify_snp(envelope.hardware_report, &policy)?.into())
+        }
+        claims::TDX => {
+            Hardware::Tdx(verify_tdx(&tdx::Policy { measurements: Vec::new(), ..policy.tdx.clone() })?.into())
+        }
+        other => refuse!("the paravisor's report has type {other}, which is neither SEV-SNP nor TDX"),
+    };
+    let (report_data, measurement, id_key) = match &hardware {
+        Hardware::Snp(snp) => (snp.report().report_data, snp.report().measurement, snp.report().id_key_digest),
+        Hardware::Tdx(tdx) => (tdx.report().report_data, tdx.report().mr_td, Bytes::ZERO),
+    };
+    let Claims { attestation_key: key, vm_id, vm_configuration, user_data } = envelope.claims(report_data)?;
+
+    let Policy { measurements, id_keys, .. } = &policy.azure;
+    let paravisor_pinned = measurements.contains(&measurement) || (id_key != Bytes::ZERO && id_keys.contains(&id_key));
+    if !paravisor_pinned && (!measurements.is_empty() || !id_keys.is_empty()) {
+        refuse!("unknown paravisor: {measurement} is not in azure.measurements, nor is its ID key in azure.id_keys");
+    }
+    let machine = machine(&vm_id);
+    Ok(Verified { hardware, key, paravisor_pinned, vm_id, machine, vm_configuration, user_data })
+}
+
+impl Verified {
+    /// The key of a TPM that runs inside the confidential VM.
+    pub fn attestation_key(&self) -> Result<&Key, Refusal> {
+        if !self.paravisor_pinned {
+            let measurement = match &self.hardware {
+                Hardware::Snp(snp) => snp.report().measurement,
+                Hardware::Tdx(tdx) => tdx.report().mr_td,
+            };
+            refuse!(
+                "the policy pins no paravisor, so any confidential guest could have written these claims; \
+                 set azure.measurements or azure.id_keys. This one's measurement is {measurement}"
+            );
+        }
+        Ok(&self.key)
+    }
+
+    /// Whether the paravisor made its TPM anew at this boot, and took no state of it from the host.
+    pub fn is_stateless(&self) -> bool {
+        self.vm_configuration.get("tpm-persisted") == Some(&Value::Bool(false))
+    }
+
+    /// The key in the claims, which may be in no TPM.
+    pub fn claimed_key(&self) -> &Key {
+        &self.key
+    }
+
+    pub fn hardware(&self) -> &Hardware {
+        &self.hardware
+    }
+
+    /// In lower case. The host chooses it, so it tells machines apart but never shows that one is ours.
+    pub fn vm_id(&self) -> &str {
+        &self.vm_id
+    }
+
+    /// Derived from [`Self::vm_id`].
+    pub fn machine(&self) -> MachineId {
+        self.machine
+    }
+
+    /// What the guest asked the paravisor to include. Without a nonce here, the report may be as old as the boot.
+    pub fn user_data(&self) -> Option<Bytes<64>> {
+        self.user_data
+    }
+
+    /// Checks that Microsoft certified the claimed key, and returns the name that it gave.
+    pub fn check_certificate(
+        &self,
+        certificates: &Certificates,
+        roots: &Roots,
+        now: SystemTime,
+    ) -> Result<String, Refusal> {
+        let what = "the attestation key's certificate";
+        let chain = Chain::verify(what, &certificates.chain, &roots.azure, Some(AK_CERTIFICATE), now)?;
+        chain.check_revocation(&certificates.revocation_lists, now)?;
+        if Key::from_der(chain.leaf.public_key().raw).as_ref() != Some(&self.key) {
+            refuse!("{what} is for another key than the one in the paravisor's claims");
+        }
+        Ok(chain.leaf.subject().to_string())
+    }
+}

@@ -1,0 +1,132 @@
+//! Google's certificate for the attestation key of a Compute Engine instance.
+
+use std::time::SystemTime;
+
+use cairn_model::{Digest, MachineId};
+use serde::{Deserialize, Serialize};
+use x509_parser::asn1_rs::{Any, Class, Tag};
+
+use crate::pki::{Chain, der_value, der_values};
+use crate::tpm::{EK_CERTIFICATE, Key};
+use crate::{Certificates, Refusal, Roots, refuse};
+
+const INSTANCE_EXTENSION: &str = "1.3.6.1.4.1.11129.2.1.21";
+/// The tags of the security properties, and of the one among them that marks production.
+const PROPERTIES: u32 = 0;
+const IS_PRODUCTION: u32 = 1;
+
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct Policy {
+    /// Instances of these projects count as ours.
+    pub project_numbers: Vec<u64>,
+}
+
+/// A key that Google says is in an instance's virtual TPM. That TPM runs in Google's hypervisor.
+#[derive(Clone, Debug, Serialize)]
+pub struct Verified {
+    #[serde(skip)]
+    key: Key,
+    #[serde(flatten)]
+    instance: Instance,
+    machine: MachineId,
+    ours: bool,
+}
+
+#[derive(Clone, Debug, Serialize)]
+pub struct Instance {
+    pub zone: String,
+    #[serde(serialize_with = "in_quotes")]
+    pub project_number: u64,
+    pub project_id: String,
+    #[serde(serialize_with = "in_quotes")]
+    pub instance_id: u64,
+    pub instance_name: String,
+}
+
+pub fn verify(
+    certificates: &Certificates,
+    policy: &Policy,
+    roots: &Roots,
+    now: SystemTime,
+) -> Result<Verified, Refusal> {
+    let what = "the attestation key's certificate";
+    let chain = Chain::verify(what, &certificates.chain, &roots.google, Some(EK_CERTIFICATE), now)?;
+    chain.check_revocation(&certificates.revocation_lists, now)?;
+    // The same CAs certify endorsement keys, which differ only in this.
+    if !matches!(chain.leaf.key_usage(), Ok(Some(usage)) if usage.value.digital_signature()) {
+        refuse!("the certificate is not for a signing key; give the attestation key's, not the endorsement key's");
+    }
+    let Some(key) = Key::from_der(chain.leaf.public_key().raw) else { refuse!("{what} has no RSA or P-256 key") };
+    let Some((instance, production)) = chain.extension(INSTANCE_EXTENSION).and_then(read_instance) else {
+        refuse!("{what} names no Compute Engine instance");
+    };
+    if !production {
+        refuse!("{what} is not from Google's production machines");
+    }
+    let ours = policy.project_numbers.contains(&instance.project_number);
+    Ok(Verified { key, machine: instance.machine(), ours, instance })
+}
+
+/// The machine that a certificate names, unverified.
+pub(crate) fn claimed_machine(certificate: &[u8]) -> Result<MachineId, Refusal> {
+    let read = || {
+        let (_, certificate) = x509_parser::parse_x509_certificate(certificate).ok()?;
+        let named = certificate.extensions().iter().find(|it| it.oid.to_id_string() == INSTANCE_EXTENSION)?;
+        Some(read_instance(named.value)?.0.machine())
+    };
+    read().ok_or_else(|| Refusal("the attestation key has no certificate that names a Compute Engine instance".into()))
+}
+
+impl Instance {
+    fn machine(&self) -> MachineId {
+        let ids = [self.project_number, self.instance_id].map(u64::to_be_bytes);
+        MachineId(Digest::of_parts("cairn gcp instance", &[&ids[0], self.zone.as_bytes(), &ids[1]]).0)
+    }
+}
+
+impl Verified {
+    pub fn attestation_key(&self) -> &Key {
+        &self.key
+    }
+
+    pub fn instance(&self) -> &Instance {
+        &self.instance
+    }
+
+    /// The instance, for as long as it exists.
+    pub fn machine(&self) -> MachineId {
+        self.machine
+    }
+
+    /// Whether the policy lists the project.
+    pub fn ours(&self) -> bool {
+        self.ours
+    }
+}
+
+/// Returns the instance, and whether it is in production.
+fn read_instance(extension: &[u8]) -> Option<(Instance, bool)> {
+    let fields = der_values(der_value(extension)?.data)?;
+    let [zone, project_number, project_id, instance_id, instance_name, rest @ ..] = fields.as_slice() else {
+        return None;
+    };
+    let instance = Instance {
+        zone: zone.as_string().ok()?,
+        project_number: project_number.as_u64().ok()?,
+        project_id: project_id.as_string().ok()?,
+        instance_id: instance_id.as_u64().ok()?,
+        instance_name: instance_name.as_string().ok()?,
+    };
+    let production = || tagged(&der_values(tagged(rest, PROPERTIES)?.data)?, IS_PRODUCTION)?.as_bool().ok();
+    Some((instance, production() == Some(true)))
+}
+
+fn tagged<'a>(values: &[Any<'a>], tag: u32) -> Option<Any<'a>> {
+    der_value(values.iter().find(|value| value.class() == Class::ContextSpecific && value.tag() == Tag(tag))?.data)
+}
+
+/// Many readers of JSON round numbers of 64 bits.
+fn in_quotes<S: serde::Serializer>(number: &u64, serializer: S) -> Result<S::Ok, S::Error> {
+    serializer.collect_str(number)
+}

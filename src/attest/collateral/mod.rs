@@ -1,0 +1,212 @@
+//! What vendors sign about their hardware, as it travels with evidence and rests in a policy.
+
+pub(super) mod encoding;
+mod items;
+mod table;
+mod wanted;
+
+use std::time::SystemTime;
+
+use cairn_model::Invalid;
+use serde::{Deserialize, Serialize};
+
+use super::cloud::azure;
+use super::pki::{ListFacts, keep_newer_list};
+use super::{HardwarePolicy, Refusal, Roots, parse_certificates, parse_revocation_list, snp, tdx};
+pub use items::Item;
+pub use wanted::{PckCa, Wanted};
+
+/// Public items, none of which is trusted for being here.
+#[derive(Clone, PartialEq, Eq, prost::Message, Serialize, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct Collateral {
+    /// VCEKs and VLEKs in DER.
+    #[prost(bytes = "vec", repeated, tag = "1")]
+    #[serde(with = "encoding::many", skip_serializing_if = "Vec::is_empty")]
+    pub amd_certificates: Vec<Vec<u8>>,
+    #[prost(bytes = "vec", repeated, tag = "2")]
+    #[serde(with = "encoding::many", skip_serializing_if = "Vec::is_empty")]
+    pub amd_revocation_lists: Vec<Vec<u8>>,
+    /// One set for each FMSPC.
+    #[prost(message, repeated, tag = "3")]
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub intel: Vec<tdx::Collateral>,
+}
+
+/// Why hardware's evidence did not pass.
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+pub enum Unverified {
+    #[error(transparent)]
+    Refused(#[from] Refusal),
+    /// No current item of the vendor's is at hand, so nothing is known against the machine.
+    #[error("{0}")]
+    Lacking(String),
+}
+
+impl From<Unverified> for Refusal {
+    fn from(unverified: Unverified) -> Self {
+        Self(unverified.to_string())
+    }
+}
+
+/// Verifies a report with its VCEK or VLEK from either side, against the revocation lists of both.
+pub fn verify_snp(
+    report: &[u8],
+    cached: &Collateral,
+    presented: &Collateral,
+    roots: &Roots,
+    policy: &snp::Policy,
+    now: SystemTime,
+) -> Result<snp::Verified, Unverified> {
+    let both = [cached, presented];
+    let keys = both.into_iter().flat_map(|side| first(&side.amd_certificates, Collateral::MAX_AMD_CERTIFICATES));
+    let lists: Vec<_> = both.iter().flat_map(|side| first(&side.amd_revocation_lists, Collateral::MAX_LISTS)).collect();
+    let certificates = snp::choose(report, keys, &lists, policy, roots, now)?;
+    Ok(snp::verify(report, &certificates, policy, roots, now)?)
+}
+
+/// Verifies a quote with the newest of Intel's current words, if that is no older than any in the cache.
+pub fn verify_tdx(
+    quote: &[u8],
+    cached: &Collateral,
+    presented: &Collateral,
+    roots: &Roots,
+    policy: &tdx::Policy,
+    now: SystemTime,
+) -> Result<tdx::Verified, Unverified> {
+    let [cached, presented] = [cached, presented].map(|side| first(&side.intel, Collateral::MAX_INTEL_SETS));
+    let [of_platform, of_enclave] = tdx::choose(quote, cached, presented, roots, now)?;
+    Ok(tdx::verify_with(quote, [&of_platform, &of_enclave], policy, roots, now)?)
+}
+
+/// Verifies the report of Azure's paravisor in the same way. On SEV-SNP, `quote` is not read.
+pub fn verify_azure(
+    report: &[u8],
+    quote: &[u8],
+    cached: &Collateral,
+    presented: &Collateral,
+    roots: &Roots,
+    policy: &HardwarePolicy,
+    now: SystemTime,
+) -> Result<azure::Verified, Unverified> {
+    azure::verify_by(
+        report,
+        policy,
+        |report, policy| verify_snp(report, cached, presented, roots, policy, now),
+        |policy| verify_tdx(quote, cached, presented, roots, policy, now),
+    )
+}
+
+impl Collateral {
+    /// A full cache of either vendor's takes under half of a policy's bytes.
+    pub const MAX_AMD_CERTIFICATES: usize = 256;
+    pub const MAX_INTEL_SETS: usize = 16;
+    /// Of AMD's, and in each of Intel's sets.
+    pub const MAX_LISTS: usize = 8;
+    pub const MAX_ITEM_BYTES: usize = 64 * 1024;
+    /// A host that has been updated has had a few keys.
+    const MAX_PRESENTED: usize = 3;
+
+    pub fn is_empty(&self) -> bool {
+        *self == Self::default()
+    }
+
+    /// The last few items. One machine needs no more, and each of a stranger's costs a verification.
+    pub(super) fn for_one_machine(&self) -> Self {
+        fn last<T: Clone>(items: &[T]) -> Vec<T> {
+            items.rchunks(Collateral::MAX_PRESENTED).next().unwrap_or_default().to_vec()
+        }
+        Self {
+            amd_certificates: last(&self.amd_certificates),
+            amd_revocation_lists: last(&self.amd_revocation_lists),
+            intel: last(&self.intel),
+        }
+    }
+
+    /// Keeps the newer of two items for the same thing, and past a limit drops what came first.
+    ///
+    /// It believes the items' dates, so [`Self::check_signatures`] must pass on a stranger's before they meet a cache.
+    pub fn merge(&mut self, other: Self) {
+        for der in other.amd_certificates {
+            self.keep_newer_key(der);
+        }
+        for der in other.amd_revocation_lists {
+            keep_newer_list(&mut self.amd_revocation_lists, der);
+        }
+        for set in other.intel {
+            let Some(fmspc) = set.fmspc() else { continue };
+            match self.intel.iter_mut().find(|held| held.fmspc() == Some(fmspc)) {
+                Some(held) => held.merge(set),
+                None => self.intel.push(set),
+            }
+        }
+        self.trim();
+    }
+
+    /// Takes a VCEK or VLEK in DER or PEM, and passes over any issuers that come with it.
+    pub fn add_amd_certificate(&mut self, der: impl AsRef<[u8]>) -> Result<(), Invalid> {
+        let key = parse_certificates(bounded(der.as_ref())?)?.into_iter().find(|der| snp::KeyFacts::read(der).is_ok());
+        self.keep_newer_key(key.ok_or_else(|| Invalid("this certificate is not a VCEK or VLEK".into()))?);
+        self.trim();
+        Ok(())
+    }
+
+    pub fn add_amd_revocation_list(&mut self, der: impl AsRef<[u8]>) -> Result<(), Invalid> {
+        let list = parse_revocation_list(bounded(der.as_ref())?)?;
+        if ListFacts::read(&list).is_none() {
+            return Err(Invalid("this revocation list is malformed, or does not say when it expires".into()));
+        }
+        keep_newer_list(&mut self.amd_revocation_lists, list);
+        self.trim();
+        Ok(())
+    }
+
+    /// Refuses more items than a verifier looks at.
+    pub fn check_bounds(&self) -> Result<(), Invalid> {
+        let lists =
+            self.intel.iter().map(|set| ("intel.revocation_lists", set.revocation_lists.len(), Self::MAX_LISTS));
+        let counts = [
+            ("amd_certificates", self.amd_certificates.len(), Self::MAX_AMD_CERTIFICATES),
+            ("amd_revocation_lists", self.amd_revocation_lists.len(), Self::MAX_LISTS),
+            ("intel", self.intel.len(), Self::MAX_INTEL_SETS),
+        ];
+        match counts.into_iter().chain(lists).find(|(_, count, limit)| count > limit) {
+            Some((key, _, limit)) => {
+                Err(Invalid(format!("collateral.{key} has more than {limit} entries; delete some")))
+            }
+            None => Ok(()),
+        }
+    }
+
+    fn keep_newer_key(&mut self, der: Vec<u8>) {
+        let Ok(new) = snp::KeyFacts::read(&der) else { return };
+        let same = |held: &Vec<u8>| snp::KeyFacts::read(held).ok().filter(|held| held.public_key == new.public_key);
+        match self.amd_certificates.iter_mut().find_map(|held| Some((same(held)?.issued, held))) {
+            Some((issued, held)) if issued < new.issued => *held = der,
+            Some(_) => {}
+            None => self.amd_certificates.push(der),
+        }
+    }
+
+    fn trim(&mut self) {
+        keep_last(&mut self.amd_certificates, Self::MAX_AMD_CERTIFICATES);
+        keep_last(&mut self.amd_revocation_lists, Self::MAX_LISTS);
+        keep_last(&mut self.intel, Self::MAX_INTEL_SETS);
+        self.intel.iter_mut().for_each(|set| keep_last(&mut set.revocation_lists, Self::MAX_LISTS));
+    }
+}
+
+fn bounded(item: &[u8]) -> Result<&[u8], Invalid> {
+    if item.len() > Collateral::MAX_ITEM_BYTES {
+        return Err(Invalid(format!("an item of collateral has at most {} bytes", Collateral::MAX_ITEM_BYTES)));
+    }
+    Ok(item)
+}
+
+fn first<T>(items: &[T], limit: usize) -> &[T] {
+    items.get(..limit).unwrap_or(items)
+}
+
+fn keep_last<T>(items: &mut Vec<T>, limit: usize) {
+    items.drain(..items.len().saturating_sub(limit));
+}

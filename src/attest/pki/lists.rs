@@ -1,0 +1,82 @@
+//! Revocation lists that anybody may have sent: which are an issuer's, and which is the newest.
+
+use std::iter;
+use std::time::SystemTime;
+
+use cairn_model::text;
+use x509_parser::prelude::{CertificateRevocationList, X509Certificate};
+
+use super::{Chain, common_name, unix_time};
+use crate::{Refusal, refuse};
+
+/// What a list says of itself, unverified.
+pub struct ListFacts {
+    /// The common name.
+    pub issuer: String,
+    /// Unix times.
+    pub issued: i64,
+    pub expires: i64,
+}
+
+impl ListFacts {
+    pub fn read(der: &[u8]) -> Option<Self> {
+        Self::of(&x509_parser::parse_x509_crl(der).ok()?.1)
+    }
+
+    fn of(list: &CertificateRevocationList) -> Option<Self> {
+        let (issued, expires) = (list.last_update().timestamp(), list.next_update()?.timestamp());
+        Some(Self { issuer: common_name(list.issuer()).into(), issued, expires })
+    }
+}
+
+impl Chain<'_> {
+    /// For each of `issuers`, the newest of its complete lists that are valid now. Forged lists are passed over.
+    /// A certificate that any true list names is refused, however old that list is.
+    pub fn current_lists(&self, lists: &[&Vec<u8>], now: SystemTime) -> Result<Vec<Option<Vec<u8>>>, Refusal> {
+        let lists: Vec<_> = lists.iter().filter_map(|der| Some(x509_parser::parse_x509_crl(der).ok()?.1)).collect();
+        let is_current = |list: &&CertificateRevocationList| {
+            let is_complete = !list.extensions().iter().any(|extension| extension.critical);
+            is_complete && ListFacts::of(list).is_some_and(|it| (it.issued..=it.expires).contains(&unix_time(now)))
+        };
+        let mut current = Vec::new();
+        for (certificate, issuer) in iter::once(&self.leaf).chain(&self.issuers).zip(&self.issuers) {
+            let own: Vec<_> = lists.iter().filter(|list| is_from(list, issuer)).collect();
+            own.iter().try_for_each(|list| self.check_not_listed(certificate, list))?;
+            let newest = own.into_iter().filter(is_current).max_by_key(|list| list.last_update().timestamp());
+            current.push(newest.map(|list| list.as_raw().to_vec()));
+        }
+        Ok(current)
+    }
+}
+
+/// Refuses a list unless one of the vendor's certificates signed it, or a CA in `sent` that one of those issued.
+pub fn check_list_signature(der: &[u8], vendor: &[Vec<u8>], sent: &[Vec<u8>]) -> Result<(), Refusal> {
+    fn parsed(certificates: &[Vec<u8>]) -> Vec<X509Certificate<'_>> {
+        certificates.iter().filter_map(|der| Some(x509_parser::parse_x509_certificate(der).ok()?.1)).collect()
+    }
+
+    let Ok((_, list)) = x509_parser::parse_x509_crl(der) else { refuse!("a revocation list is malformed") };
+    let (vendor, sent) = (parsed(vendor), parsed(sent));
+    let is_vendors = |ca: &&X509Certificate| {
+        ca.is_ca() && vendor.iter().any(|issuer| ca.verify_signature(Some(issuer.public_key())).is_ok())
+    };
+    if !vendor.iter().chain(sent.iter().filter(is_vendors)).any(|issuer| is_from(&list, issuer)) {
+        refuse!("the revocation list of \"{}\" leads to no trusted root", text::one_line(common_name(list.issuer())));
+    }
+    Ok(())
+}
+
+/// Holds one list for each issuer, by the lists' own word.
+pub fn keep_newer_list(lists: &mut Vec<Vec<u8>>, der: Vec<u8>) {
+    let Some(new) = ListFacts::read(&der) else { return };
+    let same = |held: &Vec<u8>| ListFacts::read(held).filter(|held| held.issuer == new.issuer);
+    match lists.iter_mut().find_map(|held| Some((same(held)?.issued, held))) {
+        Some((issued, held)) if issued < new.issued => *held = der,
+        Some(_) => {}
+        None => lists.push(der),
+    }
+}
+
+fn is_from(list: &CertificateRevocationList, issuer: &X509Certificate) -> bool {
+    list.issuer().as_raw() == issuer.subject().as_raw() && list.verify_signature(issuer.public_key()).is_ok()
+}

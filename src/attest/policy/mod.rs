@@ -1,0 +1,236 @@
+//! What the owner accepts: which images, on which machines.
+
+mod compare;
+mod firmware;
+mod hardware;
+mod reattestation;
+
+use cairn_model::{Assurance, ClusterId, ImageMeasurements, Invalid, MachineId, Processor, PublicKey, Role, text};
+use rustls_pki_types::CertificateDer;
+use serde::{Deserialize, Serialize};
+
+use super::{Collateral, HardwarePolicy, Refusal, parse_certificates, refuse};
+pub use compare::Difference;
+pub use firmware::{Firmware, FirmwarePcr};
+pub use reattestation::{OnFailure, Reattestation};
+
+/// The default is empty, and accepts nothing.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Policy {
+    #[serde(deserialize_with = "known_version")]
+    pub version: u32,
+    /// With it, only this owner's nodes pass.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub owner_key: Option<PublicKey>,
+    /// With it, no member of another cluster passes.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub cluster_id: Option<ClusterId>,
+    #[serde(default)]
+    pub admission: Admission,
+    /// Where a file leaves it out, [`Self::parse`] sets the best that the listed platforms can give.
+    #[serde(default = "least_assurance")]
+    pub minimum_assurance: Assurance,
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub images: Vec<AcceptedImage>,
+    #[serde(default)]
+    pub endorsement: Endorsement,
+    #[serde(default)]
+    pub firmware: Firmware,
+    #[serde(default)]
+    pub reattestation: Reattestation,
+    #[serde(default, skip_serializing_if = "HardwarePolicy::is_default")]
+    pub hardware: HardwarePolicy,
+    /// `cairn collateral fetch` writes it.
+    #[serde(default, skip_serializing_if = "Collateral::is_empty")]
+    pub collateral: Collateral,
+}
+
+/// What happens to a node that asks to join by itself.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum Admission {
+    /// It is admitted at once if the machine is ours.
+    Automatic,
+    /// It waits for the owner.
+    #[default]
+    Approval,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct AcceptedImage {
+    pub name: String,
+    /// Whether a node with this image may be a control plane.
+    #[serde(default)]
+    pub control_plane: bool,
+    pub measurements: ImageMeasurements,
+}
+
+/// The TPMs whose word is taken.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct Endorsement {
+    /// Pinned endorsement keys. Their machines count as ours.
+    pub keys: Vec<MachineId>,
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub cas: Vec<EndorsementCa>,
+}
+
+/// A root or an intermediate that certifies endorsement keys.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct EndorsementCa {
+    /// PEM text.
+    pub certificate: String,
+    /// Whether it certifies the owner's machines alone, unlike a manufacturer's CA.
+    #[serde(default)]
+    pub ours: bool,
+}
+
+impl Policy {
+    pub const VERSION: u32 = 1;
+    /// Room for some 14,000 pinned keys.
+    pub const MAX_BYTES: usize = 1024 * 1024;
+
+    pub fn parse(bytes: &[u8]) -> Result<Self, Invalid> {
+        /// Read first, since a newer policy's unknown fields would hide the real cause.
+        #[derive(Deserialize)]
+        struct Versioned {
+            #[serde(default, rename = "version", deserialize_with = "known_version")]
+            _version: u32,
+            minimum_assurance: Option<serde::de::IgnoredAny>,
+        }
+
+        if bytes.len() > Self::MAX_BYTES {
+            return Err(Invalid(format!("a policy has at most {} bytes", Self::MAX_BYTES)));
+        }
+        let written: Versioned = text::parse_toml(bytes)?;
+        let mut policy: Self = text::parse_toml(bytes)?;
+        if written.minimum_assurance.is_none() {
+            policy.minimum_assurance = policy.hardware.best_assurance();
+        }
+        for (number, ca) in (1..).zip(&policy.endorsement.cas) {
+            ca.der().map_err(|cause| Invalid(format!("entry {number} of endorsement.cas: {cause}")))?;
+        }
+        policy.firmware.check()?;
+        policy.hardware.trusted_roots().map_err(|Refusal(cause)| Invalid(cause))?;
+        policy.collateral.check_bounds()?;
+        Ok(policy)
+    }
+
+    #[expect(clippy::expect_used, reason = "TOML can hold every field of a policy")]
+    pub fn to_toml(&self) -> String {
+        toml::to_string_pretty(self).expect("a policy is a TOML table")
+    }
+
+    pub fn check_cluster(&self, cluster: ClusterId) -> Result<(), Refusal> {
+        if let Some(named) = self.cluster_id.filter(|named| *named != cluster) {
+            refuse!("this is another cluster: {cluster}, and the policy's cluster_id is {named}");
+        }
+        Ok(())
+    }
+
+    /// The processors whose guests' firmware is pinned. If there are any, a TPM outside the guest is not enough.
+    pub(super) fn pinned_processors(&self) -> Vec<Processor> {
+        let mut pinned = Vec::new();
+        if !self.hardware.snp.measurements.is_empty() {
+            pinned.push(Processor::SevSnp);
+        }
+        if !self.hardware.tdx.measurements.is_empty() || !self.firmware.rtmr0_values.is_empty() {
+            pinned.push(Processor::Tdx);
+        }
+        pinned
+    }
+
+    /// Says what to add to a policy that no node could pass.
+    pub fn check_usable(&self) -> Result<(), Invalid> {
+        let mut missing = Vec::new();
+        if self.images.is_empty() {
+            missing.push("an [[images]] entry with the measurements that `cairn image measure` prints");
+        }
+        if self.endorsement.keys.is_empty() && self.endorsement.cas.is_empty() && self.hardware.platforms.is_empty() {
+            missing.push(
+                "the TPMs' CA as an [[endorsement.cas]] entry, or their key digests to endorsement.keys, \
+                 or a cloud, svsm or tdx to hardware.platforms",
+            );
+        }
+        if missing.is_empty() {
+            return Ok(());
+        }
+        Err(Invalid(format!("the policy accepts no node: add {}", missing.join("; and add "))))
+    }
+}
+
+impl Default for Policy {
+    fn default() -> Self {
+        Self {
+            version: Self::VERSION,
+            owner_key: None,
+            cluster_id: None,
+            admission: Admission::default(),
+            minimum_assurance: least_assurance(),
+            images: Vec::new(),
+            endorsement: Endorsement::default(),
+            firmware: Firmware::default(),
+            reattestation: Reattestation::default(),
+            hardware: HardwarePolicy::default(),
+            collateral: Collateral::default(),
+        }
+    }
+}
+
+fn least_assurance() -> Assurance {
+    Assurance::Tpm
+}
+
+fn known_version<'de, D: serde::Deserializer<'de>>(deserializer: D) -> Result<u32, D::Error> {
+    match u32::deserialize(deserializer)? {
+        Policy::VERSION => Ok(Policy::VERSION),
+        other => Err(serde::de::Error::custom(format!(
+            "the policy has version {other}, and this release reads version {}; use the release that wrote it",
+            Policy::VERSION
+        ))),
+    }
+}
+
+impl AcceptedImage {
+    /// An entry for any role, named after its UKI.
+    pub fn new(measurements: ImageMeasurements) -> Self {
+        Self { name: format!("cairn-{:.12}", measurements.uki), control_plane: true, measurements }
+    }
+
+    pub fn check_role(&self, role: Role) -> Result<(), Refusal> {
+        if role == Role::ControlPlane && !self.control_plane {
+            return Err(Refusal(format!("the policy does not let the image {:?} be a control plane", self.name)));
+        }
+        Ok(())
+    }
+}
+
+impl EndorsementCa {
+    pub fn new(pem_or_der: &[u8], ours: bool) -> Result<Self, Invalid> {
+        let der = only_certificate(pem_or_der)?.to_vec();
+        let unix = pem::EncodeConfig::new().set_line_ending(pem::LineEnding::LF);
+        let ca = Self { certificate: pem::encode_config(&pem::Pem::new("CERTIFICATE", der), unix), ours };
+        ca.der()?;
+        Ok(ca)
+    }
+
+    pub(super) fn der(&self) -> Result<CertificateDer<'static>, Invalid> {
+        let der = only_certificate(self.certificate.as_bytes())?;
+        let unreadable = || Invalid("this is not a well-formed X.509 certificate".into());
+        webpki::anchor_from_trusted_cert(&der).map_err(|_| unreadable())?;
+        if !x509_parser::parse_x509_certificate(&der).map_err(|_| unreadable())?.1.is_ca() {
+            return Err(Invalid("this is not a CA's certificate; give the certificate of its issuer".into()));
+        }
+        Ok(der)
+    }
+}
+
+fn only_certificate(bytes: &[u8]) -> Result<CertificateDer<'static>, Invalid> {
+    match <[Vec<u8>; 1]>::try_from(parse_certificates(bytes)?) {
+        Ok([der]) => Ok(der.into()),
+        Err(_) => Err(Invalid("this holds several certificates; give each CA its own entry".into())),
+    }
+}

@@ -1,0 +1,68 @@
+//! Which SEV-SNP guests the owner accepts.
+
+use cairn_model::MachineId;
+use serde::{Deserialize, Serialize};
+
+use super::{MinimumTcb, Product, Report};
+use crate::{Measurement, Refusal, refuse};
+
+/// The least privileged level of a guest. A report that the host asked for has a higher number.
+const LAST_VMPL: u8 = 3;
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct Policy {
+    /// If there are any, other launch measurements are refused.
+    pub measurements: Vec<Measurement>,
+    /// Chips that count as ours.
+    pub machines: Vec<MachineId>,
+    pub max_vmpl: u8,
+    pub allow_debug: bool,
+    pub allow_migration: bool,
+    pub require_revocation_list: bool,
+    pub minimum_tcb: MinimumTcb,
+}
+
+impl Default for Policy {
+    fn default() -> Self {
+        Self {
+            measurements: Vec::new(),
+            machines: Vec::new(),
+            max_vmpl: LAST_VMPL,
+            allow_debug: false,
+            allow_migration: false,
+            require_revocation_list: false,
+            minimum_tcb: MinimumTcb::default(),
+        }
+    }
+}
+
+impl Policy {
+    pub(super) fn judge(&self, report: &Report, product: Product) -> Result<(), Refusal> {
+        if report.debug && !self.allow_debug {
+            refuse!("this is a debug guest: the host can read and change its memory");
+        }
+        if report.migration_agent && !self.allow_migration {
+            refuse!("the guest allows a migration agent, which can export its memory; see snp.allow_migration");
+        }
+        if report.vmpl > self.max_vmpl.into() {
+            refuse!("the report is for VMPL {}, and at most {} is accepted", report.vmpl, self.max_vmpl);
+        }
+        let minimum = self.minimum_tcb.of(product);
+        // A guest that was launched under old firmware is not healed by an update.
+        for (name, tcb) in [
+            ("reported", report.reported_tcb),
+            ("current", report.current_tcb),
+            ("committed", report.committed_tcb),
+            ("launch", report.launch_tcb),
+        ] {
+            if !tcb.is_at_least(minimum) {
+                refuse!("the {name} TCB is out of date: it is {tcb}, and snp.minimum_tcb for {product:?} is {minimum}");
+            }
+        }
+        if !self.measurements.is_empty() && !self.measurements.contains(&report.measurement) {
+            refuse!("the launch measurement {} is not in snp.measurements", report.measurement);
+        }
+        Ok(())
+    }
+}

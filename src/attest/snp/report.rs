@@ -1,0 +1,137 @@
+//! The attestation report, as AMD's SEV-SNP firmware ABI lays it out. Later versions fill reserved bytes.
+
+use serde::Serialize;
+
+use super::{Product, Tcb};
+use crate::reader::Reader;
+use crate::{Bytes, Measurement, Refusal, refuse};
+
+const REPORT_BYTES: usize = 1184;
+const SIGNED_BYTES: usize = 0x2a0;
+const ECDSA_P384_SHA384: u32 = 1;
+/// Bits of the guest policy.
+const SMT: u64 = 1 << 16;
+const MIGRATION_AGENT: u64 = 1 << 18;
+const DEBUG: u64 = 1 << 19;
+
+#[derive(Clone, Debug, Serialize)]
+pub struct Report {
+    pub version: u32,
+    pub guest_svn: u32,
+    pub guest_policy: u64,
+    pub debug: bool,
+    pub migration_agent: bool,
+    pub smt_allowed: bool,
+    pub family_id: Bytes<16>,
+    pub image_id: Bytes<16>,
+    pub vmpl: u32,
+    pub platform_info: u64,
+    pub signing_key: SigningKey,
+    pub report_data: Bytes<64>,
+    pub measurement: Measurement,
+    pub host_data: Bytes<32>,
+    /// Zero without an ID block.
+    pub id_key_digest: Measurement,
+    pub author_key_digest: Measurement,
+    /// Names the guest until it is powered off.
+    pub report_id: Bytes<32>,
+    /// Zero if the host masks it.
+    pub chip_id: Bytes<64>,
+    pub current_tcb: Tcb,
+    /// The one that the signing key was derived for.
+    pub reported_tcb: Tcb,
+    pub committed_tcb: Tcb,
+    pub launch_tcb: Tcb,
+    pub current_firmware: String,
+    /// From version 3.
+    pub cpuid: Option<Cpuid>,
+    /// From version 5.
+    pub launch_mit_vector: Option<u64>,
+    pub current_mit_vector: Option<u64>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
+#[serde(rename_all = "UPPERCASE")]
+pub enum SigningKey {
+    /// One chip's.
+    Vcek,
+    /// Shared by a cloud provider's machines.
+    Vlek,
+}
+
+#[derive(Clone, Copy, Debug, Serialize)]
+pub struct Cpuid {
+    pub family: u8,
+    pub model: u8,
+    pub stepping: u8,
+}
+
+/// The signed bytes as they came, and the signature as big-endian r and s.
+pub(super) fn split(bytes: &[u8]) -> Result<(&[u8], Vec<u8>), Refusal> {
+    if bytes.len() < REPORT_BYTES {
+        refuse!("the SEV-SNP report is cut short: it has {} bytes, not {REPORT_BYTES}", bytes.len());
+    }
+    let mut reader = Reader::new(bytes, "the SEV-SNP report");
+    let (signed, mut signature) = (reader.take(SIGNED_BYTES)?, Vec::new());
+    for _ in ["r", "s"] {
+        signature.extend(reader.take(48)?.iter().rev());
+        if reader.array()? != [0; 24] {
+            refuse!("the SEV-SNP report's signature is too long for P-384");
+        }
+    }
+    Ok((signed, signature))
+}
+
+impl Report {
+    pub(super) fn parse(signed: &[u8], product: Product) -> Result<Self, Refusal> {
+        let mut reader = Reader::new(signed, "the SEV-SNP report");
+        let version @ 2.. = reader.le32()? else { refuse!("the SEV-SNP report is older than version 2") };
+        let (guest_svn, guest_policy) = (reader.le32()?, reader.le64()?);
+        let (family_id, image_id, vmpl) = (reader.bytes()?, reader.bytes()?, reader.le32()?);
+        if reader.le32()? != ECDSA_P384_SHA384 {
+            refuse!("the SEV-SNP report names another algorithm than ECDSA with P-384");
+        }
+        let (current_tcb, platform_info) = (product.tcb(reader.array()?), reader.le64()?);
+        let signing_key = match reader.le64()? >> 2 & 7 {
+            0 => SigningKey::Vcek,
+            1 => SigningKey::Vlek,
+            _ => refuse!("the SEV-SNP report names neither a VCEK nor a VLEK as its signer"),
+        };
+        let (report_data, measurement, host_data) = (reader.bytes()?, reader.bytes()?, reader.bytes()?);
+        let (id_key_digest, author_key_digest, report_id) = (reader.bytes()?, reader.bytes()?, reader.bytes()?);
+        let (_agent_report_id, reported_tcb) = (reader.take(32)?, product.tcb(reader.array()?));
+        let [family, model, stepping, ..] = reader.array::<24>()?;
+        let (chip_id, committed_tcb) = (reader.bytes()?, product.tcb(reader.array()?));
+        let [build, minor, major, ..] = reader.array::<8>()?;
+        let launch_tcb = product.tcb(reader.array()?);
+        let (launch_mitigations, current_mitigations) = (reader.le64()?, reader.le64()?);
+        Ok(Self {
+            version,
+            guest_svn,
+            guest_policy,
+            debug: guest_policy & DEBUG != 0,
+            migration_agent: guest_policy & MIGRATION_AGENT != 0,
+            smt_allowed: guest_policy & SMT != 0,
+            family_id,
+            image_id,
+            vmpl,
+            platform_info,
+            signing_key,
+            report_data,
+            measurement,
+            host_data,
+            id_key_digest,
+            author_key_digest,
+            report_id,
+            chip_id,
+            current_tcb,
+            reported_tcb,
+            committed_tcb,
+            launch_tcb,
+            current_firmware: format!("{major}.{minor}.{build}"),
+            cpuid: (version >= 3).then_some(Cpuid { family, model, stepping }),
+            launch_mit_vector: (version >= 5).then_some(launch_mitigations),
+            current_mit_vector: (version >= 5).then_some(current_mitigations),
+        })
+    }
+}

@@ -1,0 +1,97 @@
+//! The patch levels of a processor's firmware.
+
+use std::fmt;
+
+use serde::{Deserialize, Serialize};
+
+/// Processors that share a root and the layout of a TCB.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Product {
+    Milan,
+    Genoa,
+    Turin,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct Tcb {
+    /// Zero before Turin.
+    pub fmc: u8,
+    pub bootloader: u8,
+    pub tee: u8,
+    pub snp: u8,
+    pub microcode: u8,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct MinimumTcb {
+    pub milan: Tcb,
+    pub genoa: Tcb,
+    pub turin: Tcb,
+}
+
+impl Product {
+    /// Takes the name in a certificate, such as `Milan-B0`.
+    pub(crate) fn from_name(name: &str) -> Option<Self> {
+        match name.split('-').next()? {
+            "Milan" => Some(Self::Milan),
+            "Genoa" | "Bergamo" | "Siena" => Some(Self::Genoa),
+            "Turin" => Some(Self::Turin),
+            _ => None,
+        }
+    }
+
+    /// How much of a report's chip ID names the chip.
+    pub(crate) fn chip_bytes(self) -> usize {
+        if self == Self::Turin { 8 } else { 64 }
+    }
+
+    pub(super) fn tcb(self, raw: [u8; 8]) -> Tcb {
+        match (self, raw) {
+            (Self::Turin, [fmc, bootloader, tee, snp, .., microcode]) => Tcb { fmc, bootloader, tee, snp, microcode },
+            (_, [bootloader, tee, .., snp, microcode]) => Tcb { fmc: 0, bootloader, tee, snp, microcode },
+        }
+    }
+}
+
+impl Tcb {
+    const ZERO: Self = Self { fmc: 0, bootloader: 0, tee: 0, snp: 0, microcode: 0 };
+
+    /// Each part counts by itself: a newer one does not make up for an older one.
+    pub fn is_at_least(self, minimum: Self) -> bool {
+        self.parts().into_iter().zip(minimum.parts()).all(|(level, least)| level >= least)
+    }
+
+    fn parts(self) -> [u8; 5] {
+        [self.fmc, self.bootloader, self.tee, self.snp, self.microcode]
+    }
+}
+
+impl fmt::Display for Tcb {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let [fmc, bootloader, tee, snp, microcode] = self.parts();
+        write!(f, "{{fmc = {fmc}, bootloader = {bootloader}, tee = {tee}, snp = {snp}, microcode = {microcode}}}")
+    }
+}
+
+impl MinimumTcb {
+    pub const NONE: Self = Self { milan: Tcb::ZERO, genoa: Tcb::ZERO, turin: Tcb::ZERO };
+
+    pub fn of(&self, product: Product) -> Tcb {
+        match product {
+            Product::Milan => self.milan,
+            Product::Genoa => self.genoa,
+            Product::Turin => self.turin,
+        }
+    }
+}
+
+/// The SNP firmware that stops a host from loading its own microcode (AMD-SB-3019). Microcode levels differ between
+/// the models of one product, so they have no default.
+impl Default for MinimumTcb {
+    fn default() -> Self {
+        Self { milan: Tcb { snp: 24, ..Tcb::ZERO }, genoa: Tcb { snp: 23, ..Tcb::ZERO }, turin: Tcb::ZERO }
+    }
+}

@@ -1,0 +1,104 @@
+//! Finds Intel's newest word on a quote among sets that anybody may have sent.
+
+use std::time::SystemTime;
+
+use cairn_model::text;
+
+use super::collateral::{Document, Edition, QE_IDENTITY, TCB_INFO};
+use super::{Collateral, Platform, Quote};
+use crate::pki::{Chain, common_name, date, system_time, unix_time};
+use crate::{self as evidence, Bytes, Refusal, Roots, Unverified};
+
+struct Search<'a> {
+    cached: &'a [Collateral],
+    presented: &'a [Collateral],
+    /// A list speaks for its issuer, whichever set it came in.
+    lists: Vec<&'a Vec<u8>>,
+    platform: &'a Platform,
+    roots: &'a Roots,
+    now: SystemTime,
+}
+
+/// The sets whose TCB info and whose QE identity count, each with the current revocation lists.
+pub(crate) fn choose(
+    quote: &[u8],
+    cached: &[Collateral],
+    presented: &[Collateral],
+    roots: &Roots,
+    now: SystemTime,
+) -> Result<[Collateral; 2], Unverified> {
+    let quote = Quote::parse(quote)?;
+    let at = |time| Chain::verify("the PCK certificate", &quote.pck_chain, &roots.intel, None, time);
+    let pck = at(now).map_err(|refusal| {
+        let leaf = quote.pck_chain.first().and_then(|der| x509_parser::parse_x509_certificate(der).ok());
+        // A wrong clock says nothing against the machine.
+        match leaf.is_some_and(|(_, leaf)| at(system_time(leaf.validity().not_before.timestamp())).is_ok()) {
+            true => Unverified::Lacking(refusal.0),
+            false => refusal.into(),
+        }
+    })?;
+    quote.check_signatures(&pck)?;
+    let platform = Platform::of(&pck.leaf)?;
+    let sets = cached.iter().chain(presented);
+    let mut lists: Vec<_> =
+        sets.flat_map(|set| set.revocation_lists.iter().take(evidence::Collateral::MAX_LISTS)).collect();
+    lists.sort();
+    lists.dedup();
+    let current = pck.current_lists(&lists, now)?;
+
+    let search = Search { cached, presented, lists, platform: &platform, roots, now };
+    let chosen = [search.newest(&TCB_INFO)?, search.newest(&QE_IDENTITY)?];
+    let mut revocation_lists = Vec::new();
+    for (list, issuer) in current.into_iter().zip(&pck.issuers) {
+        let issuer = text::one_line(common_name(issuer.subject()));
+        let missing = || search.lacking(format!("no current revocation list of \"{issuer}\" is at hand"));
+        revocation_lists.push(list.ok_or_else(missing)?);
+    }
+    Ok(chosen.map(|set| Collateral { revocation_lists: revocation_lists.clone(), ..set.clone() }))
+}
+
+/// The FMSPC and the name of the PCK certificate's issuer, unverified.
+pub(crate) fn claimed_platform(quote: &[u8]) -> Result<(Bytes<6>, String), Refusal> {
+    let quote = Quote::parse(quote)?;
+    let pck = quote.claimed_pck()?;
+    Ok((Platform::of(&pck)?.fmspc, common_name(pck.issuer()).into()))
+}
+
+impl<'a> Search<'a> {
+    fn newest(&self, document: &Document) -> Result<&'a Collateral, Unverified> {
+        let (what, now) = (document.what, unix_time(self.now));
+        let (mut known, mut newest) = (None::<Edition>, None::<(Edition, &Collateral)>);
+        let mut passed_over = String::new();
+        let sides = self.cached.iter().map(|set| (true, set)).chain(self.presented.iter().map(|set| (false, set)));
+        for (is_cached, set) in sides.filter(|(_, set)| document.is_for(set, self.platform)) {
+            let (edition, until) = match document.authenticate(set, &self.lists, self.roots, self.now) {
+                Ok(authentic) => authentic,
+                Err(cause) => {
+                    passed_over = format!(" ({cause})");
+                    continue;
+                }
+            };
+            // What the cache has seen stays known after it expires.
+            known = known.max(is_cached.then_some(edition));
+            if !(edition.issued..=until).contains(&now) {
+                passed_over = format!(" (one is valid from {} until {})", date(edition.issued), date(until));
+            } else if newest.is_none_or(|(newest, _)| edition > newest) {
+                newest = Some((edition, set));
+            }
+        }
+        match (newest, known) {
+            (Some((edition, _)), Some(known)) if edition < known => Err(self.lacking(format!(
+                "{what} in the policy, of {known}, is not current, and the one at hand is older: of {edition}"
+            ))),
+            (Some((_, set)), _) => Ok(set),
+            (None, _) => Err(self.lacking(format!("{what} is missing or not current{passed_over}"))),
+        }
+    }
+
+    fn lacking(&self, cause: String) -> Unverified {
+        let fmspc = self.platform.fmspc;
+        Unverified::Lacking(format!(
+            "{cause}; run `cairn collateral fetch --fmspc {fmspc}`, and then `cairn policy apply`"
+        ))
+    }
+}

@@ -1,0 +1,71 @@
+//! Which TDX guests the owner accepts.
+
+use cairn_model::{MachineId, text};
+use serde::{Deserialize, Serialize};
+
+use super::{Assessment, Report, TcbStatus};
+use crate::{Measurement, Refusal, refuse};
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct Policy {
+    /// If there are any, other values of MRTD are refused.
+    pub measurements: Vec<Measurement>,
+    /// Platforms that count as ours.
+    pub machines: Vec<MachineId>,
+    /// `Revoked` is refused even if it is listed.
+    pub tcb_statuses: Vec<TcbStatus>,
+    /// Intel serves an older, kinder evaluation beside the newest, and the attester may choose the collateral.
+    pub minimum_tcb_evaluation: u32,
+    pub allow_debug: bool,
+    pub allow_migration: bool,
+    /// Accepts a guest whose SEPT_VE_DISABLE is clear.
+    pub allow_sept_ve: bool,
+}
+
+impl Default for Policy {
+    fn default() -> Self {
+        Self {
+            measurements: Vec::new(),
+            machines: Vec::new(),
+            tcb_statuses: vec![TcbStatus::UpToDate],
+            minimum_tcb_evaluation: 0,
+            allow_debug: false,
+            allow_migration: false,
+            allow_sept_ve: false,
+        }
+    }
+}
+
+impl Policy {
+    pub(super) fn judge(&self, report: &Report, tcb: &Assessment, evaluation: u32) -> Result<(), Refusal> {
+        if report.debug && !self.allow_debug {
+            refuse!("this is a debug guest: its attributes {} open it to the host", report.td_attributes);
+        }
+        if tcb.tcb_status == TcbStatus::Revoked {
+            refuse!("Intel has revoked this TCB");
+        }
+        if !self.tcb_statuses.contains(&tcb.tcb_status) {
+            let advisories = text::one_line(&Vec::from_iter(tcb.advisory_ids.iter().cloned()).join(", "));
+            refuse!(
+                "the TCB status is {}, which is not in tdx.tcb_statuses; advisories: [{advisories}]",
+                tcb.tcb_status
+            );
+        }
+        if evaluation < self.minimum_tcb_evaluation {
+            refuse!("the collateral is from evaluation {evaluation}, below tdx.minimum_tcb_evaluation; get newer");
+        }
+        if report.migratable && !self.allow_migration {
+            refuse!(
+                "the guest is migratable or has a service TD, which can export its memory; see tdx.allow_migration"
+            );
+        }
+        if !report.sept_ve_disable && !self.allow_sept_ve {
+            refuse!("SEPT_VE_DISABLE is clear, so the host can raise exceptions in the guest; see tdx.allow_sept_ve");
+        }
+        if !self.measurements.is_empty() && !self.measurements.contains(&report.mr_td) {
+            refuse!("the MRTD {} is not in tdx.measurements", report.mr_td);
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,195 @@
+//! Quotes of versions 4 and 5, as Intel's DCAP library lays them out.
+
+use cairn_model::Digest;
+use ring::signature::{ECDSA_P256_SHA256_FIXED, UnparsedPublicKey};
+use serde::Serialize;
+use x509_parser::prelude::X509Certificate;
+
+use crate::pki::Chain;
+use crate::reader::Reader;
+use crate::{Bytes, Measurement, Refusal, parse_certificates, refuse};
+
+const ECDSA_P256: u16 = 2;
+const TEE_TDX: u32 = 0x81;
+/// The type and size of each body: TDX 1.0, 1.5, and 1.5 extended. Each starts with the one before.
+const BODIES: [(u16, usize); 3] = [(2, 584), (3, 648), (4, 885)];
+/// Types of certification data.
+const PCK_CHAIN: u16 = 5;
+const ENCLAVE_REPORT: u16 = 6;
+const ENCLAVE_REPORT_BYTES: usize = 384;
+/// Bits of a TD's attributes. Each of the lowest eight, such as debugging or profiling, opens it to the host.
+const UNDER_DEBUG: u64 = 0xff;
+const SERVICE_TD: u64 = 1 << 17;
+const SEPT_VE_DISABLE: u64 = 1 << 28;
+const MIGRATABLE: u64 = 1 << 29;
+
+/// A quote that is only parsed.
+pub(super) struct Quote<'a> {
+    pub report: Report,
+    pub enclave: Enclave,
+    pub pck_chain: Vec<Vec<u8>>,
+    signed: &'a [u8],
+    signature: &'a [u8],
+    key: &'a [u8],
+    enclave_report: &'a [u8],
+    enclave_signature: &'a [u8],
+    authentication: &'a [u8],
+}
+
+/// What the TDX module says about a guest.
+#[derive(Clone, Debug, Serialize)]
+pub struct Report {
+    /// The quote's.
+    pub version: u16,
+    pub tee_tcb_svn: Bytes<16>,
+    pub mr_seam: Measurement,
+    pub mr_signer_seam: Measurement,
+    pub seam_attributes: Bytes<8>,
+    pub td_attributes: Bytes<8>,
+    pub debug: bool,
+    pub sept_ve_disable: bool,
+    /// Migratable, or bound to a service TD.
+    pub migratable: bool,
+    pub xfam: Bytes<8>,
+    pub mr_td: Measurement,
+    pub mr_config_id: Measurement,
+    pub mr_owner: Measurement,
+    pub mr_owner_config: Measurement,
+    #[serde(serialize_with = "by_name")]
+    pub rtmrs: [Measurement; 4],
+    pub report_data: Bytes<64>,
+    /// From TDX 1.5: the module's levels after an update, where `tee_tcb_svn` has those at launch.
+    pub tee_tcb_svn2: Option<Bytes<16>>,
+    pub mr_servicetd: Option<Measurement>,
+}
+
+/// The SGX enclave that signs quotes.
+pub(super) struct Enclave {
+    pub miscselect: Bytes<4>,
+    pub attributes: Bytes<16>,
+    pub signer: Bytes<32>,
+    pub product: u16,
+    pub svn: u16,
+    report_data: [u8; 64],
+}
+
+impl<'a> Quote<'a> {
+    /// Bytes after the quote are ignored.
+    pub fn parse(bytes: &'a [u8]) -> Result<Self, Refusal> {
+        let mut reader = Reader::new(bytes, "the TDX quote");
+        let (version, key_type, tee) = (reader.le16()?, reader.le16()?, reader.le32()?);
+        if !matches!((version, key_type, tee), (4 | 5, ECDSA_P256, TEE_TDX)) {
+            refuse!("this is not a TDX quote of version 4 or 5 with a P-256 key");
+        }
+        let _vendor_and_user_data = reader.take(40)?;
+        let (kind, body) = match version {
+            4 => (BODIES[0].0, reader.take(BODIES[0].1)?),
+            _ => (reader.le16()?, reader.le32_sized()?),
+        };
+        if !BODIES.contains(&(kind, body.len())) {
+            refuse!("the TDX quote has a body of the unknown type {kind}, with {} bytes", body.len());
+        }
+        let signed = &bytes[..bytes.len() - reader.rest().len()];
+
+        let mut reader = Reader::new(reader.le32_sized()?, "the TDX quote's signature");
+        let (signature, key) = (reader.take(64)?, reader.take(64)?);
+        let mut reader = Reader::new(certification(reader, ENCLAVE_REPORT)?, "the quoting enclave's report");
+        let (enclave_report, enclave_signature) = (reader.take(ENCLAVE_REPORT_BYTES)?, reader.take(64)?);
+        let length = reader.le16()?;
+        let authentication = reader.take(length.into())?;
+        let Ok(pck_chain) = parse_certificates(certification(reader, PCK_CHAIN)?) else {
+            refuse!("the TDX quote's PCK certificates are malformed");
+        };
+        let (report, enclave) = (Report::parse(version, body)?, Enclave::parse(enclave_report)?);
+        Ok(Self {
+            report,
+            enclave,
+            pck_chain,
+            signed,
+            signature,
+            key,
+            enclave_report,
+            enclave_signature,
+            authentication,
+        })
+    }
+
+    /// The platform's key signs the enclave's report, which names the key that signs the quote.
+    pub fn check_signatures(&self, pck: &Chain) -> Result<(), Refusal> {
+        if !pck.signed(&ECDSA_P256_SHA256_FIXED, self.enclave_report, self.enclave_signature) {
+            refuse!("the signature of the quoting enclave's report is not the PCK certificate's");
+        }
+        if self.enclave.report_data[..] != [Digest::of([self.key, self.authentication].concat()).0, [0; 32]].concat() {
+            refuse!("the quoting enclave's report does not name the quote's key");
+        }
+        let uncompressed = [&[4], self.key].concat();
+        UnparsedPublicKey::new(&ECDSA_P256_SHA256_FIXED, uncompressed)
+            .verify(self.signed, self.signature)
+            .map_err(|_| Refusal("the TDX quote's signature is not its key's".into()))
+    }
+
+    /// The PCK certificate, unverified.
+    pub fn claimed_pck(&self) -> Result<X509Certificate<'_>, Refusal> {
+        let Some(Ok((_, pck))) = self.pck_chain.first().map(|der| x509_parser::parse_x509_certificate(der)) else {
+            refuse!("the PCK certificate is malformed");
+        };
+        Ok(pck)
+    }
+}
+
+/// Reads the certification data with which a part of the quote ends.
+fn certification<'a>(mut reader: Reader<'a>, wanted: u16) -> Result<&'a [u8], Refusal> {
+    let (kind, data) = (reader.le16()?, reader.le32_sized()?);
+    if kind != wanted {
+        refuse!("the TDX quote has certification data of type {kind}, not {wanted}; it must hold the PCK chain");
+    }
+    reader.finish()?;
+    Ok(data)
+}
+
+impl Report {
+    fn parse(version: u16, body: &[u8]) -> Result<Self, Refusal> {
+        let mut reader = Reader::new(body, "the TDX quote's body");
+        let (tee_tcb_svn, mr_seam, mr_signer_seam) = (reader.bytes()?, reader.bytes()?, reader.bytes()?);
+        let (seam_attributes, attributes, xfam) = (reader.bytes()?, reader.le64()?, reader.bytes()?);
+        let (mr_td, mr_config_id) = (reader.bytes()?, reader.bytes()?);
+        let (mr_owner, mr_owner_config) = (reader.bytes()?, reader.bytes()?);
+        let rtmrs = [reader.bytes()?, reader.bytes()?, reader.bytes()?, reader.bytes()?];
+        let report_data = reader.bytes()?;
+        let (tee_tcb_svn2, mr_servicetd) = (reader.bytes().ok(), reader.bytes().ok());
+        Ok(Self {
+            version,
+            tee_tcb_svn,
+            mr_seam,
+            mr_signer_seam,
+            seam_attributes,
+            td_attributes: Bytes(attributes.to_le_bytes()),
+            debug: attributes & UNDER_DEBUG != 0,
+            sept_ve_disable: attributes & SEPT_VE_DISABLE != 0,
+            migratable: attributes & (MIGRATABLE | SERVICE_TD) != 0 || mr_servicetd.is_some_and(|td| td != Bytes::ZERO),
+            xfam,
+            mr_td,
+            mr_config_id,
+            mr_owner,
+            mr_owner_config,
+            rtmrs,
+            report_data,
+            tee_tcb_svn2,
+            mr_servicetd,
+        })
+    }
+}
+
+impl Enclave {
+    fn parse(report: &[u8]) -> Result<Self, Refusal> {
+        let mut reader = Reader::new(report, "the quoting enclave's report");
+        let (_cpu_svn, miscselect, _) = (reader.take(16)?, reader.bytes()?, reader.take(28)?);
+        let (attributes, _measurement, signer) = (reader.bytes()?, reader.take(64)?, reader.bytes()?);
+        let (_, product, svn, _) = (reader.take(96)?, reader.le16()?, reader.le16()?, reader.take(60)?);
+        Ok(Self { miscselect, attributes, signer, product, svn, report_data: reader.array()? })
+    }
+}
+
+fn by_name<S: serde::Serializer>(rtmrs: &[Measurement; 4], serializer: S) -> Result<S::Ok, S::Error> {
+    serializer.collect_map((0..).zip(rtmrs).map(|(number, value)| (format!("rtmr{number}"), value)))
+}

@@ -1,0 +1,148 @@
+//! Proof values: holding one means that the checks were made.
+
+use std::collections::BTreeMap;
+
+use cairn_model::{
+    Assurance, Digest, Identity, MachineId, NodeConfig, NodeId, NodeKeys, Platform, Processor, PublicKey,
+};
+
+use super::{AcceptedImage, Measurement, Refusal, refuse};
+
+/// What evidence that passed a policy says. These are plain facts: a [`Verdict`] or a [`Replayed`] is the proof.
+#[derive(Clone, Debug)]
+pub struct Findings {
+    pub keys: NodeKeys,
+    pub machine: MachineId,
+    pub ours: bool,
+    pub assurance: Assurance,
+    pub platform: Platform,
+    /// Present if a report of the processor's was verified.
+    pub processor: Option<Processor>,
+    /// On the platforms `svsm` and `tdx`: what the policy lists to call all guests of that host ours.
+    pub chip: Option<MachineId>,
+    /// How its provider ID must end, where the cloud signed that.
+    pub instance: Option<String>,
+    pub image: AcceptedImage,
+    pub configuration: Vec<u8>,
+    pub identity: Option<Identity>,
+    /// Empty on the platform `tdx`.
+    pub pcrs: BTreeMap<u8, Digest>,
+    /// Present where the assurance rests on them.
+    pub rtmrs: Option<[Measurement; 4]>,
+    /// The value in the quote, which stands for the connection.
+    pub quoted_value: Digest,
+}
+
+/// What verified evidence says about the other end of one connection. Only the verifier makes one.
+#[derive(Clone, Debug)]
+pub struct Verdict(pub(super) Findings);
+
+/// What a saved exchange says. It admits nobody, and nothing turns it into a [`Verdict`].
+#[derive(Clone, Debug)]
+pub struct Replayed(pub(super) Findings);
+
+/// A node that may be given an identity: it has none, and it obeys our owner key.
+#[derive(Clone, Debug)]
+pub struct Pristine {
+    verdict: Verdict,
+    config: NodeConfig,
+}
+
+impl Verdict {
+    pub fn findings(&self) -> &Findings {
+        &self.0
+    }
+
+    pub fn keys(&self) -> NodeKeys {
+        self.0.keys
+    }
+
+    pub fn node_id(&self) -> NodeId {
+        self.0.keys.identity.node_id()
+    }
+
+    pub fn machine(&self) -> MachineId {
+        self.0.machine
+    }
+
+    /// Whether signed evidence shows a key, CA, chip or cloud account that the policy calls ours.
+    pub fn ours(&self) -> bool {
+        self.0.ours
+    }
+
+    pub fn assurance(&self) -> Assurance {
+        self.0.assurance
+    }
+
+    pub fn image(&self) -> &AcceptedImage {
+        &self.0.image
+    }
+
+    /// The measured bytes, which need not parse.
+    pub fn configuration(&self) -> &[u8] {
+        &self.0.configuration
+    }
+
+    pub fn identity(&self) -> Option<Identity> {
+        self.0.identity
+    }
+
+    /// The quoted PCRs of the SHA-256 bank.
+    pub fn pcrs(&self) -> &BTreeMap<u8, Digest> {
+        &self.0.pcrs
+    }
+
+    /// Metadata is the host's word, so it must not contradict what the cloud signed.
+    pub fn check_provider_id(&self, stated: &str) -> Result<(), Refusal> {
+        match &self.0.instance {
+            Some(signed) if !stated.ends_with(signed.as_str()) => {
+                refuse!("the metadata names the instance {stated:.200?}, and the cloud signed for {signed:.200?}")
+            }
+            _ => Ok(()),
+        }
+    }
+
+    pub fn pristine(&self, owner: &PublicKey) -> Result<Pristine, Refusal> {
+        if let Some(Identity { cluster, node, role, .. }) = self.0.identity {
+            refuse!("the node is not pristine: it is already {role} {node} of cluster {cluster}");
+        }
+        Ok(Pristine { verdict: self.clone(), config: self.0.configured_for(owner, "ours")? })
+    }
+}
+
+impl Findings {
+    /// The node's configuration, if it names this owner.
+    pub(super) fn configured_for(&self, owner: &PublicKey, whose: &str) -> Result<NodeConfig, Refusal> {
+        let config = NodeConfig::parse(&self.configuration)
+            .map_err(|cause| Refusal(format!("the node's configuration is not valid: {cause}")))?;
+        if config.owner_key != *owner {
+            refuse!("the node's configuration names another owner key: {}, and {whose} is {owner}", config.owner_key);
+        }
+        Ok(config)
+    }
+}
+
+impl Replayed {
+    /// What saved evidence cannot prove.
+    pub const LIMITS: [&str; 4] = [
+        "that it is fresh: the time is the saver's word, and the nodes may have changed since",
+        "that the attestation key is in the endorsed TPM: the saver chose the activation secret, \
+         so a dishonest saver can forge all of it",
+        "that it came from the endpoints shown, or that what is missing could not be had",
+        "that the TPMs' certificates are still valid: they are judged at the saved time",
+    ];
+
+    pub fn findings(&self) -> &Findings {
+        &self.0
+    }
+}
+
+impl Pristine {
+    pub fn verdict(&self) -> &Verdict {
+        &self.verdict
+    }
+
+    pub fn config(&self) -> &NodeConfig {
+        &self.config
+    }
+}

@@ -1,0 +1,254 @@
+//! The verifier's two steps: challenge a hello, then judge the evidence.
+
+use std::collections::BTreeMap;
+use std::time::{Duration, SystemTime};
+
+use cairn_model::{AgentEvent, Digest, Digest384, Identity, Invalid, NodeKeys, Platform, PublicKey, Secret};
+use ring::digest;
+
+use super::anchor::{Anchor, Case, claimed_machine};
+use super::tpm::{AttestationKey, EndorsementKey, Key, Quote};
+use super::{
+    AcceptedImage, Binding, Challenge, EventLog, Evidence, Findings, Hello, Measurement, Policy, Purpose, Refusal,
+    Replayed, Transcript, Unverified, Verdict, boot, refuse,
+};
+
+/// A verifier that has sent its challenge and waits for the evidence.
+pub struct Verifier<'a> {
+    policy: &'a Policy,
+    binding: Binding,
+    keys: NodeKeys,
+    hello: Hello,
+    now: SystemTime,
+    /// Whether the endorsement key is ours.
+    ours: bool,
+    secret: Secret,
+}
+
+impl<'a> Verifier<'a> {
+    /// `tls_key` is the key with which the attester signed the connection's handshake.
+    pub fn challenge(
+        policy: &'a Policy,
+        binding: Binding,
+        tls_key: PublicKey,
+        hello: &Hello,
+        now: SystemTime,
+    ) -> Result<(Self, Challenge), Refusal> {
+        let keys = NodeKeys {
+            identity: hello.identity_key.as_slice().try_into().map_err(malformed)?,
+            wireguard: hello.wireguard_key.as_slice().try_into().map_err(malformed)?,
+        };
+        if keys.identity != tls_key {
+            refuse!("the evidence is for another TLS key: {}, and the connection's is {tls_key}", keys.identity);
+        }
+        let platform = hello.checked_platform()?;
+        if platform != Platform::Tpm && !policy.hardware.platforms.contains(&platform) {
+            refuse!("the node is on the platform {platform}, which is not in the policy's hardware.platforms");
+        }
+        let secret = Secret::random();
+        let mut verifier = Self { policy, binding, keys, hello: hello.clone(), now, ours: false, secret };
+        if !platform.needs_activation() {
+            return Ok((verifier, Challenge::default()));
+        }
+        let endorsement_key = EndorsementKey::parse(&hello.endorsement_key)?;
+        if platform == Platform::Tpm {
+            let now = (!verifier.ignores_dates()).then_some(now);
+            verifier.ours = endorsement_key.judge(&policy.endorsement, &hello.certificates, now)?;
+        }
+        let attestation_key = AttestationKey::parse(&hello.attestation_key)?;
+        let challenge = endorsement_key.make_credential(&attestation_key, &verifier.secret)?;
+        Ok((verifier, challenge))
+    }
+
+    pub fn verify(self, evidence: &Evidence) -> Result<Verdict, Unverified> {
+        self.examine(evidence).map(Verdict)
+    }
+
+    /// Like [`Self::verify`], and gives up the secret, which has then done its work.
+    pub fn verify_and_record(self, evidence: Evidence, transcript: &mut Transcript) -> Result<Verdict, Unverified> {
+        transcript.activation_secret = self.secret.expose().to_vec();
+        self.verify(transcript.evidence.insert(evidence))
+    }
+
+    /// Repeats the checks on a saved exchange. Returns `None` for one that broke off before anything was refused.
+    pub fn replay(policy: &'a Policy, transcript: &Transcript) -> Result<Option<Replayed>, Refusal> {
+        let Some(hello) = &transcript.hello else { return Ok(None) };
+        let exporter = Digest::try_from(transcript.exporter.as_slice()).map_err(malformed)?.0;
+        let tls_key = transcript.tls_key.as_slice().try_into().map_err(malformed)?;
+        let time = SystemTime::UNIX_EPOCH.checked_add(Duration::from_secs(transcript.time));
+        let time = time.ok_or_else(|| malformed(Invalid("its time is out of range".into())))?;
+        let (verifier, _) =
+            Self::challenge(policy, Binding { exporter, purpose: Purpose::Attest }, tls_key, hello, time)?;
+        let Some(evidence) = &transcript.evidence else { return Ok(None) };
+        let secret = transcript.activation_secret.as_slice().try_into().map_err(malformed)?;
+        Ok(Some(Replayed(Self { secret, ..verifier }.examine(evidence)?)))
+    }
+
+    /// A member's record fixes its machine, and the host sets the clock that could otherwise fail it.
+    fn ignores_dates(&self) -> bool {
+        self.binding.purpose == Purpose::Renew
+    }
+
+    fn examine(self, evidence: &Evidence) -> Result<Findings, Unverified> {
+        let (Self { policy, binding, keys, .. }, platform) = (&self, self.hello.checked_platform()?);
+        let Anchor { key, rtmrs, sha384_pcrs, ours, assurance, processor, chip, instance } =
+            self.anchor(platform, evidence)?;
+        let events: Result<Vec<_>, _> = evidence.agent_log.iter().map(|event| AgentEvent::decode(event)).collect();
+        let (events, mut pcrs, mut image) = (events.map_err(malformed)?, BTreeMap::new(), None);
+        if let Some(key) = key {
+            pcrs = self.quoted_pcrs(platform, &key, evidence)?;
+            let log = EventLog::parse(&evidence.firmware_log)?;
+            let booted = *image.insert(boot::judge(policy, &pcrs, &log, &evidence.cmdline)?);
+            let register = boot::quoted(&pcrs, AgentEvent::PCR)?;
+            check_replay(&events, &format!("PCR {}", AgentEvent::PCR), &register.0)?;
+            if let Some(signed) = &sha384_pcrs {
+                boot::check_sha384(policy, booted, signed, &log)?;
+                let register = signed.get(&AgentEvent::PCR.into()).unwrap_or(&Measurement::ZERO);
+                check_replay(&events, &format!("SHA-384 PCR {}", AgentEvent::PCR), &register.0)?;
+            }
+        }
+        if let Some(rtmrs) = &rtmrs {
+            image = Some(judge_tdx_boot(policy, rtmrs, evidence, image)?);
+            check_replay(&events, "RTMR 3", &rtmrs[3].0)?;
+        }
+        let Some(image) = image.cloned() else { refuse!("the evidence has no register that shows the boot") };
+        let (configuration, identity) = match events.as_slice() {
+            [AgentEvent::Configuration(bytes)] => (bytes.clone(), None),
+            [AgentEvent::Configuration(bytes), AgentEvent::Identity(identity)] => (bytes.clone(), Some(*identity)),
+            _ => refuse!("the agent's log is not one configuration followed by at most one identity"),
+        };
+        if let Some(Identity { node, .. }) = identity.filter(|identity| identity.node != keys.identity.node_id()) {
+            refuse!("the node measured the ID {node}, but its key belongs to {}", keys.identity.node_id());
+        }
+        let findings = Findings {
+            keys: *keys,
+            machine: claimed_machine(&self.hello, evidence)?,
+            quoted_value: binding.quoted_value(keys),
+            ours,
+            assurance,
+            platform,
+            processor,
+            chip,
+            instance,
+            image,
+            configuration,
+            identity,
+            pcrs,
+            rtmrs,
+        };
+        check_acpi(policy, &findings)?;
+        check_standing(policy, &findings)?;
+        Ok(findings)
+    }
+
+    fn anchor(&self, platform: Platform, evidence: &Evidence) -> Result<Anchor, Unverified> {
+        let Self { policy, binding, keys, now, .. } = *self;
+        let case =
+            Case { policy, binding, keys, now, evidence, hello: &self.hello, ignores_dates: self.ignores_dates() };
+        let challenged = || AttestationKey::parse(&self.hello.attestation_key).map(|key| key.as_ref().clone());
+        match platform {
+            Platform::Tpm => case.with_report(Anchor::of_tpm(challenged()?, self.ours)),
+            Platform::Aws => case.aws(),
+            Platform::Azure => case.azure(),
+            Platform::Gcp => case.gcp(),
+            Platform::Svsm => case.svsm(challenged()?),
+            Platform::Tdx => case.tdx(),
+        }
+    }
+
+    fn quoted_pcrs(&self, platform: Platform, key: &Key, evidence: &Evidence) -> Result<BTreeMap<u8, Digest>, Refusal> {
+        let quote = Quote::verify(key, &evidence.quote, &evidence.signature)?;
+        self.binding.check(quote.value(), |binding| binding.quoted_value(&self.keys).0.to_vec())?;
+        if platform.needs_activation()
+            && !self.binding.is_activation_proof(&self.keys, self.secret.expose(), &evidence.activation_proof)
+        {
+            let machine = EndorsementKey::parse(&self.hello.endorsement_key)?.machine();
+            refuse!("the attestation key is not in the TPM with endorsement key {machine}: activation failed");
+        }
+        quote.pcrs(&evidence.pcrs)
+    }
+}
+
+fn judge_tdx_boot<'a>(
+    policy: &'a Policy,
+    rtmrs: &[Measurement; 4],
+    evidence: &Evidence,
+    by_tpm: Option<&AcceptedImage>,
+) -> Result<&'a AcceptedImage, Refusal> {
+    let ccel = EventLog::parse(&evidence.ccel)?;
+    let image = boot::judge_rtmrs(policy, &rtmrs.map(|rtmr| rtmr.0), &ccel, &evidence.cmdline)?;
+    // Beside a TPM the kernel measures its input there alone, and on this platform that TPM is not judged.
+    let only_sections = image.measurements.tdx.as_ref().map(|tdx| Digest384::replay(tdx.sections.iter().copied()));
+    if by_tpm.is_none() && only_sections == Some(Digest384(rtmrs[2].0)) {
+        refuse!("the kernel did not measure its command line and initrd into RTMR 2; give the guest no TPM");
+    }
+    if let Some(other) = by_tpm.filter(|other| other.measurements.uki != image.measurements.uki) {
+        refuse!("the RTMRs show the image {:?}, and the TPM shows {:?}", image.name, other.name);
+    }
+    Ok(image)
+}
+
+/// The kernel runs the code in the host's ACPI tables, which can write to the guest's memory.
+fn check_acpi(policy: &Policy, node: &Findings) -> Result<(), Refusal> {
+    let (value, key) = match node.rtmrs {
+        _ if policy.hardware.allow_any_acpi => return Ok(()),
+        Some([value, ..]) if policy.firmware.rtmr0_values.is_empty() => (value.to_string(), "rtmr0_values"),
+        None if node.platform == Platform::Svsm && !policy.firmware.pins_acpi() => {
+            (boot::quoted(&node.pcrs, 1)?.to_string(), "values.pcr1")
+        }
+        _ => return Ok(()),
+    };
+    refuse!(
+        "nothing pins the host's ACPI tables, whose code the kernel runs: their register is {value}; \
+         if a host that you trust gives that too, add it to firmware.{key}"
+    )
+}
+
+/// Whether a node with an accepted boot is also what, and whose, the policy wants.
+fn check_standing(policy: &Policy, node: &Findings) -> Result<(), Refusal> {
+    if node.assurance < policy.minimum_assurance {
+        refuse!(
+            "the evidence gives the assurance {}, and the policy's minimum_assurance is {}: \
+             whoever runs this TPM or its hypervisor could forge it; use a machine that docs/hardware.md calls \
+             confidential, or accept that by lowering minimum_assurance",
+            node.assurance,
+            policy.minimum_assurance
+        );
+    }
+    match (node.identity, policy.owner_key) {
+        (Some(identity), Some(key)) if identity.owner != key.owner_id() => {
+            refuse!(
+                "the node has another owner: {}, and the policy's owner_key stands for {}",
+                identity.owner,
+                key.owner_id()
+            )
+        }
+        (Some(identity), _) => {
+            policy.check_cluster(identity.cluster).and_then(|()| node.image.check_role(identity.role))
+        }
+        (None, Some(key)) => node.configured_for(&key, "the policy's").map(drop),
+        (None, None) => Ok(()),
+    }
+}
+
+/// The register's length tells its hash.
+fn check_replay(events: &[AgentEvent], name: &str, register: &[u8]) -> Result<(), Refusal> {
+    let hash = if register.len() == size_of::<Digest>() { &digest::SHA256 } else { &digest::SHA384 };
+    let (replayed, quoted) = (hex::encode(AgentEvent::replay_with(hash, events)), hex::encode(register));
+    if replayed != quoted {
+        let last = match events.last() {
+            Some(AgentEvent::Identity(_)) => "ends with the node's identity",
+            Some(AgentEvent::Configuration(_)) => "ends with the configuration",
+            None => "is empty",
+        };
+        refuse!(
+            "the agent's log does not explain {name}: the register is {quoted}, and the log, which {last}, \
+             gives {replayed}; the register was extended after boot with no event to explain it, or the log was changed"
+        );
+    }
+    Ok(())
+}
+
+fn malformed(cause: Invalid) -> Refusal {
+    Refusal(format!("the evidence is malformed: {cause}"))
+}

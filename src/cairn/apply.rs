@@ -1,0 +1,231 @@
+//! `cairn apply`: makes a running cluster what the workspace's `cluster.toml` and `policy.toml` say.
+
+use std::collections::BTreeMap;
+use std::io::{self, IsTerminal};
+use std::net::Ipv4Addr;
+use std::time::Duration;
+
+use anyhow::{Context as _, Result, bail, ensure};
+use cairn_api::specification_client::SpecificationClient;
+use cairn_api::{self as api, GetSpecProgressResponse as Progress};
+use cairn_model::Host;
+use cairn_model::changes::Change;
+use clap::Args;
+use serde::Serialize;
+use tokio::time::{Instant, sleep};
+
+use super::Context;
+use super::cluster::{CALL_LIMIT, Cluster};
+use super::policy::{self, some_of};
+use super::workspace::{CLUSTER_FILE, POLICY_FILE};
+
+const POLL: Duration = Duration::from_secs(1);
+
+#[derive(Args)]
+pub struct Arguments {
+    /// Show the difference and make the checks, but change nothing
+    #[arg(long)]
+    dry_run: bool,
+    /// Do not ask, even on a terminal
+    #[arg(long, short)]
+    yes: bool,
+    /// How long to wait until the change is in force on the running nodes
+    #[arg(long, value_name = "SECONDS", default_value_t = 2700)]
+    timeout: u32,
+}
+
+#[derive(Default, Serialize)]
+struct Applied {
+    changed: bool,
+    dry_run: bool,
+    cluster: Vec<Change>,
+    policy: Vec<Change>,
+    /// The nodes that run, and do not have it in force.
+    waiting: Vec<String>,
+    /// The cause, for those of them that name one.
+    faults: BTreeMap<String, String>,
+    /// Those that get it when they return.
+    down: Vec<String>,
+    /// What Kubernetes lacks of it.
+    unapplied: Option<String>,
+    failure: Option<String>,
+    went_back: bool,
+}
+
+pub async fn run(Arguments { dry_run, yes, timeout }: Arguments, context: &Context) -> Result<()> {
+    let (cluster, output) = (Cluster::open(context)?, &context.output);
+    // Each file is read once, so that what is shown is what is sent.
+    let (file, wanted_policy) = (cluster.workspace.cluster()?, cluster.workspace.policy()?);
+    let keep_endpoint = file.endpoint.is_none();
+    let spec = file.into_spec(&Host::Ip(Ipv4Addr::LOCALHOST.into()));
+    let trial = api::ApplySpecRequest { spec: Some((&spec).into()), keep_endpoint, dry_run: true, replaces: 0 };
+
+    let deadline = Instant::now() + Duration::from_secs(timeout.into());
+    if !dry_run {
+        await_earlier_trial(&cluster, deadline, context).await?;
+    }
+    let planned = send(&cluster, &trial).await?;
+    let checked = policy::send(&cluster, &wanted_policy, true).await?;
+    policy::warn(&checked, context);
+    let applied = Applied {
+        changed: checked.changed || !planned.changes.is_empty(),
+        dry_run,
+        cluster: planned.changes.into_iter().map(Into::into).collect(),
+        policy: checked.changes.into_iter().map(Into::into).collect(),
+        ..Applied::default()
+    };
+    let difference = listed(CLUSTER_FILE, &applied.cluster) + &listed(POLICY_FILE, &applied.policy);
+    if dry_run {
+        let end = if applied.changed { "Nothing was changed." } else { "The cluster has these files already." };
+        return output.result(&applied, difference + end);
+    }
+    if applied.changed {
+        output.note(difference.trim_end());
+        ensure!(yes || is_confirmed(context)?, "nothing was changed; answer yes, or give --yes, to go ahead");
+    }
+
+    // The time that the owner took to answer does not count.
+    let deadline = Instant::now() + Duration::from_secs(timeout.into());
+    if checked.changed {
+        policy::send(&cluster, &wanted_policy, false).await?;
+    }
+    // With no difference too, since that resumes what an earlier run began.
+    let request = api::ApplySpecRequest { dry_run: false, replaces: planned.version, ..trial.clone() };
+    let sent = send(&cluster, &request).await;
+    let sent = if checked.changed { sent.context("only the policy is known to have changed") } else { sent };
+    let progress = wait(&cluster, sent?.version, deadline, context).await;
+    let progress = progress.context("the cluster has taken the change, but cannot say how far it is")?;
+    report(applied.with(&progress), &progress, context)?;
+    // The news of a failure lasts only until the next change.
+    let is_kept = send(&cluster, &trial).await?.changes.is_empty();
+    ensure!(is_kept, "someone else has changed the cluster meanwhile; run the command again");
+    Ok(())
+}
+
+impl Applied {
+    fn with(self, progress: &Progress) -> Self {
+        let some = |text: &String| Some(text.clone()).filter(|text| !text.is_empty());
+        Self {
+            waiting: progress.waiting.clone(),
+            faults: progress.faults.clone(),
+            down: progress.down.clone(),
+            unapplied: some(&progress.unapplied),
+            failure: some(&progress.failure),
+            went_back: progress.went_back,
+            ..self
+        }
+    }
+}
+
+pub fn listed(file: &str, changes: &[Change]) -> String {
+    let lines: Vec<_> = changes.iter().map(|change| format!("  {change}\n")).collect();
+    if lines.is_empty() { String::new() } else { format!("{file}\n{}", lines.concat()) }
+}
+
+async fn send(cluster: &Cluster, request: &api::ApplySpecRequest) -> Result<api::ApplySpecResponse> {
+    cluster
+        .call_service(CALL_LIMIT, SpecificationClient::new, async |mut it| it.apply_spec(request.clone()).await)
+        .await
+}
+
+fn is_confirmed(context: &Context) -> Result<bool> {
+    if !(io::stdin().is_terminal() && io::stderr().is_terminal()) {
+        return Ok(true);
+    }
+    context.output.note("Apply this? [y/N]");
+    let mut answer = String::new();
+    io::stdin().read_line(&mut answer)?;
+    Ok(["y", "yes"].contains(&answer.trim().to_ascii_lowercase().as_str()))
+}
+
+async fn progress(cluster: &Cluster, version: u64) -> Result<Progress> {
+    let request = api::SpecProgressRequest { version };
+    cluster.call_service(CALL_LIMIT, SpecificationClient::new, async |mut it| it.get_spec_progress(request).await).await
+}
+
+/// Its end decides what the difference is.
+async fn await_earlier_trial(cluster: &Cluster, deadline: Instant, context: &Context) -> Result<()> {
+    let mut has_said = false;
+    // No node has this version, so Kubernetes is not asked.
+    while progress(cluster, u64::MAX).await?.on_trial {
+        ensure!(
+            Instant::now() < deadline,
+            "nothing was sent, since an earlier change is still on trial; run this again"
+        );
+        if !std::mem::replace(&mut has_said, true) {
+            context.output.step("Waiting until the trial of an earlier change has ended");
+        }
+        sleep(POLL).await;
+    }
+    Ok(())
+}
+
+/// After a failed trial, it waits for the way back.
+async fn wait(cluster: &Cluster, version: u64, deadline: Instant, context: &Context) -> Result<Progress> {
+    let (mut shown, mut since) = (String::new(), Instant::now());
+    loop {
+        let progress = progress(cluster, version).await?;
+        let Some(step) = next_step(&progress) else { return Ok(progress) };
+        if step != shown {
+            context.output.step(&step);
+            (shown, since) = (step, Instant::now());
+        }
+        // What is left then are faults: of nodes, or of Kubernetes.
+        let is_under_way = progress.on_trial || progress.waiting.len() > progress.faults.len();
+        let is_stuck = !is_under_way && since.elapsed().as_secs() > progress.patience_seconds;
+        if is_stuck || Instant::now() >= deadline {
+            return Ok(progress);
+        }
+        sleep(POLL).await;
+    }
+}
+
+/// What there still is to wait for.
+fn next_step(progress: &Progress) -> Option<String> {
+    let Progress { waiting, failure, went_back, trying, on_trial, faults, unapplied, .. } = progress;
+    match (on_trial, went_back) {
+        (true, _) if trying.is_empty() => Some("Trying the change".into()),
+        (true, _) => Some(format!("Trying the change on {}", some_of(trying))),
+        (_, true) => (!waiting.is_empty()).then(|| format!("It failed, and {} must go back", some_of(waiting))),
+        _ if !failure.is_empty() => None,
+        _ if !waiting.is_empty() => {
+            let cause = faults.first_key_value().map(|(name, cause)| format!(" ({name}: {cause})"));
+            Some(format!("Waiting for {}{}", some_of(waiting), cause.unwrap_or_default()))
+        }
+        _ => (!unapplied.is_empty()).then(|| format!("Waiting for Kubernetes: {unapplied}")),
+    }
+}
+
+fn report(applied: Applied, progress: &Progress, context: &Context) -> Result<()> {
+    let (outcome, waiting) = (check(progress), some_of(&applied.waiting));
+    let mut text = match (applied.went_back, applied.waiting.is_empty()) {
+        (true, true) => format!("The cluster is back on its earlier {CLUSTER_FILE}."),
+        (true, false) => format!("The cluster goes back to its earlier {CLUSTER_FILE}. Not there yet: {waiting}."),
+        (false, false) => format!("The change is not in force on {waiting}."),
+        _ if outcome.is_err() => "The change is not all in force.".into(),
+        _ if applied.changed => "The change is in force on every running node.".into(),
+        _ => "The cluster has these files already.".into(),
+    };
+    if !applied.down.is_empty() {
+        text += &format!("\nThese nodes are down, and catch up when they return: {}.", some_of(&applied.down));
+    }
+    context.output.result(&applied, text)?;
+    outcome
+}
+
+/// Fails with the cause unless the change is in force.
+fn check(progress: &Progress) -> Result<()> {
+    let Progress { waiting, failure, went_back, on_trial, faults, unapplied, .. } = progress;
+    let advice = format!("see `cairn logs`, correct {CLUSTER_FILE}, and run `cairn apply` again");
+    ensure!(!went_back, "the change failed, and is taken back: {failure}; {advice}");
+    ensure!(
+        failure.is_empty(),
+        "an API server did not come up with the new settings ({failure}), and keeps its earlier ones; {advice}"
+    );
+    if let Some((name, cause)) = faults.first_key_value().filter(|_| !on_trial) {
+        bail!("{name}: {cause}; see `cairn status {name}`, mend that, and run `cairn apply` again");
+    }
+    ensure!(waiting.is_empty() && !on_trial, "the change goes on by itself; run `cairn apply` again to wait for it");
+    ensure!(unapplied.is_empty(), "{unapplied}; the leader keeps trying, and `cairn apply` waits again");
+    Ok(())
+}

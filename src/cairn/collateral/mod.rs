@@ -1,0 +1,194 @@
+//! `cairn collateral`: the vendors' signed items that the workspace's policy holds.
+
+mod file;
+
+use std::collections::VecDeque;
+use std::path::{Path, PathBuf};
+use std::time::SystemTime;
+
+use anyhow::{Context as _, Error, Result};
+use cairn_attest::cloud::azure;
+use cairn_attest::collateral::{Item, PckCa};
+use cairn_attest::{Bytes, Collateral, Evidence, Policy, Refusal, Roots, Transcript, Wanted, parse_certificates};
+use cairn_channel::{self as channel, Unreachable};
+use cairn_cloud::vendors::{AMD_URL, Down, INTEL_URL, Vendors};
+use cairn_model::{Endpoint, Invalid};
+use clap::{Args, Subcommand};
+use http::Uri;
+use serde_json::json;
+
+use super::Context;
+use super::evidence::encoding;
+use super::status::table;
+use super::workspace::{self, POLICY_FILE, Workspace};
+
+#[derive(Subcommand)]
+pub enum Command {
+    /// Add what these machines need to policy.toml, and refresh what it holds. This contacts AMD and Intel
+    Fetch(Fetch),
+    /// Show what policy.toml holds, and when each item expires
+    List,
+}
+
+#[derive(Args)]
+pub struct Fetch {
+    /// A running node whose VCEK or collateral is wanted. The policy must list its platform
+    #[arg(long, value_name = "ENDPOINT")]
+    node: Vec<Endpoint>,
+    /// An SEV-SNP report, or that of Azure's paravisor, whose VCEK is wanted
+    #[arg(long, value_name = "REPORT")]
+    snp: Vec<PathBuf>,
+    /// A TDX quote whose collateral is wanted
+    #[arg(long, value_name = "QUOTE")]
+    tdx: Vec<PathBuf>,
+    /// A kind of Intel platform whose collateral is wanted
+    #[arg(long, value_name = "HEX")]
+    fmspc: Vec<Bytes<6>>,
+    /// A VCEK or VLEK to add, in PEM or DER
+    #[arg(long, value_name = "FILE")]
+    cert: Vec<PathBuf>,
+    /// AMD's key distribution service, or a mirror
+    #[arg(long, value_name = "URL", default_value = AMD_URL, value_parser = parse_url)]
+    amd_url: String,
+    /// Intel's provisioning service, a PCCS or a mirror
+    #[arg(long, value_name = "URL", default_value = INTEL_URL, value_parser = parse_url)]
+    intel_url: String,
+    /// Check the items against the certificates in this file. Nodes still trust the policy's roots alone
+    #[arg(long, value_name = "FILE")]
+    root: Option<PathBuf>,
+}
+
+pub async fn run(command: Command, context: &Context) -> Result<()> {
+    let path = Workspace::open(context)?.path(POLICY_FILE);
+    let policy = workspace::read(&path, Policy::parse)?;
+    match command {
+        Command::Fetch(fetch) => fetch.run(&path, &policy, context).await,
+        Command::List => {
+            let items = policy.collateral.items(SystemTime::now());
+            context.output.result(&json!({ "items": items }), shown(&items))
+        }
+    }
+}
+
+impl Fetch {
+    async fn run(self, path: &Path, policy: &Policy, context: &Context) -> Result<()> {
+        let roots = match &self.root {
+            Some(file) => Roots::only(&workspace::read(file, parse_certificates)?),
+            None => policy.hardware.trusted_roots()?,
+        };
+        let (mut wanted, mut given) = (self.named()?, Collateral::default());
+        for endpoint in &self.node {
+            wanted.push(of_node(endpoint, policy).await?);
+        }
+        for file in &self.cert {
+            workspace::read(file, |bytes| given.add_amd_certificate(bytes))?;
+        }
+        given.check_signatures(&roots, SystemTime::now())?;
+        wanted.extend([&given, &policy.collateral].into_iter().flat_map(Collateral::wanted));
+        if wanted.is_empty() {
+            let advice = "name a machine with --node, --snp, --tdx, --fmspc or --cert";
+            return Err(Invalid(format!("{POLICY_FILE} holds no collateral to refresh; {advice}")).into());
+        }
+
+        let vendors = Vendors { amd: Some(self.amd_url), intel: Some(self.intel_url), ..Vendors::default() };
+        let (fetched, failures) = gather(&vendors, wanted.into(), given, &roots, context).await;
+        let [before, after] = file::update(path, fetched)?;
+        let (changed, now) = (before != after, SystemTime::now());
+        let items = after.items(now);
+        for lost in before.items(now).iter().filter(|old| items.iter().all(|item| item.name != old.name)) {
+            context.output.note(format_args!("warning: {} was dropped to make room", lost.name));
+        }
+        let causes: Vec<_> = failures.iter().map(|failure| format!("{failure:#}")).collect();
+        causes.iter().for_each(|cause| context.output.note(format_args!("warning: {cause}")));
+        let next =
+            if changed { "has changed. Run `cairn policy apply` to give it to the cluster" } else { "is unchanged" };
+        let value = json!({ "items": items, "changed": changed, "failures": causes });
+        context.output.result(&value, format!("{}\n{POLICY_FILE} {next}.", shown(&items)))?;
+        outcome(&failures)
+    }
+
+    fn named(&self) -> Result<Vec<Wanted>> {
+        let read = |file: &PathBuf, of: fn(&[u8]) -> Result<Wanted, Refusal>| {
+            workspace::read(file, |bytes| {
+                encoding::require_binary(bytes)?;
+                of(bytes).map_err(|Refusal(cause)| Invalid(cause))
+            })
+        };
+        let snp = self.snp.iter().map(|file| read(file, |it| Wanted::of_snp(azure::snp_report(it).unwrap_or(it))));
+        let tdx = self.tdx.iter().map(|file| read(file, Wanted::of_tdx));
+        let kinds = self.fmspc.iter().map(|fmspc| Ok(Wanted::Intel { fmspc: *fmspc, ca: PckCa::Platform }));
+        snp.chain(tdx).chain(kinds).collect()
+    }
+}
+
+/// The evidence need not pass, since what it lacks is the very thing to fetch.
+async fn of_node(endpoint: &Endpoint, policy: &Policy) -> Result<Wanted> {
+    let mut transcript = Transcript::default();
+    let outcome = channel::dial_recorded(endpoint, policy, None, &mut transcript).await;
+    let evidence = transcript.evidence.map_or_else(|| outcome.map(|_| Evidence::default()), Ok)?;
+    let wanted = Wanted::of_evidence(&evidence)?;
+    Ok(wanted.ok_or_else(|| Invalid(format!("{endpoint} is no SEV-SNP or TDX guest, and needs no collateral")))?)
+}
+
+/// Adds to `found` what the vendors signed, and returns why the rest could not be had.
+async fn gather(
+    vendors: &Vendors,
+    mut queue: VecDeque<Wanted>,
+    mut found: Collateral,
+    roots: &Roots,
+    context: &Context,
+) -> (Collateral, Vec<Error>) {
+    let mut failures = Vec::new();
+    while let Some(wanted) = queue.pop_front() {
+        context.output.step(format_args!("Fetching {wanted}"));
+        let fetched = vendors.fetch(&wanted).await.and_then(|items| {
+            items.check_signatures(roots, SystemTime::now()).with_context(|| format!("{wanted} is not stored"))?;
+            Ok(items)
+        });
+        match fetched {
+            Ok(items) => {
+                // A VCEK should bring its product's list along.
+                queue.extend(items.wanted());
+                queue.retain(|other| !other.is_in(&items));
+                found.merge(items);
+            }
+            Err(error) => {
+                let is_down = error.is::<Down>();
+                queue.retain(|other| *other != wanted && !(is_down && is_intels(other) == is_intels(&wanted)));
+                failures.push(error);
+            }
+        }
+    }
+    (found, failures)
+}
+
+fn is_intels(wanted: &Wanted) -> bool {
+    matches!(wanted, Wanted::Intel { .. })
+}
+
+fn outcome(failures: &[Error]) -> Result<()> {
+    let text = "not everything could be fetched, and the older items were kept; run this again later".to_owned();
+    match failures {
+        [] => Ok(()),
+        _ if failures.iter().any(Error::is::<Refusal>) => Err(Refusal(text).into()),
+        _ if failures.iter().any(Error::is::<Down>) => Err(Unreachable(text).into()),
+        _ => Err(Error::msg(text)),
+    }
+}
+
+fn shown(items: &[Item]) -> String {
+    if items.is_empty() {
+        return format!("{POLICY_FILE} holds no collateral.\n");
+    }
+    let state = |item: &Item| if item.expired { "expired" } else { "current" };
+    let row = |item| json!({ "state": state(item), "expires": item.expires, "item": item.name });
+    table(&items.iter().map(row).collect::<Vec<_>>(), &["state", "expires", "item"])
+}
+
+fn parse_url(text: &str) -> Result<String, Invalid> {
+    let is_base = |url: Uri| matches!(url.scheme_str(), Some("http" | "https")) && !text.contains(['?', '#', '@']);
+    if !text.parse().is_ok_and(is_base) {
+        return Err(Invalid("give a URL such as https://mirror.example.org:8081, with no query or user".into()));
+    }
+    Ok(text.into())
+}

@@ -1,0 +1,128 @@
+//! Calls to one node, in whatever state it is, with no control plane in between.
+
+use std::time::Duration;
+
+use anyhow::{Result, bail, ensure};
+use cairn_api as api;
+use cairn_api::node_client::NodeClient;
+use cairn_api::volumes_client::VolumesClient;
+use cairn_attest::{Policy, Refusal, Verdict};
+use cairn_channel::{self as channel, Deed, Expect, Unreachable};
+use cairn_model::{Endpoint, Identity, MachineId, NodeId};
+use futures::TryFutureExt;
+use tokio::time::{Instant, sleep, timeout};
+use tonic::transport::Channel;
+use tonic::{Code, Response, Status};
+
+use super::cluster::{CALL_LIMIT, error_of};
+use super::user::Holder;
+
+const RETRY: Duration = Duration::from_secs(1);
+
+/// A node that has proved what it is.
+pub struct Reached {
+    pub client: NodeClient<Channel>,
+    pub volumes: VolumesClient<Channel>,
+    pub description: api::Description,
+    /// Who it is in this cluster or, while it is locked, whose disk it has.
+    pub identity: Option<Identity>,
+    pub machine: MachineId,
+    /// Of the CA that signed its disk key.
+    pub generation: Option<u32>,
+    /// Absent where a certificate was the proof.
+    pub verdict: Option<Verdict>,
+}
+
+pub async fn attest(endpoint: &Endpoint, holder: &impl Holder, policy: &Policy) -> Result<Reached> {
+    let (channel, verdict) = channel::dial_attested(endpoint, policy, Some(holder.credentials())).await?;
+    let cluster = holder.credentials().cluster();
+    match verdict.identity() {
+        Some(identity) => {
+            ensure!(identity.cluster == cluster, Refusal(format!("the node is in cluster {}", identity.cluster)))
+        }
+        None => drop(verdict.pristine(&holder.credentials().owner())?),
+    }
+    if verdict.identity().is_none() && holder.secrets().is_none() {
+        bail!(Unreachable(
+            "the node is starting, locked or pristine, and so answers only the owner; wait, or ask the owner".into()
+        ));
+    }
+    let mut client = NodeClient::new(channel.clone());
+    let described = client.describe(api::DescribeRequest {}).map_err(|status| match status.code() {
+        // It has measured its identity, and has yet to read its certificate from the disk.
+        Code::Unauthenticated if holder.secrets().is_none() => {
+            Status::unavailable("the node does not accept the operator's certificate; it may still be starting")
+        }
+        _ => status,
+    });
+    let description = reply(described).await?;
+    let deed = genuine_deed(&description, holder)?.filter(|deed| deed.machine == verdict.machine());
+    let identity = verdict.identity().or(deed.as_ref().map(|deed| deed.identity));
+    let (machine, generation) = (verdict.machine(), deed.map(|deed| deed.generation()));
+    let volumes = VolumesClient::new(channel);
+    Ok(Reached { client, volumes, description, identity, machine, generation, verdict: Some(verdict) })
+}
+
+/// Reaches node `id` and no other, whoever the network or a relay puts at its address.
+///
+/// A member is asked for its certificate first, since one whose evidence fails is one that needs a reboot.
+pub async fn reach(endpoint: &Endpoint, id: NodeId, holder: &impl Holder, policy: &Policy) -> Result<Reached> {
+    let Ok(channel) = channel::dial_member(endpoint, holder.credentials(), Expect::Node(id)).await else {
+        let node = attest(endpoint, holder, policy).await?;
+        return match node.node() {
+            Some(found) if found == id => Ok(node),
+            None if node.description.state == "starting" => Err(Unreachable(node.state()).into()),
+            Some(other) => Err(Refusal(format!("node {other} answers at {endpoint}, and not node {id}")).into()),
+            None => bail!("{endpoint} is not node {id}; {}. To mean that machine, give its endpoint", node.state()),
+        };
+    };
+    let mut client = NodeClient::new(channel.clone());
+    let description = reply(client.describe(api::DescribeRequest {})).await?;
+    let deed = genuine_deed(&description, holder)?.filter(|deed| deed.identity.node == id);
+    let deed = deed.ok_or_else(|| Refusal(format!("node {id} does not show its own deed; use `cairn node remove`")))?;
+    let (identity, machine, generation) = (Some(deed.identity), deed.machine, Some(deed.generation()));
+    let volumes = VolumesClient::new(channel);
+    Ok(Reached { client, volumes, description, identity, machine, generation, verdict: None })
+}
+
+/// The host can write any deed on a disk, and a node that was taken over can show any.
+fn genuine_deed(description: &api::Description, holder: &impl Holder) -> Result<Option<Deed>> {
+    let Some(deed) = description.deed.clone() else { return Ok(None) };
+    let (deed, cluster) = (Deed::read(deed, holder.credentials().owner())?, holder.credentials().cluster());
+    if deed.identity.cluster != cluster {
+        let of_disk = deed.identity.cluster;
+        bail!(Refusal(format!("the disk is of cluster {of_disk}, and this workspace's secrets are of {cluster}")));
+    }
+    // An operator cannot check it, and reaches only nodes whose certificate or evidence says who they are.
+    Ok(holder.secrets().is_none_or(|secrets| deed.covers(&secrets.disk_key(deed.identity.node))).then_some(deed))
+}
+
+pub async fn reply<T>(call: impl Future<Output = Result<Response<T>, Status>>) -> Result<T> {
+    let reply = timeout(CALL_LIMIT, call).await.map_err(|_| Unreachable("the node does not answer".into()))?;
+    Ok(reply.map_err(|status| error_of(&status))?.into_inner())
+}
+
+/// Repeats an attempt for as long as it ends in [`Unreachable`].
+pub async fn persist<T>(seconds: u32, mut attempt: impl AsyncFnMut() -> Result<T>) -> Result<T> {
+    let deadline = Instant::now() + Duration::from_secs(seconds.into());
+    loop {
+        match attempt().await {
+            Err(error) if error.is::<Unreachable>() && Instant::now() < deadline => sleep(RETRY).await,
+            outcome => return outcome,
+        }
+    }
+}
+
+impl Reached {
+    pub fn node(&self) -> Option<NodeId> {
+        self.identity.map(|identity| identity.node)
+    }
+
+    /// Its state, with the reason if it has one.
+    pub fn state(&self) -> String {
+        match &self.description {
+            api::Description { state, error, .. } if error.is_empty() => format!("the node is {state}"),
+            api::Description { state, error, .. } => format!("the node is {state}: {error}"),
+        }
+    }
+}

@@ -1,0 +1,208 @@
+//! What `cairn init`, `restore` and `node add` share: attest a node, follow it to membership, and explain a failure.
+
+use std::collections::BTreeMap;
+use std::path::PathBuf;
+use std::time::Duration;
+
+use anyhow::{Context as _, Result, anyhow, bail, ensure};
+use cairn_api as api;
+use cairn_api::diagnosis_client::DiagnosisClient;
+use cairn_api::node_client::NodeClient;
+use cairn_attest::{Policy, Refusal, Verdict};
+use cairn_channel::{self as channel, Expect, Unreachable};
+use cairn_model::{Assurance, ClusterId, Digest, Endpoint, Identity, MachineId, NodeId, NodeName, OwnerId, Role};
+use cairn_os::files;
+use clap::Args;
+use futures::{Stream, StreamExt};
+use serde::Serialize;
+use tokio::time::{Instant, sleep, timeout_at};
+use tonic::transport::Channel;
+use tonic::{Code, Status};
+
+use super::cluster::error_of;
+use super::workspace::{Contact, Owner, Workspace};
+use super::{Output, logs};
+
+const RETRY: Duration = Duration::from_millis(500);
+/// By then the registry has given up on the join.
+const FOLLOW_LIMIT: Duration = Duration::from_secs(3600);
+
+#[derive(Args)]
+pub struct Target {
+    /// The node's address or name, with a port if it is not 9000
+    pub endpoint: Endpoint,
+    /// How long to wait for a node that does not answer
+    #[arg(long, value_name = "SECONDS", default_value_t = 300)]
+    wait: u32,
+    /// The digest of its TPM's endorsement key, for a machine that the policy accepts but does not call yours
+    #[arg(long, value_name = "DIGEST")]
+    machine: Option<MachineId>,
+}
+
+pub struct Enrolment<'a> {
+    pub target: &'a Target,
+    pub role: Role,
+    pub workspace: &'a Workspace,
+    pub owner: &'a Owner,
+    pub policy: &'a Policy,
+    pub output: &'a Output,
+}
+
+/// A new member, as its own evidence shows it.
+#[derive(Serialize)]
+pub struct Enrolled {
+    pub name: NodeName,
+    role: Role,
+    node_id: NodeId,
+    pub cluster_id: ClusterId,
+    pub owner_id: OwnerId,
+    pub assurance: Assurance,
+    pub machine: MachineId,
+    image: String,
+    pcrs: BTreeMap<&'static str, BTreeMap<u8, Digest>>,
+}
+
+impl Enrolment<'_> {
+    /// `start` makes the call that the node then works on. It is made again after a broken connection.
+    pub async fn run<S>(&self, start: impl AsyncFn(NodeClient<Channel>, &Verdict) -> Result<S>) -> Result<Enrolled>
+    where
+        S: Stream<Item = Result<api::Progress, Status>> + Unpin,
+    {
+        self.output.step(format_args!("Attesting {}", self.target.endpoint));
+        let patience = Duration::from_secs(self.target.wait.into());
+        let (mut give_up, follow_until) = (Instant::now() + patience, Instant::now() + patience + FOLLOW_LIMIT);
+        let mut last_cause = String::new();
+        loop {
+            let mut was_following = false;
+            let attempt = async {
+                let (channel, verdict) = self.connect().await?;
+                let (progress, node) = (start(NodeClient::new(channel.clone()), &verdict).await?, verdict.node_id());
+                let followed = timeout_at(follow_until, self.follow(progress, node)).await;
+                (give_up, was_following) = (Instant::now() + patience, true);
+                match followed.unwrap_or_else(|_| Err(Status::aborted("the node has not finished in an hour"))) {
+                    Ok(name) => self.confirm(name.parse()?, node, verdict.assurance()).await,
+                    Err(status) if status.code() == Code::Aborted => Err(self.explain(channel, node, &status).await),
+                    Err(status) => Err(error_of(&status)),
+                }
+            };
+            let error = match attempt.await {
+                Err(error) if error.downcast_ref::<Unreachable>().is_some() => error,
+                outcome => return outcome,
+            };
+            if Instant::now() >= give_up {
+                let advice = "look at its console, and run this again to resume";
+                return Err(error.context(format!("the node was not ready in {} seconds; {advice}", self.target.wait)));
+            }
+            let cause = error.root_cause().to_string();
+            // A joining node closes its attested connections when it measures its identity.
+            if cause != last_cause && !was_following {
+                self.output.step(format_args!("Waiting for the node: {cause}"));
+                last_cause = cause;
+            }
+            sleep(RETRY).await;
+        }
+    }
+
+    /// A connection that secrets may be given to: of a pristine node, or of one that is ours in this role already.
+    async fn connect(&self) -> Result<(Channel, Verdict)> {
+        let (endpoint, credentials) = (&self.target.endpoint, &self.owner.credentials);
+        let (attested, verdict) = channel::dial_attested(endpoint, self.policy, Some(credentials)).await?;
+        let node = verdict.node_id();
+        let channel = match verdict.identity() {
+            Some(identity) if identity == self.identity(node) => {
+                channel::dial_member(endpoint, credentials, Expect::Node(node)).await?
+            }
+            Some(identity) if identity == Identity { role: identity.role, ..self.identity(node) } => {
+                let (role, advice) = (identity.role, "wipe it first with `cairn node reset`");
+                bail!("this node is already a {role} of this cluster, and a node keeps its role for life; {advice}")
+            }
+            _ => {
+                verdict.pristine(&self.owner.key.public())?.verdict().image().check_role(self.role)?;
+                self.check_machine(&verdict)?;
+                attested
+            }
+        };
+        Ok((channel, verdict))
+    }
+
+    /// Anyone can boot the image and the configuration, and the network decides who answers at an address.
+    fn check_machine(&self, verdict: &Verdict) -> Result<(), Refusal> {
+        let found = verdict.machine();
+        match self.target.machine {
+            Some(named) if named != found => Err(Refusal(format!("this machine is {found}, and not {named}"))),
+            None if !verdict.ours() => Err(Refusal(format!(
+                "nothing proves that this machine is yours: its ID is {found}; \
+                 compare that with your own records, then name it with --machine"
+            ))),
+            _ => Ok(()),
+        }
+    }
+
+    /// Shows each step, and returns the member's name.
+    async fn follow(
+        &self,
+        mut progress: impl Stream<Item = Result<api::Progress, Status>> + Unpin,
+        node: NodeId,
+    ) -> Result<String, Status> {
+        self.output.step(format_args!("The evidence of node {node} passes the policy"));
+        while let Some(event) = progress.next().await {
+            match event? {
+                api::Progress { member: true, name, .. } => return Ok(name),
+                api::Progress { step, name, .. } if !step.is_empty() => {
+                    self.output.step(format_args!("{name}: {step}"))
+                }
+                _ => {}
+            }
+        }
+        Err(Status::unavailable("the node stopped reporting"))
+    }
+
+    /// Attests the node again, so that the result rests on its register and not on its word.
+    async fn confirm(&self, name: NodeName, node: NodeId, admitted: Assurance) -> Result<Enrolled> {
+        let endpoint = &self.target.endpoint;
+        let (_, verdict) = channel::dial_attested(endpoint, self.policy, Some(&self.owner.credentials)).await?;
+        let identity = self.identity(node);
+        ensure!(verdict.identity() == Some(identity), "{endpoint} has not measured the identity that it was given");
+        let can_be_confidential = verdict.findings().platform.best_assurance() == Assurance::Confidential;
+        self.workspace.remember(Contact {
+            name: name.clone(),
+            id: node,
+            role: self.role,
+            endpoint: endpoint.clone(),
+            assurance: can_be_confidential.then_some(admitted),
+        })?;
+        Ok(Enrolled {
+            name,
+            role: self.role,
+            node_id: node,
+            cluster_id: identity.cluster,
+            owner_id: identity.owner,
+            assurance: verdict.assurance(),
+            machine: verdict.machine(),
+            image: verdict.image().name.clone(),
+            pcrs: [("sha256", verdict.pcrs().clone())].into(),
+        })
+    }
+
+    /// The cause comes first, whatever becomes of the logs.
+    async fn explain(&self, channel: Channel, node: NodeId, failure: &Status) -> anyhow::Error {
+        let logs = match self.save_logs(channel, node).await {
+            Ok(path) => format!("The node's logs are in {}", path.display()),
+            Err(error) => format!("The node's logs could not be collected: {error:#}"),
+        };
+        anyhow!("{}\n{logs}\nThe node keeps trying. Run this command again to follow it.", api::explain(failure))
+    }
+
+    async fn save_logs(&self, channel: Channel, node: NodeId) -> Result<PathBuf> {
+        let path = self.workspace.path("logs").join(format!("{node}.log"));
+        let logs = logs::read(&mut DiagnosisClient::new(channel), api::ReadLogsRequest::default()).await;
+        let logs = logs.context("the node did not send them")?;
+        files::write(&path, cairn_model::text::printable(&logs::concatenate(&logs)), files::SECRET)?;
+        Ok(path)
+    }
+
+    fn identity(&self, node: NodeId) -> Identity {
+        let (owner, cluster) = (self.owner.key.public().owner_id(), self.owner.secrets.cluster_id());
+        Identity { owner, cluster, node, role: self.role }
+    }
+}

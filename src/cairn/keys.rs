@@ -1,0 +1,116 @@
+//! `cairn key`: data keys, and the key for Kubernetes' Secrets.
+
+use std::time::Duration;
+
+use anyhow::{Result, bail};
+use cairn_api as api;
+use cairn_api::keys_client::KeysClient;
+use cairn_model::{DataKeyId, DataKeyLength};
+use clap::Subcommand;
+use serde_json::json;
+use tokio::time::{Instant, sleep};
+use tonic::transport::Channel;
+use tonic::{Response, Status};
+use zeroize::Zeroizing;
+
+use super::Context;
+use super::cluster::{CALL_LIMIT, Cluster};
+
+/// For a page of Secrets, or for a silent control plane, under emulation.
+const STEP_LIMIT: Duration = Duration::from_secs(300);
+const POLL: Duration = Duration::from_secs(3);
+
+#[derive(Subcommand)]
+pub enum Command {
+    /// Print a key of the owner's as hex. The same ID and length always give the same key
+    Get {
+        /// Your name for it
+        id: DataKeyId,
+        /// From 16 to 1024
+        #[arg(long, default_value_t = 32, value_name = "BYTES")]
+        length: u32,
+    },
+    /// Show which key encrypts Kubernetes' Secrets
+    Status,
+    /// Encrypt Kubernetes' Secrets under a new key. Run it again to resume
+    Rotate {
+        /// How long the API servers may take to change keys
+        #[arg(long, default_value_t = 300, value_name = "SECONDS")]
+        wait: u32,
+    },
+}
+
+pub async fn run(command: Command, context: &Context) -> Result<()> {
+    match command {
+        Command::Get { id, length } => get(&id, length, context).await,
+        Command::Status => status(context).await,
+        Command::Rotate { wait } => rotate(Duration::from_secs(wait.into()), context).await,
+    }
+}
+
+async fn get(id: &DataKeyId, length: u32, context: &Context) -> Result<()> {
+    DataKeyLength::try_from(length)?;
+    let (cluster, request) = (Cluster::open(context)?, api::GetDataKeyRequest { id: id.as_str().into(), length });
+    let reply = call(&cluster, CALL_LIMIT, async |mut client| client.get_data_key(request.clone()).await).await?;
+    let key = Zeroizing::new(hex::encode(reply.key));
+    context.output.result(&json!({ "id": id.as_str(), "length": length, "key": *key }), &*key)
+}
+
+async fn status(context: &Context) -> Result<()> {
+    let api::KmsState { epoch, rotating } = state(&Cluster::open(context)?).await?;
+    let text = if rotating {
+        format!("The rotation to epoch {epoch} is unfinished. `cairn key rotate` resumes it.")
+    } else {
+        format!("Secrets are encrypted under the key of epoch {epoch}.")
+    };
+    context.output.result(&json!({ "epoch": epoch, "rotating": rotating }), text)
+}
+
+async fn rotate(wait: Duration, context: &Context) -> Result<()> {
+    let (cluster, output) = (Cluster::open(context)?, &context.output);
+    let state = state(&cluster).await?;
+    // Every call names the epoch, so one that is repeated begins no second rotation.
+    let epoch = if state.rotating { state.epoch } else { state.epoch.saturating_add(1) };
+    output
+        .step(format_args!("{} the rotation to epoch {epoch}", if state.rotating { "Resuming" } else { "Beginning" }));
+    let (request, deadline) = (api::RotateKmsKeyRequest { epoch }, Instant::now() + wait);
+    let (mut rewritten, mut shown) = (0_u64, String::new());
+    loop {
+        let step = call(&cluster, STEP_LIMIT, async |mut client| client.rotate_kms_key(request).await).await?;
+        if step.finished {
+            let text = format!("Secrets are encrypted under the key of epoch {epoch}. This run rewrote {rewritten}.");
+            return output.result(&json!({ "epoch": epoch, "rewritten": rewritten }), text);
+        }
+        if step.rewritten > 0 {
+            rewritten += u64::from(step.rewritten);
+            output.step(format_args!("Rewriting Secrets: {rewritten} so far"));
+        }
+        if step.waiting_for.is_empty() {
+            continue;
+        }
+        let causes: Vec<_> = step.waiting_for.iter().map(|(name, cause)| format!("{name} ({cause})")).collect();
+        let causes = causes.join(", ");
+        if Instant::now() >= deadline {
+            bail!(
+                "gave up waiting for {causes}; run this again to resume, and first mend or remove a node that is down"
+            );
+        }
+        if causes != shown {
+            output.step(format_args!("Waiting for {causes}"));
+            shown = causes;
+        }
+        sleep(POLL).await;
+    }
+}
+
+async fn state(cluster: &Cluster) -> Result<api::KmsState> {
+    call(cluster, CALL_LIMIT, async |mut client| client.get_kms_state(api::GetKmsStateRequest {}).await).await
+}
+
+async fn call<T>(
+    cluster: &Cluster,
+    limit: Duration,
+    rpc: impl AsyncFn(KeysClient<Channel>) -> Result<Response<T>, Status>,
+) -> Result<T> {
+    cluster.call_service(limit, KeysClient::new, rpc).await
+}

@@ -1,0 +1,92 @@
+//! `cairn kubeconfig`: issues and revokes kubeconfigs, and is kubectl's credential plug-in.
+
+mod file;
+
+use std::path::PathBuf;
+use std::time::Duration;
+
+use anyhow::{Context as _, Result, ensure};
+use cairn_api as api;
+use cairn_api::operators_client::OperatorsClient;
+use cairn_channel::{self as channel, Expect};
+use cairn_model::{Digest, Secret};
+use clap::Args;
+use serde_json::json;
+use zeroize::Zeroizing;
+
+use super::cluster::{Cluster, locate};
+use super::operator::call;
+use super::{Context, direct, times};
+pub use file::{File, take_key_out};
+
+#[derive(Args)]
+pub struct Arguments {
+    /// At most 365d. An operator's ends with the credential, if that is sooner
+    #[arg(long, default_value = "30d", value_name = "TIME", value_parser = times::span)]
+    valid_for: Duration,
+    /// A new file, a kubeconfig to add to, or - for standard output [default: kubeconfig in the workspace]
+    #[arg(long, value_name = "FILE")]
+    output: Option<PathBuf>,
+    /// First end all of the owner's kubeconfigs, with their open connections
+    #[arg(long)]
+    revoke: bool,
+    /// Print a new certificate and key for kubectl, which runs this as its credential plug-in
+    #[arg(long, conflicts_with_all = ["output", "revoke"])]
+    exec_credential: bool,
+}
+
+pub async fn run(arguments: Arguments, context: &Context) -> Result<()> {
+    let cluster = Cluster::open(context)?;
+    let request = api::IssueKubeconfigRequest { seconds: arguments.valid_for.as_secs() };
+    let issue = || call(&cluster, async move |mut client| client.issue_kubeconfig(request).await);
+    if arguments.exec_credential {
+        let issued = issue().await?;
+        let credential = file::exec_credential(&Zeroizing::new(issued.kubeconfig), &times::show(issued.expires))?;
+        return context.output.result(&credential, &credential);
+    }
+
+    let file = File::open(&cluster.workspace, arguments.output.as_deref())?;
+    let mut unaware = Vec::new();
+    if arguments.revoke {
+        let request = api::RevokeOwnerKubeconfigsRequest { series: Digest::of(Secret::random().expose()).to_string() };
+        let revoked = call(&cluster, async |mut client| client.revoke_owner_kubeconfigs(request.clone()).await);
+        revoked.await.context("cannot revoke the owner's kubeconfigs")?;
+        unaware = tell_each(&cluster, &request, context).await?;
+        if unaware.is_empty() {
+            context.output.note("Revoked the owner's earlier kubeconfigs.");
+        }
+    }
+    let api::IssuedKubeconfig { kubeconfig, user, expires } = issue().await?;
+    let (path, plugin) = (file.path().to_owned(), file.needs_plugin());
+    file.write(&Zeroizing::new(kubeconfig))?;
+
+    let expires = (!plugin).then(|| times::show(expires));
+    let text = match &expires {
+        Some(expires) => format!("{path} names {user}, until {expires}."),
+        None => format!("{path} names {user}. It holds no key: kubectl runs `cairn`, which opens this workspace."),
+    };
+    context.output.result(&json!({ "kubeconfig": path, "user": user, "expires": expires, "plugin": plugin }), text)?;
+    let unaware = unaware.join(", ");
+    ensure!(unaware.is_empty(), "{unaware} may still accept the earlier kubeconfigs; upgrade, mend or remove each");
+    Ok(())
+}
+
+/// Returns the control planes that do not confirm the revocation: those that are down, or of a release without it.
+async fn tell_each(
+    cluster: &Cluster,
+    request: &api::RevokeOwnerKubeconfigsRequest,
+    context: &Context,
+) -> Result<Vec<String>> {
+    let mut unaware = Vec::new();
+    for record in cluster.overview().await?.records.iter().filter(|record| record.is_control_plane()) {
+        let told = async {
+            let (id, endpoint) = locate(record.name.as_str(), context).await?;
+            let channel = channel::dial_member(&endpoint, &cluster.user.credentials, Expect::Node(id)).await?;
+            direct::reply(OperatorsClient::new(channel).revoke_owner_kubeconfigs(request.clone())).await
+        };
+        if told.await.is_err() {
+            unaware.push(record.name.to_string());
+        }
+    }
+    Ok(unaware)
+}

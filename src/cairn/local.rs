@@ -1,0 +1,160 @@
+//! `cairn local`: a cluster under QEMU on this machine.
+
+use std::net::{Ipv4Addr, SocketAddr};
+use std::path::{Path, PathBuf};
+
+use anyhow::Result;
+use cairn_image::local::{self, Cairn, Cluster, Node, Options, Size};
+use cairn_model::{Role, Unlock};
+use clap::{Args, Subcommand, value_parser};
+use serde::Serialize;
+use serde_json::json;
+
+use super::{Context, Output, block_on};
+
+const DEFAULT_WORKSPACE: &str = "local";
+/// The UKI and its initrd need this much to start at all.
+const MIN_MEMORY_MIB: i64 = 512;
+
+#[derive(Subcommand)]
+pub enum Command {
+    /// Make a cluster in the workspace (default: ./local), or resume it, and wait until all nodes are Ready and DNS answers
+    Up(Up),
+    /// Power the cluster off and delete it
+    Down,
+    /// Cut the power of one node, or of all
+    Stop { node: Option<String> },
+    /// Press the power button of one node, or of all, and wait until they are off
+    Shutdown { node: Option<String> },
+    /// Restore the power of one node, or of all
+    Start { node: Option<String> },
+    /// Put the images of an archive on the nodes, where they stay until they are unloaded
+    Load { file: PathBuf },
+    /// Delete a loaded image from the nodes
+    Unload { image: String },
+    #[command(hide = true)]
+    Supervise,
+}
+
+#[derive(Args)]
+pub struct Up {
+    /// How many control planes [default: 1, or as many as there are]
+    #[arg(long, value_name = "N", value_parser = value_parser!(u8).range(1..=i64::from(Node::MAX_CONTROL_PLANES)))]
+    control_planes: Option<u8>,
+    /// How many workers [default: 1, or as many as there are]
+    #[arg(long, value_name = "N", value_parser = value_parser!(u8).range(0..=i64::from(Node::MAX_WORKERS)))]
+    workers: Option<u8>,
+    /// A disk image, or the folder that holds cairn.raw [default: build one]
+    #[arg(long, value_name = "DIR|FILE")]
+    image: Option<PathBuf>,
+    /// Another disk image for the workers, which the policy accepts for workers only
+    #[arg(long, value_name = "DIR|FILE")]
+    worker_image: Option<PathBuf>,
+    /// Let the nodes reach the host's networks, to pull images
+    #[arg(long)]
+    online: bool,
+    /// What opens the control planes' disks after `cairn local stop`: tpm or recover [default: tpm]
+    #[arg(long, value_name = "WAY")]
+    unlock: Option<Unlock>,
+    /// The memory of each new node [default: 2048]
+    #[arg(long, value_name = "MIB", value_parser = value_parser!(u32).range(MIN_MEMORY_MIB..))]
+    memory: Option<u32>,
+    /// The processors of each new node [default: 2, and 1 for an emulated worker]
+    #[arg(long, value_name = "N", value_parser = value_parser!(u8).range(1..))]
+    cpus: Option<u8>,
+}
+
+pub fn workspace(context: &Context) -> &Path {
+    context.workspace.as_deref().unwrap_or(Path::new(DEFAULT_WORKSPACE))
+}
+
+pub fn run(command: Command, context: &Context) -> Result<()> {
+    let workspace = workspace(context);
+    super::manifest::load(workspace)?;
+    let (cairn, output) = (Cairn::current()?, &context.output);
+    let progress = &|step: &str| output.step(step);
+    let open = |name: Option<String>| -> Result<(Cluster, Vec<Node>)> {
+        let cluster = Cluster::open(workspace)?;
+        let nodes = cluster.select(name.as_deref())?;
+        Ok((cluster, nodes))
+    };
+    match command {
+        Command::Up(Up { control_planes, workers, image, worker_image, online, unlock, memory, cpus }) => {
+            let size = Size { memory_mib: memory, cpus };
+            let options = Options { control_planes, workers, image, worker_image, online, unlock, size };
+            show_cluster(output, &block_on(local::up(&cairn, workspace, &options, progress))?)
+        }
+        Command::Down => {
+            let removed = block_on(local::down(workspace))?;
+            let text = if removed { "Removed the cluster in" } else { "There is no local cluster in" };
+            output.result(&json!({ "removed": removed }), format_args!("{text} {}", workspace.display()))
+        }
+        Command::Stop { node } => {
+            let (cluster, nodes) = open(node)?;
+            block_on(local::stop(&cluster, &nodes))?;
+            show_nodes(output, &cluster, &nodes, "Off")
+        }
+        Command::Shutdown { node } => {
+            let (cluster, nodes) = open(node)?;
+            block_on(local::shutdown(&cluster, &nodes, progress))?;
+            show_nodes(output, &cluster, &nodes, "Off")
+        }
+        Command::Start { node } => {
+            let (mut cluster, nodes) = open(node)?;
+            block_on(local::start(&cairn, &mut cluster, &nodes, progress))?;
+            show_nodes(output, &cluster, &nodes, "On")
+        }
+        Command::Load { file } => {
+            let cluster = Cluster::open(workspace)?;
+            let nodes = block_on(local::load(&cairn, &cluster, &file, progress))?;
+            show_nodes(output, &cluster, &nodes, "Loaded on")
+        }
+        Command::Unload { image } => {
+            let cluster = Cluster::open(workspace)?;
+            let nodes = block_on(local::unload(&cairn, &cluster, &image, progress))?;
+            show_nodes(output, &cluster, &nodes, "Unloaded from")
+        }
+        Command::Supervise => local::supervisor::run(workspace),
+    }
+}
+
+#[derive(Serialize)]
+struct ShownNode {
+    name: String,
+    role: Role,
+    endpoint: SocketAddr,
+    address: Ipv4Addr,
+    console: String,
+}
+
+fn shown(cluster: &Cluster, nodes: &[Node]) -> Vec<ShownNode> {
+    let show = |node: &Node| ShownNode {
+        name: node.name(),
+        role: node.role,
+        endpoint: node.endpoint(),
+        address: node.address(),
+        console: cluster.console(node).display().to_string(),
+    };
+    nodes.iter().map(show).collect()
+}
+
+fn show_cluster(output: &Output, cluster: &Cluster) -> Result<()> {
+    let members: Vec<Node> = cluster.plan.nodes.iter().copied().filter(|node| node.member).collect();
+    let nodes = shown(cluster, &members);
+    let kubeconfig = cluster.kubeconfig().display().to_string();
+    let rows = nodes.iter().map(|node| format!("{:<17}{:<17}{}\n", node.name, node.endpoint, node.console));
+    let text = format!(
+        "{:<17}{:<17}CONSOLE\n{}\nAll nodes are Ready. To use the cluster:\n  export KUBECONFIG='{}'",
+        "NODE",
+        "AGENT",
+        rows.collect::<String>(),
+        kubeconfig.replace('\'', r"'\''"),
+    );
+    let workspace = cluster.workspace().display().to_string();
+    output.result(&json!({ "workspace": workspace, "kubeconfig": kubeconfig, "nodes": nodes }), text)
+}
+
+fn show_nodes(output: &Output, cluster: &Cluster, nodes: &[Node], label: &str) -> Result<()> {
+    let names: Vec<String> = nodes.iter().map(Node::name).collect();
+    output.result(&json!({ "nodes": shown(cluster, nodes) }), format_args!("{label}: {}", names.join(", ")))
+}

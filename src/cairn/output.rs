@@ -1,0 +1,108 @@
+//! Results go to standard output and progress to standard error, with nothing in them that a terminal would act on.
+
+use std::fmt::Display;
+use std::io::{self, ErrorKind, IsTerminal, Write};
+use std::pin::pin;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, Result, anyhow, ensure};
+use cairn_model::Invalid;
+use cairn_model::text::{printable, printable_json};
+use indicatif::{ProgressBar, ProgressStyle};
+use serde::Serialize;
+
+/// Whether standard output holds a file, to which the result must not be added.
+static PRINTED_FILE: AtomicBool = AtomicBool::new(false);
+
+const NEWS_INTERVAL: Duration = Duration::from_secs(5);
+
+#[derive(Clone)]
+pub struct Output {
+    json: bool,
+    started: Instant,
+    /// Draws nothing unless standard error is a terminal and `NO_COLOR` is unset.
+    spinner: ProgressBar,
+}
+
+impl Output {
+    pub fn new(json: bool) -> Self {
+        // A spinner has no colour, but whoever turns colours off wants no other escape codes either.
+        let plain = std::env::var_os("NO_COLOR").is_some_and(|value| !value.is_empty());
+        let spinner = if plain { ProgressBar::hidden() } else { ProgressBar::new_spinner() };
+        if let Ok(style) = ProgressStyle::with_template("{spinner} {elapsed}") {
+            spinner.set_style(style);
+        }
+        Self { json, started: Instant::now(), spinner }
+    }
+
+    /// Says that a step of a long command begins.
+    pub fn step(&self, message: impl Display) {
+        let seconds = self.started.elapsed().as_secs();
+        let line = format!("[{:2}:{:02}] {message}", seconds / 60, seconds % 60);
+        self.spinner.suspend(|| say(&line));
+        self.spinner.reset_elapsed();
+        self.spinner.enable_steady_tick(Duration::from_millis(120));
+    }
+
+    /// Awaits `work`, and says every few seconds how far it has got, so that slow can be told from stuck.
+    pub async fn with_news<T>(&self, news: impl Fn() -> String, work: impl Future<Output = T>) -> T {
+        let mut work = pin!(work);
+        loop {
+            match tokio::time::timeout(NEWS_INTERVAL, &mut work).await {
+                Ok(outcome) => return outcome,
+                Err(_) => self.step(news()),
+            }
+        }
+    }
+
+    /// Says something that is neither a step nor the result.
+    pub fn note(&self, message: impl Display) {
+        self.spinner.finish_and_clear();
+        say(&message.to_string());
+    }
+
+    /// Prints the command's result: `value` with `--json`, and otherwise `text`.
+    pub fn result(&self, value: &impl Serialize, text: impl Display) -> Result<()> {
+        self.spinner.finish_and_clear();
+        let shown = if self.json {
+            printable_json(&serde_json::to_string_pretty(value)?)
+        } else {
+            printable(&text.to_string())
+        };
+        if PRINTED_FILE.load(Ordering::Relaxed) {
+            say(shown.trim_end());
+            return Ok(());
+        }
+        print(&shown).map(drop)
+    }
+
+    /// Prints one of a stream of results, with `--json` on a line of its own. Says whether anyone still reads.
+    pub fn item(&self, value: &impl Serialize, text: impl Display) -> Result<bool> {
+        print(&if self.json { printable_json(&serde_json::to_string(value)?) } else { printable(&text.to_string()) })
+    }
+}
+
+/// Writes a file's content to standard output, byte for byte. The command's result then goes to standard error.
+pub fn print_file(content: &[u8]) -> Result<()> {
+    let mut stdout = io::stdout();
+    let is_text = || str::from_utf8(content).is_ok_and(|text| printable(text) == text);
+    let garbled = "this file is not text, and standard output is a terminal; send it to a file or a pipe";
+    ensure!(!stdout.is_terminal() || is_text(), Invalid(garbled.into()));
+    PRINTED_FILE.store(true, Ordering::Relaxed);
+    stdout.write_all(content).and_then(|()| stdout.flush()).context("cannot write to standard output")
+}
+
+fn print(shown: &str) -> Result<bool> {
+    match writeln!(io::stdout(), "{}", shown.trim_end()) {
+        Err(error) if error.kind() != ErrorKind::BrokenPipe => {
+            Err(anyhow!("cannot write the result: {error}; send standard output somewhere else"))
+        }
+        written => Ok(written.is_ok()),
+    }
+}
+
+fn say(line: &str) {
+    // With standard error gone there is nobody to tell.
+    let _ = writeln!(io::stderr(), "{}", printable(line));
+}

@@ -1,0 +1,198 @@
+//! `cairn recover`: unlocks control planes from the workspace, and tells them where the others are.
+
+use std::collections::BTreeMap;
+
+use anyhow::{Context as _, Result, bail, ensure};
+use cairn_api as api;
+use cairn_attest::{Policy, Refusal, Verdict};
+use cairn_channel::Unreachable;
+use cairn_model::{Assurance, Endpoint, Identity, Invalid, JoinConfig, NodeId, NodeName, Role};
+use clap::Args;
+use futures::future::join_all;
+use serde::Serialize;
+
+use super::Context;
+use super::cluster::Cluster;
+use super::direct::{self, Reached};
+use super::workspace::{Contact, NODES_FILE, Owner, Workspace};
+
+/// From the key to the measured identity, on an emulated machine.
+const UNLOCK_SECONDS: u32 = 120;
+
+#[derive(Args)]
+pub struct Arguments {
+    /// Where the nodes are now. A worker is only told where the control planes are [default: the known control planes]
+    endpoints: Vec<Endpoint>,
+    /// How long to wait for a node that does not answer
+    #[arg(long, value_name = "SECONDS", default_value_t = 60)]
+    wait: u32,
+    /// What a control plane was admitted with, where nodes.toml does not say: tpm or confidential
+    /// [default: the best that its platform can give]
+    #[arg(long, value_name = "LEVEL")]
+    assurance: Option<Assurance>,
+}
+
+/// All that decides whether a node gets its key. None of it comes from the node or its disk.
+struct Terms<'a> {
+    owner: &'a Owner,
+    policy: Policy,
+    contacts: Vec<Contact>,
+    removed: Vec<NodeId>,
+    revocations: u64,
+    /// The assurance of a control plane for which `contacts` has none.
+    assumed: Option<Assurance>,
+}
+
+struct Found {
+    node: Reached,
+    identity: Identity,
+    unlocked: bool,
+}
+
+#[derive(Serialize)]
+struct Row<'a> {
+    endpoint: &'a Endpoint,
+    name: Option<NodeName>,
+    id: Option<NodeId>,
+    /// Whether this command gave it its key.
+    unlocked: bool,
+    error: Option<String>,
+}
+
+pub async fn run(Arguments { mut endpoints, wait, assurance }: Arguments, context: &Context) -> Result<()> {
+    let workspace = Workspace::open(context)?;
+    let owner = workspace.owner()?;
+    let terms = Terms::of(&workspace, &owner, assurance)?;
+    let contacts = &terms.contacts;
+    if endpoints.is_empty() {
+        let known = contacts.iter().filter(|contact| contact.role == Role::ControlPlane);
+        endpoints = known.map(|contact| contact.endpoint.clone()).collect();
+        ensure!(!endpoints.is_empty(), Invalid("this workspace knows no control plane; name their addresses".into()));
+    }
+    context.output.step(format_args!("Attesting {}", join(&endpoints)));
+    let outcomes = join_all(endpoints.iter().map(|endpoint| unlock(endpoint, wait, &terms))).await;
+
+    let (mut rows, mut text) = (Vec::new(), String::new());
+    for (endpoint, outcome) in endpoints.iter().zip(&outcomes) {
+        let found = outcome.as_ref().ok();
+        let contact = found.and_then(|found| contacts.iter().find(|contact| contact.id == found.identity.node));
+        if let Some(contact) = contact.filter(|contact| contact.endpoint != *endpoint) {
+            workspace.remember(Contact { endpoint: endpoint.clone(), ..contact.clone() })?;
+        }
+        let result = match outcome {
+            Ok(Found { unlocked: true, .. }) => "unlocked".into(),
+            Ok(Found { node, .. }) => node.state(),
+            Err(error) => format!("{error:#}"),
+        };
+        text +=
+            &format!("{}: {result}\n", contact.map_or_else(|| endpoint.to_string(), |known| known.name.to_string()));
+        rows.push(Row {
+            endpoint,
+            name: contact.map(|contact| contact.name.clone()),
+            id: found.map(|found| found.identity.node),
+            unlocked: found.is_some_and(|found| found.unlocked),
+            error: found.is_none().then_some(result),
+        });
+    }
+    let introduced = introduce(outcomes.iter().flatten().collect(), context).await;
+    context.output.result(&serde_json::json!({ "nodes": rows }), text)?;
+    match outcomes.into_iter().zip(&endpoints).find_map(|(outcome, endpoint)| Some((outcome.err()?, endpoint))) {
+        Some((error, endpoint)) => Err(error.context(format!("{endpoint} was not recovered"))),
+        None => introduced,
+    }
+}
+
+/// Unlocks one control plane, if it is locked and its evidence passes. `admitted` is from the registry's record.
+pub async fn unlock_now(
+    endpoint: &Endpoint,
+    workspace: &Workspace,
+    owner: &Owner,
+    admitted: Option<Assurance>,
+) -> Result<()> {
+    unlock(endpoint, 0, &Terms::of(workspace, owner, admitted)?).await.map(drop)
+}
+
+async fn unlock(endpoint: &Endpoint, wait: u32, terms: &Terms<'_>) -> Result<Found> {
+    let Terms { owner, policy, removed, .. } = terms;
+    let look = async || {
+        let node = direct::attest(endpoint, *owner, policy).await?;
+        ensure!(node.description.state != "starting", Unreachable(node.state()));
+        let identity = node.identity.with_context(|| format!("it has no disk of this cluster; {}", node.state()))?;
+        let is_locked = node.verdict.as_ref().is_some_and(|verdict| verdict.identity().is_none());
+        Ok((Found { node, identity, unlocked: false }, is_locked))
+    };
+    let (Found { mut node, identity, .. }, is_locked) = direct::persist(wait, look).await?;
+    if removed.contains(&identity.node) {
+        bail!(Refusal(format!("node {} was removed; `cairn node reset` lets it join again", identity.node)));
+    }
+    if !is_locked || identity.role == Role::Worker {
+        return Ok(Found { node, identity, unlocked: false });
+    }
+    if node.generation < Some(owner.credentials.generation()) {
+        bail!(Refusal(format!(
+            "node {} is from before a restore; `cairn node reset` lets it join again",
+            identity.node
+        )));
+    }
+    let verdict = node.verdict.as_ref().context("the node gave no evidence")?;
+    verdict.image().check_role(identity.role)?;
+    terms.check_assurance(identity.node, verdict)?;
+    let key = api::DiskKey { revocations: terms.revocations, ..(&owner.secrets.disk_key(identity.node)).into() };
+    match direct::reply(node.client.recover(key)).await {
+        // The node closes the connection as soon as it has the key. Its register tells whether it took it.
+        Err(error) if !error.is::<Unreachable>() => return Err(error),
+        _ => {}
+    }
+    let measured = async || match look().await? {
+        (found, false) if found.identity == identity => Ok(Found { unlocked: true, ..found }),
+        _ => Err(Unreachable("the node has not measured its identity; run this again".into()).into()),
+    };
+    direct::persist(UNLOCK_SECONDS, measured).await
+}
+
+impl<'a> Terms<'a> {
+    fn of(workspace: &Workspace, owner: &'a Owner, assumed: Option<Assurance>) -> Result<Self> {
+        let (policy, contacts, removed) = (workspace.policy()?, workspace.contacts()?, workspace.removed()?);
+        Ok(Self { owner, policy, contacts, removed, revocations: workspace.revocations()?, assumed })
+    }
+
+    /// A policy may accept less than a node was admitted with. Its host could then restart the same machine
+    /// without its protection, and read the key.
+    fn check_assurance(&self, id: NodeId, verdict: &Verdict) -> Result<(), Refusal> {
+        let recorded = self.contacts.iter().find(|contact| contact.id == id).and_then(|contact| contact.assurance);
+        let shown = verdict.assurance();
+        match recorded.or(self.assumed) {
+            Some(admitted) if shown < admitted => Err(Refusal(format!(
+                "node {id} was admitted with assurance {admitted}, and its evidence now gives {shown}; \
+                 start it as the kind of machine that it was, under the policy that it had"
+            ))),
+            None if shown < verdict.findings().platform.best_assurance() => Err(Refusal(format!(
+                "node {id} gives the assurance {shown}, and {NODES_FILE} does not say whether it was admitted \
+                 with more; if you know that it was not, add --assurance {shown}"
+            ))),
+            _ => Ok(()),
+        }
+    }
+}
+
+/// Tells each node where the control planes are, in case they have moved.
+async fn introduce(found: Vec<&Found>, context: &Context) -> Result<()> {
+    let planes = found.iter().filter(|found| found.identity.role == Role::ControlPlane);
+    let mut places: BTreeMap<_, _> =
+        planes.map(|found| (found.identity.node, found.node.description.address.clone())).collect();
+    if places.is_empty() && !found.is_empty() {
+        let records =
+            Cluster::open(context)?.overview().await?.records.into_iter().filter(|record| record.is_control_plane());
+        places = records.filter_map(|record| Some((record.id, record.status()?.address.to_string()))).collect();
+    }
+    let places = places.into_iter().take(JoinConfig::MAX_ENDPOINTS).map(|(id, address)| (id.to_string(), address));
+    let request = api::AnnounceRequest { control_planes: places.collect() };
+    let told = found.iter().map(async |found| direct::reply(found.node.client.clone().announce(request.clone())).await);
+    let told = join_all(told).await.into_iter();
+    // A node that has found a control plane by itself ends its connections.
+    told.filter_map(Result::err).find(|error| !error.is::<Unreachable>()).map_or(Ok(()), Err)
+}
+
+fn join(endpoints: &[Endpoint]) -> String {
+    endpoints.iter().map(ToString::to_string).collect::<Vec<_>>().join(", ")
+}

@@ -1,0 +1,169 @@
+//! Calls to the cluster and to its nodes, any of which may be rebooting.
+
+use std::cell::Cell;
+use std::collections::HashMap;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::time::Duration;
+
+use anyhow::{Context as _, Result, ensure};
+use cairn_api as api;
+use cairn_api::upgrade_client::UpgradeClient;
+use cairn_attest::{Policy, Refusal};
+use cairn_channel::{self as channel, Expect, Unreachable};
+use cairn_model::changes::Change;
+use cairn_model::{Endpoint, Phase, Record, Role};
+use futures::StreamExt;
+use tonic::transport::Channel;
+use tonic::{Response, Status};
+
+use super::{Arguments, files};
+use crate::cluster::{CALL_LIMIT, Cluster};
+use crate::direct::{persist, reply};
+use crate::workspace::{Owner, POLICY_FILE};
+use crate::{Context, apply, policy, recover};
+
+const NODES_AT_ONCE: usize = 32;
+/// In seconds. Enough for a reboot, and all that a silent worker can hold up the others.
+const WORKER_PATIENCE: u32 = 300;
+
+pub struct Session<'a> {
+    pub cluster: Cluster,
+    pub owner: Owner,
+    pub context: &'a Context,
+    pub arguments: &'a Arguments,
+    /// The control plane, if it has no other that would unlock it.
+    only_plane: Option<Endpoint>,
+    has_refused: AtomicBool,
+}
+
+pub struct Survey {
+    pub nodes: Vec<Node>,
+    /// The nodes that are joining, or wait for approval after a restore.
+    pub outsiders: Vec<Record>,
+    pub etcd: Vec<api::EtcdMember>,
+}
+
+pub struct Node {
+    pub record: Record,
+    pub endpoint: Endpoint,
+    /// An earlier command began with it and did not finish.
+    pub held: bool,
+    pub slots: Result<api::GetSlotsResponse>,
+}
+
+impl<'a> Session<'a> {
+    pub fn open(arguments: &'a Arguments, context: &'a Context) -> Result<Self> {
+        let cluster = Cluster::open(context)?;
+        let owner = cluster.workspace.owner()?;
+        let mut planes = cluster.workspace.contacts()?;
+        planes.retain(|contact| contact.role == Role::ControlPlane);
+        let only_plane = planes.pop().filter(|_| planes.is_empty()).map(|contact| contact.endpoint);
+        Ok(Self { cluster, owner, context, arguments, only_plane, has_refused: AtomicBool::default() })
+    }
+
+    /// Asks every member for its slots. It waits for those that an earlier command left rebooting.
+    pub async fn survey(&self) -> Result<Survey> {
+        self.context.output.step("Asking the cluster and its nodes");
+        let has_said = Cell::new(false);
+        let overview = persist(self.patience(), async || {
+            let overview = self.cluster.overview().await.and_then(|overview| {
+                ensure!(overview.report.quorum, Unreachable("etcd has no quorum; see `cairn status`".into()));
+                Ok(overview)
+            });
+            if let Err(error) = &overview {
+                if !has_said.replace(true) {
+                    self.context.output.step(format!("Waiting for the cluster: {error:#}"));
+                }
+                self.unlock(None).await;
+            }
+            overview
+        });
+        let overview = overview.await?;
+        let request = api::GetRolloutRequest {};
+        let held = self.ask(CALL_LIMIT, async |mut client| client.get_rollout(request).await).await?.held;
+
+        let contacts = self.cluster.workspace.contacts()?;
+        let known: HashMap<_, _> = contacts.iter().rev().map(|contact| (contact.id, &contact.endpoint)).collect();
+        let staying = overview.records.into_iter().filter(|it| it.node.is_some() && it.phase != Phase::Leaving);
+        let (members, outsiders): (Vec<_>, Vec<_>) = staying.partition(|record| record.phase == Phase::Member);
+        let asked = members.into_iter().filter_map(|record| {
+            let endpoint = known.get(&record.id).copied().cloned().or_else(|| record.agent())?;
+            let held = held.contains(&record.name.to_string());
+            Some(async move {
+                let patience = match (held, record.is_control_plane()) {
+                    (false, _) => 0,
+                    (true, true) => self.patience(),
+                    (true, false) => self.patience().min(WORKER_PATIENCE),
+                };
+                let slots = persist(patience, async || self.slots(&record, &endpoint).await).await;
+                Node { record, endpoint, held, slots }
+            })
+        });
+        let nodes = futures::stream::iter(asked).buffered(NODES_AT_ONCE).collect().await;
+        Ok(Survey { nodes, outsiders, etcd: overview.report.etcd })
+    }
+
+    /// Calls a control plane, and waits for one that can serve the call.
+    pub async fn ask<T>(
+        &self,
+        limit: Duration,
+        rpc: impl AsyncFn(UpgradeClient<Channel>) -> Result<Response<T>, Status>,
+    ) -> Result<T> {
+        let rpc = &rpc;
+        persist(self.patience(), async || self.cluster.call_service(limit, UpgradeClient::new, rpc).await).await
+    }
+
+    /// A node that is locked has no certificate, so every failure is worth a retry.
+    pub async fn dial(&self, record: &Record, endpoint: &Endpoint) -> Result<UpgradeClient<Channel>> {
+        let dialled = channel::dial_member(endpoint, &self.owner.credentials, Expect::Node(record.id)).await;
+        if dialled.is_err() && record.is_control_plane() {
+            self.unlock(Some(record)).await;
+        }
+        Ok(UpgradeClient::new(dialled.map_err(|error| Unreachable(format!("{error:#}")))?))
+    }
+
+    pub async fn slots(&self, record: &Record, endpoint: &Endpoint) -> Result<api::GetSlotsResponse> {
+        let mut client = self.dial(record, endpoint).await?;
+        reply(client.get_slots(api::GetSlotsRequest {})).await
+    }
+
+    /// Has the control planes try a policy, and shows how it differs from theirs: by the owner's own edits too.
+    pub async fn preview(&self, wanted: &Policy) -> Result<()> {
+        let checked = persist(self.patience(), async || policy::send(&self.cluster, wanted, true).await).await?;
+        policy::warn(&checked, self.context);
+        let changes: Vec<Change> = checked.changes.into_iter().map(Into::into).collect();
+        if !changes.is_empty() {
+            self.context.output.note(apply::listed(POLICY_FILE, &changes).trim_end());
+        }
+        Ok(())
+    }
+
+    /// Puts a policy in the workspace, and then in force.
+    pub async fn enforce(&self, wanted: &Policy) -> Result<()> {
+        files::set_policy(&self.cluster.workspace, wanted)?;
+        self.send_policy(wanted).await.context("policy.toml is not in force; `cairn policy apply` tries again")
+    }
+
+    /// Puts a policy in force, and leaves the workspace as it is.
+    pub async fn send_policy(&self, wanted: &Policy) -> Result<()> {
+        persist(self.patience(), async || policy::send(&self.cluster, wanted, false).await).await.map(drop)
+    }
+
+    /// Does what `cairn recover` would. If that fails, the node is down, or is about to go back to its old slot.
+    async fn unlock(&self, record: Option<&Record>) {
+        if let Some(endpoint) = self.only_plane.as_ref().filter(|_| !self.arguments.dry_run) {
+            let admitted = record.and_then(|record| record.node.as_ref()).map(|node| node.assurance);
+            let unlocked = recover::unlock_now(endpoint, &self.cluster.workspace, &self.owner, admitted).await;
+            // Waiting does not mend a refusal, so the owner must hear of it.
+            if let Some(refusal) = unlocked.err().filter(|error| error.is::<Refusal>())
+                && !self.has_refused.swap(true, Ordering::Relaxed)
+            {
+                self.context.output.note(format_args!("{endpoint} stays locked: {refusal:#}"));
+            }
+        }
+    }
+
+    fn patience(&self) -> u32 {
+        if self.arguments.dry_run { 0 } else { self.arguments.wait }
+    }
+}

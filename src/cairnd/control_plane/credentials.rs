@@ -1,0 +1,73 @@
+//! Whether a credential for the Kubernetes API still counts: for each request, and for as long as a connection lasts.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use anyhow::Result;
+use cairn_kube::front_proxy::{Client, FrontProxy};
+use cairn_kube::operators::Person;
+use cairn_kube::{authorizer, kubelet};
+use cairn_model::ports;
+use cairn_registry::{View, now};
+use futures::FutureExt;
+use futures::future::BoxFuture;
+use tokio::time::sleep;
+
+use super::ControlPlane;
+use crate::member::listen_on_loopback;
+use crate::{Agent, operators};
+
+/// A client whose credential had ended before it connected stays this long, to be told so by the authorizer.
+const TIME_TO_BE_DENIED: Duration = Duration::from_secs(20);
+/// The clock may be stepped.
+const MAX_SLEEP_SECONDS: u64 = 60;
+
+/// Starts the API server's authorizer and its front proxy. The copy of the registry must have been loaded.
+pub async fn guard(agent: &Arc<Agent>, plane: &Arc<ControlPlane>) -> Result<()> {
+    let (registry, node) = (plane.clone(), agent.clone());
+    let is_valid = move |person: Person| match person {
+        // Also without quorum, when the owner needs a way in and nothing can be revoked.
+        Person::Owner { series } => registry.store.view().owner_series == series,
+        Person::Operator(id) => operators::are_current(&node) && operators::valid(&node, id).is_ok(),
+    };
+    let registry = plane.clone();
+    let live_name = move |id| {
+        let plane = registry.clone();
+        async move { Some(plane.store.live(id).await.ok()?.filter(|record| !record.is_isolated())?.name.clone()) }
+    };
+    tokio::spawn(authorizer::serve(listen_on_loopback(ports::AUTHORIZER).await?, live_name, is_valid));
+
+    let (proxy, plane) =
+        (FrontProxy::new(&plane.issuer.pki, &agent.paths, plane.member.spec.subscribe())?, plane.clone());
+    tokio::spawn(proxy.serve(move |client| until_ended(plane.clone(), client)));
+    Ok(())
+}
+
+fn until_ended(plane: Arc<ControlPlane>, client: Option<&Client>) -> BoxFuture<'static, ()> {
+    let Some(Client { user, groups, expires, .. }) = client else {
+        // It may have the token of a pod, which ends when the pod's node is removed.
+        let mut departures = plane.departures.subscribe();
+        return async move { drop(departures.changed().await) }.boxed();
+    };
+    let (person, node, expires) = (Person::of(user, groups), kubelet::node_id(groups), *expires);
+    let has_ended = move |view: &View| match (&person, node) {
+        (Some(Person::Owner { series }), _) => view.owner_series != *series,
+        // Its expiry is the certificate's.
+        (Some(Person::Operator(id)), _) => !view.operators.iter().any(|held| held.id == *id && !held.revoked),
+        (None, Some(id)) => view.live(id).is_none_or(|record| record.is_isolated()),
+        (None, None) => false,
+    };
+    let had_ended = has_ended(&plane.store.view());
+    let revoked = async move {
+        if had_ended {
+            sleep(TIME_TO_BE_DENIED).await;
+        }
+        plane.store.until(has_ended).await;
+    };
+    let expired = async move {
+        while now() < expires {
+            sleep(Duration::from_secs(expires.abs_diff(now()).min(MAX_SLEEP_SECONDS))).await;
+        }
+    };
+    futures::future::select(revoked.boxed(), expired.boxed()).map(drop).boxed()
+}

@@ -1,0 +1,128 @@
+//! The KMS provider, and the rotation of its key.
+//!
+//! An API server changes keys in its own time and tells nobody. So each step is judged by what etcd then holds.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use anyhow::{Context, Result, anyhow, ensure};
+use cairn_api as api;
+use cairn_api::keys_client::KeysClient;
+use cairn_channel::{self as channel, Expect};
+use cairn_kube::Paths;
+use cairn_kube::kms::{self, secrets};
+use cairn_model::Record;
+use cairn_registry::kms::{KmsState, Rotation};
+use futures::FutureExt;
+use futures::future::join_all;
+use tokio::time::timeout;
+use tonic::Status;
+
+use super::ControlPlane;
+
+/// Secrets in one step.
+const PAGE: i64 = 50;
+
+/// Needs no etcd, so it can serve before the API server starts.
+pub fn start(plane: &Arc<ControlPlane>, paths: &Paths) -> Result<()> {
+    let registry = plane.clone();
+    tokio::spawn(kms::serve(kms::listen(paths)?, plane.issuer.secrets.clone(), move || {
+        let plane = registry.clone();
+        async move { plane.store.kms_epoch().await }.boxed()
+    }));
+    Ok(())
+}
+
+pub async fn state(plane: &ControlPlane) -> Result<KmsState, Status> {
+    plane.store.catch_up().await?;
+    Ok(plane.store.view().kms.clone())
+}
+
+/// Takes one step towards having every Secret under `epoch`, and records it.
+pub async fn rotate(plane: &ControlPlane, epoch: u32) -> Result<api::RotateKmsKeyResponse, Status> {
+    let (state, mut step) = (state(plane).await?, api::RotateKmsKeyResponse::default());
+    let new_pass = Rotation::Rewriting { after: String::new(), rewritten: false };
+    let rotation = match &state.rotation {
+        _ if epoch.saturating_sub(1) > state.epoch => {
+            let cause = format!("the key's epoch is {}, so {epoch} cannot be the next", state.epoch);
+            return Err(Status::failed_precondition(cause));
+        }
+        _ if epoch > state.epoch => Some(Rotation::Switching),
+        None => return Ok(api::RotateKmsKeyResponse { finished: true, ..step }),
+        Some(Rotation::Switching) => {
+            step.waiting_for = laggards(plane, state.epoch).await;
+            if !step.waiting_for.is_empty() {
+                return Ok(step);
+            }
+            Some(new_pass)
+        }
+        Some(Rotation::Rewriting { after, rewritten }) => {
+            let mut names = plane.store.stored_names(secrets::PREFIX, after, PAGE).await?;
+            for name in &names {
+                step.rewritten += u32::from(rewrite(plane, name, state.epoch).await?);
+            }
+            match names.pop() {
+                Some(after) => Some(Rotation::Rewriting { after, rewritten: *rewritten || step.rewritten > 0 }),
+                // A write from before the switch may have arrived behind the pass. The last pass finds nothing.
+                None => rewritten.then_some(new_pass),
+            }
+        }
+    };
+    plane.store.advance_kms(&state, &KmsState { epoch: epoch.max(state.epoch), rotation }).await?;
+    Ok(step)
+}
+
+/// The epoch with which this control plane's API server writes.
+pub async fn probe(plane: &ControlPlane) -> Result<u32, Status> {
+    let written = timeout(plane.store.timing.etcd * 2, secrets::probe(&plane.kubernetes, plane.member.id)).await;
+    let (key, revision) = written
+        .unwrap_or_else(|_| Err(anyhow!("no answer")))
+        .map_err(|error| Status::unavailable(format!("its API server cannot write a Secret: {error:#}")))?;
+    let epoch = plane.store.stored_value(&key, Some(revision)).await?.as_deref().and_then(kms::stored_epoch);
+    epoch.ok_or_else(|| Status::failed_precondition("its API server does not encrypt with a key of Cairn's"))
+}
+
+/// A control plane that is admitted later has never known an earlier epoch.
+async fn laggards(plane: &ControlPlane, epoch: u32) -> BTreeMap<String, String> {
+    let all: Vec<_> = plane.store.view().control_planes().cloned().collect();
+    let asked = all.iter().map(|other| async move {
+        let checked = timeout(plane.store.timing.etcd * 4, check_switched(plane, other, epoch)).await;
+        let error = checked.unwrap_or_else(|_| Err(anyhow!("no answer"))).err()?;
+        Some((other.name.to_string(), format!("{error:#}")))
+    });
+    join_all(asked).await.into_iter().flatten().collect()
+}
+
+async fn check_switched(plane: &ControlPlane, other: &Record, epoch: u32) -> Result<()> {
+    ensure!(other.is_live(), "it is still being removed");
+    let used = if other.id == plane.member.id {
+        probe(plane).await
+    } else {
+        let endpoint = other.agent().context("it has no address")?;
+        let channel = channel::dial_member(&endpoint, &plane.member.credentials(), Expect::Node(other.id)).await?;
+        KeysClient::new(channel).probe_kms_key(api::ProbeKmsKeyRequest {}).await.map(|reply| reply.into_inner().epoch)
+    };
+    let used = used.map_err(|status| anyhow!(api::explain(&status)))?;
+    ensure!(used >= epoch, "its API server still writes with the key of epoch {used}");
+    Ok(())
+}
+
+/// Brings one Secret under `epoch`. Returns whether it was under another.
+async fn rewrite(plane: &ControlPlane, name: &str, epoch: u32) -> Result<bool, Status> {
+    let key = format!("{}{name}", secrets::PREFIX);
+    let is_behind = || async {
+        let value = plane.store.stored_value(&key, None).await?;
+        Ok::<_, Status>(value.is_some_and(|value| kms::stored_epoch(&value).is_none_or(|stored| stored < epoch)))
+    };
+    if !is_behind().await? {
+        return Ok(false);
+    }
+    let written = timeout(plane.store.timing.etcd * 2, secrets::rewrite(&plane.kubernetes, name)).await;
+    let cause = match written.unwrap_or_else(|_| Err(anyhow!("the API server does not answer"))) {
+        Ok(()) if !is_behind().await? => return Ok(true),
+        Ok(()) => "the API server left it under its old key".into(),
+        Err(error) => format!("{error:#}"),
+    };
+    let advice = "`cairn key rotate` goes on from there once that is mended";
+    Err(Status::failed_precondition(format!("cannot rewrite the Secret {name}: {cause}; {advice}")))
+}

@@ -1,0 +1,3 @@
+fn main() -> std::process::ExitCode {
+    if std::process::id() == 1 { cairnd::init::main() } else { cairnd::main() }
+}

@@ -1,0 +1,71 @@
+//! Spreads a loopback port over the API servers, so that a cluster needs no load balancer.
+
+use std::convert::Infallible;
+use std::net::Ipv4Addr;
+use std::sync::Arc;
+use std::time::Duration;
+
+use cairn_model::{Record, Secret, ports};
+use futures::StreamExt;
+use futures::stream::FuturesUnordered;
+use tokio::io::copy_bidirectional;
+use tokio::net::{TcpListener, TcpStream};
+use tokio::sync::Semaphore;
+use tokio::sync::watch::Receiver;
+use tokio::time::{sleep, timeout};
+
+/// How long one server has before the next is tried beside it.
+const HEAD_START: Duration = Duration::from_millis(500);
+/// Leaves time for a WireGuard handshake that has to be repeated.
+const CONNECT_LIMIT: Duration = Duration::from_secs(15);
+/// After a failed accept, such as for want of descriptors.
+const ACCEPT_PAUSE: Duration = Duration::from_millis(100);
+/// The kubelet, kube-proxy and each pod on the host's network need a few.
+const MAX_CONNECTIONS: usize = 4096;
+
+pub async fn serve(listener: TcpListener, control_planes: Receiver<Vec<Record>>) -> Infallible {
+    let places = Arc::new(Semaphore::new(MAX_CONNECTIONS));
+    loop {
+        match listener.accept().await {
+            Ok((client, _)) => {
+                let Ok(place) = places.clone().try_acquire_owned() else { continue };
+                let forwarding = forward(client, control_planes.clone());
+                tokio::spawn(async move {
+                    forwarding.await;
+                    drop(place);
+                });
+            }
+            Err(_) => sleep(ACCEPT_PAUSE).await,
+        }
+    }
+}
+
+async fn forward(mut client: TcpStream, mut control_planes: Receiver<Vec<Record>>) -> Option<()> {
+    let mut addresses = backends(&control_planes.borrow());
+    let first = usize::from(Secret::random().expose()[0]).checked_rem(addresses.len())?;
+    addresses.rotate_left(first);
+    let (address, mut server) = timeout(CONNECT_LIMIT, connect(addresses)).await.ok()??;
+    client.set_nodelay(true).and(server.set_nodelay(true)).ok()?;
+    // A server without power closes nothing, and its clients would wait on it for minutes.
+    tokio::select! {
+        _ = copy_bidirectional(&mut client, &mut server) => {}
+        _ = control_planes.wait_for(|records| !backends(records).contains(&address)) => {}
+    }
+    Some(())
+}
+
+async fn connect(addresses: Vec<Ipv4Addr>) -> Option<(Ipv4Addr, TcpStream)> {
+    let attempts = (0..).zip(addresses).map(|(rank, address)| async move {
+        sleep(HEAD_START * rank).await;
+        Some((address, TcpStream::connect((address, ports::KUBERNETES_API)).await.ok()?))
+    });
+    attempts.collect::<FuturesUnordered<_>>().filter_map(std::future::ready).next().await
+}
+
+/// The healthy API servers or, where none is known to be, all of them.
+fn backends(control_planes: &[Record]) -> Vec<Ipv4Addr> {
+    let ready = |record: &Record| record.healthy && record.status().is_some_and(|status| status.api_ready);
+    let live = control_planes.iter().filter(|record| record.is_live());
+    let any_ready = live.clone().any(ready);
+    live.filter(|record| !any_ready || ready(record)).map(|record| record.addresses.mesh).collect()
+}

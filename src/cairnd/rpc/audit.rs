@@ -1,0 +1,160 @@
+//! Puts calls in the audit log, and serves the log. No request's or reply's content enters it, beyond [`about`].
+
+use std::convert::Infallible;
+use std::sync::{Arc, OnceLock};
+
+use cairn_api::{self as api, audit_server};
+use cairn_attest::Verdict;
+use cairn_channel::{Caller, Principal, Who};
+use cairn_model::{AuditEntry, Level};
+use futures::stream::{BoxStream, StreamExt};
+use tonic::body::Body;
+use tonic::{Code, Request, Response, Status};
+
+use crate::Agent;
+use crate::audit::{self, Audit, Part, STRANGERS};
+
+const MAX_REQUEST: usize = 1 << 10;
+/// The agent ends a moment after these, so a reply that waited for a slow disk would be lost.
+const LAST_CALLS: [&str; 2] = ["Node/Reboot", "Node/Reset"];
+
+tokio::task_local! {
+    static SUBJECT: Arc<OnceLock<String>>;
+}
+
+/// Says what the call that is being served concerns. It must hold no secret.
+pub fn about(subject: String) {
+    let _ = SUBJECT.try_with(|slot| slot.get_or_init(|| subject).len());
+}
+
+/// A call on its way into the log.
+pub struct Call {
+    audit: Audit,
+    part: Part,
+    /// Whose share it counts against.
+    source: String,
+    /// Whose share a refusal counts against.
+    suspect: String,
+    entry: AuditEntry,
+    subject: Arc<OnceLock<String>>,
+    /// While the service has it.
+    running: bool,
+}
+
+impl Call {
+    pub fn new(agent: &Agent, path: &str, caller: Option<&Caller>) -> Self {
+        let machine = |verdict: &Verdict| format!("machine {}", verdict.machine());
+        let (part, name, is_known) = match caller.map(|caller| &caller.who) {
+            Some(Who::Certified { principal, .. }) => match *principal {
+                Principal::Owner => (Part::Owner, "owner".into(), true),
+                Principal::Operator { id } => match agent.member.get().and_then(|member| member.operators.get(id)) {
+                    Some(operator) => {
+                        let part = if operator.level == Level::Admin { Part::Admins } else { Part::Members };
+                        (part, format!("{} {} ({id})", operator.level, operator.name), true)
+                    }
+                    None => (Part::Members, principal.to_string(), true),
+                },
+                Principal::Node { .. } => (Part::Members, principal.to_string(), true),
+            },
+            Some(Who::Candidate(node)) => (Part::Admissions, machine(node.verdict()), node.verdict().ours()),
+            Some(Who::Attested(verdict)) => (Part::Members, machine(verdict), verdict.ours()),
+            Some(Who::Stranger) | None => (Part::Refusals, "a stranger".into(), false),
+        };
+        let action = path.strip_prefix("/cairn.v1.").unwrap_or(path);
+        Self {
+            audit: agent.audit.clone(),
+            part,
+            source: name.clone(),
+            suspect: if is_known { name.clone() } else { STRANGERS.into() },
+            entry: audit::entry(name, caller.map(|caller| caller.remote.ip()), action),
+            subject: Arc::default(),
+            running: false,
+        }
+    }
+
+    /// For a call that the gate did not let through. One that it could not judge is no refusal.
+    pub fn refuse(self, status: &Status) {
+        if status.code() != Code::Unavailable {
+            self.audit.offer(Part::Refusals, &self.suspect, self.ended("refused", status.message()));
+        }
+    }
+
+    /// The reply waits for its entry. The owner's and admins' calls are also announced, since they may end the agent.
+    pub async fn record(
+        mut self,
+        serving: impl Future<Output = Result<http::Response<Body>, Infallible>>,
+    ) -> Result<http::Response<Body>, Infallible> {
+        let is_announced = matches!(self.part, Part::Owner | Part::Admins);
+        if is_announced {
+            let written = self.audit.write(self.part, &self.source, self.ended(AuditEntry::BEGUN, "")).await;
+            // The owner must be able to reset a node whose disk has failed.
+            if written.is_err() && self.part == Part::Admins {
+                let message = "this node cannot write its audit log, so only the owner may change it";
+                return Ok(Status::unavailable(message).into_http());
+            }
+        }
+        self.running = true;
+        let Ok(response) = SUBJECT.scope(self.subject.clone(), serving).await;
+        self.running = false;
+
+        let failure = Status::from_header_map(response.headers()).filter(|status| status.code() != Code::Ok);
+        let (part, source, entry) = match failure {
+            // Only the code, since their requests may hold secrets, and a message could quote one.
+            Some(status) if is_announced => {
+                (self.part, &self.source, self.ended("failed", &format!("{:?}", status.code())))
+            }
+            Some(status) => (Part::Refusals, &self.suspect, self.ended("refused", status.message())),
+            // Whatever gives a candidate something names the node.
+            None if self.part == Part::Admissions && self.subject.get().is_none() => {
+                (Part::Refusals, &self.suspect, self.ended("waiting", ""))
+            }
+            None => (self.part, &self.source, self.ended("ok", "")),
+        };
+        if entry.outcome == "ok" && LAST_CALLS.contains(&entry.action.as_str()) {
+            self.audit.offer(part, source, entry);
+        } else {
+            // A full disk must not keep a cluster locked.
+            let _ = self.audit.write(part, source, entry).await;
+        }
+        Ok(response)
+    }
+
+    fn ended(&self, outcome: &str, reason: &str) -> AuditEntry {
+        let subject = self.subject.get().cloned().unwrap_or_default();
+        AuditEntry { subject, outcome: outcome.into(), reason: reason.into(), ..self.entry.clone() }
+    }
+}
+
+/// Hanging up hides nothing.
+impl Drop for Call {
+    fn drop(&mut self) {
+        match (self.running, self.part) {
+            (false, _) => {}
+            (true, Part::Admissions) => self.audit.offer(Part::Refusals, &self.suspect, self.ended("interrupted", "")),
+            (true, part) => self.audit.offer(part, &self.source, self.ended("interrupted", "")),
+        }
+    }
+}
+
+pub struct Service(Audit);
+
+pub fn server(agent: &Agent) -> audit_server::AuditServer<Service> {
+    audit_server::AuditServer::new(Service(agent.audit.clone())).max_decoding_message_size(MAX_REQUEST)
+}
+
+#[tonic::async_trait]
+impl audit_server::Audit for Service {
+    type ExportAuditStream = BoxStream<'static, Result<api::AuditLine, Status>>;
+
+    async fn export_audit(
+        &self,
+        request: Request<api::ExportAuditRequest>,
+    ) -> Result<Response<Self::ExportAuditStream>, Status> {
+        let since = request.get_ref().since;
+        let lines = self.0.export(since).map(|line| match line {
+            Ok(json) => Ok(api::AuditLine { json }),
+            Err(error) => Err(Status::internal(format!("cannot read the audit log: {error:#}"))),
+        });
+        Ok(Response::new(lines.boxed()))
+    }
+}

@@ -1,0 +1,73 @@
+//! The one call that strangers may make.
+
+use std::collections::VecDeque;
+use std::sync::{Arc, Mutex, PoisonError};
+
+use cairn_api::{self as api, public_server};
+use cairn_channel::ConnectionId;
+use cairn_channel::statement::{Member, Statement};
+use cairn_model::{Digest, Record};
+use tonic::{Request, Response, Status};
+
+use super::open;
+use super::registry::RegistryService;
+use crate::Agent;
+
+const MAX_REQUEST: usize = 256;
+/// Far more connections than can get a quote while a stranger's lasts.
+const REMEMBERED: usize = 1024;
+
+pub struct PublicService {
+    registry: RegistryService,
+    answered: Mutex<VecDeque<ConnectionId>>,
+}
+
+pub fn server(agent: &Arc<Agent>) -> public_server::PublicServer<PublicService> {
+    let service = PublicService { registry: RegistryService(agent.clone()), answered: Mutex::default() };
+    public_server::PublicServer::new(service).max_decoding_message_size(MAX_REQUEST)
+}
+
+#[tonic::async_trait]
+impl public_server::Public for PublicService {
+    async fn get_statement(
+        &self,
+        request: Request<api::GetStatementRequest>,
+    ) -> Result<Response<api::SignedStatement>, Status> {
+        let (caller, request) = open(request)?;
+        let quoted_value = Digest::try_from(request.quoted_value.as_slice())?;
+        self.take_turn(caller.connection)?;
+        let plane = self.registry.plane()?;
+        let mut members = Vec::new();
+        if request.members {
+            // The first check spares the caller a time-out. Only the second proves that the list is current.
+            plane.store.require_quorum()?;
+            plane.store.catch_up().await.map_err(|_| Status::unavailable("this control plane has no etcd quorum"))?;
+            members.extend(plane.store.view().records.values().filter_map(|record| listed(record)));
+        }
+        let statement = Statement {
+            policy: plane.issuer.policy().as_ref().clone(),
+            kubernetes_ca: plane.issuer.pki.kubernetes.certificate().into(),
+            members,
+        };
+        Ok(Response::new(statement.sign(&self.registry.0.keys.identity, quoted_value)))
+    }
+}
+
+impl PublicService {
+    /// Each connection costs a quote, and those are limited.
+    fn take_turn(&self, connection: ConnectionId) -> Result<(), Status> {
+        let mut answered = self.answered.lock().unwrap_or_else(PoisonError::into_inner);
+        if answered.contains(&connection) {
+            return Err(Status::resource_exhausted("a connection gets one statement; connect again"));
+        }
+        answered.truncate(REMEMBERED - 1);
+        answered.push_front(connection);
+        Ok(())
+    }
+}
+
+fn listed(record: &Record) -> Option<Member> {
+    let node = record.node.as_ref().filter(|_| record.is_live())?;
+    let (name, failed) = (record.name.clone(), record.failure().is_some());
+    Some(Member { name, id: record.id, role: node.role, address: node.status.address, failed })
+}

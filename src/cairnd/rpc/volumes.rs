@@ -1,0 +1,78 @@
+//! The Volumes service.
+
+use std::sync::Arc;
+
+use cairn_api::volumes_server::{self, VolumesServer};
+use cairn_api::{self as api, field};
+use cairn_kube::volumes::MIN_BYTES;
+use cairn_model::VolumeName;
+use tokio::sync::OwnedMutexGuard;
+use tonic::{Request, Response, Status};
+
+use super::status_of;
+use crate::Agent;
+use crate::member::{Member, Volumes};
+
+/// A name and a number.
+const MAX_REQUEST: usize = 1 << 10;
+
+pub struct Service(Arc<Agent>);
+
+type Reply<T> = Result<Response<T>, Status>;
+
+pub fn server(agent: &Arc<Agent>) -> VolumesServer<Service> {
+    VolumesServer::new(Service(agent.clone())).max_decoding_message_size(MAX_REQUEST)
+}
+
+#[tonic::async_trait]
+impl volumes_server::Volumes for Service {
+    async fn get_room(&self, _: Request<api::GetRoomRequest>) -> Reply<api::GetRoomResponse> {
+        let volumes = self.volumes()?;
+        let bytes = volumes.room().await.map_err(status_of)?;
+        Ok(Response::new(api::GetRoomResponse { bytes }))
+    }
+
+    async fn list_volumes(&self, _: Request<api::ListVolumesRequest>) -> Reply<api::ListVolumesResponse> {
+        let names = self.member()?.volumes.lock().await.names().map_err(status_of)?;
+        Ok(Response::new(api::ListVolumesResponse { names: names.iter().map(ToString::to_string).collect() }))
+    }
+
+    async fn make_volume(&self, request: Request<api::MakeVolumeRequest>) -> Reply<api::MakeVolumeResponse> {
+        let request = request.into_inner();
+        let (name, bytes): (VolumeName, u64) = (field("name", &request.name)?, request.bytes);
+        if bytes < MIN_BYTES {
+            return Err(Status::invalid_argument(format!("a volume has at least {MIN_BYTES} bytes")));
+        }
+        let volumes = self.volumes()?;
+        finish(async move { volumes.make(&name, bytes).await }).await?;
+        Ok(Response::new(api::MakeVolumeResponse {}))
+    }
+
+    async fn delete_volume(&self, request: Request<api::DeleteVolumeRequest>) -> Reply<api::DeleteVolumeResponse> {
+        let request = request.into_inner();
+        let name: VolumeName = field("name", &request.name)?;
+        let volumes = self.volumes()?;
+        finish(async move { volumes.delete(&name).await }).await?;
+        Ok(Response::new(api::DeleteVolumeResponse {}))
+    }
+}
+
+impl Service {
+    fn member(&self) -> Result<&Arc<Member>, Status> {
+        self.0.member.get().ok_or_else(|| Status::unavailable("this node has no state disk yet"))
+    }
+
+    /// Calls do not queue, so none that was given up can take effect after a later one.
+    fn volumes(&self) -> Result<OwnedMutexGuard<Volumes>, Status> {
+        self.member()?
+            .volumes
+            .clone()
+            .try_lock_owned()
+            .map_err(|_| Status::unavailable("it is busy with another volume"))
+    }
+}
+
+/// Runs work to its end, even if the caller leaves.
+async fn finish(work: impl Future<Output = anyhow::Result<()>> + Send + 'static) -> Result<(), Status> {
+    tokio::spawn(work).await.map_err(|error| Status::internal(error.to_string()))?.map_err(status_of)
+}

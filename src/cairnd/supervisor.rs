@@ -1,0 +1,295 @@
+//! Runs the agent's children: services that are kept alive, and tools that run to their end.
+
+use std::collections::BTreeMap;
+use std::ffi::{OsStr, OsString};
+use std::io;
+use std::process::{ExitStatus, Stdio};
+use std::sync::{Arc, Mutex, PoisonError};
+use std::time::Duration;
+
+use anyhow::{Context, Result, anyhow, bail};
+use cairn_api::ServiceReport;
+use cairn_host::cgroup::Cgroup;
+use cairn_host::child;
+use cairn_kube::launch::Launch;
+use cairn_os::program::IT_SAID;
+use tokio::io::AsyncRead;
+use tokio::net::unix::pipe::Receiver;
+use tokio::process::{Child, Command};
+use tokio::sync::watch;
+use tokio::time::{Instant, sleep, timeout};
+use tokio_util::sync::CancellationToken;
+use tokio_util::task::TaskTracker;
+
+use super::Logs;
+use super::logs::{last_words, text_of};
+
+const FIRST_RESTART: Duration = Duration::from_secs(1);
+/// Also how long a service must last to count as having worked.
+const LAST_RESTART: Duration = Duration::from_secs(30);
+const START_LIMIT: Duration = Duration::from_secs(300);
+const START_POLL: Duration = Duration::from_millis(100);
+const LAST_WORDS: Duration = Duration::from_secs(1);
+const STOP_GRACE: Duration = Duration::from_secs(15);
+/// For kubeadm, or for the import of a large image, on an emulated machine.
+const TOOL_LIMIT: Duration = Duration::from_secs(30 * 60);
+
+/// What every child is started with.
+#[derive(Clone, Default)]
+pub struct Conditions {
+    pub environment: &'static [(&'static str, &'static str)],
+    pub timer_slack: Option<Duration>,
+    pub cgroup: Option<Cgroup>,
+    /// What a program gets beyond that, from its next start on.
+    pub launches: Arc<Mutex<BTreeMap<&'static str, Launch>>>,
+}
+
+pub struct Supervisor {
+    logs: Logs,
+    conditions: Conditions,
+    services: Mutex<BTreeMap<&'static str, Service>>,
+    stopping: CancellationToken,
+    tasks: TaskTracker,
+}
+
+#[derive(Clone, Default)]
+struct Service {
+    /// Marked as changed when it ends by itself.
+    ends: watch::Sender<()>,
+    /// Marked as changed to have it started again.
+    outdated: watch::Sender<()>,
+    report: watch::Sender<ServiceReport>,
+    /// Cancelled to end it for good.
+    stopping: CancellationToken,
+}
+
+impl Supervisor {
+    pub fn new(logs: Logs, conditions: Conditions) -> Self {
+        Self {
+            logs,
+            conditions,
+            services: Mutex::default(),
+            stopping: CancellationToken::new(),
+            tasks: TaskTracker::new(),
+        }
+    }
+
+    /// Starts a service, unless it was started before, and waits until it `is_up`.
+    ///
+    /// If it ends first, that is an error with its reason. Either way it is started again whenever it ends.
+    pub async fn start<F: Future<Output = bool>>(
+        &self,
+        program: &'static str,
+        arguments: Vec<OsString>,
+        is_up: impl Fn() -> F,
+    ) -> Result<()> {
+        let (mut ends, report) = {
+            let mut services = self.services.lock().unwrap_or_else(PoisonError::into_inner);
+            match services.get(program) {
+                Some(service) => (service.ends.subscribe(), service.report.subscribe()),
+                None => {
+                    let service = Service { stopping: self.stopping.child_token(), ..Service::default() };
+                    let service = services.entry(program).or_insert(service);
+                    let ends = service.ends.subscribe();
+                    self.keep_alive(program, arguments, service.clone());
+                    (ends, service.report.subscribe())
+                }
+            }
+        };
+        let up = async {
+            while !is_up().await {
+                sleep(START_POLL).await;
+            }
+        };
+        tokio::select! {
+            up = timeout(START_LIMIT, up) => up.with_context(|| format!("{program} does not answer")),
+            _ = ends.changed() => Err(anyhow!("{program} ended{IT_SAID} {}", report.borrow().last_words)),
+        }
+    }
+
+    pub fn configure(&self, launch: &Launch) {
+        self.conditions.launches.lock().unwrap_or_else(PoisonError::into_inner).insert(launch.program, launch.clone());
+    }
+
+    /// Has a service read its files again.
+    pub fn restart(&self, program: &str) {
+        if let Some(service) = self.services.lock().unwrap_or_else(PoisonError::into_inner).get(program) {
+            service.outdated.send_replace(());
+        }
+    }
+
+    /// Those that were started.
+    pub fn services(&self) -> Vec<ServiceReport> {
+        let services = self.services.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut reports = Vec::new();
+        for (name, service) in services.iter() {
+            reports.push(ServiceReport { name: name.to_string(), ..service.report.borrow().clone() });
+        }
+        reports
+    }
+
+    fn keep_alive(&self, program: &'static str, arguments: Vec<OsString>, service: Service) {
+        let (logs, conditions, stopping) = (self.logs.clone(), self.conditions.clone(), service.stopping.clone());
+        self.tasks.spawn(async move {
+            let mut pause = FIRST_RESTART;
+            while !stopping.is_cancelled() {
+                let (began, mut outdated, mut wanted) = (Instant::now(), service.outdated.subscribe(), false);
+                let stop = async { wanted = stopping.run_until_cancelled(outdated.changed()).await.is_some() };
+                let earlier = logs.end(program);
+                service.report.send_modify(|report| report.running = true);
+                let exit = match serve(program, &arguments, &conditions, &logs, stop).await {
+                    Ok(_) if wanted => continue,
+                    Ok(status) => status.to_string(),
+                    Err(error) => {
+                        logs.append(program, format!("cannot run it: {error}\n").as_bytes());
+                        "not started".to_owned()
+                    }
+                };
+                tracing::warn!("{program} ended ({exit})");
+                let words = last_words(&logs.lines(program, earlier)).to_owned();
+                service.report.send_modify(|report| {
+                    (report.running, report.last_exit, report.last_words) = (false, exit, words);
+                });
+                service.ends.send_replace(());
+                if began.elapsed() > LAST_RESTART {
+                    pause = FIRST_RESTART;
+                }
+                stopping.run_until_cancelled(sleep(pause)).await;
+                pause = (pause * 2).min(LAST_RESTART);
+                service.report.send_modify(|report| report.restarts = report.restarts.saturating_add(1));
+            }
+            service.report.send_modify(|report| report.running = false);
+        });
+    }
+
+    /// Runs a tool, and returns its output. A failure carries the line in which it gave its reason.
+    pub async fn run(
+        &self,
+        program: &'static str,
+        arguments: &[impl AsRef<OsStr>],
+        mut input: impl AsyncRead + Unpin,
+    ) -> Result<String> {
+        let (mut child, output) = self
+            .conditions
+            .spawn(program, arguments, Stdio::piped())
+            .with_context(|| format!("cannot run {program}"))?;
+        let (stdin, earlier) = (child.stdin.take(), self.logs.end(program));
+        let feed = async move {
+            // A tool that did not get all of its input says so itself.
+            if let Some(mut stdin) = stdin {
+                let _ = tokio::io::copy(&mut input, &mut stdin).await;
+            }
+        };
+        let all = async { tokio::join!(child.wait(), feed, self.logs.collect(program, output)).0 };
+        let status = timeout(TOOL_LIMIT, all).await.with_context(|| format!("{program} did not finish"))??;
+        let said = self.logs.lines(program, earlier);
+        if !status.success() {
+            bail!("{program} failed ({status}){IT_SAID} {}", last_words(&said));
+        }
+        Ok(text_of(&said))
+    }
+
+    /// Ends one service for good, and leaves the others running.
+    pub async fn stop_one(&self, program: &str) {
+        let service = self.services.lock().unwrap_or_else(PoisonError::into_inner).get(program).cloned();
+        if let Some(service) = service {
+            service.stopping.cancel();
+            // It fails only without a sender, and `service` has one.
+            let _ = service.report.subscribe().wait_for(|report| !report.running).await;
+        }
+    }
+
+    pub async fn stop(&self) {
+        self.stopping.cancel();
+        self.tasks.close();
+        self.tasks.wait().await;
+    }
+}
+
+async fn serve(
+    program: &'static str,
+    arguments: &[OsString],
+    conditions: &Conditions,
+    logs: &Logs,
+    stop: impl Future<Output = ()>,
+) -> io::Result<ExitStatus> {
+    let (mut child, output) = conditions.spawn(program, arguments, Stdio::null())?;
+    let logs = logs.clone();
+    // On its own, since the service's children may hold the pipe for longer.
+    let collecting = tokio::spawn(async move { logs.collect(program, output).await });
+    let status = tokio::select! {
+        status = child.wait() => status,
+        () = stop => child::terminate(&mut child, STOP_GRACE).await,
+    };
+    let _ = timeout(LAST_WORDS, collecting).await;
+    status
+}
+
+impl Conditions {
+    fn spawn(&self, program: &str, arguments: &[impl AsRef<OsStr>], stdin: Stdio) -> io::Result<(Child, Receiver)> {
+        let mut command = Command::new(program);
+        command.args(arguments).envs(self.environment.iter().copied()).env_remove("NOTIFY_SOCKET");
+        if let Some(launch) = self.launches.lock().unwrap_or_else(PoisonError::into_inner).get(program) {
+            command.args(&launch.arguments).envs(launch.environment.iter().cloned());
+        }
+        let (child, output) = child::spawn(command, stdin, self.timer_slack)?;
+        if let Some((cgroup, id)) = self.cgroup.as_ref().zip(child.id()) {
+            cgroup.add(id)?;
+        }
+        Ok((child, output))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[tokio::test]
+    async fn a_service_that_ends_gives_its_reason_and_is_restarted() {
+        let supervisor = Supervisor::new(Logs::default(), Conditions::default());
+        let error = supervisor.start("echo", vec!["no config".into()], || async { false }).await.unwrap_err();
+        assert_eq!(error.to_string(), "echo ended; it said: no config");
+        let twice = async {
+            while supervisor.logs.read("echo").lines().count() < 2 {
+                sleep(Duration::from_millis(20)).await;
+            }
+            supervisor.stop().await;
+        };
+        timeout(Duration::from_secs(60), twice).await.unwrap();
+    }
+
+    #[tokio::test]
+    async fn a_restart_ends_a_service_and_is_no_failure() {
+        let supervisor = Supervisor::new(Logs::default(), Conditions::default());
+        let starts = || supervisor.logs.read("sh").lines().count();
+        let script = vec!["-c".into(), "echo up; exec sleep 600".into()];
+        supervisor.start("sh", script, || async { starts() == 1 }).await.unwrap();
+        supervisor.restart("sh");
+        supervisor.start("sh", Vec::new(), || async { starts() == 2 }).await.unwrap();
+        assert_eq!(supervisor.services(), [ServiceReport { name: "sh".into(), running: true, ..Default::default() }]);
+        supervisor.stop().await;
+    }
+
+    #[tokio::test]
+    async fn one_service_is_stopped_and_the_other_goes_on() {
+        let supervisor = Supervisor::new(Logs::default(), Conditions::default());
+        for program in ["sh", "bash"] {
+            let is_up = || async { !supervisor.logs.read(program).is_empty() };
+            supervisor.start(program, vec!["-c".into(), "echo up; exec sleep 600".into()], is_up).await.unwrap();
+        }
+        supervisor.stop_one("sh").await;
+        let running: Vec<_> = supervisor.services().into_iter().filter(|service| service.running).collect();
+        assert_eq!(running, [ServiceReport { name: "bash".into(), running: true, ..Default::default() }]);
+        supervisor.stop().await;
+    }
+
+    #[tokio::test]
+    async fn a_failed_tool_gives_its_reason() {
+        let script = ["-c", "cat >&2; echo 'run with --v=5'; exit 3"];
+        let error = Supervisor::new(Logs::default(), Conditions::default())
+            .run("sh", &script, b"no space\n".as_slice())
+            .await
+            .unwrap_err();
+        assert_eq!(error.to_string(), "sh failed (exit status: 3); it said: no space");
+    }
+}

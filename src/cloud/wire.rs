@@ -1,0 +1,80 @@
+//! The encodings that the clouds share.
+
+use std::net::Ipv4Addr;
+
+use anyhow::{Result, anyhow, bail, ensure};
+use base64::Engine;
+use base64::engine::general_purpose::STANDARD;
+use cairn_model::{Instance, JoinConfig};
+use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, utf8_percent_encode};
+use roxmltree::Node;
+use serde::Deserialize;
+use serde::de::DeserializeOwned;
+
+const RESERVED: &AsciiSet = &NON_ALPHANUMERIC.remove(b'-').remove(b'.').remove(b'_').remove(b'~');
+const MAX_PAGES: usize = 20;
+const MAX_ITEMS: usize = 20_000;
+
+/// An OAuth token, as GCP and Azure give it.
+#[derive(Deserialize)]
+pub struct Token {
+    pub access_token: String,
+}
+
+pub fn from_json<T: DeserializeOwned>(bytes: &[u8]) -> Result<T> {
+    // serde's error could quote a credential.
+    serde_json::from_slice(bytes).map_err(|error| anyhow!("the reply is not as expected, at column {}", error.column()))
+}
+
+/// Lines may be wrapped.
+pub fn from_base64(text: &[u8]) -> Result<Vec<u8>> {
+    let unwrapped: Vec<u8> = text.iter().copied().filter(|b| !b.is_ascii_whitespace()).collect();
+    STANDARD.decode(unwrapped).map_err(|_| anyhow!("the reply is not base64"))
+}
+
+pub fn query(pairs: &[(&str, &str)]) -> String {
+    let pairs = pairs.iter().map(|(name, value)| format!("{name}={}", escape(value)));
+    pairs.collect::<Vec<_>>().join("&")
+}
+
+pub fn escape(text: &str) -> String {
+    utf8_percent_encode(text, RESERVED).to_string()
+}
+
+/// The elements at a path of names below `node`.
+pub fn elements<'a, 'text>(node: Node<'a, 'text>, path: &[&str]) -> Vec<Node<'a, 'text>> {
+    path.iter().fold(vec![node], |nodes, name| {
+        nodes.iter().flat_map(|node| node.children()).filter(|child| child.tag_name().name() == *name).collect()
+    })
+}
+
+pub fn text_at<'a>(node: Node<'a, '_>, path: &[&str]) -> Option<&'a str> {
+    elements(node, path).first()?.text().map(str::trim).filter(|text| !text.is_empty())
+}
+
+/// Every item of a list. `page` takes the mark of the page to get, and returns its items and the next mark.
+pub async fn all_pages<T, F>(page: impl Fn(Option<String>) -> F) -> Result<Vec<T>>
+where
+    F: Future<Output = Result<(Vec<T>, Option<String>)>>,
+{
+    let (mut items, mut mark) = (Vec::new(), None);
+    for _ in 0..MAX_PAGES {
+        let (more, next) = page(mark).await?;
+        items.extend(more);
+        ensure!(items.len() <= MAX_ITEMS, "the list has more than {MAX_ITEMS} items");
+        mark = next.filter(|next| !next.is_empty());
+        if mark.is_none() {
+            return Ok(items);
+        }
+    }
+    bail!("the list has more than {MAX_PAGES} pages")
+}
+
+/// Those that another machine could have, each once, and no more than a node would dial.
+pub fn dialable(mut addresses: Vec<Ipv4Addr>) -> Vec<Ipv4Addr> {
+    addresses.retain(|address| Instance::could_have(*address));
+    addresses.sort();
+    addresses.dedup();
+    addresses.truncate(JoinConfig::MAX_ENDPOINTS);
+    addresses
+}

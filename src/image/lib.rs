@@ -1,0 +1,27 @@
+//! Building, comparing and measuring node images, and running them under QEMU.
+
+pub mod agent;
+mod base;
+pub mod build;
+pub mod cache;
+mod checks;
+pub mod diff;
+pub mod elf;
+mod extras;
+pub mod include;
+pub mod kubernetes;
+pub mod local;
+pub mod measure;
+pub mod oci;
+pub mod oci_names;
+mod overlay;
+pub mod pins;
+pub mod platform;
+pub mod readiness;
+mod recipe;
+mod sbom;
+pub mod source;
+pub mod tools;
+mod tree;
+
+pub use checks::static_program;

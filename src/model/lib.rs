@@ -1,0 +1,95 @@
+//! Checked names, IDs, configuration, records and key derivation. No I/O.
+
+mod approval;
+mod audit;
+pub mod changes;
+mod cloud_credential;
+mod cloud_images;
+mod cloud_spec;
+mod components;
+mod data_keys;
+pub mod der;
+mod endpoint;
+mod identity;
+mod ids;
+mod image_name;
+mod instance;
+mod keys;
+mod measurements;
+mod names;
+mod node_config;
+mod operator;
+mod platform;
+pub mod ports;
+mod provider_id;
+mod ranges;
+mod record;
+pub mod rollout;
+pub mod settings;
+mod spec;
+mod standing;
+mod tag;
+pub mod text;
+mod toml_file;
+mod traffic;
+
+pub use approval::Approval;
+pub use audit::AuditEntry;
+pub use cloud_credential::CloudCredential;
+pub use cloud_images::Controller;
+pub use cloud_spec::{CloudImages, CloudSpec, NodeGroup};
+pub use components::Components;
+pub use data_keys::{DataKeyId, DataKeyLength, KeyScope};
+pub use endpoint::{Endpoint, Host};
+pub use identity::{AgentEvent, Assurance, Identity, NodeKeys, Role};
+pub use ids::{
+    BootId, ClusterId, Digest, Digest384, MachineId, NodeId, OperatorId, OwnerId, PublicKey, Salt, WireguardKey,
+};
+pub use image_name::ImageName;
+pub use instance::{Cloud, Instance};
+pub use keys::{ClusterSecrets, Secret, SigningKey};
+pub use measurements::{ImageMeasurements, Sha384Measurements, TdxMeasurements};
+pub use names::{ClusterName, Namespace, NodeName, OperatorName, VolumeName};
+pub use node_config::{JoinConfig, NodeConfig, StaticNetwork, VendorUrls};
+pub use operator::{Level, Operator};
+pub use platform::{Platform, Processor};
+pub use provider_id::ProviderId;
+pub use ranges::{Addresses, Ranges};
+pub use record::{Applicant, Attempt, Node, NodeStatus, Outcome, Phase, Record};
+pub use settings::Settings;
+pub use spec::{ClusterFile, ClusterSpec, Unlock};
+pub use standing::{Failure, Standing};
+pub use tag::Tag;
+pub use traffic::{Ports, Protocol, Traffic};
+
+/// Input that is wrong as given. The text names the cause and, where there is one, the next step.
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+#[error("{0}")]
+pub struct Invalid(pub String);
+
+/// Rust allows this only beside the type. It is optional, so that a verifier can be built without gRPC.
+#[cfg(feature = "tonic")]
+impl From<Invalid> for tonic::Status {
+    fn from(error: Invalid) -> Self {
+        Self::invalid_argument(error.0)
+    }
+}
+
+/// Stores a type as the text that its `Display` writes and its `FromStr` checks.
+#[macro_export]
+macro_rules! serde_as_text {
+    ($name:ty) => {
+        impl serde::Serialize for $name {
+            fn serialize<S: serde::Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+                serializer.collect_str(self)
+            }
+        }
+
+        impl<'de> serde::Deserialize<'de> for $name {
+            fn deserialize<D: serde::Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+                let text = zeroize::Zeroizing::new(String::deserialize(deserializer)?);
+                text.parse().map_err(serde::de::Error::custom)
+            }
+        }
+    };
+}

@@ -1,0 +1,5 @@
+//! What an auditor reads first.
+
+mod attester;
+
+pub use attester::{Attester, QuoteService, Vouchers};
