@@ -1,4 +1,4 @@
-//! `make bench`. `docs/performance.md` says what each benchmark measures.
+//! `make bench`. `docs/reference/performance.md` says what each benchmark measures.
 
 #![allow(clippy::unwrap_used, clippy::expect_used, clippy::panic)]
 

@@ -21,7 +21,7 @@ const POLICY_HEADER: &str = "\
 
 ";
 
-const CLOUD_TABLE: &str = r#"# Runs the cloud's controllers. Every node must then be an instance there. See docs/cloud-kubernetes.md.
+const CLOUD_TABLE: &str = r#"# Runs the cloud's controllers. Every node must then be an instance there. See docs/platforms.md.
 # [cloud]
 # provider = "aws"                # or "gcp", or "azure"
 # region = "eu-west-1"            # AWS and Azure
@@ -47,7 +47,7 @@ const SETTINGS_TABLES: &str = r#"# Ports to open on the nodes' own network: 443,
 # host_ports = [443]              # of pods
 # host_network_ports = [9100]     # of pods with hostNetwork
 
-# Files are named by their path in this folder. See docs/settings.md.
+# Files are named by their path in this folder. See docs/reference/settings.md.
 # [settings]
 # ca_files = ["ca.pem"]           # trusted for image pulls, beside the public roots
 # dns = ["192.0.2.53"]            # in place of the network's name servers
@@ -183,7 +183,7 @@ pub fn run(arguments: Arguments, context: &Context) -> Result<()> {
     let kept = if arguments.secrets_command { "what the secrets command prints" } else { "its secrets folder" };
     let next = match policy.check_usable() {
         Ok(()) if policy.minimum_assurance == Assurance::Confidential => format!(
-            "Next, in {POLICY_FILE}: pin the firmware, as docs/hardware.md says. Only confidential machines will pass."
+            "Next, in {POLICY_FILE}: pin the firmware, as docs/platforms.md says. Only confidential machines will pass."
         ),
         Ok(()) => "Next: boot a node with the output of `cairn config node`, then run `cairn init ADDRESS`.".into(),
         Err(missing) => format!("Next, in {POLICY_FILE}: {missing}."),

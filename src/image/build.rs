@@ -122,7 +122,7 @@ fn missing_driver(options: &Options, base: &Base) -> Result<Option<String>> {
     Ok(missing.then(|| {
         format!(
             "Debian's kernel has no driver for an SVSM's TPM, so a node will find no TPM; \
-             build {SVSM_DRIVER}.ko as docs/hosts.md says, and add it with --module"
+             build {SVSM_DRIVER}.ko as docs/platforms.md says, and add it with --module"
         )
     }))
 }

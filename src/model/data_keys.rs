@@ -96,7 +96,8 @@ mod tests {
         hex::encode(secrets().data_key(scope, &id.parse().unwrap(), length.try_into().unwrap()).unwrap())
     }
 
-    /// Stored data depends on these. They were computed with `openssl kdf` or Python, from the table in `docs/keys.md`.
+    /// Stored data depends on these. They were computed with `openssl kdf` or Python, from the table in
+    /// `docs/reference/formats.md`.
     #[test]
     fn derivations_never_change() {
         let secrets = secrets();

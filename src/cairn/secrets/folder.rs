@@ -61,7 +61,7 @@ impl Folder<'_> {
             if !is_fetched && (was_used || !(is_empty || self.has(UNFINISHED))) {
                 bail!(Invalid(format!(
                     "{} is missing, and a new one would not fit the files that are there; restore {FOLDER}/ from \
-                     your copy (see docs/operations.md), or make a new cluster in an empty folder",
+                     your copy (see docs/recovery.md), or make a new cluster in an empty folder",
                     self.path(missing).display()
                 )));
             }

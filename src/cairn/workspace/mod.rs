@@ -28,8 +28,8 @@ pub const POLICY_FILE: &str = "policy.toml";
 pub const MAX_FILE_BYTES: usize = Policy::MAX_BYTES;
 pub const NODES_FILE: &str = "nodes.toml";
 pub const NO_CONTROL_PLANE: &str = "this workspace knows no control plane. For a new cluster, run `cairn init ADDRESS` \
-    first. If the cluster exists, restore nodes.toml, or write it again as docs/operations.md says under \
-    \"If you still have the secrets\"";
+    first. If the cluster exists, restore nodes.toml, or write it again as docs/recovery.md says under \
+    \"A lost workspace\"";
 
 pub struct Workspace {
     folder: PathBuf,

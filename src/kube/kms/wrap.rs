@@ -41,7 +41,7 @@ fn cipher(key: &Secret) -> Result<LessSafeKey, Status> {
 mod tests {
     use super::*;
 
-    /// Made with Python's `cryptography`, from the layout in `docs/keys.md`.
+    /// Made with Python's `cryptography`, from the layout in `docs/reference/formats.md`.
     #[test]
     fn a_seed_of_version_1_opens() {
         let wrapped = hex::decode("01000102030405060708090a0b6be48c14064bb2b6bbdf0d37036922108386740f").unwrap();

@@ -148,6 +148,7 @@ fn unknown<'a>(
 /// `reasons` pairs lists with why they are refused.
 fn refusal(table: &str, name: &str, reasons: &[(&str, &str)]) -> Invalid {
     let known = reasons.iter().find(|(list, _)| is_listed(list, name));
-    let reason = known.map_or("it is not known to be safe; docs/settings.md says what is", |(_, reason)| reason);
+    let reason =
+        known.map_or("it is not known to be safe; docs/reference/settings.md says what is", |(_, reason)| reason);
     Invalid(format!("settings.{table}: {name:.80?} is refused, since {reason}"))
 }
