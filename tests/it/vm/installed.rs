@@ -28,32 +28,27 @@ fn from_the_deb() {
     assert_makes_a_cluster(&lab, &unpack(DEB, &folder(&lab, "prefix")), &[]);
 }
 
-/// With a `cairnd` beside it that is not static.
-#[test]
-#[ignore = "compiles Cairn and boots VMs"]
-fn from_cargo_install() {
-    install_with_cargo(&[], &[]);
-}
-
+/// Installs the last commit, and not the files as they are.
 #[test]
 #[ignore = "compiles Cairn and boots VMs"]
 fn from_cargo_install_with_no_protoc_or_tpm_library() {
-    install_with_cargo(&["--no-default-features"], &[("PROTOC", "false"), ("PKG_CONFIG", "false")]);
-}
-
-/// Installs the last commit, and not the files as they are.
-fn install_with_cargo(flags: &[&str], variables: &[(&str, &str)]) {
     let lab = lab();
     let (prefix, repository) = (folder(&lab, "prefix"), cache::dir().join("installed/repository"));
     // A clone, since cargo takes a repository's default branch. Its path is fixed, so that cargo fetches it only once.
     cache::make_empty(&repository).unwrap();
     run(Command::new("git").args(["clone", "--quiet", CHECKOUT]).arg(&repository)).text();
 
-    let mut cargo = Command::new("cargo");
-    cargo.args(["install", "--git", &format!("file://{}", repository.display()), "cairn", "--locked"]).args(flags);
-    cargo.arg("--root").arg(&prefix);
-    cargo.env("CARGO_TARGET_DIR", cache::dir().join("installed/target")).envs(variables.iter().copied());
-    Running::start(cargo.current_dir(&prefix)).finish(LONG_TIME).text();
+    let install = |flags: &[&str], prefix: &Path| {
+        let mut cargo = Command::new("cargo");
+        cargo.args(["install", "--git", &format!("file://{}", repository.display()), "cairn", "--locked"]).args(flags);
+        cargo.arg("--root").arg(prefix).current_dir(prefix);
+        cargo.env("CARGO_TARGET_DIR", cache::dir().join("installed/target"));
+        Running::start(cargo.env("PROTOC", "false").env("PKG_CONFIG", "false")).finish(LONG_TIME).text();
+        fs::read(prefix.join("bin/cairn")).unwrap()
+    };
+    // The manual of 0.1.0 has this flag. It gives the same build, so nothing is compiled again and one cluster will do.
+    let with_flag = install(&["--no-default-features"], &folder(&lab, "with-flag"));
+    assert!(install(&[], &prefix) == with_flag, "the two lines install different programs");
     fs::remove_dir_all(repository).unwrap();
 
     let cargo_home = std::env::var_os("CARGO_HOME").map(PathBuf::from);
@@ -64,7 +59,7 @@ fn install_with_cargo(flags: &[&str], variables: &[(&str, &str)]) {
 /// Outside the checkout wherever cargo's output is, and with the workspace that `cairn local` takes by default.
 fn lab() -> Lab {
     let scratch = tempfile::tempdir_in("/var/tmp").unwrap();
-    Lab { workspace: scratch.path().join("empty/local"), scratch, keep: false }
+    Lab::at(scratch.path().join("empty/local"), scratch)
 }
 
 fn folder(lab: &Lab, name: &str) -> PathBuf {

@@ -19,6 +19,8 @@ pub struct Lab {
     /// For a test's own files.
     pub scratch: TempDir,
     pub keep: bool,
+    /// What [`Self::cairn`] runs.
+    pub program: PathBuf,
 }
 
 impl Lab {
@@ -26,7 +28,11 @@ impl Lab {
         let scratch = TempDir::new_in(env!("CARGO_TARGET_TMPDIR")).unwrap();
         // A comma would start a QEMU option, and no socket's path could be this long.
         let workspace = scratch.path().canonicalize().unwrap().join(format!("a,b=c {}", "long".repeat(25)));
-        Self { workspace, scratch, keep: false }
+        Self::at(workspace, scratch)
+    }
+
+    pub fn at(workspace: PathBuf, scratch: TempDir) -> Self {
+        Self { workspace, scratch, keep: false, program: CAIRN.into() }
     }
 
     /// Like [`Self::new`], unless `$CAIRN_KEEP_WORKSPACE` names a workspace to use and to leave running.
@@ -45,7 +51,7 @@ impl Lab {
 
     /// Makes the machines that are missing, and leaves them off.
     pub fn prepare(&self, options: Options) -> Cluster {
-        let cairn = Cairn(CAIRN.into());
+        let cairn = Cairn(self.program.clone());
         cairn::block_on(local::prepare(&cairn, &self.workspace, &options, &|_| ())).unwrap().0
     }
 
@@ -54,7 +60,7 @@ impl Lab {
     }
 
     pub fn cairn(&self, arguments: &[&str]) -> Command {
-        cairn_in(&self.workspace, arguments)
+        command_line(&self.program, &self.workspace, arguments)
     }
 
     pub fn kubectl(&self, arguments: &[&str]) -> Command {
@@ -110,7 +116,11 @@ pub fn image() -> PathBuf {
 }
 
 pub fn cairn_in(workspace: &Path, arguments: &[&str]) -> Command {
-    let mut command = Command::new(CAIRN);
+    command_line(Path::new(CAIRN), workspace, arguments)
+}
+
+fn command_line(program: &Path, workspace: &Path, arguments: &[&str]) -> Command {
+    let mut command = Command::new(program);
     command.arg("--workspace").arg(workspace).arg("--json").args(arguments);
     command
 }

@@ -11,6 +11,7 @@ mod hardship;
 mod installed;
 mod lab;
 mod outage;
+mod released;
 mod restore;
 mod stages;
 mod systemd;

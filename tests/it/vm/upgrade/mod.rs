@@ -4,7 +4,7 @@
 
 mod failures;
 mod images;
-mod workload;
+pub mod workload;
 
 use std::ffi::OsStr;
 use std::time::{Duration, Instant};
@@ -83,7 +83,7 @@ fn start_upgrade(nodes: &TwoNodes, arguments: &[&OsStr]) -> Running {
 }
 
 /// Its progress has the time of each step.
-fn upgrade(nodes: &TwoNodes, arguments: &[&OsStr]) -> Finished {
+pub fn upgrade(nodes: &TwoNodes, arguments: &[&OsStr]) -> Finished {
     let finished = start_upgrade(nodes, arguments).finish(UPGRADE_TIME);
     tell(finished.stderr.trim_end());
     finished

@@ -8,7 +8,7 @@ use crate::vm::cluster::{TwoNodes, pods};
 use crate::vm::lab::{eventually, within};
 
 const NAME: &str = "keeper";
-const POD: &str = "keeper-0";
+pub const POD: &str = "keeper-0";
 const WORD: &str = "granite";
 /// For the controllers, the scheduler and the kubelet in turn, after the leaders' leases have run out.
 const START_TIME: Duration = Duration::from_secs(900);
