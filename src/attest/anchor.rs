@@ -11,7 +11,7 @@ use super::pki::system_time;
 use super::tpm::{EndorsementKey, Key};
 use super::{
     Binding, Certificates, Collateral, Evidence, Hello, Measurement, Policy, Refusal, Roots, Unverified, collateral,
-    refuse, snp, tdx,
+    refusal, refuse, snp, tdx,
 };
 
 /// A cloud certifies a key moments before it is used, by a clock that may be ahead of the verifier's.
@@ -76,7 +76,9 @@ impl Case<'_> {
         let verified = nitro::verify(document, &hardware.nitro, &hardware.trusted_roots()?, at)?;
         let nonce = verified.document().nonce.as_deref().unwrap_or_default();
         self.binding.check(nonce, |binding| binding.quoted_value(&self.keys).0.to_vec())?;
-        let Some(key) = verified.named_key() else { refuse!("the Nitro document names no attestation key") };
+        let Some(key) = verified.named_key() else {
+            refuse!(MalformedEvidence, "the Nitro document names no attestation key")
+        };
         let in_account = aws::verify(&self.evidence.identity_document, &hardware.aws)
             .is_ok_and(|identity| identity.ours() && identity.instance_id() == verified.instance_id());
         let sha384_pcrs = Some(verified.document().pcrs.clone());
@@ -86,7 +88,9 @@ impl Case<'_> {
 
     pub fn gcp(&self) -> Result<Anchor, Unverified> {
         let ((certificates, at), hardware) = (self.cloud_certificates()?, &self.policy.hardware);
-        let verified = gcp::verify(&certificates, &hardware.gcp, &hardware.trusted_roots()?, at).map_err(lacking)?;
+        // A node that has just started may not have its certificate's issuers yet.
+        let verified =
+            gcp::verify(&certificates, &hardware.gcp, &hardware.trusted_roots()?, at).map_err(Unverified::Lacking)?;
         let gcp::Instance { project_id, zone, instance_name, .. } = verified.instance();
         let instance = Some(format!("/{project_id}/{zone}/{instance_name}"));
         self.with_report(Anchor { instance, ..Anchor::of_tpm(verified.attestation_key().clone(), verified.ours()) })
@@ -112,7 +116,7 @@ impl Case<'_> {
         }
         // Whoever launches the paravisor supplies the TPM's stored state, and so may know its keys.
         let (certificates, at) = self.cloud_certificates()?;
-        verified.check_certificate(&certificates, &hardware.trusted_roots()?, at).map_err(lacking)?;
+        verified.check_certificate(&certificates, &hardware.trusted_roots()?, at).map_err(Unverified::Lacking)?;
         Ok(Anchor { processor: Some(processor), ..anchor })
     }
 
@@ -123,7 +127,10 @@ impl Case<'_> {
         let verified = self.snp(&snp::Policy { measurements: Vec::new(), max_vmpl: 0, ..hardware.snp.clone() })?;
         let snp::Report { measurement, report_data, .. } = verified.report();
         if !hardware.svsm.measurements.contains(measurement) {
-            refuse!("unknown SVSM: the launch measurement {measurement} is not in hardware.svsm.measurements");
+            refuse!(
+                UnknownFirmware,
+                "unknown SVSM: the launch measurement {measurement} is not in hardware.svsm.measurements"
+            );
         }
         self.binding.check(&report_data.0, |binding| {
             let manifest = self.hello.endorsement_key.as_slice();
@@ -175,7 +182,10 @@ impl Case<'_> {
     /// The host chooses which report comes, if any. That must not let it choose whether a pin applies.
     fn check_report_is_wanted(&self, given: Option<Processor>) -> Result<(), Refusal> {
         if given.is_none() && self.policy.hardware.require_report {
-            refuse!("the machine gives no SEV-SNP report and no TDX quote, and hardware.require_report is set");
+            refuse!(
+                WrongPlatform,
+                "the machine gives no SEV-SNP report and no TDX quote, and hardware.require_report is set"
+            );
         }
         let pinned = self.policy.pinned_processors();
         if pinned.is_empty() || given.is_some_and(|given| pinned.contains(&given)) {
@@ -183,6 +193,7 @@ impl Case<'_> {
         }
         let names = pinned.iter().map(Processor::to_string).collect::<Vec<_>>().join(" or ");
         refuse!(
+            WrongPlatform,
             "the policy pins the firmware of {names} guests, and the machine gives no evidence of being one; \
              use such a machine, or pin this one's launch measurement too if it has one"
         )
@@ -243,9 +254,8 @@ impl Case<'_> {
     fn cloud_certificates(&self) -> Result<(Certificates, SystemTime), Unverified> {
         let chain = self.hello.certificates.clone();
         let Some(Ok((_, leaf))) = chain.first().map(|der| x509_parser::parse_x509_certificate(der)) else {
-            return Err(Unverified::Lacking(
-                "the cloud has put no certificate for the attestation key in the TPM".into(),
-            ));
+            let cause = "the cloud has put no certificate for the attestation key in the TPM";
+            return Err(Unverified::Lacking(refusal!(MissingCollateral, "{cause}")));
         };
         let at = self.time_for(system_time(leaf.validity().not_before.timestamp()));
         Ok((Certificates { chain, revocation_lists: Vec::new() }, at))
@@ -260,12 +270,11 @@ impl Case<'_> {
 
 fn check_pinned(quote: &tdx::Verified) -> Result<(), Refusal> {
     if !quote.firmware_pinned() {
-        refuse!("unknown firmware: the MRTD {} is not in hardware.tdx.measurements", quote.report().mr_td);
+        refuse!(
+            UnknownFirmware,
+            "unknown firmware: the MRTD {} is not in hardware.tdx.measurements",
+            quote.report().mr_td
+        );
     }
     Ok(())
-}
-
-/// A node that has just started may not have its certificate's issuers yet.
-fn lacking(Refusal(cause): Refusal) -> Unverified {
-    Unverified::Lacking(cause)
 }

@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use cairn_model::{Digest, NodeKeys, Platform};
 use ring::{digest, hmac};
 
-use super::{Collateral, Refusal, refuse};
+use super::{Collateral, Refusal, refusal, refuse};
 
 /// The attester's claims. None is believed until the evidence is verified.
 #[derive(Clone, PartialEq, prost::Message)]
@@ -119,7 +119,8 @@ pub struct Binding {
 
 impl Hello {
     pub fn checked_platform(&self) -> Result<Platform, Refusal> {
-        let unknown = |_| Refusal(format!("this release does not know platform {}; use a newer one", self.platform));
+        let unknown =
+            |_| refusal!(Unsupported, "this release does not know platform {}; use a newer one", self.platform);
         Platform::try_from(self.platform).map_err(unknown)
     }
 }
@@ -144,9 +145,15 @@ impl Binding {
         match Purpose::ALL.into_iter().find(|&purpose| value(Self { purpose, ..*self }) == signed) {
             Some(purpose) if purpose == self.purpose => Ok(()),
             Some(other) => {
-                refuse!("the evidence was made for another purpose: {}, not {}", other.as_str(), self.purpose.as_str())
+                refuse!(
+                    WrongBinding,
+                    "the evidence was made for another purpose: {}, not {}",
+                    other.as_str(),
+                    self.purpose.as_str()
+                )
             }
             None => refuse!(
+                WrongBinding,
                 "the evidence was made for another connection or other keys: it quotes {:.128}, not {}; \
                  something may be relaying it",
                 hex::encode(signed),

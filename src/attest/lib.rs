@@ -11,6 +11,7 @@ mod hardware_policy;
 mod pki;
 mod policy;
 mod reader;
+mod refusals;
 pub mod snp;
 pub mod tdx;
 pub mod tpm;
@@ -29,18 +30,6 @@ pub use policy::{
     AcceptedImage, Admission, Difference, Endorsement, EndorsementCa, Firmware, FirmwarePcr, OnFailure, Policy,
     Reattestation,
 };
+pub use refusals::{Refusal, RefusalCode};
 pub use verdict::{Findings, Pristine, Replayed, Verdict};
 pub use verifier::Verifier;
-
-/// Evidence or a certificate that is not accepted. The text names the cause; a retry will not help.
-#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
-#[error("{0}")]
-pub struct Refusal(pub String);
-
-/// Returns a [`Refusal`] with a formatted cause.
-#[macro_export]
-macro_rules! refuse {
-    ($($cause:tt)*) => {
-        return Err($crate::Refusal(format!($($cause)*)).into())
-    };
-}

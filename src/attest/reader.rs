@@ -18,7 +18,9 @@ impl<'a> Reader<'a> {
     }
 
     pub fn take(&mut self, length: usize) -> Result<&'a [u8], Refusal> {
-        let Some((taken, rest)) = self.rest.split_at_checked(length) else { refuse!("{} is cut short", self.what) };
+        let Some((taken, rest)) = self.rest.split_at_checked(length) else {
+            refuse!(MalformedEvidence, "{} is cut short", self.what)
+        };
         self.rest = rest;
         Ok(taken)
     }
@@ -71,7 +73,7 @@ impl<'a> Reader<'a> {
 
     pub fn finish(self) -> Result<(), Refusal> {
         if !self.rest.is_empty() {
-            refuse!("{} has {} bytes after its end", self.what, self.rest.len());
+            refuse!(MalformedEvidence, "{} has {} bytes after its end", self.what, self.rest.len());
         }
         Ok(())
     }

@@ -6,7 +6,7 @@ use cairn_model::{
     Assurance, Digest, Identity, MachineId, NodeConfig, NodeId, NodeKeys, Platform, Processor, PublicKey,
 };
 
-use super::{AcceptedImage, Measurement, Refusal, refuse};
+use super::{AcceptedImage, Measurement, Refusal, refusal, refuse};
 
 /// What evidence that passed a policy says. These are plain facts: a [`Verdict`] or a [`Replayed`] is the proof.
 #[derive(Clone, Debug)]
@@ -96,7 +96,10 @@ impl Verdict {
     pub fn check_provider_id(&self, stated: &str) -> Result<(), Refusal> {
         match &self.0.instance {
             Some(signed) if !stated.ends_with(signed.as_str()) => {
-                refuse!("the metadata names the instance {stated:.200?}, and the cloud signed for {signed:.200?}")
+                refuse!(
+                    WrongNode,
+                    "the metadata names the instance {stated:.200?}, and the cloud signed for {signed:.200?}"
+                )
             }
             _ => Ok(()),
         }
@@ -104,7 +107,7 @@ impl Verdict {
 
     pub fn pristine(&self, owner: &PublicKey) -> Result<Pristine, Refusal> {
         if let Some(Identity { cluster, node, role, .. }) = self.0.identity {
-            refuse!("the node is not pristine: it is already {role} {node} of cluster {cluster}");
+            refuse!(HasIdentity, "the node is not pristine: it is already {role} {node} of cluster {cluster}");
         }
         Ok(Pristine { verdict: self.clone(), config: self.0.configured_for(owner, "ours")? })
     }
@@ -114,9 +117,13 @@ impl Findings {
     /// The node's configuration, if it names this owner.
     pub(super) fn configured_for(&self, owner: &PublicKey, whose: &str) -> Result<NodeConfig, Refusal> {
         let config = NodeConfig::parse(&self.configuration)
-            .map_err(|cause| Refusal(format!("the node's configuration is not valid: {cause}")))?;
+            .map_err(|cause| refusal!(InvalidConfiguration, "the node's configuration is not valid: {cause}"))?;
         if config.owner_key != *owner {
-            refuse!("the node's configuration names another owner key: {}, and {whose} is {owner}", config.owner_key);
+            refuse!(
+                OtherOwner,
+                "the node's configuration names another owner key: {}, and {whose} is {owner}",
+                config.owner_key
+            );
         }
         Ok(config)
     }

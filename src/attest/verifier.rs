@@ -10,7 +10,7 @@ use super::anchor::{Anchor, Case, claimed_machine};
 use super::tpm::{AttestationKey, EndorsementKey, Key, Quote};
 use super::{
     AcceptedImage, Binding, Challenge, EventLog, Evidence, Findings, Hello, Measurement, Policy, Purpose, Refusal,
-    Replayed, Transcript, Unverified, Verdict, boot, refuse,
+    Replayed, Transcript, Unverified, Verdict, boot, refusal, refuse,
 };
 
 /// A verifier that has sent its challenge and waits for the evidence.
@@ -39,11 +39,18 @@ impl<'a> Verifier<'a> {
             wireguard: hello.wireguard_key.as_slice().try_into().map_err(malformed)?,
         };
         if keys.identity != tls_key {
-            refuse!("the evidence is for another TLS key: {}, and the connection's is {tls_key}", keys.identity);
+            refuse!(
+                WrongBinding,
+                "the evidence is for another TLS key: {}, and the connection's is {tls_key}",
+                keys.identity
+            );
         }
         let platform = hello.checked_platform()?;
         if platform != Platform::Tpm && !policy.hardware.platforms.contains(&platform) {
-            refuse!("the node is on the platform {platform}, which is not in the policy's hardware.platforms");
+            refuse!(
+                WrongPlatform,
+                "the node is on the platform {platform}, which is not in the policy's hardware.platforms"
+            );
         }
         let secret = Secret::random();
         let mut verifier = Self { policy, binding, keys, hello: hello.clone(), now, ours: false, secret };
@@ -111,14 +118,18 @@ impl<'a> Verifier<'a> {
             image = Some(judge_tdx_boot(policy, rtmrs, evidence, image)?);
             check_replay(&events, "RTMR 3", &rtmrs[3].0)?;
         }
-        let Some(image) = image.cloned() else { refuse!("the evidence has no register that shows the boot") };
+        let Some(image) = image.cloned() else {
+            refuse!(MalformedEvidence, "the evidence has no register that shows the boot")
+        };
         let (configuration, identity) = match events.as_slice() {
             [AgentEvent::Configuration(bytes)] => (bytes.clone(), None),
             [AgentEvent::Configuration(bytes), AgentEvent::Identity(identity)] => (bytes.clone(), Some(*identity)),
-            _ => refuse!("the agent's log is not one configuration followed by at most one identity"),
+            _ => {
+                refuse!(MalformedEvidence, "the agent's log is not one configuration followed by at most one identity")
+            }
         };
         if let Some(Identity { node, .. }) = identity.filter(|identity| identity.node != keys.identity.node_id()) {
-            refuse!("the node measured the ID {node}, but its key belongs to {}", keys.identity.node_id());
+            refuse!(WrongNode, "the node measured the ID {node}, but its key belongs to {}", keys.identity.node_id());
         }
         let findings = Findings {
             keys: *keys,
@@ -163,7 +174,10 @@ impl<'a> Verifier<'a> {
             && !self.binding.is_activation_proof(&self.keys, self.secret.expose(), &evidence.activation_proof)
         {
             let machine = EndorsementKey::parse(&self.hello.endorsement_key)?.machine();
-            refuse!("the attestation key is not in the TPM with endorsement key {machine}: activation failed");
+            refuse!(
+                UnfitKey,
+                "the attestation key is not in the TPM with endorsement key {machine}: activation failed"
+            );
         }
         quote.pcrs(&evidence.pcrs)
     }
@@ -180,10 +194,13 @@ fn judge_tdx_boot<'a>(
     // Beside a TPM the kernel measures its input there alone, and on this platform that TPM is not judged.
     let only_sections = image.measurements.tdx.as_ref().map(|tdx| Digest384::replay(tdx.sections.iter().copied()));
     if by_tpm.is_none() && only_sections == Some(Digest384(rtmrs[2].0)) {
-        refuse!("the kernel did not measure its command line and initrd into RTMR 2; give the guest no TPM");
+        refuse!(
+            WrongPlatform,
+            "the kernel did not measure its command line and initrd into RTMR 2; give the guest no TPM"
+        );
     }
     if let Some(other) = by_tpm.filter(|other| other.measurements.uki != image.measurements.uki) {
-        refuse!("the RTMRs show the image {:?}, and the TPM shows {:?}", image.name, other.name);
+        refuse!(WrongImage, "the RTMRs show the image {:?}, and the TPM shows {:?}", image.name, other.name);
     }
     Ok(image)
 }
@@ -199,6 +216,7 @@ fn check_acpi(policy: &Policy, node: &Findings) -> Result<(), Refusal> {
         _ => return Ok(()),
     };
     refuse!(
+        UnknownFirmware,
         "nothing pins the host's ACPI tables, whose code the kernel runs: their register is {value}; \
          if a host that you trust gives that too, add it to firmware.{key}"
     )
@@ -208,6 +226,7 @@ fn check_acpi(policy: &Policy, node: &Findings) -> Result<(), Refusal> {
 fn check_standing(policy: &Policy, node: &Findings) -> Result<(), Refusal> {
     if node.assurance < policy.minimum_assurance {
         refuse!(
+            LowAssurance,
             "the evidence gives the assurance {}, and the policy's minimum_assurance is {}: \
              whoever runs this TPM or its hypervisor could forge it; use a machine that docs/hardware.md calls \
              confidential, or accept that by lowering minimum_assurance",
@@ -218,6 +237,7 @@ fn check_standing(policy: &Policy, node: &Findings) -> Result<(), Refusal> {
     match (node.identity, policy.owner_key) {
         (Some(identity), Some(key)) if identity.owner != key.owner_id() => {
             refuse!(
+                OtherOwner,
                 "the node has another owner: {}, and the policy's owner_key stands for {}",
                 identity.owner,
                 key.owner_id()
@@ -242,6 +262,7 @@ fn check_replay(events: &[AgentEvent], name: &str, register: &[u8]) -> Result<()
             None => "is empty",
         };
         refuse!(
+            LogMismatch,
             "the agent's log does not explain {name}: the register is {quoted}, and the log, which {last}, \
              gives {replayed}; the register was extended after boot with no event to explain it, or the log was changed"
         );
@@ -250,5 +271,5 @@ fn check_replay(events: &[AgentEvent], name: &str, register: &[u8]) -> Result<()
 }
 
 fn malformed(cause: Invalid) -> Refusal {
-    Refusal(format!("the evidence is malformed: {cause}"))
+    refusal!(MalformedEvidence, "the evidence is malformed: {cause}")
 }

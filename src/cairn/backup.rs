@@ -148,7 +148,9 @@ async fn choose(workspace: &Workspace, owner: &Owner) -> Result<Source> {
 }
 
 async fn ask(contact: &Contact, owner: &Owner) -> Result<Source> {
-    let channel = channel::dial_member(&contact.endpoint, &owner.credentials, Expect::ControlPlane).await?;
+    let channel = channel::dial_member(&contact.endpoint, &owner.credentials, Expect::ControlPlane)
+        .await
+        .map_err(channel::Error::into_inner)?;
     let reply = timeout(PART_LIMIT, NodeClient::new(channel).backup(api::BackupRequest {})).await;
     let mut parts = reply.map_err(|_| silent())?.map_err(|status| error_of(&status))?.into_inner();
     Ok(Source { header: next_part(&mut parts).await?.header.ok_or_else(|| missing("header"))?, parts })

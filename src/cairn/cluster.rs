@@ -78,7 +78,7 @@ impl Cluster {
             let mut answered = false;
             while let Some(channel) = dialled.next().await {
                 let called = async {
-                    let channel = channel?;
+                    let channel = channel.map_err(channel::Error::into_inner)?;
                     answered = true;
                     let late = |_| Unreachable(format!("no reply in {} seconds", limit.as_secs()));
                     let called = async {

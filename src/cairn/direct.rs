@@ -6,7 +6,7 @@ use anyhow::{Result, bail, ensure};
 use cairn_api as api;
 use cairn_api::node_client::NodeClient;
 use cairn_api::volumes_client::VolumesClient;
-use cairn_attest::{Policy, Refusal, Verdict};
+use cairn_attest::{Policy, Verdict, refusal, refuse};
 use cairn_channel::{self as channel, Deed, Expect, Unreachable};
 use cairn_model::{Endpoint, Identity, MachineId, NodeId};
 use futures::TryFutureExt;
@@ -34,11 +34,13 @@ pub struct Reached {
 }
 
 pub async fn attest(endpoint: &Endpoint, holder: &impl Holder, policy: &Policy) -> Result<Reached> {
-    let (channel, verdict) = channel::dial_attested(endpoint, policy, Some(holder.credentials())).await?;
+    let (channel, verdict) = channel::dial_attested(endpoint, policy, Some(holder.credentials()))
+        .await
+        .map_err(channel::Error::into_inner)?;
     let cluster = holder.credentials().cluster();
     match verdict.identity() {
         Some(identity) => {
-            ensure!(identity.cluster == cluster, Refusal(format!("the node is in cluster {}", identity.cluster)))
+            ensure!(identity.cluster == cluster, refusal!(OtherCluster, "the node is in cluster {}", identity.cluster))
         }
         None => drop(verdict.pristine(&holder.credentials().owner())?),
     }
@@ -72,14 +74,15 @@ pub async fn reach(endpoint: &Endpoint, id: NodeId, holder: &impl Holder, policy
         return match node.node() {
             Some(found) if found == id => Ok(node),
             None if node.description.state == "starting" => Err(Unreachable(node.state()).into()),
-            Some(other) => Err(Refusal(format!("node {other} answers at {endpoint}, and not node {id}")).into()),
+            Some(other) => Err(refusal!(WrongNode, "node {other} answers at {endpoint}, and not node {id}").into()),
             None => bail!("{endpoint} is not node {id}; {}. To mean that machine, give its endpoint", node.state()),
         };
     };
     let mut client = NodeClient::new(channel.clone());
     let description = reply(client.describe(api::DescribeRequest {})).await?;
     let deed = genuine_deed(&description, holder)?.filter(|deed| deed.identity.node == id);
-    let deed = deed.ok_or_else(|| Refusal(format!("node {id} does not show its own deed; use `cairn node remove`")))?;
+    let deed =
+        deed.ok_or_else(|| refusal!(WrongNode, "node {id} does not show its own deed; use `cairn node remove`"))?;
     let (identity, machine, generation) = (Some(deed.identity), deed.machine, Some(deed.generation()));
     let volumes = VolumesClient::new(channel);
     Ok(Reached { client, volumes, description, identity, machine, generation, verdict: None })
@@ -91,7 +94,7 @@ fn genuine_deed(description: &api::Description, holder: &impl Holder) -> Result<
     let (deed, cluster) = (Deed::read(deed, holder.credentials().owner())?, holder.credentials().cluster());
     if deed.identity.cluster != cluster {
         let of_disk = deed.identity.cluster;
-        bail!(Refusal(format!("the disk is of cluster {of_disk}, and this workspace's secrets are of {cluster}")));
+        refuse!(OtherCluster, "the disk is of cluster {of_disk}, and this workspace's secrets are of {cluster}");
     }
     // An operator cannot check it, and reaches only nodes whose certificate or evidence says who they are.
     Ok(holder.secrets().is_none_or(|secrets| deed.covers(&secrets.disk_key(deed.identity.node))).then_some(deed))

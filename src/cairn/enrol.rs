@@ -8,7 +8,7 @@ use anyhow::{Context as _, Result, anyhow, bail, ensure};
 use cairn_api as api;
 use cairn_api::diagnosis_client::DiagnosisClient;
 use cairn_api::node_client::NodeClient;
-use cairn_attest::{Policy, Refusal, Verdict};
+use cairn_attest::{Policy, Refusal, Verdict, refusal};
 use cairn_channel::{self as channel, Expect, Unreachable};
 use cairn_model::{Assurance, ClusterId, Digest, Endpoint, Identity, MachineId, NodeId, NodeName, OwnerId, Role};
 use cairn_os::files;
@@ -106,11 +106,15 @@ impl Enrolment<'_> {
     /// A connection that secrets may be given to: of a pristine node, or of one that is ours in this role already.
     async fn connect(&self) -> Result<(Channel, Verdict)> {
         let (endpoint, credentials) = (&self.target.endpoint, &self.owner.credentials);
-        let (attested, verdict) = channel::dial_attested(endpoint, self.policy, Some(credentials)).await?;
+        let (attested, verdict) = channel::dial_attested(endpoint, self.policy, Some(credentials))
+            .await
+            .map_err(channel::Error::into_inner)?;
         let node = verdict.node_id();
         let channel = match verdict.identity() {
             Some(identity) if identity == self.identity(node) => {
-                channel::dial_member(endpoint, credentials, Expect::Node(node)).await?
+                channel::dial_member(endpoint, credentials, Expect::Node(node))
+                    .await
+                    .map_err(channel::Error::into_inner)?
             }
             Some(identity) if identity == Identity { role: identity.role, ..self.identity(node) } => {
                 let (role, advice) = (identity.role, "wipe it first with `cairn node reset`");
@@ -129,11 +133,12 @@ impl Enrolment<'_> {
     fn check_machine(&self, verdict: &Verdict) -> Result<(), Refusal> {
         let found = verdict.machine();
         match self.target.machine {
-            Some(named) if named != found => Err(Refusal(format!("this machine is {found}, and not {named}"))),
-            None if !verdict.ours() => Err(Refusal(format!(
+            Some(named) if named != found => Err(refusal!(WrongNode, "this machine is {found}, and not {named}")),
+            None if !verdict.ours() => Err(refusal!(
+                ForeignMachine,
                 "nothing proves that this machine is yours: its ID is {found}; \
                  compare that with your own records, then name it with --machine"
-            ))),
+            )),
             _ => Ok(()),
         }
     }
@@ -160,7 +165,9 @@ impl Enrolment<'_> {
     /// Attests the node again, so that the result rests on its register and not on its word.
     async fn confirm(&self, name: NodeName, node: NodeId, admitted: Assurance) -> Result<Enrolled> {
         let endpoint = &self.target.endpoint;
-        let (_, verdict) = channel::dial_attested(endpoint, self.policy, Some(&self.owner.credentials)).await?;
+        let (_, verdict) = channel::dial_attested(endpoint, self.policy, Some(&self.owner.credentials))
+            .await
+            .map_err(channel::Error::into_inner)?;
         let identity = self.identity(node);
         ensure!(verdict.identity() == Some(identity), "{endpoint} has not measured the identity that it was given");
         let can_be_confidential = verdict.findings().platform.best_assurance() == Assurance::Confidential;

@@ -3,7 +3,7 @@
 use anyhow::{Result, ensure};
 use cairn_api as api;
 use cairn_api::diagnosis_client::DiagnosisClient;
-use cairn_attest::{Policy, Refusal};
+use cairn_attest::{Policy, refusal};
 use cairn_channel::{self as channel, Credentials, Expect};
 use cairn_model::{Endpoint, NodeId};
 use indicatif::HumanBytes;
@@ -53,7 +53,7 @@ pub async fn dial(
         Err(_) => {
             let (channel, verdict) = channel::dial_attested(endpoint, policy, Some(credentials)).await?;
             if let Some((id, found)) = id.zip(verdict.identity().map(|identity| identity.node)) {
-                ensure!(id == found, Refusal(format!("node {found} answers at {endpoint}, and not node {id}")));
+                ensure!(id == found, refusal!(WrongNode, "node {found} answers at {endpoint}, and not node {id}"));
             }
             channel
         }

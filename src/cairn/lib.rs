@@ -211,6 +211,11 @@ fn exit_status(error: &anyhow::Error) -> u8 {
     if let Some(failed) = error.downcast_ref::<cairn_image::local::CommandFailed>() {
         return failed.status;
     }
+    match error.downcast_ref() {
+        Some(cairn_channel::Error::Refused(_)) => return 3,
+        Some(cairn_channel::Error::Unreachable(_)) => return 4,
+        _ => {}
+    }
     if error.downcast_ref::<Invalid>().is_some() {
         2
     } else if error.downcast_ref::<Refusal>().is_some() {

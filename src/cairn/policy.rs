@@ -2,9 +2,9 @@
 
 use std::time::Duration;
 
-use anyhow::{Result, bail};
+use anyhow::Result;
 use cairn_api as api;
-use cairn_attest::{Policy, Refusal};
+use cairn_attest::{Policy, refuse};
 use cairn_model::changes::Change;
 use cairn_model::{Invalid, Record};
 use clap::{Args, Subcommand};
@@ -61,7 +61,7 @@ pub async fn send(cluster: &Cluster, policy: &Policy, dry_run: bool) -> Result<a
     let response = cluster.call(APPLY_LIMIT, async |mut client| client.apply_policy(request.clone()).await).await?;
     if !response.refusals.is_empty() {
         let causes = response.refusals.join("\n");
-        bail!(Refusal(format!("this policy would lock out a control plane, so nothing was changed:\n{causes}")));
+        refuse!(PolicyLockout, "this policy would lock out a control plane, so nothing was changed:\n{causes}");
     }
     Ok(response)
 }

@@ -2,7 +2,7 @@
 
 use anyhow::{Context as _, Result, bail, ensure};
 use cairn_api as api;
-use cairn_attest::{Policy, Refusal};
+use cairn_attest::{Policy, Refusal, refusal};
 use cairn_channel::Unreachable;
 use cairn_model::text::some_of;
 use cairn_model::{Endpoint, Invalid, NodeId, Role, VolumeName};
@@ -201,7 +201,7 @@ impl<'a> Machine<'a> {
     }
 
     fn impostor(&self) -> Refusal {
-        Refusal(format!("another machine answers at {} now; something may be relaying it", self.endpoint))
+        refusal!(WrongNode, "another machine answers at {} now; something may be relaying it", self.endpoint)
     }
 }
 

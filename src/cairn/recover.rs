@@ -2,9 +2,9 @@
 
 use std::collections::BTreeMap;
 
-use anyhow::{Context as _, Result, bail, ensure};
+use anyhow::{Context as _, Result, ensure};
 use cairn_api as api;
-use cairn_attest::{Policy, Refusal, Verdict};
+use cairn_attest::{Policy, Refusal, Verdict, refusal, refuse};
 use cairn_channel::Unreachable;
 use cairn_model::{Assurance, Endpoint, Identity, Invalid, JoinConfig, NodeId, NodeName, Role};
 use clap::Args;
@@ -123,16 +123,17 @@ async fn unlock(endpoint: &Endpoint, wait: u32, terms: &Terms<'_>) -> Result<Fou
     };
     let (Found { mut node, identity, .. }, is_locked) = direct::persist(wait, look).await?;
     if removed.contains(&identity.node) {
-        bail!(Refusal(format!("node {} was removed; `cairn node reset` lets it join again", identity.node)));
+        refuse!(Removed, "node {} was removed; `cairn node reset` lets it join again", identity.node);
     }
     if !is_locked || identity.role == Role::Worker {
         return Ok(Found { node, identity, unlocked: false });
     }
     if node.generation < Some(owner.credentials.generation()) {
-        bail!(Refusal(format!(
+        refuse!(
+            OldGeneration,
             "node {} is from before a restore; `cairn node reset` lets it join again",
             identity.node
-        )));
+        );
     }
     let verdict = node.verdict.as_ref().context("the node gave no evidence")?;
     verdict.image().check_role(identity.role)?;
@@ -162,14 +163,16 @@ impl<'a> Terms<'a> {
         let recorded = self.contacts.iter().find(|contact| contact.id == id).and_then(|contact| contact.assurance);
         let shown = verdict.assurance();
         match recorded.or(self.assumed) {
-            Some(admitted) if shown < admitted => Err(Refusal(format!(
+            Some(admitted) if shown < admitted => Err(refusal!(
+                LowAssurance,
                 "node {id} was admitted with assurance {admitted}, and its evidence now gives {shown}; \
                  start it as the kind of machine that it was, under the policy that it had"
-            ))),
-            None if shown < verdict.findings().platform.best_assurance() => Err(Refusal(format!(
+            )),
+            None if shown < verdict.findings().platform.best_assurance() => Err(refusal!(
+                LowAssurance,
                 "node {id} gives the assurance {shown}, and {NODES_FILE} does not say whether it was admitted \
                  with more; if you know that it was not, add --assurance {shown}"
-            ))),
+            )),
             _ => Ok(()),
         }
     }

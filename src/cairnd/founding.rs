@@ -22,15 +22,17 @@ pub async fn first_ticket(agent: &Arc<Agent>, issuer: &Issuer, restore: Option<&
     needed_hosts::check(agent, &underlay, &issuer.spec).await?;
     issuer.spec.cloud.iter().try_for_each(CloudSpec::check_pinned)?;
 
-    issuer.policy().check_cluster(issuer.secrets.cluster_id()).map_err(|Refusal(cause)| Invalid(cause))?;
+    issuer.policy().check_cluster(issuer.secrets.cluster_id()).map_err(|refusal| Invalid(refusal.cause))?;
 
     // The node holds itself to the policy that it will hold the others to.
     let (attester, policy) = (agent.attester.clone(), issuer.policy());
-    let verdict = blocking(move || attester.judge_self(&policy)).await.map_err(|error| match error.downcast() {
-        Ok(Refusal(cause)) => Invalid(format!("the policy refuses this very node: {cause}")).into(),
-        Err(other) => other,
-    })?;
-    verdict.image().check_role(Role::ControlPlane).map_err(|Refusal(cause)| Invalid(cause))?;
+    let verdict = blocking(move || attester.judge_self(&policy).map_err(cairn_channel::Error::into_inner))
+        .await
+        .map_err(|error| match error.downcast() {
+            Ok(Refusal { cause, .. }) => Invalid(format!("the policy refuses this very node: {cause}")).into(),
+            Err(other) => other,
+        })?;
+    verdict.image().check_role(Role::ControlPlane).map_err(|refusal| Invalid(refusal.cause))?;
 
     let (name, slot) = (agent.name()?, restore.map_or(0, |plan| plan.slot));
     if restore.is_some_and(|plan| plan.taken_names.iter().any(|taken| taken == name.as_str())) {
@@ -38,7 +40,7 @@ pub async fn first_ticket(agent: &Arc<Agent>, issuer: &Issuer, restore: Option<&
     }
     let provider_id = issuer.spec.provider_id(agent.instance.as_ref().map_or("", |instance| &instance.provider_id))?;
     if let Some(own) = &provider_id {
-        verdict.check_provider_id(&own.to_string()).map_err(|Refusal(cause)| Invalid(cause))?;
+        verdict.check_provider_id(&own.to_string()).map_err(|refusal| Invalid(refusal.cause))?;
     }
     if let Some((own, plan)) = provider_id.as_ref().zip(restore)
         && api::fields("taken_provider_ids", &plan.taken_provider_ids)?.iter().any(|taken| own.is_same_instance(taken))

@@ -85,7 +85,9 @@ async fn ask(agent: &Agent, invitation: &Invitation, endpoint: &Endpoint) -> Res
         approval: invitation.approval.as_ref().map(Into::into),
         provider_id: agent.instance.as_ref().map(|instance| instance.provider_id.clone()).unwrap_or_default(),
     };
-    let mut client = RegistryClient::new(channel::dial_join(endpoint, &agent.attester, owner, cluster).await?);
+    let mut client = RegistryClient::new(
+        channel::dial_join(endpoint, &agent.attester, owner, cluster).await.map_err(channel::Error::into_inner)?,
+    );
     let response = calling::reply(CALL_LIMIT, client.join(request)).await?;
     let Some(message) = response.ticket else { return Ok(None) };
     let ticket = Ticket::check(message, owner, &agent.keys).context("the ticket is not valid")?;

@@ -98,7 +98,9 @@ async fn keep_asking(agent: &Agent, header: &Header) {
 }
 
 async fn ask(agent: &Agent, header: &Header, endpoint: Endpoint) -> Result<()> {
-    let channel = channel::dial_rejoin(&endpoint, &agent.attester, agent.config.owner_key, &header.deed).await?;
+    let channel = channel::dial_rejoin(&endpoint, &agent.attester, agent.config.owner_key, &header.deed)
+        .await
+        .map_err(channel::Error::into_inner)?;
     let request = api::RejoinRequest { node_id: header.deed.identity.node.to_string() };
     let key =
         calling::reply(agent.environment.timing.silence * 2, RegistryClient::new(channel).rejoin(request)).await?;

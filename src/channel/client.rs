@@ -5,12 +5,10 @@ use std::net::SocketAddr;
 use std::sync::Arc;
 use std::time::Duration;
 
-use anyhow::{Context, Result};
 use cairn_attest::{Policy, Purpose, Refusal, Transcript, Verdict, refuse};
 use cairn_model::{Endpoint, NodeId, Role, SigningKey, ports};
 use cairn_os::resolver;
 use hyper_util::rt::TokioIo;
-use rustls::AlertDescription;
 use tokio::io::AsyncBufReadExt;
 use tokio::net::TcpStream;
 use tokio::time::timeout;
@@ -20,7 +18,7 @@ use tonic::transport::Channel;
 use super::attester::{Attest, attest};
 use super::exchange::{self, EXCHANGE_TIME, HANDSHAKE_TIME};
 use super::trust::Trust;
-use super::{Chain, Credentials, Principal, Unreachable, Via, tls};
+use super::{Chain, Credentials, Error, Principal, Unreachable, Via, tls};
 
 /// For each address: long enough for three lost SYNs.
 const CONNECT_TIME: Duration = Duration::from_secs(10);
@@ -29,6 +27,7 @@ const PING_INTERVAL: Duration = Duration::from_secs(20);
 /// A busy emulated node may be silent for a long time.
 const PING_TIME: Duration = Duration::from_secs(60);
 
+type Result<T, E = Error> = std::result::Result<T, E>;
 type TlsStream = tokio_rustls::client::TlsStream<TcpStream>;
 
 /// Whose certificate the server must show.
@@ -45,29 +44,27 @@ pub async fn dial_attested(
     policy: &Policy,
     credentials: Option<&Credentials>,
 ) -> Result<(Channel, Verdict)> {
-    dial_recorded(endpoint, policy, credentials, &mut Transcript::default()).await
+    named(endpoint, dial_recorded(endpoint, policy, credentials, &mut Transcript::default())).await
 }
 
-/// Like [`dial_attested`], and leaves what it saw in `transcript`, whatever the outcome.
+/// Like [`dial_attested`], and leaves what it saw in `transcript`, whatever the outcome. Its error does not name the
+/// endpoint; see [`Error::at`].
 pub async fn dial_recorded(
     endpoint: &Endpoint,
     policy: &Policy,
     credentials: Option<&Credentials>,
     transcript: &mut Transcript,
 ) -> Result<(Channel, Verdict)> {
-    explained(endpoint, async {
-        let own = credentials.map(|credentials| (credentials.key(), credentials.chain()));
-        let mut stream = connect(endpoint, Via::Attested, own).await?;
-        let connection = stream.get_ref().1;
-        let (binding, tls_key) = (tls::binding(connection, Purpose::Attest)?, tls::peer_key(connection)?);
-        let verdict = within(EXCHANGE_TIME, "the exchange of evidence", async {
-            let outcome = exchange::verify_recorded(&mut stream, policy, binding, tls_key, transcript).await;
-            exchange::conclude(&mut stream, outcome).await
-        })
-        .await?;
-        Ok((http2(stream).await?, verdict))
+    let own = credentials.map(|credentials| (credentials.key(), credentials.chain()));
+    let mut stream = connect(endpoint, Via::Attested, own).await?;
+    let connection = stream.get_ref().1;
+    let (binding, tls_key) = (tls::binding(connection, Purpose::Attest)?, tls::peer_key(connection)?);
+    let verdict = within(EXCHANGE_TIME, "the exchange of evidence", async {
+        let outcome = exchange::verify_recorded(&mut stream, policy, binding, tls_key, transcript).await;
+        exchange::conclude(&mut stream, outcome).await
     })
-    .await
+    .await?;
+    Ok((http2(stream).await?, verdict))
 }
 
 /// Gives this node's evidence to a control plane of `cluster`, and to nobody else.
@@ -106,7 +103,7 @@ async fn give_evidence(
     via: Via,
     purpose: Purpose,
 ) -> Result<Channel> {
-    explained(endpoint, async {
+    named(endpoint, async {
         let chain = super::certificates::self_signed(attester.key())?;
         let mut stream = connect(endpoint, via, Some((attester.key(), &chain))).await?;
         check_server(&stream, trust, Expect::ControlPlane)?;
@@ -124,13 +121,13 @@ async fn give_evidence(
 
 /// Connects with mutual TLS.
 pub async fn dial_member(endpoint: &Endpoint, credentials: &Credentials, expect: Expect) -> Result<Channel> {
-    explained(endpoint, async {
+    named(endpoint, async {
         let mut stream = connect(endpoint, Via::Mutual, Some((credentials.key(), credentials.chain()))).await?;
         check_server(&stream, credentials.trust(), expect)?;
         // In TLS 1.3 the server judges our certificate last. Its first HTTP/2 frame shows that it agreed.
         within(HANDSHAKE_TIME, "the TLS handshake", async {
-            match stream.fill_buf().await? {
-                [] => Err(io::Error::from(ErrorKind::UnexpectedEof).into()),
+            match stream.fill_buf().await.map_err(Error::of_connection)? {
+                [] => Err(Error::of_connection(ErrorKind::UnexpectedEof.into())),
                 _ => Ok(()),
             }
         })
@@ -144,11 +141,13 @@ async fn connect(endpoint: &Endpoint, via: Via, own: Option<(&SigningKey, &Chain
     let addresses =
         resolver::resolve(endpoint, ports::AGENT).await.map_err(|error| Unreachable(format!("{error:#}")))?;
     let tcp = connect_any(&addresses).await?;
-    tcp.set_nodelay(true)?;
-    let handshake = TlsConnector::from(tls::client_config(via, own)?).connect(tcp.peer_addr()?.ip().into(), tcp);
-    let stream = within(HANDSHAKE_TIME, "the TLS handshake", async { Ok(handshake.await?) }).await?;
+    tcp.set_nodelay(true).map_err(Error::of_connection)?;
+    let name = tcp.peer_addr().map_err(Error::of_connection)?.ip().into();
+    let handshake = TlsConnector::from(tls::client_config(via, own)?).connect(name, tcp);
+    let stream =
+        within(HANDSHAKE_TIME, "the TLS handshake", async { handshake.await.map_err(Error::of_connection) }).await?;
     if stream.get_ref().1.alpn_protocol() != Some(via.alpn()) {
-        refuse!("the server is not a Cairn node: it agreed to none of our protocols");
+        refuse!(ProtocolViolation, "the server is not a Cairn node: it agreed to none of our protocols");
     }
     Ok(stream)
 }
@@ -170,11 +169,15 @@ fn check_server(stream: &TlsStream, trust: Trust, expect: Expect) -> Result<(), 
     let principal = trust.verify(stream.get_ref().1.peer_certificates().unwrap_or_default())?.principal;
     match (expect, principal) {
         (Expect::ControlPlane, Principal::Node { role: Role::ControlPlane, .. }) => Ok(()),
-        (Expect::ControlPlane, _) => refuse!("the server is not a control plane: its certificate names {principal}"),
+        (Expect::ControlPlane, _) => {
+            refuse!(WrongRole, "the server is not a control plane: its certificate names {principal}")
+        }
         (Expect::Node(wanted), Principal::Node { id, .. }) if id == wanted => Ok(()),
-        (Expect::Node(wanted), _) => refuse!("the server is not node {wanted}: its certificate names {principal}"),
+        (Expect::Node(wanted), _) => {
+            refuse!(WrongNode, "the server is not node {wanted}: its certificate names {principal}")
+        }
         (Expect::AnyNode, Principal::Node { .. }) => Ok(()),
-        (Expect::AnyNode, _) => refuse!("the server is not a node: its certificate names {principal}"),
+        (Expect::AnyNode, _) => refuse!(WrongRole, "the server is not a node: its certificate names {principal}"),
     }
 }
 
@@ -199,31 +202,6 @@ async fn within<T>(limit: Duration, step: &str, work: impl Future<Output = Resul
     timeout(limit, work).await.map_err(late)?
 }
 
-/// Sorts the connection's failures into those worth a retry and refusals, and names the endpoint.
-async fn explained<T>(endpoint: &Endpoint, dialling: impl Future<Output = Result<T>>) -> Result<T> {
-    let sorted = dialling.await.map_err(|error| match error.downcast_ref::<io::Error>() {
-        Some(cause) => sort(cause),
-        None => error,
-    });
-    sorted.with_context(|| format!("cannot connect to {}", endpoint.or_port(ports::AGENT)))
-}
-
-fn sort(error: &io::Error) -> anyhow::Error {
-    use rustls::Error::{AlertReceived, InvalidCertificate};
-    match error.get_ref().and_then(|cause| cause.downcast_ref::<rustls::Error>()) {
-        Some(AlertReceived(AlertDescription::NoApplicationProtocol)) => {
-            Unreachable("the node is not a member of a cluster yet".into()).into()
-        }
-        Some(AlertReceived(AlertDescription::AccessDenied)) => {
-            let cause = "it may have expired by the node's clock, or be from before a restore";
-            Refusal(format!("the node does not accept our certificate; {cause}")).into()
-        }
-        Some(InvalidCertificate(cause)) => Refusal(format!("the server did not prove its TLS key: {cause}")).into(),
-        Some(cause) => Unreachable(format!("TLS failed: {cause}")).into(),
-        None if error.kind() == ErrorKind::UnexpectedEof => {
-            let cause = "the node may be restarting, or at a limit on connections";
-            Unreachable(format!("the connection was closed before it was ready; {cause}")).into()
-        }
-        None => Unreachable(error.to_string()).into(),
-    }
+async fn named<T>(endpoint: &Endpoint, dialling: impl Future<Output = Result<T>>) -> Result<T> {
+    dialling.await.map_err(|error| error.at(endpoint))
 }

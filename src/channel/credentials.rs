@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use anyhow::{Context, Result, ensure};
-use cairn_attest::Refusal;
+use cairn_attest::refusal;
 use cairn_model::{ClusterId, PublicKey, SigningKey};
 
 use super::certificates::{Chain, Principal, certify_owner};
@@ -40,7 +40,11 @@ impl Credentials {
         let principal = certified.principal;
         ensure!(
             certified.key == key.public() && matches!(principal, Principal::Node { .. }),
-            Refusal(format!("the certificate is for {principal}, not for node {}", key.public().node_id()))
+            refusal!(
+                UntrustedCertificate,
+                "the certificate is for {principal}, not for node {}",
+                key.public().node_id()
+            )
         );
         Ok(Self(Arc::new(Held { owner, cluster, principal, generation: certified.generation, key, chain })))
     }
@@ -52,7 +56,7 @@ impl Credentials {
         let principal = certified.principal;
         ensure!(
             certified.key == key.public() && matches!(principal, Principal::Operator { .. }),
-            Refusal(format!("the certificate is for {principal}, not for this operator's key"))
+            refusal!(UntrustedCertificate, "the certificate is for {principal}, not for this operator's key")
         );
         Ok(Self(Arc::new(Held { owner, cluster, principal, generation: certified.generation, key, chain })))
     }

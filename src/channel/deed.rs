@@ -1,7 +1,7 @@
 //! The cluster's word that a disk key belongs to one node.
 
 use cairn_api as api;
-use cairn_attest::Refusal;
+use cairn_attest::{Refusal, refusal};
 use cairn_model::{ClusterId, Digest, Identity, Invalid, MachineId, NodeId, PublicKey, Role, Secret};
 
 use super::ClusterCa;
@@ -37,7 +37,7 @@ impl Deed {
             let identity = Identity { owner: owner.owner_id(), cluster: authority.cluster, node, role };
             Ok::<_, Invalid>((identity, api::field("machine", &message.machine)?))
         };
-        let (identity, machine) = parse().map_err(|cause| Refusal(cause.0))?;
+        let (identity, machine) = parse().map_err(|cause| refusal!(MalformedEvidence, "{cause}"))?;
         Ok(Self { identity, machine, authority, message })
     }
 

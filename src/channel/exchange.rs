@@ -2,18 +2,20 @@
 //!
 //! Hello, challenge, evidence, acceptance. The verifier may send a refusal in place of either of its frames.
 
-use std::io::{self, ErrorKind};
+use std::io::ErrorKind;
 use std::time::{Duration, SystemTime};
 
-use anyhow::Result;
+use anyhow::Context;
 use cairn_attest::{
-    Binding, Challenge, Hello, Policy, Purpose, Refusal, Transcript, Unverified, Verdict, Verifier, refuse,
+    Binding, Challenge, Hello, Policy, Purpose, Refusal, Transcript, Unverified, Verdict, Verifier, refusal, refuse,
 };
 use cairn_model::PublicKey;
 use prost::Message;
 use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt};
 
-use super::Unreachable;
+use super::{Error, Unreachable};
+
+type Result<T> = std::result::Result<T, Error>;
 
 /// For the TLS handshake. An emulated node that is starting Kubernetes answers slowly.
 pub const HANDSHAKE_TIME: Duration = Duration::from_secs(30);
@@ -34,6 +36,9 @@ impl<T: AsyncRead + AsyncWrite + Unpin> Stream for T {}
 pub struct Reply {
     #[prost(oneof = "Decision", tags = "1, 2, 3")]
     pub decision: Option<Decision>,
+    /// The spelling of a refusal's code.
+    #[prost(string, tag = "4")]
+    pub code: String,
 }
 
 #[derive(Clone, PartialEq, prost::Oneof)]
@@ -44,6 +49,12 @@ pub enum Decision {
     Accepted(()),
     #[prost(string, tag = "3")]
     Refused(String),
+}
+
+impl From<Decision> for Reply {
+    fn from(decision: Decision) -> Self {
+        Self { decision: Some(decision), code: String::new() }
+    }
 }
 
 /// Judges the peer's evidence. Follow it with [`conclude`].
@@ -68,7 +79,7 @@ pub async fn verify_recorded(
     transcript.time = now.duration_since(SystemTime::UNIX_EPOCH).unwrap_or_default().as_secs();
     (transcript.exporter, transcript.tls_key) = (binding.exporter.to_vec(), tls_key.0.to_vec());
     let (verifier, challenge) = Verifier::challenge(policy, binding, tls_key, transcript.hello.insert(hello), now)?;
-    send(stream, &Reply { decision: Some(Decision::Challenge(challenge)) }).await?;
+    send(stream, &Reply::from(Decision::Challenge(challenge))).await?;
     // Evidence can decode to tens of megabytes. Nothing waits from here on, so a thread holds one at most.
     let outcome = verifier.verify_and_record(receive(stream, EVIDENCE_FRAME).await?, transcript);
     outcome.map_err(|unverified| into_error(unverified, binding.purpose))
@@ -78,51 +89,53 @@ async fn receive_hello(stream: &mut impl Stream) -> Result<Hello> {
     let hello: Hello = receive(stream, SMALL_FRAME).await?;
     let count = hello.certificates.len();
     if count > MAX_HELLO_CERTIFICATES {
-        refuse!("the peer sent {count} certificates, over the limit of {MAX_HELLO_CERTIFICATES}");
+        refuse!(ProtocolViolation, "the peer sent {count} certificates, over the limit of {MAX_HELLO_CERTIFICATES}");
     }
     Ok(hello)
 }
 
 /// A member whose evidence cannot be judged is not refused, which would mark it as failed. It becomes overdue.
-pub fn into_error(unverified: Unverified, purpose: Purpose) -> anyhow::Error {
+pub fn into_error(unverified: Unverified, purpose: Purpose) -> Error {
     match unverified {
-        Unverified::Lacking(cause) if purpose == Purpose::Renew => Unreachable(cause).into(),
+        Unverified::Lacking(lack) if purpose == Purpose::Renew => Unreachable(lack.cause).into(),
         other => Refusal::from(other).into(),
     }
 }
 
 /// Tells the attester the outcome, and passes it on.
 pub async fn conclude<T>(stream: &mut impl Stream, outcome: Result<T>) -> Result<T> {
-    match outcome.as_ref().map_err(|error| error.downcast_ref::<Refusal>()) {
-        Ok(_) => send(stream, &Reply { decision: Some(Decision::Accepted(())) }).await?,
-        Err(Some(refusal)) => {
+    match &outcome {
+        Ok(_) => send(stream, &Reply::from(Decision::Accepted(()))).await?,
+        Err(Error::Refused(Refusal { code, cause })) => {
+            let decision = Some(Decision::Refused(format!("{cause:.2000}")));
             // The refusal matters more than a failure to deliver it.
-            let _ = send(stream, &Reply { decision: Some(Decision::Refused(format!("{:.2000}", refusal.0))) }).await;
+            let _ = send(stream, &Reply { decision, code: code.to_string() }).await;
         }
-        Err(None) => {}
+        Err(_) => {}
     }
     outcome
 }
 
 /// A frame is a protobuf message after its big-endian 32-bit length.
 pub async fn send(stream: &mut impl Stream, message: &impl Message) -> Result<()> {
-    let mut frame = u32::try_from(message.encoded_len())?.to_be_bytes().to_vec();
-    message.encode(&mut frame)?;
-    stream.write_all(&frame).await?;
-    Ok(stream.flush().await?)
+    let length = u32::try_from(message.encoded_len()).context("a frame is too long")?;
+    let frame = [length.to_be_bytes().as_slice(), &message.encode_to_vec()].concat();
+    stream.write_all(&frame).await.map_err(Error::of_connection)?;
+    stream.flush().await.map_err(Error::of_connection)
 }
 
 pub async fn receive<M: Message + Default>(stream: &mut impl Stream, limit: u32) -> Result<M> {
-    let length = stream.read_u32().await?;
+    let length = stream.read_u32().await.map_err(Error::of_connection)?;
     if length > limit {
-        refuse!("the peer announced a frame of {length} bytes, over the limit of {limit}");
+        refuse!(ProtocolViolation, "the peer announced a frame of {length} bytes, over the limit of {limit}");
     }
     // Grows as bytes arrive, so that announcing a frame reserves nothing.
     let mut frame = Vec::new();
-    if stream.take(length.into()).read_to_end(&mut frame).await? < length as usize {
-        return Err(io::Error::from(ErrorKind::UnexpectedEof).into());
+    if stream.take(length.into()).read_to_end(&mut frame).await.map_err(Error::of_connection)? < length as usize {
+        return Err(Error::of_connection(ErrorKind::UnexpectedEof.into()));
     }
-    Ok(M::decode(frame.as_slice()).map_err(|error| Refusal(format!("the peer sent a malformed frame: {error}")))?)
+    Ok(M::decode(frame.as_slice())
+        .map_err(|error| refusal!(ProtocolViolation, "the peer sent a malformed frame: {error}"))?)
 }
 
 #[cfg(test)]
@@ -136,6 +149,6 @@ mod tests {
             send(&mut peer, &Hello { certificates: vec![Vec::new(); count], ..Hello::default() }).await.unwrap();
         }
         receive_hello(&mut verifier).await.unwrap();
-        assert!(receive_hello(&mut verifier).await.unwrap_err().is::<Refusal>());
+        assert!(matches!(receive_hello(&mut verifier).await, Err(Error::Refused(_))));
     }
 }

@@ -6,6 +6,7 @@ mod certificates;
 mod client;
 mod credentials;
 mod deed;
+mod error;
 pub mod exchange;
 mod server;
 pub mod statement;
@@ -21,10 +22,6 @@ pub use client::{Expect, dial_attested, dial_member, dial_recorded};
 pub use client::{dial_join, dial_rejoin, dial_renew};
 pub use credentials::Credentials;
 pub use deed::Deed;
+pub use error::{Error, Unreachable};
 pub use server::{OnRefusal, Paused, Server, listen};
 pub use tls::{CONTROL_PLANE_NAME, EXPORTER_LABEL};
-
-/// The other end did not answer, or went away before the connection was ready. It is worth a retry.
-#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
-#[error("{0}")]
-pub struct Unreachable(pub String);

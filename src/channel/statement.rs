@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 use std::net::IpAddr;
 
 use cairn_api::{self as api, field};
-use cairn_attest::{Findings, Policy, Refusal, refuse};
+use cairn_attest::{Findings, Policy, Refusal, RefusalCode, refusal, refuse};
 use cairn_model::{ClusterId, Digest, Identity, Invalid, NodeId, NodeName, Role, SigningKey};
 use prost::Message;
 
@@ -76,8 +76,13 @@ impl Vouched {
             Some(identity @ Identity { role: Role::ControlPlane, .. }) => {
                 node.image.check_role(Role::ControlPlane).map(|()| identity)
             }
-            Some(_) => refuse!("the node is a worker, and only a control plane vouches for a cluster; name one"),
-            None => refuse!("the node is pristine or locked, and only a control plane vouches for a cluster; name one"),
+            Some(_) => {
+                refuse!(WrongRole, "the node is a worker, and only a control plane vouches for a cluster; name one")
+            }
+            None => refuse!(
+                NoIdentity,
+                "the node is pristine or locked, and only a control plane vouches for a cluster; name one"
+            ),
         }
     }
 
@@ -85,16 +90,19 @@ impl Vouched {
         let by = Self::check_speaker(speaker)?;
         if !speaker.keys.identity.has_signed(signed_digest(speaker.quoted_value, &signed.statement), &signed.signature)
         {
-            refuse!("the statement on the cluster is not signed by the attested key, or not for this evidence");
+            refuse!(
+                BadSignature,
+                "the statement on the cluster is not signed by the attested key, or not for this evidence"
+            );
         }
         let statement = Statement::decode(&signed.statement)
-            .map_err(|cause| Refusal(format!("this release cannot read the statement on the cluster: {cause}")))?;
+            .map_err(|cause| refusal!(Unsupported, "this release cannot read the statement on the cluster: {cause}"))?;
         let ids: BTreeSet<NodeId> = statement.members.iter().map(|member| member.id).collect();
         if ids.len() != statement.members.len() {
-            refuse!("the statement on the cluster lists a node twice");
+            refuse!(ProtocolViolation, "the statement on the cluster lists a node twice");
         }
         if !ids.is_empty() && !ids.contains(&by.node) {
-            refuse!("this control plane is no longer a member of its cluster; name another");
+            refuse!(Removed, "this control plane is no longer a member of its cluster; name another");
         }
         Ok(Self { statement, by })
     }
@@ -117,18 +125,32 @@ impl Vouched {
         match node.identity {
             // A reboot cleans the registers, and not the state disk.
             Some(shown) if shown == listed && member.failed => {
-                refuse!("its evidence passes now, but the cluster refused earlier evidence; see `cairn node list`")
+                refuse!(
+                    FailedEarlier,
+                    "its evidence passes now, but the cluster refused earlier evidence; see `cairn node list`"
+                )
             }
             Some(shown) if shown == listed => Ok(()),
-            Some(Identity { owner, cluster, .. }) if (owner, cluster) != (listed.owner, listed.cluster) => refuse!(
-                "the node belongs to cluster {cluster} of owner {owner}, not to {} of {}",
-                listed.cluster,
-                listed.owner
-            ),
-            Some(Identity { node, role, .. }) => {
-                refuse!("the node that answers is {role} {node}, and the list has {} {}", member.role, member.id)
+            Some(Identity { owner, cluster, .. }) if (owner, cluster) != (listed.owner, listed.cluster) => {
+                let code = if owner == listed.owner { RefusalCode::OtherCluster } else { RefusalCode::OtherOwner };
+                let ours = format!("{} of {}", listed.cluster, listed.owner);
+                Err(Refusal::new(
+                    code,
+                    format!("the node belongs to cluster {cluster} of owner {owner}, not to {ours}"),
+                ))
             }
-            None => refuse!("the node that answers has no identity: it is still joining, or is locked after a reboot"),
+            Some(Identity { node, role, .. }) => {
+                refuse!(
+                    WrongNode,
+                    "the node that answers is {role} {node}, and the list has {} {}",
+                    member.role,
+                    member.id
+                )
+            }
+            None => refuse!(
+                NoIdentity,
+                "the node that answers has no identity: it is still joining, or is locked after a reboot"
+            ),
         }
     }
 }

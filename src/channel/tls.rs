@@ -57,7 +57,9 @@ pub fn binding<Side>(connection: &ConnectionCommon<Side>, purpose: Purpose) -> R
 
 /// The key with which the peer signed the handshake.
 pub fn peer_key<Side>(connection: &ConnectionCommon<Side>) -> Result<PublicKey, Refusal> {
-    let Some([leaf, ..]) = connection.peer_certificates() else { refuse!("the peer showed no TLS key") };
+    let Some([leaf, ..]) = connection.peer_certificates() else {
+        refuse!(ProtocolViolation, "the peer showed no TLS key")
+    };
     trust::key_of(leaf)
 }
 

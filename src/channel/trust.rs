@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use cairn_attest::{Refusal, refuse};
+use cairn_attest::{Refusal, refusal, refuse};
 use cairn_model::{ClusterId, PublicKey};
 use ring::signature::{ED25519, UnparsedPublicKey};
 use rustls_pki_types::{CertificateDer, TrustAnchor, UnixTime};
@@ -53,36 +53,53 @@ pub struct Authority {
 
 impl Trust {
     pub fn verify(&self, chain: &[CertificateDer]) -> Result<Certified, Refusal> {
-        let ([der] | [der, _]) = chain else { refuse!("the chain has {} certificates, not 1 or 2", chain.len()) };
+        let ([der] | [der, _]) = chain else {
+            refuse!(MalformedEvidence, "the chain has {} certificates, not 1 or 2", chain.len())
+        };
         let leaf = parse(der)?;
         let issuer = self.verify_path(&leaf, &chain[1..])?;
         let Subject { cluster, kind: Kind::Holder(principal) } = subject(&leaf)? else {
-            refuse!("the certificate is a CA's, and names no holder");
+            refuse!(UntrustedCertificate, "the certificate is a CA's, and names no holder");
         };
         let generation = match (principal, issuer) {
             (Principal::Owner, None) => 0,
             (Principal::Owner, Some(_)) => {
-                refuse!("the certificate names the owner, but the owner key did not sign it")
+                refuse!(UntrustedCertificate, "the certificate names the owner, but the owner key did not sign it")
             }
             (_, Some(Subject { cluster: of_ca, kind: Kind::Ca { generation } })) if of_ca == cluster => generation,
             (_, Some(Subject { cluster: of_ca, kind: Kind::Ca { .. } })) => {
-                refuse!("the certificate names cluster {cluster}, but its CA is that of cluster {of_ca}")
+                refuse!(
+                    UntrustedCertificate,
+                    "the certificate names cluster {cluster}, but its CA is that of cluster {of_ca}"
+                )
             }
-            _ => refuse!("the certificate of {principal} was not issued by a cluster's CA"),
+            _ => refuse!(UntrustedCertificate, "the certificate of {principal} was not issued by a cluster's CA"),
         };
         if let Some(ours) = self.cluster.filter(|ours| *ours != cluster) {
-            refuse!("the certificate belongs to another cluster: {cluster}, not {ours}");
+            refuse!(OtherCluster, "the certificate belongs to another cluster: {cluster}, not {ours}");
         }
         if issuer.is_some() && generation < self.generation {
-            refuse!("the certificate is from before a restore: generation {generation}, not {}", self.generation);
+            refuse!(
+                OldGeneration,
+                "the certificate is from before a restore: generation {generation}, not {}",
+                self.generation
+            );
         }
         let key = key_of(der)?;
         if matches!(principal, Principal::Node { id, .. } if id != key.node_id()) {
-            refuse!("the certificate names {principal}, but its key belongs to node {}", key.node_id());
+            refuse!(
+                UntrustedCertificate,
+                "the certificate names {principal}, but its key belongs to node {}",
+                key.node_id()
+            );
         }
         // Or whoever once had the CA's key could pass for an operator that the registry lists.
         if matches!(principal, Principal::Operator { id } if id != key.operator_id()) {
-            refuse!("the certificate names {principal}, but its key belongs to operator {}", key.operator_id());
+            refuse!(
+                UntrustedCertificate,
+                "the certificate names {principal}, but its key belongs to operator {}",
+                key.operator_id()
+            );
         }
         Ok(Certified { cluster, principal, key, generation })
     }
@@ -98,8 +115,10 @@ impl Trust {
         // Every kind may be a client. Which kinds may serve is decided from the URI.
         match leaf.verify_for_usage(&algorithms, &anchors, cas, time, KeyUsage::client_auth(), None, None) {
             Ok(path) => path.intermediate_certificates().next().map(subject).transpose(),
-            Err(error @ webpki::Error::CertExpired { .. }) => refuse!("the certificate has expired ({error})"),
-            Err(error) => refuse!("the certificate does not lead to the owner key {} ({error})", self.owner),
+            Err(error @ webpki::Error::CertExpired { .. }) => refuse!(Expired, "the certificate has expired ({error})"),
+            Err(error) => {
+                refuse!(OtherOwner, "the certificate does not lead to the owner key {} ({error})", self.owner)
+            }
         }
     }
 }
@@ -113,9 +132,9 @@ pub fn verify_authority(certificate: &[u8], owner: &PublicKey) -> Result<Authori
         UnparsedPublicKey::new(&ED25519, owner.0).verify(statement, signature).is_ok()
     });
     match subject {
-        _ if !signed => refuse!("the certificate does not lead to the owner key {owner}"),
+        _ if !signed => refuse!(OtherOwner, "the certificate does not lead to the owner key {owner}"),
         Subject { cluster, kind: Kind::Ca { generation } } => Ok(Authority { cluster, generation, key }),
-        _ => refuse!("the certificate is not that of a cluster's CA"),
+        _ => refuse!(UntrustedCertificate, "the certificate is not that of a cluster's CA"),
     }
 }
 
@@ -123,18 +142,18 @@ pub fn verify_authority(certificate: &[u8], owner: &PublicKey) -> Result<Authori
 pub fn key_of(der: &CertificateDer) -> Result<PublicKey, Refusal> {
     let spki = parse(der)?.subject_public_key_info();
     let key = spki.strip_prefix(SPKI_HEADER).and_then(|rest| rest.strip_prefix(SPKI_PREFIX)?.try_into().ok());
-    key.ok_or_else(|| Refusal("the certificate's key is not an Ed25519 key".into()))
+    key.ok_or_else(|| refusal!(Unsupported, "the certificate's key is not an Ed25519 key"))
 }
 
 fn parse<'a>(der: &'a CertificateDer<'a>) -> Result<EndEntityCert<'a>, Refusal> {
-    EndEntityCert::try_from(der).map_err(|error| Refusal(format!("the certificate is malformed ({error})")))
+    EndEntityCert::try_from(der).map_err(|error| refusal!(MalformedEvidence, "the certificate is malformed ({error})"))
 }
 
 fn subject(certificate: &Cert) -> Result<Subject, Refusal> {
     let mut uris = certificate.valid_uri_names();
     match (uris.next().and_then(Subject::from_uri), uris.next()) {
         (Some(subject), None) => Ok(subject),
-        _ => refuse!("the certificate does not name exactly one cluster and kind"),
+        _ => refuse!(UntrustedCertificate, "the certificate does not name exactly one cluster and kind"),
     }
 }
 

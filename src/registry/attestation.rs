@@ -23,7 +23,7 @@ pub fn check_fixed(record: &Record, verdict: &Verdict) -> Result<(), Status> {
     if verdict.identity().is_some_and(|identity| identity.role != node.role) {
         return Err(Status::permission_denied("the node has measured another role than its record has"));
     }
-    verdict.image().check_role(node.role).map_err(|refusal| Status::permission_denied(refusal.0))
+    verdict.image().check_role(node.role).map_err(|refusal| Status::permission_denied(refusal.cause))
 }
 
 /// The code is not one that a node takes for its removal.

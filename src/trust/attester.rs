@@ -75,7 +75,7 @@ impl Attester {
     }
 
     /// Blocks on the hardware. Judges this node as a verifier would, with evidence that never leaves it.
-    pub fn judge_self(&self, policy: &Policy) -> Result<Verdict> {
+    pub fn judge_self(&self, policy: &Policy) -> Result<Verdict, cairn_channel::Error> {
         let binding = unconnected(if self.identity().is_some() { Purpose::Renew } else { Purpose::Attest });
         let (verifier, challenge) =
             Verifier::challenge(policy, binding, self.keys.identity, &self.hello(), SystemTime::now())?;

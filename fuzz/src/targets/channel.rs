@@ -112,7 +112,7 @@ fn verifiers_frame(input: &[u8]) -> bool {
 fn replies() -> Vec<Vec<u8>> {
     let challenge = Decision::Challenge(Challenge { credential: vec![1; 68], seed: vec![2; 256] });
     let decisions = [challenge, Decision::Accepted(()), Decision::Refused("no".into())];
-    decisions.map(|decision| frame(&Reply { decision: Some(decision) })).into()
+    decisions.map(|decision| frame(&Reply::from(decision))).into()
 }
 
 /// The file without the digest that ends it.

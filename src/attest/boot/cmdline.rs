@@ -21,7 +21,7 @@ impl Boot<'_> {
             (ran.contains(uki), measured == Some(digest(cmdline)), ran.contains(kernel))
         });
         match closest.and_then(|image| Some((self.cmdline_difference(&image.measurements)?, &image.name))) {
-            Some((difference, name)) => Refusal(format!("{refusal}; {difference} (image {name:?})")),
+            Some((difference, name)) => refusal.reworded(|cause| format!("{cause}; {difference} (image {name:?})")),
             None => refusal,
         }
     }

@@ -9,7 +9,8 @@ use std::fmt::Display;
 
 use cairn_model::{Digest, ImageMeasurements, text};
 
-use super::{AcceptedImage, Bank, Event, EventLog, Policy, Refusal, refuse};
+use super::RefusalCode::{ModifiedBoot, WrongImage};
+use super::{AcceptedImage, Bank, Event, EventLog, Policy, Refusal, refusal, refuse};
 pub use rtmrs::judge_rtmrs;
 pub use sha384::check_sha384;
 
@@ -55,14 +56,14 @@ pub fn judge<'a>(
             .and_then(|()| boot.check_contents(&image.measurements));
         match checked {
             Ok(()) => return Ok(image),
-            Err(cause) => closest = Some(Refusal(format!("{cause} (image {:?})", image.name))),
+            Err(refusal) => closest = Some(refusal.reworded(|cause| format!("{cause} (image {:?})", image.name))),
         }
     }
     Err(closest.unwrap_or_else(|| boot.with_cmdline(unknown_uki(policy, &applications), policy)))
 }
 
 pub fn quoted(pcrs: &BTreeMap<u8, Digest>, index: u8) -> Result<Digest, Refusal> {
-    pcrs.get(&index).copied().ok_or_else(|| Refusal(format!("the quote leaves out PCR {index}")))
+    pcrs.get(&index).copied().ok_or_else(|| refusal!(MalformedEvidence, "the quote leaves out PCR {index}"))
 }
 
 struct Boot<'a> {
@@ -81,7 +82,7 @@ impl Boot<'_> {
                 }
                 let added = self.events(index).find_map(measured_text);
                 let added = added.map(|added| format!("; the log shows \"{added:.200}\"")).unwrap_or_default();
-                refuse!("{cause} (PCR {index}): the register is {value}, not zero{added}");
+                refuse!(ModifiedBoot, "{cause} (PCR {index}): the register is {value}, not zero{added}");
             }
         }
         Ok(())
@@ -91,6 +92,7 @@ impl Boot<'_> {
         let known = |digest: &Digest| *digest == Digest::of(SEPARATOR) || listed.contains(digest);
         if let Some(driver) = self.replayed(DRIVERS)?.into_iter().find(|digest| !known(digest)) {
             refuse!(
+                UnknownFirmware,
                 "the firmware ran an unknown driver or option ROM (PCR {DRIVERS}): {}; \
                  if you trust it, add it to firmware.pcr2 in the policy",
                 self.describe(DRIVERS, driver)
@@ -100,12 +102,12 @@ impl Boot<'_> {
     }
 
     fn check_applications(&self, ran: &[Digest], image: &ImageMeasurements, listed: &[Digest]) -> Result<(), Refusal> {
-        let Some((cause, unknown)) = binaries_cause(ran, image.loader, [image.uki, image.kernel], listed, "PCR 4")
+        let Some((refusal, unknown)) = binaries_cause(ran, image.loader, [image.uki, image.kernel], listed, "PCR 4")
         else {
             return Ok(());
         };
         let unknown = unknown.map(|digest| format!("; unknown is {}", self.describe(APPLICATIONS, digest)));
-        refuse!("{cause}{}", unknown.unwrap_or_default())
+        Err(refusal.reworded(|cause| cause + &unknown.unwrap_or_default()))
     }
 
     fn check_contents(&self, image: &ImageMeasurements) -> Result<(), Refusal> {
@@ -128,9 +130,13 @@ impl Boot<'_> {
             before = before.extended(*digest);
             so_far == expected
         });
-        let further =
-            further.map(|digest| format!("more than the image was measured: {}", self.describe(index, digest)));
-        refuse!("{}; PCR {index} is {value}, not {expected}", further.unwrap_or_else(cause))
+        let (code, cause) = match further {
+            Some(digest) => {
+                (ModifiedBoot, format!("more than the image was measured: {}", self.describe(index, digest)))
+            }
+            None => (WrongImage, cause()),
+        };
+        Err(Refusal::new(code, format!("{cause}; PCR {index} is {value}, not {expected}")))
     }
 
     fn describe(&self, index: u8, digest: Digest) -> String {
@@ -161,20 +167,21 @@ fn binaries_cause<D: Copy + Eq + Display>(
     [uki, kernel]: [D; 2],
     listed: &[D],
     register: &str,
-) -> Option<(String, Option<D>)> {
+) -> Option<(Refusal, Option<D>)> {
     let binaries: Vec<D> = loader.into_iter().chain([uki, kernel]).collect();
     let ran: Vec<D> = ran.iter().copied().filter(|ran| binaries.contains(ran) || !listed.contains(ran)).collect();
     if ran == binaries || ran == [uki, kernel] {
         return None;
     }
     let unknown = ran.iter().copied().find(|ran| !binaries.contains(ran));
-    let cause = match ran[..] {
-        [.., before, last] if before == uki && last != kernel => "the kernel differs",
-        [_, second, _] if second == uki && loader.is_some() => "the boot loader differs",
-        _ if unknown.is_some() => "the firmware ran an unknown application",
-        _ => "the image's binaries did not run once each and in order",
+    let (code, cause) = match ran[..] {
+        [.., before, last] if before == uki && last != kernel => (WrongImage, "the kernel differs"),
+        [_, second, _] if second == uki && loader.is_some() => (WrongImage, "the boot loader differs"),
+        _ if unknown.is_some() => (ModifiedBoot, "the firmware ran an unknown application"),
+        _ => (ModifiedBoot, "the image's binaries did not run once each and in order"),
     };
-    Some((format!("{cause} ({register}): the node ran {}, not {}", list(&ran), list(&binaries)), unknown))
+    let cause = format!("{cause} ({register}): the node ran {}, not {}", list(&ran), list(&binaries));
+    Some((Refusal::new(code, cause), unknown))
 }
 
 /// A digest, and what the log claims that it is.
@@ -187,19 +194,21 @@ fn describe(digest: impl Display, event: Option<&Event>) -> String {
 
 fn unknown_uki(policy: &Policy, ran: &[Digest]) -> Refusal {
     let accepted: Vec<Digest> = policy.images.iter().map(|image| image.measurements.uki).collect();
-    Refusal(format!(
+    refusal!(
+        WrongImage,
         "the UKI differs from every image in the policy (PCR {APPLICATIONS}): the node ran {}, \
          and the accepted UKIs are {}",
         list(ran),
         list(&accepted)
-    ))
+    )
 }
 
 fn unexplained(index: u8, quoted: Digest, replayed: Digest) -> Refusal {
-    Refusal(format!(
+    refusal!(
+        LogMismatch,
         "the firmware log does not explain PCR {index}: the register is {quoted}, and the log gives {replayed}; \
          the register was extended after boot with no event to explain it, or the log was changed"
-    ))
+    )
 }
 
 pub(super) fn list(digests: &[impl Display]) -> String {

@@ -5,7 +5,8 @@
 use cairn_model::{Digest384, TdxMeasurements, text};
 
 use super::{BOOT_ACTIONS, SEPARATOR, binaries_cause, list};
-use crate::{AcceptedImage, Bank, Event, EventLog, Policy, Refusal, refuse};
+use crate::RefusalCode::{ModifiedBoot, WrongImage};
+use crate::{AcceptedImage, Bank, Event, EventLog, Policy, Refusal, refusal, refuse};
 
 const EXIT_ACTIONS: [&[u8]; 3] = [
     b"Exit Boot Services Invocation",
@@ -37,22 +38,24 @@ pub fn judge_rtmrs<'a>(
             .and_then(|()| input.check_input(tdx, &image.measurements.cmdline, claimed_cmdline));
         match checked {
             Ok(()) => return Ok(image),
-            Err(cause) => closest = Some(Refusal(format!("{cause} (image {:?})", image.name))),
+            Err(refusal) => closest = Some(refusal.reworded(|cause| format!("{cause} (image {:?})", image.name))),
         }
     }
     let accepted: Vec<Digest384> = images().map(|(_, tdx)| tdx.uki).collect();
     if accepted.is_empty() {
         refuse!(
+            WrongImage,
             "no image in the policy has measurements for TDX; build one with `cairn image build --kernel backports`, \
              and add what `cairn image measure` prints"
         );
     }
     Err(closest.unwrap_or_else(|| {
-        Refusal(format!(
+        refusal!(
+            WrongImage,
             "the UKI differs from every image in the policy (RTMR 1): the node ran {}, and the accepted UKIs are {}",
             list(&ran),
             list(&accepted)
-        ))
+        )
     }))
 }
 
@@ -67,6 +70,7 @@ impl<'a> Register<'a> {
         let replayed = Digest384::replay(register.digests());
         if replayed != quoted {
             refuse!(
+                LogMismatch,
                 "the firmware log does not explain RTMR {index}: the register is {quoted}, and the log gives \
                  {replayed}; the register was extended after boot with no event to explain it, or the log was changed"
             );
@@ -90,13 +94,13 @@ impl<'a> Register<'a> {
     }
 
     fn check_programs(&self, ran: &[Digest384], image: &TdxMeasurements, listed: &[Digest384]) -> Result<(), Refusal> {
-        let Some((cause, unknown)) = binaries_cause(ran, image.loader, [image.uki, image.kernel], listed, "RTMR 1")
+        let Some((refusal, unknown)) = binaries_cause(ran, image.loader, [image.uki, image.kernel], listed, "RTMR 1")
         else {
             return Ok(());
         };
         let advice = "if you trust it, add it to firmware.rtmr1 in the policy";
         let unknown = unknown.map(|digest| format!("; unknown is {}; {advice}", self.describe(digest)));
-        refuse!("{cause}{}", unknown.unwrap_or_default())
+        Err(refusal.reworded(|cause| cause + &unknown.unwrap_or_default()))
     }
 
     /// Firmware also measures a program that it loads and never starts. So a UKI that was loaded as a driver, or that
@@ -108,6 +112,7 @@ impl<'a> Register<'a> {
         let mut later = self.digests().skip_while(|digest| !is_ours(digest));
         if !called || later.any(|digest| digest == calling || digest == returning) {
             refuse!(
+                ModifiedBoot,
                 "the image's binaries did not run from one boot option (RTMR 1); boot from the disk, \
                  and not with QEMU's -kernel"
             );
@@ -119,27 +124,30 @@ impl<'a> Register<'a> {
         const ADDED: &str = "the host added a command line, credentials or an extension";
         let measured: Vec<Digest384> = self.digests().collect();
         let TdxMeasurements { sections, kernel_input, .. } = image;
-        let cause = match measured.strip_prefix(sections.as_slice()) {
+        let (code, cause) = match measured.strip_prefix(sections.as_slice()) {
             // Where there is a TPM too, the kernel measures into that alone.
             Some(rest) if rest.is_empty() || rest == kernel_input => return Ok(()),
-            Some(rest) if rest.starts_with(kernel_input) => "more than the image was measured",
+            Some(rest) if rest.starts_with(kernel_input) => (ModifiedBoot, "more than the image was measured"),
             Some([first, _]) if kernel_input.len() == 2 && kernel_input.first() != Some(first) => {
-                "the kernel command line differs"
+                (WrongImage, "the kernel command line differs")
             }
-            Some(rest) if rest.len() == kernel_input.len() => "the initrd differs",
-            None if !sections.iter().all(|section| measured.contains(section)) => "the UKI's sections differ",
-            _ => ADDED,
+            Some(rest) if rest.len() == kernel_input.len() => (WrongImage, "the initrd differs"),
+            None if !sections.iter().all(|section| measured.contains(section)) => {
+                (WrongImage, "the UKI's sections differ")
+            }
+            _ => (ModifiedBoot, ADDED),
         };
         let unknown = measured.iter().find(|digest| !sections.contains(digest) && !kernel_input.contains(digest));
         let detail = match unknown {
             Some(digest) => format!("unknown is {}", self.describe(*digest)),
             None => "an event is missing, repeated or out of order".into(),
         };
+        let mut cause = format!("{cause} (RTMR 2): {detail}");
         if claimed != cmdline && measured.contains(&Digest384::of(text::uefi_string(claimed))) {
             let claimed: String = claimed.chars().take(super::cmdline::MAX_SHOWN).collect();
-            refuse!("{cause} (RTMR 2): {detail}; the node booted with {claimed:?}, not {cmdline:?}");
+            cause += &format!("; the node booted with {claimed:?}, not {cmdline:?}");
         }
-        refuse!("{cause} (RTMR 2): {detail}")
+        Err(Refusal::new(code, cause))
     }
 
     /// A digest, and what the log claims that it is.

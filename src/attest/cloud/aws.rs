@@ -4,7 +4,7 @@ use cairn_model::text;
 use serde::{Deserialize, Serialize};
 
 use crate::pki::{SignedData, listed_certificates};
-use crate::{Refusal, refuse};
+use crate::{Refusal, refusal, refuse};
 
 const WHAT: &str = "the instance identity document";
 
@@ -41,10 +41,13 @@ pub fn verify(document: &[u8], policy: &Policy) -> Result<Verified, Refusal> {
     let signed_by = |der: &Vec<u8>| document.signed_by(&x509_parser::parse_x509_certificate(der).ok()?.1);
     let Some(content) = listed_certificates("aws.certificates", &policy.certificates)?.iter().find_map(signed_by)
     else {
-        refuse!("no certificate in aws.certificates signed {WHAT}; add AWS's RSA-2048 certificate for its region");
+        refuse!(
+            UntrustedCertificate,
+            "no certificate in aws.certificates signed {WHAT}; add AWS's RSA-2048 certificate for its region"
+        );
     };
     let Written { instance_id, account_id: account, region } = serde_json::from_slice(content)
-        .map_err(|cause| Refusal(format!("{WHAT} is malformed: {}", text::one_line(&cause.to_string()))))?;
+        .map_err(|cause| refusal!(MalformedEvidence, "{WHAT} is malformed: {}", text::one_line(&cause.to_string())))?;
     // AWS's console shows an account with hyphens.
     let ours = policy.accounts.iter().any(|listed| listed.trim().replace('-', "") == account);
     Ok(Verified { instance_id, account, region, ours })

@@ -8,7 +8,7 @@ use x509_parser::asn1_rs::{Any, Class, Tag};
 
 use crate::pki::{Chain, der_value, der_values};
 use crate::tpm::{EK_CERTIFICATE, Key};
-use crate::{Certificates, Refusal, Roots, refuse};
+use crate::{Certificates, Refusal, Roots, refusal, refuse};
 
 const INSTANCE_EXTENSION: &str = "1.3.6.1.4.1.11129.2.1.21";
 /// The tags of the security properties, and of the one among them that marks production.
@@ -55,14 +55,19 @@ pub fn verify(
     chain.check_revocation(&certificates.revocation_lists, now)?;
     // The same CAs certify endorsement keys, which differ only in this.
     if !matches!(chain.leaf.key_usage(), Ok(Some(usage)) if usage.value.digital_signature()) {
-        refuse!("the certificate is not for a signing key; give the attestation key's, not the endorsement key's");
+        refuse!(
+            UntrustedCertificate,
+            "the certificate is not for a signing key; give the attestation key's, not the endorsement key's"
+        );
     }
-    let Some(key) = Key::from_der(chain.leaf.public_key().raw) else { refuse!("{what} has no RSA or P-256 key") };
+    let Some(key) = Key::from_der(chain.leaf.public_key().raw) else {
+        refuse!(Unsupported, "{what} has no RSA or P-256 key")
+    };
     let Some((instance, production)) = chain.extension(INSTANCE_EXTENSION).and_then(read_instance) else {
-        refuse!("{what} names no Compute Engine instance");
+        refuse!(UntrustedCertificate, "{what} names no Compute Engine instance");
     };
     if !production {
-        refuse!("{what} is not from Google's production machines");
+        refuse!(UntrustedCertificate, "{what} is not from Google's production machines");
     }
     let ours = policy.project_numbers.contains(&instance.project_number);
     Ok(Verified { key, machine: instance.machine(), ours, instance })
@@ -75,7 +80,9 @@ pub(crate) fn claimed_machine(certificate: &[u8]) -> Result<MachineId, Refusal> 
         let named = certificate.extensions().iter().find(|it| it.oid.to_id_string() == INSTANCE_EXTENSION)?;
         Some(read_instance(named.value)?.0.machine())
     };
-    read().ok_or_else(|| Refusal("the attestation key has no certificate that names a Compute Engine instance".into()))
+    read().ok_or_else(|| {
+        refusal!(UntrustedCertificate, "the attestation key has no certificate that names a Compute Engine instance")
+    })
 }
 
 impl Instance {

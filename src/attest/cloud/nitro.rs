@@ -13,7 +13,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::pki::{Chain, system_time};
 use crate::tpm::Key;
-use crate::{Bytes, Measurement, Refusal, Roots, refuse};
+use crate::{Bytes, Measurement, Refusal, Roots, refusal, refuse};
 
 const COSE_SIGN1_TAG: u64 = 18;
 /// The protected header `{alg: ES384}`.
@@ -54,7 +54,7 @@ pub fn verify(document: &[u8], policy: &Policy, roots: &Roots, now: SystemTime) 
     let (document, certificates) = read_payload(payload).map_err(malformed)?;
     let chain = Chain::verify("the Nitro document's certificate", &certificates, &roots.aws, None, now)?;
     if !signed_bytes(payload).is_some_and(|signed| chain.signed(&ECDSA_P384_SHA384_FIXED, &signed, signature)) {
-        refuse!("the Nitro document's signature is not its certificate's");
+        refuse!(BadSignature, "the Nitro document's signature is not its certificate's");
     }
     let instance_id = document.instance_id()?.to_owned();
     Ok(Verified { ours: policy.instances.contains(&instance_id), instance_id, document })
@@ -72,7 +72,7 @@ fn machine(instance_id: &str) -> MachineId {
 }
 
 fn malformed(cause: Error) -> Refusal {
-    Refusal(format!("the Nitro document is malformed: {cause}"))
+    refusal!(MalformedEvidence, "the Nitro document is malformed: {cause}")
 }
 
 impl Document {
@@ -80,7 +80,9 @@ impl Document {
     fn instance_id(&self) -> Result<&str, Refusal> {
         match self.module_id.split_once("-tpm").filter(|_| !self.pcrs.is_empty()) {
             Some((instance, _)) => Ok(instance),
-            None => refuse!("the document of \"{}\" is not a NitroTPM's", text::one_line(&self.module_id)),
+            None => {
+                refuse!(WrongPlatform, "the document of \"{}\" is not a NitroTPM's", text::one_line(&self.module_id))
+            }
         }
     }
 }

@@ -39,13 +39,14 @@ pub enum Unverified {
     #[error(transparent)]
     Refused(#[from] Refusal),
     /// No current item of the vendor's is at hand, so nothing is known against the machine.
-    #[error("{0}")]
-    Lacking(String),
+    #[error(transparent)]
+    Lacking(Refusal),
 }
 
 impl From<Unverified> for Refusal {
     fn from(unverified: Unverified) -> Self {
-        Self(unverified.to_string())
+        let (Unverified::Refused(refusal) | Unverified::Lacking(refusal)) = unverified;
+        refusal
     }
 }
 

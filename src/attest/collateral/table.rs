@@ -20,7 +20,7 @@ impl Collateral {
             return Ok(found);
         }
         for _ in 0..=MAX_ENTRIES {
-            let (guid, offset, length) = entry(&mut reader).map_err(|Refusal(cause)| Invalid(cause))?;
+            let (guid, offset, length) = entry(&mut reader).map_err(|refusal| Invalid(refusal.cause))?;
             let content = auxblob.get(offset..).and_then(|rest| rest.get(..length));
             let content = content.ok_or_else(|| Invalid("it points past the table's end".into()));
             let taken = match guid {

@@ -41,7 +41,7 @@ impl Wanted {
             return Ok(Self::AmdList { product });
         }
         if report.chip_id == Bytes::ZERO {
-            refuse!("the host masks the chip's ID, so only its certificate table can give the VCEK");
+            refuse!(MissingCollateral, "the host masks the chip's ID, so only its certificate table can give the VCEK");
         }
         let chip = report.chip_id.0[..product.chip_bytes()].to_vec();
         Ok(Self::Vcek {

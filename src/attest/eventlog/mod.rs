@@ -49,7 +49,7 @@ impl<'a> EventLog<'a> {
     pub fn parse(bytes: &'a [u8]) -> Result<Self, Refusal> {
         let log = Self::parse_any_format(bytes)?;
         if !log.is_crypto_agile() {
-            refuse!("the firmware log is not in the crypto-agile format of TPM 2.0");
+            refuse!(Unsupported, "the firmware log is not in the crypto-agile format of TPM 2.0");
         }
         Ok(log)
     }
@@ -60,7 +60,7 @@ impl<'a> EventLog<'a> {
         let mut log = Self { sizes: None, banks, startup_locality: None, events: Vec::new(), notes: Vec::new() };
         let padding = padding_length(bytes);
         if padding == bytes.len() {
-            refuse!("the firmware log is empty");
+            refuse!(MalformedEvidence, "the firmware log is empty");
         }
         while reader.rest().len() > padding {
             log.read_record(&mut reader)?;
@@ -72,7 +72,10 @@ impl<'a> EventLog<'a> {
         let number = self.events.len() + self.notes.len();
         let (pcr, kind) = (reader.le32()?, reader.le32()?);
         if pcr >= PCRS && kind != kind::NO_ACTION {
-            refuse!("record {number} of the firmware log extends register {pcr}, which does not exist");
+            refuse!(
+                MalformedEvidence,
+                "record {number} of the firmware log extends register {pcr}, which does not exist"
+            );
         }
         let digests = match &self.sizes {
             Some(sizes) => digests(reader, sizes)?,
@@ -167,10 +170,15 @@ impl<'a> EventLog<'a> {
     /// Replays the log as a CCEL. An RTMR that it does not extend has no value here.
     pub fn rtmrs(&self) -> Result<[Option<Vec<u8>>; 4], Refusal> {
         if self.banks != [Bank::Sha384] {
-            refuse!("the log is not a CCEL, which has SHA-384 digests and no others");
+            refuse!(MalformedEvidence, "the log is not a CCEL, which has SHA-384 digests and no others");
         }
         if let Some(event) = self.events.iter().find(|event| event.pcr != 0 && !RTMR_INDEXES.contains(&event.pcr)) {
-            refuse!("the log is not a CCEL: record {} has the index {}, which is no RTMR's", event.number, event.pcr);
+            refuse!(
+                MalformedEvidence,
+                "the log is not a CCEL: record {} has the index {}, which is no RTMR's",
+                event.number,
+                event.pcr
+            );
         }
         let mut values = self.replay(Bank::Sha384);
         Ok(RTMR_INDEXES.map(|index| values.remove(&index)))
@@ -189,13 +197,13 @@ fn digest_sizes(header: &[u8]) -> Result<BTreeMap<u16, usize>, Refusal> {
     let mut header = Reader::new(header, "the firmware log's header");
     let (_class_and_version, count) = (header.take(8)?, header.le32()?);
     if !(1..=MAX_BANKS).contains(&count) {
-        refuse!("the firmware log lists {count} hash algorithms");
+        refuse!(MalformedEvidence, "the firmware log lists {count} hash algorithms");
     }
     let mut sizes = BTreeMap::new();
     for _ in 0..count {
         let (id, size) = (header.le16()?, usize::from(header.le16()?));
         if let Some(bank) = Bank::from_id(id).filter(|bank| bank.size() != size) {
-            refuse!("the firmware log gives {} digests a size of {size} bytes", bank.name());
+            refuse!(MalformedEvidence, "the firmware log gives {} digests a size of {size} bytes", bank.name());
         }
         sizes.insert(id, size);
     }
@@ -205,12 +213,14 @@ fn digest_sizes(header: &[u8]) -> Result<BTreeMap<u16, usize>, Refusal> {
 fn digests<'a>(reader: &mut Reader<'a>, sizes: &BTreeMap<u16, usize>) -> Result<Vec<(Bank, &'a [u8])>, Refusal> {
     let count = reader.le32()?;
     if count > MAX_BANKS {
-        refuse!("a record of the firmware log has {count} digests");
+        refuse!(MalformedEvidence, "a record of the firmware log has {count} digests");
     }
     let mut digests = Vec::new();
     for _ in 0..count {
         let id = reader.le16()?;
-        let Some(size) = sizes.get(&id) else { refuse!("the firmware log uses the undeclared algorithm {id:#06x}") };
+        let Some(size) = sizes.get(&id) else {
+            refuse!(MalformedEvidence, "the firmware log uses the undeclared algorithm {id:#06x}")
+        };
         let digest = reader.take(*size)?;
         digests.extend(Bank::from_id(id).map(|bank| (bank, digest)));
     }

@@ -12,7 +12,7 @@ use webpki::{EndEntityCert, KeyUsage};
 use x509_parser::prelude::X509Certificate;
 
 use super::{check_dates, date, unix_time};
-use crate::{Refusal, refuse};
+use crate::{Refusal, RefusalCode, refusal, refuse};
 
 /// The longest chain, AWS's, has five.
 const MAX_CERTIFICATES: usize = 8;
@@ -59,13 +59,13 @@ impl<'a> Chain<'a> {
         usage: Option<&'static [u8]>,
         now: SystemTime,
     ) -> Result<Self, Refusal> {
-        let Some((leaf, sent_issuers)) = sent.split_first() else { refuse!("{what} is missing") };
+        let Some((leaf, sent_issuers)) = sent.split_first() else { refuse!(MissingCollateral, "{what} is missing") };
         if sent.len() > MAX_CERTIFICATES {
-            refuse!("{what} comes with more than {MAX_CERTIFICATES} certificates");
+            refuse!(MalformedEvidence, "{what} comes with more than {MAX_CERTIFICATES} certificates");
         }
         let parse = |der: &'a [u8]| match x509_parser::parse_x509_certificate(der) {
             Ok((_, certificate)) => Ok(certificate),
-            Err(_) => Err(Refusal(format!("{what} or one of its issuers is malformed"))),
+            Err(_) => Err(refusal!(MalformedEvidence, "{what} or one of its issuers is malformed")),
         };
         let borrowed = |der: &'a Vec<u8>| CertificateDer::from(der.as_slice());
         let (leaf_der, leaf) = (borrowed(leaf), parse(leaf)?);
@@ -73,17 +73,17 @@ impl<'a> Chain<'a> {
         let others = || vendor.iter().chain(sent_issuers).filter(|der| !is_root(der));
         let intermediates: Vec<_> = others().map(borrowed).collect();
 
-        let refusal = |error| explain(what, &leaf, error);
+        let explained = |error| explain(what, &leaf, error);
         let anchors = roots.iter().map(webpki::anchor_from_trusted_cert).collect::<Result<Vec<_>, _>>();
-        let anchors = anchors.map_err(refusal)?;
-        let end = EndEntityCert::try_from(&leaf_der).map_err(refusal)?;
+        let anchors = anchors.map_err(explained)?;
+        let end = EndEntityCert::try_from(&leaf_der).map_err(explained)?;
         let algorithms = [webpki::ALL_VERIFICATION_ALGS, &[&AmdPss]].concat();
         let time = UnixTime::since_unix_epoch(Duration::from_secs(unix_time(now).unsigned_abs()));
         let usage = KeyUsage::required_if_present(usage.unwrap_or(ANY_USAGE));
         let path = end.verify_for_usage(&algorithms, &anchors, &intermediates, time, usage, None, None);
-        let path = path.map_err(refusal)?;
+        let path = path.map_err(explained)?;
 
-        let lost = || refusal(webpki::Error::UnknownIssuer);
+        let lost = || explained(webpki::Error::UnknownIssuer);
         let root = roots.iter().zip(&anchors).find(|(_, anchor)| *anchor == path.anchor()).ok_or_else(lost)?.0;
         let mut issuers = Vec::new();
         for used in path.intermediate_certificates().map(|issuer| issuer.der()).chain([root.clone()]) {
@@ -121,18 +121,28 @@ pub(super) fn is_root(der: &[u8]) -> bool {
 fn explain(what: &str, leaf: &X509Certificate, error: webpki::Error) -> Refusal {
     let shown = |time: UnixTime| date(time.as_secs().try_into().unwrap_or(i64::MAX));
     let issuer = text::one_line(&leaf.issuer().to_string());
-    Refusal(match error {
+    let cause = match &error {
         webpki::Error::CertExpired { time, not_after } => {
-            format!("{what} or an issuer of it expired at {}, and the time is {}", shown(not_after), shown(time))
+            format!("{what} or an issuer of it expired at {}, and the time is {}", shown(*not_after), shown(*time))
         }
         webpki::Error::CertNotValidYet { time, not_before: from } => {
-            format!("{what} or an issuer of it is not valid before {}, and the time is {}", shown(from), shown(time))
+            format!("{what} or an issuer of it is not valid before {}, and the time is {}", shown(*from), shown(*time))
         }
         webpki::Error::UnknownIssuer => {
             format!("{what}, issued by \"{issuer}\", leads to no trusted root; an intermediate may be missing")
         }
         other => format!("{what}, issued by \"{issuer}\", leads to no trusted root ({other})"),
-    })
+    };
+    Refusal::new(date_code(&error).unwrap_or(RefusalCode::UntrustedCertificate), cause)
+}
+
+/// The code for a path that fails only by its dates.
+pub fn date_code(error: &webpki::Error) -> Option<RefusalCode> {
+    match error {
+        webpki::Error::CertExpired { .. } => Some(RefusalCode::Expired),
+        webpki::Error::CertNotValidYet { .. } => Some(RefusalCode::NotYetValid),
+        _ => None,
+    }
 }
 
 /// RSA-PSS with SHA-384 as most of AMD's certificates name it. They spell out the default trailer field, and

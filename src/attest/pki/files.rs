@@ -1,6 +1,6 @@
 //! Certificates and revocation lists as vendors and TPMs hand them out.
 
-use crate::Refusal;
+use crate::{Refusal, refusal};
 pub use cairn_model::der::certificates as parse_certificates;
 use cairn_model::{Invalid, der};
 use x509_parser::oid_registry::OID_PKIX_ACCESS_DESCRIPTOR_CA_ISSUERS;
@@ -11,7 +11,7 @@ pub fn listed_certificates(key: &str, entries: &[String]) -> Result<Vec<Vec<u8>>
     let mut certificates = Vec::new();
     for (number, entry) in (1..).zip(entries) {
         let parsed = parse_certificates(entry.as_bytes());
-        certificates.extend(parsed.map_err(|cause| Refusal(format!("entry {number} of {key}: {cause}")))?);
+        certificates.extend(parsed.map_err(|cause| refusal!(InvalidPolicy, "entry {number} of {key}: {cause}"))?);
     }
     Ok(certificates)
 }

@@ -55,13 +55,19 @@ pub fn check_list_signature(der: &[u8], vendor: &[Vec<u8>], sent: &[Vec<u8>]) ->
         certificates.iter().filter_map(|der| Some(x509_parser::parse_x509_certificate(der).ok()?.1)).collect()
     }
 
-    let Ok((_, list)) = x509_parser::parse_x509_crl(der) else { refuse!("a revocation list is malformed") };
+    let Ok((_, list)) = x509_parser::parse_x509_crl(der) else {
+        refuse!(MalformedEvidence, "a revocation list is malformed")
+    };
     let (vendor, sent) = (parsed(vendor), parsed(sent));
     let is_vendors = |ca: &&X509Certificate| {
         ca.is_ca() && vendor.iter().any(|issuer| ca.verify_signature(Some(issuer.public_key())).is_ok())
     };
     if !vendor.iter().chain(sent.iter().filter(is_vendors)).any(|issuer| is_from(&list, issuer)) {
-        refuse!("the revocation list of \"{}\" leads to no trusted root", text::one_line(common_name(list.issuer())));
+        refuse!(
+            UntrustedCertificate,
+            "the revocation list of \"{}\" leads to no trusted root",
+            text::one_line(common_name(list.issuer()))
+        );
     }
     Ok(())
 }

@@ -15,7 +15,7 @@ use x509_parser::asn1_rs::{Any, FromDer};
 use x509_parser::prelude::{X509Certificate, X509Name};
 
 use super::{Refusal, refuse};
-pub(super) use chain::Chain;
+pub(super) use chain::{Chain, date_code};
 pub(super) use files::listed_certificates;
 pub use files::{issuer_url, parse_certificates, parse_revocation_list};
 pub(super) use lists::{ListFacts, check_list_signature, keep_newer_list};
@@ -76,10 +76,10 @@ impl Roots {
 pub(super) fn check_dates(what: &str, from: i64, until: i64, now: SystemTime) -> Result<(), Refusal> {
     let now = unix_time(now);
     if now < from {
-        refuse!("{what} is not valid before {}, and the time is {}", date(from), date(now));
+        refuse!(NotYetValid, "{what} is not valid before {}, and the time is {}", date(from), date(now));
     }
     if now > until {
-        refuse!("{what} expired at {}, and the time is {}", date(until), date(now));
+        refuse!(Expired, "{what} expired at {}, and the time is {}", date(until), date(now));
     }
     Ok(())
 }

@@ -6,7 +6,7 @@ use cairn_model::Digest;
 use ring::signature::{RSA_PKCS1_2048_8192_SHA256, UnparsedPublicKey};
 use x509_parser::prelude::X509Certificate;
 
-use crate::{Refusal, refuse};
+use crate::{Refusal, refusal, refuse};
 
 /// Azure's has some 4 KiB.
 const MAX_BYTES: usize = 32 * 1024;
@@ -42,11 +42,11 @@ impl SignedData {
     /// Takes BER, or its base64 text.
     pub fn parse(what: &str, bytes: &[u8]) -> Result<Self, Refusal> {
         if bytes.len() > MAX_BYTES {
-            refuse!("{what} has more than {MAX_BYTES} bytes");
+            refuse!(MalformedEvidence, "{what} has more than {MAX_BYTES} bytes");
         }
         let decoded = STANDARD.decode(Vec::from_iter(bytes.iter().copied().filter(|byte| !byte.is_ascii_whitespace())));
         let parsed = Self::read(decoded.as_deref().unwrap_or(bytes));
-        parsed.ok_or_else(|| Refusal(format!("{what} is not PKCS#7 with its content and one signer")))
+        parsed.ok_or_else(|| refusal!(MalformedEvidence, "{what} is not PKCS#7 with its content and one signer"))
     }
 
     /// The content, if this certificate's key signed it.

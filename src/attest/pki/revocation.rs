@@ -17,11 +17,13 @@ impl Chain<'_> {
     /// Other issuers' lists are passed over, unless there are only such.
     pub fn check_revocation(&self, lists: &[Vec<u8>], now: SystemTime) -> Result<Vec<bool>, Refusal> {
         if lists.len() > MAX_LISTS {
-            refuse!("there are more than {MAX_LISTS} revocation lists");
+            refuse!(MalformedEvidence, "there are more than {MAX_LISTS} revocation lists");
         }
         let mut covered = vec![false; self.issuers.len()];
         for der in lists {
-            let Ok((_, list)) = x509_parser::parse_x509_crl(der) else { refuse!("a revocation list is malformed") };
+            let Ok((_, list)) = x509_parser::parse_x509_crl(der) else {
+                refuse!(MalformedEvidence, "a revocation list is malformed")
+            };
             let links = iter::once(&self.leaf).chain(&self.issuers).zip(&self.issuers);
             for ((certificate, issuer), covered) in links.zip(&mut covered) {
                 if list.issuer().as_raw() == issuer.subject().as_raw() {
@@ -31,7 +33,7 @@ impl Chain<'_> {
             }
         }
         if !lists.is_empty() && !covered.contains(&true) {
-            refuse!("no revocation list is from an issuer of {}", self.what);
+            refuse!(MissingCollateral, "no revocation list is from an issuer of {}", self.what);
         }
         Ok(covered)
     }
@@ -45,13 +47,13 @@ impl Chain<'_> {
     ) -> Result<(), Refusal> {
         let name = format!("the revocation list of \"{}\"", text::one_line(&issuer.subject().to_string()));
         if list.verify_signature(issuer.public_key()).is_err() {
-            refuse!("the signature of {name} is not that issuer's");
+            refuse!(BadSignature, "the signature of {name} is not that issuer's");
         }
         // Such an extension makes it a delta or a part, whose silence proves nothing.
         if list.extensions().iter().any(|extension| extension.critical) {
-            refuse!("{name} has a critical extension; give the issuer's complete list");
+            refuse!(MissingCollateral, "{name} has a critical extension; give the issuer's complete list");
         }
-        let Some(until) = list.next_update() else { refuse!("{name} does not say when it expires") };
+        let Some(until) = list.next_update() else { refuse!(MalformedEvidence, "{name} does not say when it expires") };
         check_dates(&name, list.last_update().timestamp(), until.timestamp(), now)?;
         self.check_not_listed(certificate, list)
     }
@@ -63,7 +65,7 @@ impl Chain<'_> {
     ) -> Result<(), Refusal> {
         if list.iter_revoked_certificates().any(|revoked| *revoked.serial() == certificate.serial) {
             let subject = text::one_line(&certificate.subject().to_string());
-            refuse!("\"{subject}\" in the chain of {} is revoked", self.what);
+            refuse!(Revoked, "\"{subject}\" in the chain of {} is revoked", self.what);
         }
         Ok(())
     }

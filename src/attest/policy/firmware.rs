@@ -63,6 +63,7 @@ impl Firmware {
             let value = boot::quoted(pcrs, *index)?;
             if !accepted.contains(&value) {
                 refuse!(
+                    UnknownFirmware,
                     "{} differs (PCR {index}): the register is {value}, and the policy accepts {}; \
                      if you trust it, add it to firmware.values.{pcr}",
                     CONTENTS[usize::from(*index)],
@@ -76,6 +77,7 @@ impl Firmware {
     pub(crate) fn check_rtmr0(&self, value: Digest384) -> Result<(), Refusal> {
         if !self.rtmr0_values.is_empty() && !self.rtmr0_values.contains(&value) {
             refuse!(
+                UnknownFirmware,
                 "the firmware's configuration or the machine's shape differs (RTMR 0): the register is {value}, \
                  and the policy accepts {}; if you trust it, add it to firmware.rtmr0_values",
                 boot::list(&self.rtmr0_values)

@@ -114,7 +114,7 @@ impl Policy {
             ca.der().map_err(|cause| Invalid(format!("entry {number} of endorsement.cas: {cause}")))?;
         }
         policy.firmware.check()?;
-        policy.hardware.trusted_roots().map_err(|Refusal(cause)| Invalid(cause))?;
+        policy.hardware.trusted_roots().map_err(|refusal| Invalid(refusal.cause))?;
         policy.collateral.check_bounds()?;
         Ok(policy)
     }
@@ -126,7 +126,7 @@ impl Policy {
 
     pub fn check_cluster(&self, cluster: ClusterId) -> Result<(), Refusal> {
         if let Some(named) = self.cluster_id.filter(|named| *named != cluster) {
-            refuse!("this is another cluster: {cluster}, and the policy's cluster_id is {named}");
+            refuse!(OtherCluster, "this is another cluster: {cluster}, and the policy's cluster_id is {named}");
         }
         Ok(())
     }
@@ -202,7 +202,7 @@ impl AcceptedImage {
 
     pub fn check_role(&self, role: Role) -> Result<(), Refusal> {
         if role == Role::ControlPlane && !self.control_plane {
-            return Err(Refusal(format!("the policy does not let the image {:?} be a control plane", self.name)));
+            refuse!(WrongRole, "the policy does not let the image {:?} be a control plane", self.name);
         }
         Ok(())
     }

@@ -7,7 +7,7 @@ use ring::signature::ECDSA_P384_SHA384_FIXED;
 
 use super::{Cpuid, Endorsed, Policy, Product, Report, SigningKey, Tcb, report};
 use crate::pki::Chain;
-use crate::{Bytes, Certificates, Refusal, Roots, Unverified, refuse};
+use crate::{Bytes, Certificates, Refusal, Roots, Unverified, refusal, refuse};
 
 const FETCH: &str = "run `cairn collateral fetch --node ENDPOINT`, and then `cairn policy apply`";
 
@@ -60,13 +60,13 @@ pub(crate) fn choose<'a>(
         let current = chain.current_lists(lists, now)?;
         if policy.require_revocation_list && !matches!(current.last(), Some(Some(_))) {
             let cause = "snp.require_revocation_list is set, and no current revocation list from AMD's root is at hand";
-            return Err(Unverified::Lacking(format!("{cause}; {FETCH}")));
+            return Err(Unverified::Lacking(refusal!(MissingCollateral, "{cause}; {FETCH}")));
         }
         let revocation_lists = current.into_iter().flatten().collect();
         return Ok(Certificates { chain: vec![der.clone()], revocation_lists });
     }
     if contradicted {
-        refuse!("the report's signature is not that of the VCEK for its chip and TCB: it was changed");
+        refuse!(BadSignature, "the report's signature is not that of the VCEK for its chip and TCB: it was changed");
     }
     let tcb = Claimed::read(report)?.report.reported_tcb;
     let (key, advice) = match claimed.signing_key {
@@ -74,7 +74,7 @@ pub(crate) fn choose<'a>(
         SigningKey::Vcek => ("VCEK of this masked chip".into(), FROM_HOST),
         SigningKey::Vlek => ("VLEK".into(), FROM_HOST),
     };
-    Err(Unverified::Lacking(format!("no valid {key} at {tcb} is at hand{passed_over}; {advice}")))
+    Err(Unverified::Lacking(refusal!(MissingCollateral, "no valid {key} at {tcb} is at hand{passed_over}; {advice}")))
 }
 
 const FROM_HOST: &str = "AMD does not serve it, so the host must put it in its certificate table, \
@@ -98,7 +98,10 @@ impl Claimed {
             None | Some(Cpuid { family: 0, .. }) if is_short => (Product::Turin, None),
             None | Some(Cpuid { family: 0, .. }) => (Product::Milan, Some(Product::Genoa)),
             Some(Cpuid { family, model, .. }) => {
-                refuse!("this release does not know AMD's processors of family {family:#x} and model {model:#x}")
+                refuse!(
+                    Unsupported,
+                    "this release does not know AMD's processors of family {family:#x} and model {model:#x}"
+                )
             }
         };
         Ok(Self { product, other_product, report: Report::parse(signed, product)? })
@@ -108,7 +111,7 @@ impl Claimed {
 impl KeyFacts {
     pub fn read(der: &[u8]) -> Result<Self, Refusal> {
         let Ok((_, certificate)) = x509_parser::parse_x509_certificate(der) else {
-            refuse!("the VCEK or VLEK is malformed");
+            refuse!(MalformedEvidence, "the VCEK or VLEK is malformed");
         };
         let Endorsed { product, tcb, chip, provider } = Endorsed::read(&certificate)?;
         Ok(Self {

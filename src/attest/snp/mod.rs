@@ -13,7 +13,7 @@ use serde::Serialize;
 use x509_parser::prelude::X509Certificate;
 
 use super::pki::{self, Chain, der_value};
-use super::{Bytes, Certificates, Refusal, Roots, refuse};
+use super::{Bytes, Certificates, Refusal, Roots, refusal, refuse};
 pub(super) use choose::{Claimed, KeyFacts, choose};
 pub use policy::Policy;
 pub use report::{Cpuid, Report, SigningKey};
@@ -57,10 +57,16 @@ pub fn verify(
     // AMD's root revokes its intermediates. A VCEK is retired by raising the minimum TCB.
     let revocation_checked = chain.check_revocation(&certificates.revocation_lists, now)?.last() == Some(&true);
     if policy.require_revocation_list && !revocation_checked {
-        refuse!("snp.require_revocation_list is set, and there is no revocation list from AMD's root");
+        refuse!(
+            MissingCollateral,
+            "snp.require_revocation_list is set, and there is no revocation list from AMD's root"
+        );
     }
     if !chain.signed(&ECDSA_P384_SHA384_FIXED, signed, &signature) {
-        refuse!("the report's signature is not the certificate's: it was changed, or is from another chip or TCB");
+        refuse!(
+            BadSignature,
+            "the report's signature is not the certificate's: it was changed, or is from another chip or TCB"
+        );
     }
     let endorsed = Endorsed::read(&chain.leaf)?;
     let report = Report::parse(signed, endorsed.product)?;
@@ -122,11 +128,13 @@ impl<'a> Endorsed<'a> {
         let string = |arc| der_value(extension(arc)?)?.as_any_str().ok();
         let level = |arc| {
             let level = extension(arc).and_then(der_value).and_then(|value| value.as_u8().ok());
-            level.ok_or_else(|| Refusal(format!("the certificate lacks the patch level {AMD}.{arc}")))
+            level.ok_or_else(|| refusal!(UntrustedCertificate, "the certificate lacks the patch level {AMD}.{arc}"))
         };
-        let Some(name) = string("2") else { refuse!("the certificate is not a VCEK or VLEK: it names no product") };
+        let Some(name) = string("2") else {
+            refuse!(UntrustedCertificate, "the certificate is not a VCEK or VLEK: it names no product")
+        };
         let Some(product) = Product::from_name(&name) else {
-            refuse!("this release cannot read the TCB of \"{}\" processors", text::one_line(&name));
+            refuse!(Unsupported, "this release cannot read the TCB of \"{}\" processors", text::one_line(&name));
         };
         let fmc = if product == Product::Turin { level("3.9")? } else { 0 };
         let tcb =
@@ -137,18 +145,32 @@ impl<'a> Endorsed<'a> {
     fn check(&self, report: &Report) -> Result<(), Refusal> {
         // Otherwise a key taken from old firmware could sign reports that claim new firmware.
         if self.tcb != report.reported_tcb {
-            refuse!("the certificate is for the TCB {}, and the report claims {}", self.tcb, report.reported_tcb);
+            refuse!(
+                UntrustedCertificate,
+                "the certificate is for the TCB {}, and the report claims {}",
+                self.tcb,
+                report.reported_tcb
+            );
         }
         match (report.signing_key, self.chip, &self.provider) {
             (SigningKey::Vcek, Some(chip), None) => {
                 if report.chip_id != Bytes::ZERO && report.chip_id.0[..self.product.chip_bytes()] != *chip {
-                    refuse!("the VCEK is for the chip {}, and the report claims {}", hex::encode(chip), report.chip_id);
+                    refuse!(
+                        UntrustedCertificate,
+                        "the VCEK is for the chip {}, and the report claims {}",
+                        hex::encode(chip),
+                        report.chip_id
+                    );
                 }
                 Ok(())
             }
             (SigningKey::Vlek, None, Some(_)) => Ok(()),
-            (SigningKey::Vcek, ..) => refuse!("the report names a VCEK as its signer, and the certificate is none"),
-            (SigningKey::Vlek, ..) => refuse!("the report names a VLEK as its signer, and the certificate is none"),
+            (SigningKey::Vcek, ..) => {
+                refuse!(UntrustedCertificate, "the report names a VCEK as its signer, and the certificate is none")
+            }
+            (SigningKey::Vlek, ..) => {
+                refuse!(UntrustedCertificate, "the report names a VLEK as its signer, and the certificate is none")
+            }
         }
     }
 }

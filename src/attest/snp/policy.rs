@@ -40,13 +40,16 @@ impl Default for Policy {
 impl Policy {
     pub(super) fn judge(&self, report: &Report, product: Product) -> Result<(), Refusal> {
         if report.debug && !self.allow_debug {
-            refuse!("this is a debug guest: the host can read and change its memory");
+            refuse!(DebugGuest, "this is a debug guest: the host can read and change its memory");
         }
         if report.migration_agent && !self.allow_migration {
-            refuse!("the guest allows a migration agent, which can export its memory; see snp.allow_migration");
+            refuse!(
+                UnsafeGuest,
+                "the guest allows a migration agent, which can export its memory; see snp.allow_migration"
+            );
         }
         if report.vmpl > self.max_vmpl.into() {
-            refuse!("the report is for VMPL {}, and at most {} is accepted", report.vmpl, self.max_vmpl);
+            refuse!(UnsafeGuest, "the report is for VMPL {}, and at most {} is accepted", report.vmpl, self.max_vmpl);
         }
         let minimum = self.minimum_tcb.of(product);
         // A guest that was launched under old firmware is not healed by an update.
@@ -57,11 +60,14 @@ impl Policy {
             ("launch", report.launch_tcb),
         ] {
             if !tcb.is_at_least(minimum) {
-                refuse!("the {name} TCB is out of date: it is {tcb}, and snp.minimum_tcb for {product:?} is {minimum}");
+                refuse!(
+                    OldTcb,
+                    "the {name} TCB is out of date: it is {tcb}, and snp.minimum_tcb for {product:?} is {minimum}"
+                );
             }
         }
         if !self.measurements.is_empty() && !self.measurements.contains(&report.measurement) {
-            refuse!("the launch measurement {} is not in snp.measurements", report.measurement);
+            refuse!(UnknownFirmware, "the launch measurement {} is not in snp.measurements", report.measurement);
         }
         Ok(())
     }

@@ -69,14 +69,14 @@ pub struct Cpuid {
 /// The signed bytes as they came, and the signature as big-endian r and s.
 pub(super) fn split(bytes: &[u8]) -> Result<(&[u8], Vec<u8>), Refusal> {
     if bytes.len() < REPORT_BYTES {
-        refuse!("the SEV-SNP report is cut short: it has {} bytes, not {REPORT_BYTES}", bytes.len());
+        refuse!(MalformedEvidence, "the SEV-SNP report is cut short: it has {} bytes, not {REPORT_BYTES}", bytes.len());
     }
     let mut reader = Reader::new(bytes, "the SEV-SNP report");
     let (signed, mut signature) = (reader.take(SIGNED_BYTES)?, Vec::new());
     for _ in ["r", "s"] {
         signature.extend(reader.take(48)?.iter().rev());
         if reader.array()? != [0; 24] {
-            refuse!("the SEV-SNP report's signature is too long for P-384");
+            refuse!(MalformedEvidence, "the SEV-SNP report's signature is too long for P-384");
         }
     }
     Ok((signed, signature))
@@ -85,17 +85,17 @@ pub(super) fn split(bytes: &[u8]) -> Result<(&[u8], Vec<u8>), Refusal> {
 impl Report {
     pub(super) fn parse(signed: &[u8], product: Product) -> Result<Self, Refusal> {
         let mut reader = Reader::new(signed, "the SEV-SNP report");
-        let version @ 2.. = reader.le32()? else { refuse!("the SEV-SNP report is older than version 2") };
+        let version @ 2.. = reader.le32()? else { refuse!(Unsupported, "the SEV-SNP report is older than version 2") };
         let (guest_svn, guest_policy) = (reader.le32()?, reader.le64()?);
         let (family_id, image_id, vmpl) = (reader.bytes()?, reader.bytes()?, reader.le32()?);
         if reader.le32()? != ECDSA_P384_SHA384 {
-            refuse!("the SEV-SNP report names another algorithm than ECDSA with P-384");
+            refuse!(Unsupported, "the SEV-SNP report names another algorithm than ECDSA with P-384");
         }
         let (current_tcb, platform_info) = (product.tcb(reader.array()?), reader.le64()?);
         let signing_key = match reader.le64()? >> 2 & 7 {
             0 => SigningKey::Vcek,
             1 => SigningKey::Vlek,
-            _ => refuse!("the SEV-SNP report names neither a VCEK nor a VLEK as its signer"),
+            _ => refuse!(MalformedEvidence, "the SEV-SNP report names neither a VCEK nor a VLEK as its signer"),
         };
         let (report_data, measurement, host_data) = (reader.bytes()?, reader.bytes()?, reader.bytes()?);
         let (id_key_digest, author_key_digest, report_id) = (reader.bytes()?, reader.bytes()?, reader.bytes()?);

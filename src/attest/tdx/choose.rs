@@ -7,7 +7,7 @@ use cairn_model::text;
 use super::collateral::{Document, Edition, QE_IDENTITY, TCB_INFO};
 use super::{Collateral, Platform, Quote};
 use crate::pki::{Chain, common_name, date, system_time, unix_time};
-use crate::{self as evidence, Bytes, Refusal, Roots, Unverified};
+use crate::{self as evidence, Bytes, Refusal, Roots, Unverified, refusal};
 
 struct Search<'a> {
     cached: &'a [Collateral],
@@ -33,7 +33,7 @@ pub(crate) fn choose(
         let leaf = quote.pck_chain.first().and_then(|der| x509_parser::parse_x509_certificate(der).ok());
         // A wrong clock says nothing against the machine.
         match leaf.is_some_and(|(_, leaf)| at(system_time(leaf.validity().not_before.timestamp())).is_ok()) {
-            true => Unverified::Lacking(refusal.0),
+            true => Unverified::Lacking(refusal),
             false => refusal.into(),
         }
     })?;
@@ -97,7 +97,8 @@ impl<'a> Search<'a> {
 
     fn lacking(&self, cause: String) -> Unverified {
         let fmspc = self.platform.fmspc;
-        Unverified::Lacking(format!(
+        Unverified::Lacking(refusal!(
+            MissingCollateral,
             "{cause}; run `cairn collateral fetch --fmspc {fmspc}`, and then `cairn policy apply`"
         ))
     }

@@ -13,7 +13,7 @@ use time::format_description::well_known::Rfc3339;
 use super::Platform;
 use crate::collateral::encoding;
 use crate::pki::{Chain, check_dates, date, system_time};
-use crate::{Bytes, Refusal, Roots, refuse};
+use crate::{Bytes, Refusal, Roots, refusal, refuse};
 
 const SIGNER: &str = "Intel SGX TCB Signing";
 const SIGNER_IN_WORDS: &str = "the TCB signing certificate";
@@ -94,7 +94,11 @@ impl Collateral {
         let chain = Chain::verify(what, sent, &roots.intel, None, now)?;
         let covered = chain.check_revocation(&self.revocation_lists, now)?;
         if let Some((issuer, _)) = chain.issuers.iter().zip(covered).find(|(_, covered)| !covered) {
-            refuse!("the collateral has no revocation list from \"{}\"", text::one_line(&issuer.subject().to_string()));
+            refuse!(
+                MissingCollateral,
+                "the collateral has no revocation list from \"{}\"",
+                text::one_line(&issuer.subject().to_string())
+            );
         }
         Ok(chain)
     }
@@ -149,15 +153,25 @@ impl Document {
 
         // Each platform's PCK has the same root, and must not judge its own TCB.
         if signer.issuers.len() != 1 || signer.common_name() != Some(SIGNER) {
-            refuse!("the collateral's signer is not \"{SIGNER}\", directly under the root");
+            refuse!(UntrustedCertificate, "the collateral's signer is not \"{SIGNER}\", directly under the root");
         }
         let (what, Signed { signature }) = (self.what, self.parse((self.reply)(set))?);
         if !signer.signed(&ECDSA_P256_SHA256_FIXED, self.signed(set)?, &signature.0) {
-            refuse!("the signature of {what} is not Intel's; keep the file byte for byte as it was served");
+            refuse!(
+                BadSignature,
+                "the signature of {what} is not Intel's; keep the file byte for byte as it was served"
+            );
         }
         let header = self.header(set)?;
         if header.id != self.id || header.version != self.version {
-            refuse!("{what} is version {} of {:?}, not {} of {:?}", header.version, header.id, self.version, self.id);
+            refuse!(
+                Unsupported,
+                "{what} is version {} of {:?}, not {} of {:?}",
+                header.version,
+                header.id,
+                self.version,
+                self.id
+            );
         }
         Ok(header)
     }
@@ -171,7 +185,7 @@ impl Document {
     }
 
     fn malformed(&self, cause: &str) -> Refusal {
-        Refusal(format!("{} is malformed: {}", self.what, text::one_line(cause)))
+        refusal!(MalformedEvidence, "{} is malformed: {}", self.what, text::one_line(cause))
     }
 }
 

@@ -121,7 +121,11 @@ impl Verified {
             }
             let replayed = replayed.unwrap_or_else(|| Measurement::ZERO.0.to_vec());
             if replayed != quoted.0 {
-                refuse!("the CCEL does not explain RTMR {number}: it gives {}, not {quoted}", hex::encode(replayed));
+                refuse!(
+                    LogMismatch,
+                    "the CCEL does not explain RTMR {number}: it gives {}, not {quoted}",
+                    hex::encode(replayed)
+                );
             }
         }
         Ok(())

@@ -4,7 +4,7 @@ use x509_parser::asn1_rs::Any;
 use x509_parser::prelude::X509Certificate;
 
 use crate::pki::{der_value, der_values, extension};
-use crate::{Bytes, Refusal};
+use crate::{Bytes, Refusal, refusal};
 
 /// Intel's extension, and the start of the OID of each of its fields.
 const SGX: &str = "1.2.840.113741.1.13.1";
@@ -21,7 +21,7 @@ pub(super) struct Platform {
 
 impl Platform {
     pub fn of(pck: &X509Certificate) -> Result<Self, Refusal> {
-        Self::read(pck).ok_or_else(|| Refusal("the PCK certificate does not describe a platform".into()))
+        Self::read(pck).ok_or_else(|| refusal!(MalformedEvidence, "the PCK certificate does not describe a platform"))
     }
 
     fn read(pck: &X509Certificate) -> Option<Self> {

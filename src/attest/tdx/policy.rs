@@ -4,7 +4,7 @@ use cairn_model::{MachineId, text};
 use serde::{Deserialize, Serialize};
 
 use super::{Assessment, Report, TcbStatus};
-use crate::{Measurement, Refusal, refuse};
+use crate::{Measurement, Refusal, RefusalCode, refuse};
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(default, deny_unknown_fields)]
@@ -40,31 +40,42 @@ impl Default for Policy {
 impl Policy {
     pub(super) fn judge(&self, report: &Report, tcb: &Assessment, evaluation: u32) -> Result<(), Refusal> {
         if report.debug && !self.allow_debug {
-            refuse!("this is a debug guest: its attributes {} open it to the host", report.td_attributes);
+            refuse!(DebugGuest, "this is a debug guest: its attributes {} open it to the host", report.td_attributes);
         }
         if tcb.tcb_status == TcbStatus::Revoked {
-            refuse!("Intel has revoked this TCB");
+            refuse!(Revoked, "Intel has revoked this TCB");
         }
         if !self.tcb_statuses.contains(&tcb.tcb_status) {
             let advisories = text::one_line(&Vec::from_iter(tcb.advisory_ids.iter().cloned()).join(", "));
-            refuse!(
-                "the TCB status is {}, which is not in tdx.tcb_statuses; advisories: [{advisories}]",
-                tcb.tcb_status
-            );
+            let status = tcb.tcb_status;
+            let code = match status {
+                TcbStatus::OutOfDate | TcbStatus::OutOfDateConfigurationNeeded => RefusalCode::OldTcb,
+                _ => RefusalCode::UnacceptedTcb,
+            };
+            let cause =
+                format!("the TCB status is {status}, which is not in tdx.tcb_statuses; advisories: [{advisories}]");
+            return Err(Refusal::new(code, cause));
         }
         if evaluation < self.minimum_tcb_evaluation {
-            refuse!("the collateral is from evaluation {evaluation}, below tdx.minimum_tcb_evaluation; get newer");
+            refuse!(
+                MissingCollateral,
+                "the collateral is from evaluation {evaluation}, below tdx.minimum_tcb_evaluation; get newer"
+            );
         }
         if report.migratable && !self.allow_migration {
             refuse!(
+                UnsafeGuest,
                 "the guest is migratable or has a service TD, which can export its memory; see tdx.allow_migration"
             );
         }
         if !report.sept_ve_disable && !self.allow_sept_ve {
-            refuse!("SEPT_VE_DISABLE is clear, so the host can raise exceptions in the guest; see tdx.allow_sept_ve");
+            refuse!(
+                UnsafeGuest,
+                "SEPT_VE_DISABLE is clear, so the host can raise exceptions in the guest; see tdx.allow_sept_ve"
+            );
         }
         if !self.measurements.is_empty() && !self.measurements.contains(&report.mr_td) {
-            refuse!("the MRTD {} is not in tdx.measurements", report.mr_td);
+            refuse!(UnknownFirmware, "the MRTD {} is not in tdx.measurements", report.mr_td);
         }
         Ok(())
     }

@@ -7,7 +7,7 @@ use x509_parser::prelude::X509Certificate;
 
 use crate::pki::Chain;
 use crate::reader::Reader;
-use crate::{Bytes, Measurement, Refusal, parse_certificates, refuse};
+use crate::{Bytes, Measurement, Refusal, parse_certificates, refusal, refuse};
 
 const ECDSA_P256: u16 = 2;
 const TEE_TDX: u32 = 0x81;
@@ -79,7 +79,7 @@ impl<'a> Quote<'a> {
         let mut reader = Reader::new(bytes, "the TDX quote");
         let (version, key_type, tee) = (reader.le16()?, reader.le16()?, reader.le32()?);
         if !matches!((version, key_type, tee), (4 | 5, ECDSA_P256, TEE_TDX)) {
-            refuse!("this is not a TDX quote of version 4 or 5 with a P-256 key");
+            refuse!(Unsupported, "this is not a TDX quote of version 4 or 5 with a P-256 key");
         }
         let _vendor_and_user_data = reader.take(40)?;
         let (kind, body) = match version {
@@ -87,7 +87,7 @@ impl<'a> Quote<'a> {
             _ => (reader.le16()?, reader.le32_sized()?),
         };
         if !BODIES.contains(&(kind, body.len())) {
-            refuse!("the TDX quote has a body of the unknown type {kind}, with {} bytes", body.len());
+            refuse!(Unsupported, "the TDX quote has a body of the unknown type {kind}, with {} bytes", body.len());
         }
         let signed = &bytes[..bytes.len() - reader.rest().len()];
 
@@ -98,7 +98,7 @@ impl<'a> Quote<'a> {
         let length = reader.le16()?;
         let authentication = reader.take(length.into())?;
         let Ok(pck_chain) = parse_certificates(certification(reader, PCK_CHAIN)?) else {
-            refuse!("the TDX quote's PCK certificates are malformed");
+            refuse!(MalformedEvidence, "the TDX quote's PCK certificates are malformed");
         };
         let (report, enclave) = (Report::parse(version, body)?, Enclave::parse(enclave_report)?);
         Ok(Self {
@@ -117,21 +117,21 @@ impl<'a> Quote<'a> {
     /// The platform's key signs the enclave's report, which names the key that signs the quote.
     pub fn check_signatures(&self, pck: &Chain) -> Result<(), Refusal> {
         if !pck.signed(&ECDSA_P256_SHA256_FIXED, self.enclave_report, self.enclave_signature) {
-            refuse!("the signature of the quoting enclave's report is not the PCK certificate's");
+            refuse!(BadSignature, "the signature of the quoting enclave's report is not the PCK certificate's");
         }
         if self.enclave.report_data[..] != [Digest::of([self.key, self.authentication].concat()).0, [0; 32]].concat() {
-            refuse!("the quoting enclave's report does not name the quote's key");
+            refuse!(BadSignature, "the quoting enclave's report does not name the quote's key");
         }
         let uncompressed = [&[4], self.key].concat();
         UnparsedPublicKey::new(&ECDSA_P256_SHA256_FIXED, uncompressed)
             .verify(self.signed, self.signature)
-            .map_err(|_| Refusal("the TDX quote's signature is not its key's".into()))
+            .map_err(|_| refusal!(BadSignature, "the TDX quote's signature is not its key's"))
     }
 
     /// The PCK certificate, unverified.
     pub fn claimed_pck(&self) -> Result<X509Certificate<'_>, Refusal> {
         let Some(Ok((_, pck))) = self.pck_chain.first().map(|der| x509_parser::parse_x509_certificate(der)) else {
-            refuse!("the PCK certificate is malformed");
+            refuse!(MalformedEvidence, "the PCK certificate is malformed");
         };
         Ok(pck)
     }
@@ -141,7 +141,10 @@ impl<'a> Quote<'a> {
 fn certification<'a>(mut reader: Reader<'a>, wanted: u16) -> Result<&'a [u8], Refusal> {
     let (kind, data) = (reader.le16()?, reader.le32_sized()?);
     if kind != wanted {
-        refuse!("the TDX quote has certification data of type {kind}, not {wanted}; it must hold the PCK chain");
+        refuse!(
+            Unsupported,
+            "the TDX quote has certification data of type {kind}, not {wanted}; it must hold the PCK chain"
+        );
     }
     reader.finish()?;
     Ok(data)

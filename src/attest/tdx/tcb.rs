@@ -8,7 +8,7 @@ use serde::{Deserialize, Serialize};
 use super::Report;
 use super::platform::Platform;
 use super::quote::Enclave;
-use crate::{Bytes, Measurement, Refusal, refuse};
+use crate::{Bytes, Measurement, Refusal, refusal, refuse};
 
 /// Under Intel's names.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -121,6 +121,7 @@ impl TcbInfo {
     fn platform_level(&self, platform: &Platform, report: &Report) -> Result<&Level<PlatformTcb>, Refusal> {
         if (self.fmspc, self.pce_id) != (platform.fmspc, platform.pce_id) {
             refuse!(
+                MissingCollateral,
                 "the collateral is for FMSPC {} and PCE {}; get that for the quote's FMSPC {} and PCE {}",
                 self.fmspc,
                 self.pce_id,
@@ -145,12 +146,12 @@ impl TcbInfo {
         let id = format!("TDX_{version:02X}");
         let mut named = self.tdx_module_identities.iter().filter(|module| module.id.as_ref() == Some(&id));
         let Some(module) = (if version == 0 { Some(&self.tdx_module) } else { named.next() }) else {
-            refuse!("the collateral does not know the TDX module {id}");
+            refuse!(MissingCollateral, "the collateral does not know the TDX module {id}");
         };
         if module.mrsigner != report.mr_signer_seam
             || masked(report.seam_attributes, module.attributes_mask) != module.attributes
         {
-            refuse!("the TDX module's signer or attributes are not the ones that Intel lists");
+            refuse!(UnknownFirmware, "the TDX module's signer or attributes are not the ones that Intel lists");
         }
         (version != 0).then(|| software_level(&module.tcb_levels, svn.into(), "TDX module")).transpose()
     }
@@ -162,7 +163,10 @@ impl EnclaveIdentity {
             || masked(enclave.miscselect, self.miscselect_mask) != self.miscselect
             || masked(enclave.attributes, self.attributes_mask) != self.attributes
         {
-            refuse!("the quote was not made by Intel's quoting enclave: its signer, product or attributes differ");
+            refuse!(
+                UnknownFirmware,
+                "the quote was not made by Intel's quoting enclave: its signer, product or attributes differ"
+            );
         }
         software_level(&self.tcb_levels, enclave.svn, "quoting enclave")
     }
@@ -173,7 +177,7 @@ fn software_level<'a>(levels: &'a [Level<SoftwareTcb>], svn: u16, of: &str) -> R
 }
 
 fn below_every_level(what: &str) -> Refusal {
-    Refusal(format!("the {what}'s TCB is out of date: it is below every level that Intel lists (NoMatchingTcbLevel)"))
+    refusal!(OldTcb, "the {what}'s TCB is out of date: it is below every level that Intel lists (NoMatchingTcbLevel)")
 }
 
 fn masked<const N: usize>(value: Bytes<N>, mask: Bytes<N>) -> Bytes<N> {

@@ -10,7 +10,7 @@ use sha2::Sha256;
 use zeroize::Zeroizing;
 
 use super::{AttestationKey, EndorsementKey};
-use crate::{Challenge, Refusal};
+use crate::{Challenge, Refusal, refusal};
 
 impl EndorsementKey {
     /// Wraps `secret` so that only a TPM with both this key and `subject` can unwrap it.
@@ -18,7 +18,7 @@ impl EndorsementKey {
         let seed = Secret::random();
         let encrypted_seed =
             self.key.encrypt(&mut OsRng, Oaep::new_with_label::<Sha256, _>("IDENTITY\0"), seed.expose());
-        let encrypted_seed = encrypted_seed.map_err(|e| Refusal(format!("the endorsement key is unusable: {e}")))?;
+        let encrypted_seed = encrypted_seed.map_err(|e| refusal!(UnfitKey, "the endorsement key is unusable: {e}"))?;
 
         let storage_key = derive::<16>(&seed, b"STORAGE\0", subject.name());
         let mut wrapped = sized(secret.expose());

@@ -12,7 +12,8 @@ use x509_parser::prelude::{GeneralName, X509Certificate};
 
 use super::Key;
 use super::public::PublicArea;
-use crate::{Endorsement, Refusal, refuse};
+use crate::pki::date_code;
+use crate::{Endorsement, Refusal, refusal, refuse};
 
 const KEY_BITS: usize = 2048;
 /// tcg-kp-EKCertificate, 2.23.133.8.1.
@@ -31,7 +32,7 @@ pub struct EndorsementKey {
 
 impl EndorsementKey {
     pub fn parse(public_area: &[u8]) -> Result<Self, Refusal> {
-        let unfit = || Refusal(format!("the endorsement key is not an RSA-{KEY_BITS} key"));
+        let unfit = || refusal!(Unsupported, "the endorsement key is not an RSA-{KEY_BITS} key");
         let Key::Rsa { modulus, exponent } = PublicArea::parse(public_area, "the endorsement key")?.key else {
             return Err(unfit());
         };
@@ -57,13 +58,10 @@ impl EndorsementKey {
         if policy.keys.contains(&self.machine) {
             return Ok(true);
         }
-        self.judge_chain(policy, certificates, now).map_err(|cause| {
-            Refusal(format!(
-                "unknown endorsement key {}: it is not pinned, and {cause}; \
-                 if the machine is yours, add the key or its CA to the policy",
-                self.machine
-            ))
-        })
+        let advice = "if the machine is yours, add the key or its CA to the policy";
+        let unknown =
+            |cause| format!("unknown endorsement key {}: it is not pinned, and {cause}; {advice}", self.machine);
+        self.judge_chain(policy, certificates, now).map_err(|refusal| refusal.reworded(unknown))
     }
 
     fn judge_chain(
@@ -72,22 +70,28 @@ impl EndorsementKey {
         certificates: &[Vec<u8>],
         now: Option<SystemTime>,
     ) -> Result<bool, Refusal> {
-        let Some((stored, intermediates)) = certificates.split_first() else { refuse!("it has no certificate") };
+        let Some((stored, intermediates)) = certificates.split_first() else {
+            refuse!(UnknownEndorsement, "it has no certificate")
+        };
         if certificates.len() > MAX_CERTIFICATES {
-            refuse!("it comes with more than {MAX_CERTIFICATES} certificates");
+            refuse!(MalformedEvidence, "it comes with more than {MAX_CERTIFICATES} certificates");
         }
         // The TPM's storage may be larger than the certificate in it.
         let Ok((padding, parsed)) = x509_parser::parse_x509_certificate(stored) else {
-            refuse!("its certificate is malformed");
+            refuse!(MalformedEvidence, "its certificate is malformed");
         };
         let der = CertificateDer::from(stored.strip_suffix(padding).unwrap_or(stored));
-        let leaf = EndEntityCert::try_from(&der).map_err(|e| Refusal(format!("its certificate is unusable: {e}")))?;
+        let leaf = EndEntityCert::try_from(&der)
+            .map_err(|e| refusal!(MalformedEvidence, "its certificate is unusable: {e}"))?;
         if Digest::of(leaf.subject_public_key_info()).0 != self.machine.0 {
-            refuse!("its certificate is for another key");
+            refuse!(UnknownEndorsement, "its certificate is for another key");
         }
         // A CA may also certify keys that are in no TPM. The usage, if there is one, is checked with the chain.
         if !matches!(parsed.extended_key_usage(), Ok(Some(_))) && !names_tpm_manufacturer(&parsed) {
-            refuse!("its certificate is not a TPM's: it has no extended key usage and names no TPM manufacturer");
+            refuse!(
+                UnknownEndorsement,
+                "its certificate is not a TPM's: it has no extended key usage and names no TPM manufacturer"
+            );
         }
         let intermediates: Vec<CertificateDer> = intermediates.iter().map(|der| der.as_slice().into()).collect();
         let issued = Duration::from_secs(parsed.validity().not_before.timestamp().try_into().unwrap_or(0));
@@ -115,11 +119,14 @@ impl EndorsementKey {
         }
         let issuer = text::printable(&parsed.issuer().to_string().replace('\n', " "));
         match failure {
-            Some(error @ (webpki::Error::CertExpired { .. } | webpki::Error::CertNotValidYet { .. })) => {
-                refuse!("its certificate is not valid at this time ({error})")
+            Some(error) if let Some(code) = date_code(&error) => {
+                Err(Refusal::new(code, format!("its certificate is not valid at this time ({error})")))
             }
-            Some(error) => refuse!("its certificate from \"{issuer:.200}\" leads to no CA in the policy ({error})"),
-            None => refuse!("its certificate from \"{issuer:.200}\" leads to no CA in the policy"),
+            Some(error) => refuse!(
+                UnknownEndorsement,
+                "its certificate from \"{issuer:.200}\" leads to no CA in the policy ({error})"
+            ),
+            None => refuse!(UnknownEndorsement, "its certificate from \"{issuer:.200}\" leads to no CA in the policy"),
         }
     }
 }

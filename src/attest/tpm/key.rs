@@ -9,7 +9,7 @@ use x509_parser::public_key::PublicKey;
 use super::algorithm;
 use super::public::{PublicArea, p256_number};
 use crate::reader::Reader;
-use crate::{Bank, Refusal, refuse};
+use crate::{Bank, Refusal, refusal, refuse};
 
 /// A bare key. Nothing about it shows that a TPM holds it.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -71,12 +71,13 @@ impl Key {
                 key.verify(padding, message, reader.sized()?).map(|()| hash)
             }
             _ => refuse!(
+                Unsupported,
                 "the quote is signed with scheme {scheme:#06x} and hash {hash_id:#06x}, \
                  not with its key's RSASSA, or ECDSA and SHA-256"
             ),
         };
         reader.finish()?;
-        checked.map_err(|_| Refusal("the quote's signature is not the attestation key's".into()))
+        checked.map_err(|_| refusal!(BadSignature, "the quote's signature is not the attestation key's"))
     }
 }
 

@@ -37,10 +37,10 @@ impl AttestationKey {
     pub fn parse(public_area: &[u8]) -> Result<Self, Refusal> {
         let PublicArea { key, attributes } = PublicArea::parse(public_area, "the attestation key")?;
         if let Some((_, name)) = REQUIRED.iter().find(|(bit, _)| attributes & bit == 0) {
-            refuse!("the attestation key lacks the attribute {name}, so its quotes could be forged");
+            refuse!(UnfitKey, "the attestation key lacks the attribute {name}, so its quotes could be forged");
         }
         if attributes & DECRYPT != 0 {
-            refuse!("the attestation key has the attribute decrypt, and must only sign");
+            refuse!(UnfitKey, "the attestation key has the attribute decrypt, and must only sign");
         }
         let name = [algorithm::SHA256.to_be_bytes().as_slice(), &Digest::of(public_area).0].concat();
         Ok(Self { key, name })
@@ -63,7 +63,7 @@ impl PublicArea {
         let mut reader = Reader::new(bytes, what);
         let (kind, name_hash, attributes) = (reader.be16()?, reader.be16()?, reader.be32()?);
         if name_hash != algorithm::SHA256 {
-            refuse!("{what} is named with hash {name_hash:#06x}, not with SHA-256");
+            refuse!(Unsupported, "{what} is named with hash {name_hash:#06x}, not with SHA-256");
         }
         let _policy = reader.sized()?;
         if reader.be16()? != algorithm::NULL {
@@ -80,7 +80,7 @@ impl PublicArea {
                 let uncompressed = vec![4];
                 Key::P256 { point: [uncompressed, p256_number(&mut reader)?, p256_number(&mut reader)?].concat() }
             }
-            _ => refuse!("{what} is neither an RSA nor a P-256 key"),
+            _ => refuse!(Unsupported, "{what} is neither an RSA nor a P-256 key"),
         };
         reader.finish()?;
         Ok(Self { key, attributes })
@@ -98,7 +98,7 @@ fn skip_scheme(reader: &mut Reader) -> Result<(), Refusal> {
 pub(super) fn p256_number(reader: &mut Reader) -> Result<Vec<u8>, Refusal> {
     let number = reader.sized()?;
     let Some(zeros) = P256_BYTES.checked_sub(number.len()) else {
-        refuse!("a P-256 number in the evidence has {} bytes", number.len());
+        refuse!(MalformedEvidence, "a P-256 number in the evidence has {} bytes", number.len());
     };
     Ok([&vec![0; zeros], number].concat())
 }

@@ -36,10 +36,10 @@ impl<'a> Quote<'a> {
     pub fn verify(key: &impl AsRef<Key>, attest: &'a [u8], signature: &[u8]) -> Result<Self, Refusal> {
         let quote = AnyQuote::verify(key.as_ref(), attest, signature)?;
         if quote.hash != Bank::Sha256 {
-            refuse!("the quote is signed with {}, not with SHA-256", quote.hash.name());
+            refuse!(Unsupported, "the quote is signed with {}, not with SHA-256", quote.hash.name());
         }
         if !matches!(quote.selections[..], [(Bank::Sha256, _)]) {
-            refuse!("the quote does not cover the SHA-256 bank alone");
+            refuse!(Unsupported, "the quote does not cover the SHA-256 bank alone");
         }
         Ok(Self(quote))
     }
@@ -65,11 +65,13 @@ impl<'a> AnyQuote<'a> {
     fn parse(attest: &'a [u8], hash: Bank) -> Result<Self, Refusal> {
         let mut reader = Reader::new(attest, "the quote");
         if (reader.be32()?, reader.be16()?) != (TPM_GENERATED, ATTEST_QUOTE) {
-            refuse!("the signed statement is not a quote that a TPM wrote");
+            refuse!(MalformedEvidence, "the signed statement is not a quote that a TPM wrote");
         }
         let (_signer, value) = (reader.sized()?, reader.sized()?);
         reader.take(CLOCK_AND_FIRMWARE_BYTES)?;
-        let count @ ..=MAX_SELECTIONS = reader.be32()? else { refuse!("the quote selects too many banks") };
+        let count @ ..=MAX_SELECTIONS = reader.be32()? else {
+            refuse!(MalformedEvidence, "the quote selects too many banks")
+        };
         let selections = (0..count).map(|_| selection(&mut reader)).collect::<Result<_, _>>()?;
         let pcr_digest = reader.sized()?;
         reader.finish()?;
@@ -110,14 +112,14 @@ impl<'a> AnyQuote<'a> {
             for &index in indexes {
                 // Values are hashed back to back, so one of another length could shift bytes into its neighbour.
                 let Some(value) = claimed(*bank, index.into()).filter(|value| value.len() == bank.size()) else {
-                    refuse!("the evidence has no {} value for the quoted PCR {index}", bank.name());
+                    refuse!(MalformedEvidence, "the evidence has no {} value for the quoted PCR {index}", bank.name());
                 };
                 covered.push((*bank, index, value.as_slice()));
             }
         }
         let values: Vec<u8> = covered.iter().flat_map(|(_, _, value)| *value).copied().collect();
         if self.hash.hash(&values) != self.pcr_digest {
-            refuse!("the PCR values are not the ones that the TPM quoted");
+            refuse!(BadSignature, "the PCR values are not the ones that the TPM quoted");
         }
         Ok(covered)
     }
@@ -126,8 +128,10 @@ impl<'a> AnyQuote<'a> {
 /// A TPMS_PCR_SELECTION.
 fn selection(reader: &mut Reader) -> Result<(Bank, Vec<u8>), Refusal> {
     let id = reader.be16()?;
-    let Some(bank) = Bank::from_id(id) else { refuse!("the quote covers the unknown bank {id:#06x}") };
-    let length @ ..=MAX_BITMAP_BYTES = reader.u8()? else { refuse!("the quote selects PCRs that do not exist") };
+    let Some(bank) = Bank::from_id(id) else { refuse!(Unsupported, "the quote covers the unknown bank {id:#06x}") };
+    let length @ ..=MAX_BITMAP_BYTES = reader.u8()? else {
+        refuse!(MalformedEvidence, "the quote selects PCRs that do not exist")
+    };
     let bits = reader.take(length.into())?.iter().flat_map(|byte| (0..8).map(move |bit| byte >> bit & 1 == 1));
     Ok((bank, bits.zip(0..).filter_map(|(set, index)| set.then_some(index)).collect()))
 }

@@ -111,7 +111,7 @@ impl Fetch {
         let read = |file: &PathBuf, of: fn(&[u8]) -> Result<Wanted, Refusal>| {
             workspace::read(file, |bytes| {
                 encoding::require_binary(bytes)?;
-                of(bytes).map_err(|Refusal(cause)| Invalid(cause))
+                of(bytes).map_err(|refusal| Invalid(refusal.cause))
             })
         };
         let snp = self.snp.iter().map(|file| read(file, |it| Wanted::of_snp(azure::snp_report(it).unwrap_or(it))));
@@ -125,7 +125,10 @@ impl Fetch {
 async fn of_node(endpoint: &Endpoint, policy: &Policy) -> Result<Wanted> {
     let mut transcript = Transcript::default();
     let outcome = channel::dial_recorded(endpoint, policy, None, &mut transcript).await;
-    let evidence = transcript.evidence.map_or_else(|| outcome.map(|_| Evidence::default()), Ok)?;
+    let evidence = transcript
+        .evidence
+        .map_or_else(|| outcome.map(|_| Evidence::default()), Ok)
+        .map_err(|error| error.at(endpoint).into_inner())?;
     let wanted = Wanted::of_evidence(&evidence)?;
     Ok(wanted.ok_or_else(|| Invalid(format!("{endpoint} is no SEV-SNP or TDX guest, and needs no collateral")))?)
 }
@@ -170,7 +173,9 @@ fn outcome(failures: &[Error]) -> Result<()> {
     let text = "not everything could be fetched, and the older items were kept; run this again later".to_owned();
     match failures {
         [] => Ok(()),
-        _ if failures.iter().any(Error::is::<Refusal>) => Err(Refusal(text).into()),
+        _ if let Some(first) = failures.iter().find_map(Error::downcast_ref::<Refusal>) => {
+            Err(Refusal::new(first.code, text).into())
+        }
         _ if failures.iter().any(Error::is::<Down>) => Err(Unreachable(text).into()),
         _ => Err(Error::msg(text)),
     }

@@ -4,7 +4,7 @@ use std::net::IpAddr;
 use std::path::Path;
 
 use anyhow::{Context as _, Result};
-use cairn_attest::{HardwarePolicy, Policy, Refusal};
+use cairn_attest::{HardwarePolicy, Policy};
 use cairn_cloud::user_data;
 use cairn_model::{ClusterFile, Invalid, NodeConfig, text};
 use cairn_os::net_settings::{self as settings, Settings};
@@ -101,7 +101,8 @@ fn parse(bytes: &[u8], folder: &Path) -> Result<File, Invalid> {
     if user_data::is_wrapped(bytes) {
         return Ok(File::Node(parse_node(&user_data::unwrap(bytes.to_vec())?)?.into()));
     }
-    let check_certificates = |policy: &HardwarePolicy| policy.check_certificates().map_err(|Refusal(why)| Invalid(why));
+    let check_certificates =
+        |policy: &HardwarePolicy| policy.check_certificates().map_err(|refusal| Invalid(refusal.cause));
     Ok(match kind_of(&text::parse_toml(bytes)?)? {
         Kind::Cluster => {
             let cluster = parse_cluster(bytes, folder)?;

@@ -138,7 +138,9 @@ impl Nitro {
         let pcrs = json!({ Bank::Sha384.name(): document.pcrs });
         let mut quote = Value::Null;
         if let Some(path) = &self.tpm.quote {
-            let Some(key) = verified.named_key() else { refuse!("the document names no key that could sign a quote") };
+            let Some(key) = verified.named_key() else {
+                refuse!(MalformedEvidence, "the document names no key that could sign a quote")
+            };
             let signed = document.pcrs.iter().map(|(index, value)| (*index, value.0.to_vec())).collect();
             quote = self.tpm.checks.verify(
                 path,

@@ -45,7 +45,7 @@ pub fn pem_or_der<T>(path: &Path, parse: impl FnOnce(&[u8]) -> Result<T, Invalid
 
 pub fn check_nonce(what: &str, signed: &[u8], wanted: Option<&HexBytes>) -> Result<(), Refusal> {
     if let Some(HexBytes(wanted)) = wanted.filter(|wanted| wanted.0 != signed) {
-        refuse!("{what} includes the nonce {:?}, not {:?}", hex::encode(signed), hex::encode(wanted));
+        refuse!(WrongBinding, "{what} includes the nonce {:?}, not {:?}", hex::encode(signed), hex::encode(wanted));
     }
     Ok(())
 }
@@ -53,9 +53,9 @@ pub fn check_nonce(what: &str, signed: &[u8], wanted: Option<&HexBytes>) -> Resu
 /// Guests fill a shorter value with zeros.
 pub fn check_padded(what: &str, signed: Option<Bytes<64>>, wanted: Option<&HexBytes>) -> Result<(), Refusal> {
     let Some(HexBytes(wanted)) = wanted else { return Ok(()) };
-    let Some(signed) = signed else { refuse!("the evidence has no {what}") };
+    let Some(signed) = signed else { refuse!(WrongBinding, "the evidence has no {what}") };
     if !signed.0.strip_prefix(wanted.as_slice()).is_some_and(|rest| rest.iter().all(|byte| *byte == 0)) {
-        refuse!("the {what} is {signed}, not {:?}", hex::encode(wanted));
+        refuse!(WrongBinding, "the {what} is {signed}, not {:?}", hex::encode(wanted));
     }
     Ok(())
 }

@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 
 use anyhow::Result;
 use cairn_attest::tpm::{AnyQuote, Key};
-use cairn_attest::{Bank, Banks, EventLog, Refusal, refuse};
+use cairn_attest::{Bank, Banks, EventLog, Refusal, refusal, refuse};
 use cairn_model::{Invalid, text};
 use clap::Args;
 use serde_json::{Value, json};
@@ -70,7 +70,7 @@ impl Checks {
         let pcrs = match (claimed.or(known), &log) {
             (Some(claimed), _) => Some(quote.pcrs(&claimed)?),
             (None, Some(log)) => Some(quote.pcrs(&log.predict()).map_err(|cause| {
-                Refusal(format!("the log alone does not explain the quote: {cause}; give the values with --pcrs"))
+                refusal!(LogMismatch, "the log alone does not explain the quote: {cause}; give the values with --pcrs")
             })?),
             (None, None) => None,
         };
@@ -93,13 +93,13 @@ impl Checks {
 /// Returns the PCRs that were extended with no record in the log.
 fn check_log(log: &EventLog, quoted: &Banks) -> Result<Vec<String>, Refusal> {
     if !quoted.keys().any(|bank| log.banks().contains(bank)) {
-        refuse!("the log has no digests for the banks that the quote covers");
+        refuse!(LogMismatch, "the log has no digests for the banks that the quote covers");
     }
     let names = |pcrs: Vec<(Bank, u32)>| pcrs.iter().map(|(bank, pcr)| format!("{}:{pcr}", bank.name())).collect();
     let comparison = log.compare(quoted);
     let differing: Vec<String> = names(comparison.differing);
     if !differing.is_empty() {
-        refuse!("the log does not replay to the quoted value of PCR {}", differing.join(", "));
+        refuse!(LogMismatch, "the log does not replay to the quoted value of PCR {}", differing.join(", "));
     }
     Ok(names(comparison.unlogged))
 }

@@ -5,7 +5,7 @@ use std::time::Duration;
 use anyhow::Result;
 use cairn_api as api;
 use cairn_api::public_client::PublicClient;
-use cairn_attest::{Findings, Policy};
+use cairn_attest::{Findings, Policy, refuse};
 use cairn_channel as channel;
 use cairn_channel::archive::Visit;
 use cairn_channel::statement::{Member, Statement, Vouched};
@@ -79,13 +79,12 @@ impl Plan<'_> {
         let (mut visit, attested) = self.visit(endpoint).await;
         // The network decides who answers at an address.
         let attested = attested.and_then(|(channel, node)| match (named, node.identity) {
-            (Some(named), Some(shown)) if shown.node != *named => Err(Failure::Refused(format!(
-                "the node that answers is {} {}, and not {named}",
-                shown.role, shown.node
-            ))),
-            (Some(named), None) => Err(Failure::Refused(format!(
-                "the node that answers is pristine or locked, and has not measured {named}"
-            ))),
+            (Some(named), Some(shown)) if shown.node != *named => {
+                refuse!(WrongNode, "the node that answers is {} {}, and not {named}", shown.role, shown.node)
+            }
+            (Some(named), None) => {
+                refuse!(NoIdentity, "the node that answers is pristine or locked, and has not measured {named}")
+            }
             _ => Ok((channel, node)),
         });
         visit.all = self.all;
@@ -115,9 +114,10 @@ impl Plan<'_> {
         match channel::dial_recorded(endpoint, self.policy, None, &mut visit.transcript).await {
             Ok((channel, verdict)) => (visit, Ok((channel, verdict.findings().clone()))),
             Err(error) => {
-                let failure = error
-                    .downcast::<cairn_attest::Refusal>()
-                    .map_or_else(|error| Failure::Unreachable(format!("{error:#}")), Failure::from);
+                let failure = match error {
+                    channel::Error::Refused(refusal) => Failure::Refused(refusal),
+                    other => Failure::Unreachable(other.at(endpoint).to_string()),
+                };
                 visit.failure = failure.cause().into();
                 (visit, Err(failure))
             }

@@ -1,7 +1,7 @@
 //! What was found about each node and about their cluster, and the exit status that it amounts to.
 
 use anyhow::Result;
-use cairn_attest::{Difference, Findings, Policy, Refusal, Replayed};
+use cairn_attest::{Difference, Findings, Policy, Refusal, RefusalCode, Replayed, refuse};
 use cairn_channel::Unreachable;
 use cairn_channel::archive::Visit;
 use cairn_channel::statement::{Member, Vouched};
@@ -35,7 +35,7 @@ pub struct Row {
 }
 
 pub enum Failure {
-    Refused(String),
+    Refused(Refusal),
     Unreachable(String),
 }
 
@@ -64,7 +64,7 @@ impl Report {
             let id = row.outcome().ok().and_then(|node| node.identity).map(|identity| identity.node);
             if let Some(id) = id.filter(|id| removed.contains(id)) {
                 let cause = format!("node {id} was removed from the cluster; `cairn node reset` lets it join again");
-                row.outcome = Err(Failure::Refused(cause));
+                row.outcome = Err(Refusal::new(RefusalCode::Removed, cause).into());
             }
         }
     }
@@ -102,11 +102,12 @@ impl Report {
             };
             Some(format!("{} is {verb}{others}: {}", row.label(), failure.line()))
         };
-        if let Some(refused) = summary(|failure| matches!(failure, Failure::Refused(_)), "refused") {
-            return Err(Refusal(refused).into());
+        let code = self.rows.iter().find_map(|row| row.outcome().err()?.code());
+        if let Some((code, refused)) = code.zip(summary(|failure| matches!(failure, Failure::Refused(_)), "refused")) {
+            return Err(Refusal::new(code, refused).into());
         }
         if let Some(laxer) = self.differences.iter().find(|difference| difference.accepts_more) {
-            return Err(Refusal(format!("the cluster accepts more than the given policy: {}", laxer.text)).into());
+            refuse!(LaxPolicy, "the cluster accepts more than the given policy: {}", laxer.text);
         }
         summary(|_| true, "unreachable").map_or(Ok(()), |silent| Err(Unreachable(silent).into()))
     }
@@ -171,7 +172,7 @@ fn hear(node: &Findings, visit: &Visit) -> Result<Option<Vouched>, Failure> {
     };
     let vouched = Vouched::check(node, visit.statement.as_ref().ok_or_else(silent)?)?;
     if visit.all && vouched.statement().members.is_empty() {
-        return Err(Failure::Refused("the statement on the cluster has no member list".into()));
+        refuse!(ProtocolViolation, "the statement on the cluster has no member list");
     }
     Ok(Some(vouched))
 }
@@ -215,6 +216,7 @@ impl Row {
                 Err(Failure::Unreachable(_)) => "unreachable",
             },
             "reason": self.outcome().err().map(Failure::cause),
+            "code": self.outcome().err().and_then(Failure::code),
             "caveat": self.caveat(),
             "owner_key": node.and(owner_key),
             "owner_id": identity.map(|identity| identity.owner),
@@ -234,8 +236,15 @@ impl Row {
 
 impl Failure {
     pub fn cause(&self) -> &str {
-        let (Self::Refused(cause) | Self::Unreachable(cause)) = self;
+        let (Self::Refused(Refusal { cause, .. }) | Self::Unreachable(cause)) = self;
         cause
+    }
+
+    fn code(&self) -> Option<RefusalCode> {
+        match self {
+            Self::Refused(refusal) => Some(refusal.code),
+            Self::Unreachable(_) => None,
+        }
     }
 
     /// A cause quotes what a stranger sent, and must not pass for lines of the report.
@@ -246,6 +255,6 @@ impl Failure {
 
 impl From<Refusal> for Failure {
     fn from(refusal: Refusal) -> Self {
-        Self::Refused(refusal.0)
+        Self::Refused(refusal)
     }
 }

@@ -90,7 +90,7 @@ impl Door {
         agent.server.set_admission(
             issuer.policy(),
             Arc::new(move |from, refusal| {
-                audit.refuse_evidence(None, Some(from.ip()), &refusal.0);
+                audit.refuse_evidence(None, Some(from.ip()), &refusal.cause);
                 if queue.try_send((from.ip(), refusal.to_string())).is_err() {
                     tracing::debug!("refused the evidence from {from}: {refusal}");
                 }
@@ -212,9 +212,9 @@ async fn serve(agent: &Arc<Agent>, plane: &Arc<ControlPlane>) -> Result<()> {
     credentials::guard(agent, plane).await?;
     let (judge, audit) = (plane.clone(), agent.audit.clone());
     agent.server.set_on_member_refusal(Arc::new(move |id, policy, refusal| {
-        let is_member = judge.take_refusal(id, policy, &refusal.0);
+        let is_member = judge.take_refusal(id, policy, &refusal.cause);
         if is_member {
-            audit.refuse_evidence(Some(format!("node {id}")), None, &refusal.0);
+            audit.refuse_evidence(Some(format!("node {id}")), None, &refusal.cause);
         }
         is_member
     }));

@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use anyhow::{Result, anyhow};
 use cairn_api as api;
-use cairn_attest::{AcceptedImage, Policy, Refusal};
+use cairn_attest::{AcceptedImage, Policy};
 use cairn_channel::{self as channel, Unreachable};
 use cairn_model::changes::{self, Change};
 use cairn_model::{Invalid, NodeId, Record};
@@ -108,7 +108,7 @@ fn read(plane: &ControlPlane, text: &str) -> Result<Policy, Invalid> {
     // Twice, since the limit must also hold for the text that the registry and tickets will carry.
     let policy = Policy::parse(Policy::parse(text.as_bytes())?.to_toml().as_bytes())?;
     policy.check_usable()?;
-    policy.check_cluster(plane.issuer.secrets.cluster_id()).map_err(|Refusal(cause)| Invalid(cause))?;
+    policy.check_cluster(plane.issuer.secrets.cluster_id()).map_err(|refusal| Invalid(refusal.cause))?;
     Ok(policy)
 }
 
@@ -119,10 +119,15 @@ fn control_planes(view: &View) -> Vec<Arc<Record>> {
 /// Holds a control plane's fresh evidence against `policy`. A refusal here changes nobody's standing.
 async fn attest(agent: &Agent, plane: &ControlPlane, record: &Record, policy: &Arc<Policy>) -> Result<()> {
     let verdict = match record.agent().filter(|_| record.id != plane.member.id) {
-        Some(endpoint) => channel::dial_attested(&endpoint, policy, Some(&plane.member.credentials())).await?.1,
+        Some(endpoint) => {
+            channel::dial_attested(&endpoint, policy, Some(&plane.member.credentials()))
+                .await
+                .map_err(channel::Error::into_inner)?
+                .1
+        }
         None => {
             let (attester, policy) = (agent.attester.clone(), policy.clone());
-            blocking(move || attester.judge_self(&policy)).await?
+            blocking(move || attester.judge_self(&policy).map_err(cairn_channel::Error::into_inner)).await?
         }
     };
     // By the machine, since a locked node has no ID.

@@ -27,10 +27,10 @@ impl Member {
             channel::dial_member(&inside, &credentials, Expect::Node(id)).await
         };
         // Swapped, so that the first success ends the join.
-        let swap = |dialled: Result<Channel>| dialled.map_or_else(Ok, Err);
+        let swap = |dialled: Result<Channel, channel::Error>| dialled.map_or_else(Ok, Err);
         match tokio::try_join!(direct.map(swap), meshed.map(swap)) {
             Err(channel) => Ok(channel),
-            Ok((error, _)) => Err(error),
+            Ok((error, _)) => Err(error.into_inner()),
         }
     }
 }

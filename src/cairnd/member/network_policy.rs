@@ -62,7 +62,12 @@ async fn follow(agent: &Agent, member: &Member, record: &Record, rules: &Rules) 
         // The session is most likely on its way there too.
         sleep(agent.environment.timing.round).await;
         let credentials = member.credentials();
-        receive(agent, channel::dial_member(&endpoint, &credentials, Expect::Node(record.id)), rules).await
+        receive(
+            agent,
+            async { Ok(channel::dial_member(&endpoint, &credentials, Expect::Node(record.id)).await?) },
+            rules,
+        )
+        .await
     };
     let shared = tokio::select! {
         ended = alone => return ended,

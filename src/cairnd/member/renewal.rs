@@ -96,9 +96,10 @@ impl Renewer<'_> {
     async fn judge_self(&self, issuer: &Issuer) -> Result<()> {
         let (attester, policy) = (self.agent.attester.clone(), issuer.policy());
         let judged_by = policy.clone();
-        let outcome = blocking(move || attester.judge_self(&judged_by)).await;
+        let outcome = blocking(move || attester.judge_self(&judged_by).map_err(cairn_channel::Error::into_inner)).await;
         let plane = self.agent.control_plane.get();
-        if let Some((plane, Refusal(reason))) = plane.zip(outcome.as_ref().err().and_then(|error| error.downcast_ref()))
+        if let Some((plane, Refusal { cause: reason, .. })) =
+            plane.zip(outcome.as_ref().err().and_then(|error| error.downcast_ref()))
         {
             plane.take_refusal(self.member.id, &policy, reason);
         }
@@ -113,7 +114,9 @@ impl Renewer<'_> {
     }
 
     async fn ask(&self, endpoint: Endpoint, held: &Credentials, kubelet_key: Vec<u8>) -> Result<api::Renewal> {
-        let mut client = RegistryClient::new(channel::dial_renew(&endpoint, &self.agent.attester, held).await?);
+        let mut client = RegistryClient::new(
+            channel::dial_renew(&endpoint, &self.agent.attester, held).await.map_err(channel::Error::into_inner)?,
+        );
         calling::reply(self.agent.environment.timing.silence, client.renew(api::RenewRequest { kubelet_key })).await
     }
 

@@ -114,7 +114,7 @@ async fn dial(agent: &Agent, member: &Member, record: &Record, path: Path) -> Re
     let credentials = member.credentials();
     let dialling = channel::dial_member(&endpoint, &credentials, Expect::Node(record.id));
     // Thousands may be waiting after a control plane has died. To give up early is to queue again.
-    timeout(agent.environment.timing.silence, dialling).await.context("no answer")?
+    timeout(agent.environment.timing.silence, dialling).await.context("no answer")?.map_err(channel::Error::into_inner)
 }
 
 async fn serve(

@@ -82,7 +82,7 @@ fn application(plane: &ControlPlane, candidate: &Pristine, request: api::JoinReq
             }
             _ => {}
         }
-        verdict.image().check_role(role).map_err(|refusal| Status::permission_denied(refusal.0))?;
+        verdict.image().check_role(role).map_err(|refusal| Status::permission_denied(refusal.cause))?;
         let wanted = plane.member.spec().kubernetes.version.clone();
         if version.trim_start_matches('v') != wanted.trim_start_matches('v')
             && !rollout::is_midway(plane, role, verdict.image().measurements.uki)
@@ -91,7 +91,9 @@ fn application(plane: &ControlPlane, candidate: &Pristine, request: api::JoinReq
             return Err(Status::failed_precondition(message));
         }
         if provider_id.clone()?.is_some() {
-            verdict.check_provider_id(&request.provider_id).map_err(|refusal| Status::permission_denied(refusal.0))?;
+            verdict
+                .check_provider_id(&request.provider_id)
+                .map_err(|refusal| Status::permission_denied(refusal.cause))?;
         }
         issuer.spec.ranges.check_underlay(underlay)?;
         Ok(membership::check_address(underlay.addr().into(), &issuer.spec.ranges)?)

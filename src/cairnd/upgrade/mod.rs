@@ -87,7 +87,7 @@ async fn attest(agent: &Agent, stored: &Stored, ticket: &Ticket) -> Result<()> {
     let Some(issuer) = &ticket.issuer else { return Ok(()) };
     filled(&agent.machine_id).await;
     let (attester, policy) = (agent.attester.clone(), stored.policy()?.map_or_else(|| issuer.policy(), Into::into));
-    let verdict = blocking(move || attester.judge_self(&policy)).await?;
+    let verdict = blocking(move || attester.judge_self(&policy).map_err(cairn_channel::Error::into_inner)).await?;
     Ok(verdict.image().check_role(ticket.role)?)
 }
 

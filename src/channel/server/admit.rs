@@ -3,8 +3,8 @@
 use std::net::SocketAddr;
 use std::sync::Arc;
 
-use anyhow::{Context, Result, ensure};
-use cairn_attest::{Purpose, Refusal, Verdict, refuse};
+use anyhow::{Context, Result, anyhow, ensure};
+use cairn_attest::{Purpose, Refusal, RefusalCode, Verdict, refusal};
 use cairn_model::Role;
 use rustls::ServerConfig;
 use rustls::server::ClientHello;
@@ -19,7 +19,7 @@ use super::{Shared, lock};
 use crate::attester::attest;
 use crate::exchange::{self, EXCHANGE_TIME, HANDSHAKE_TIME};
 use crate::trust::{Certified, Dates, Trust};
-use crate::{Caller, Principal, Via, Who, tls};
+use crate::{Caller, Error, Principal, Via, Who, tls};
 
 pub type TlsStream = tokio_rustls::server::TlsStream<Metered>;
 
@@ -78,7 +78,8 @@ impl Shared {
         if let (Err(error), Who::Certified { principal: Principal::Owner, .. }) = (&attested, &who) {
             tracing::warn!("cannot attest to the owner: {error:#}");
         }
-        attested.map(|()| who)
+        attested?;
+        Ok(who)
     }
 
     async fn take_evidence(
@@ -100,16 +101,15 @@ impl Shared {
             slot.prove_candidate(tls_key.node_id(), machine)?;
             // Only from here on would a change of policy close this connection.
             let is_current = lock(&self.admission).as_ref().is_some_and(|(held, _)| Arc::ptr_eq(held, &policy));
-            ensure!(is_current, "the policy changed during the exchange");
-            Ok(who)
+            if is_current { Ok(who) } else { Err(anyhow!("the policy changed during the exchange").into()) }
         });
-        if let Some(refusal) = outcome.as_ref().err().and_then(|error| error.downcast_ref()) {
+        if let Err(Error::Refused(refusal)) = &outcome {
             let hook = lock(&self.on_member_refusal).clone().filter(|_| purpose == Purpose::Renew);
             if !hook.is_some_and(|hook| hook(tls_key.node_id(), &policy, refusal)) {
                 on_refusal(remote, refusal);
             }
         }
-        exchange::conclude(stream, outcome).await
+        Ok(exchange::conclude(stream, outcome).await?)
     }
 
     fn of_this_cluster(&self, verdict: Verdict) -> Result<Who, Refusal> {
@@ -118,7 +118,10 @@ impl Shared {
             Some(identity) if identity.owner == self.owner.owner_id() && Some(identity.cluster) == ours => {
                 Ok(Who::Attested(verdict.into()))
             }
-            _ => refuse!("the node has not measured an identity in this cluster"),
+            other => {
+                let code = if other.is_some() { RefusalCode::OtherCluster } else { RefusalCode::NoIdentity };
+                Err(Refusal::new(code, "the node has not measured an identity in this cluster"))
+            }
         }
     }
 
@@ -136,7 +139,7 @@ impl Shared {
             Principal::Node { role: Role::ControlPlane, .. } if *lock(&self.expected) == Some(certified.cluster) => {
                 Ok(certified)
             }
-            other => Err(Refusal(format!("{other} has no say over a node outside its cluster"))),
+            other => Err(refusal!(WrongRole, "{other} has no say over a node outside its cluster")),
         }
     }
 }

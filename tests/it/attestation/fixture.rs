@@ -6,7 +6,7 @@ use std::sync::{Arc, Mutex};
 use std::time::{Duration, SystemTime};
 
 use cairn_attest::{Binding, Evidence, Hello, Policy, Purpose, Refusal, Verdict, Verifier};
-use cairn_channel::{self as channel, Attest, Caller, ClusterCa, Credentials, Server, Unreachable};
+use cairn_channel::{self as channel, Attest, Caller, ClusterCa, Credentials, Server};
 use cairn_host::tpm::Tpm;
 use cairn_model::{ClusterId, ClusterSecrets, Endpoint, Identity, Role, Secret, SigningKey};
 use cairn_trust::Attester;
@@ -173,13 +173,18 @@ pub async fn eventually(mut condition: impl AsyncFnMut() -> bool) {
 }
 
 #[track_caller]
-pub fn assert_refused<T: Debug>(outcome: Result<T, impl Into<anyhow::Error>>, cause: &str) {
-    let error: anyhow::Error = outcome.map_err(Into::into).expect_err(cause);
-    assert!(error.downcast_ref::<Refusal>().is_some_and(|refusal| refusal.0.contains(cause)), "{cause:?}: {error:#}");
+pub fn assert_refused<T: Debug>(outcome: Result<T, impl Into<channel::Error>>, cause: &str) {
+    let error: channel::Error = outcome.map_err(Into::into).expect_err(cause);
+    let refusal = match &error {
+        channel::Error::Refused(refusal) => Some(refusal),
+        channel::Error::Local(error) => error.downcast_ref::<Refusal>(),
+        channel::Error::Unreachable(_) => None,
+    };
+    assert!(refusal.is_some_and(|refusal| refusal.cause.contains(cause)), "{cause:?}: {error}");
 }
 
 #[track_caller]
-pub fn assert_unreachable<T: Debug>(outcome: anyhow::Result<T>) {
+pub fn assert_unreachable<T: Debug>(outcome: Result<T, channel::Error>) {
     let error = outcome.unwrap_err();
-    assert!(error.downcast_ref::<Unreachable>().is_some(), "{error:#}");
+    assert!(matches!(error, channel::Error::Unreachable(_)), "{error}");
 }

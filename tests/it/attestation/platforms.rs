@@ -85,7 +85,7 @@ impl Machine {
 #[track_caller]
 fn assert_refused(outcome: Result<Verdict, Unverified>, cause: &str) {
     assert!(
-        matches!(&outcome, Err(Unverified::Refused(refusal)) if refusal.0.contains(cause)),
+        matches!(&outcome, Err(Unverified::Refused(refusal)) if refusal.cause.contains(cause)),
         "{cause:?}: {outcome:?}"
     );
 }
@@ -315,7 +315,7 @@ fn a_key_that_no_hardware_made_needs_its_clouds_certificate() {
     for cloud in [Azure, Gcp] {
         let node = Machine::new(Kind::In(cloud, Some(SevSnp)));
         node.attester.set_vouchers(Vouchers { intermediates: Vec::new(), ..MAKERS.vouchers(cloud, INSTANCE, OURS) });
-        assert!(matches!(node.verify(), Err(Unverified::Lacking(cause)) if cause.contains("no trusted root")));
+        assert!(matches!(node.verify(), Err(Unverified::Lacking(lack)) if lack.cause.contains("no trusted root")));
         node.verify_under(|policy| policy.hardware.intermediates.push(pem_of(&MAKERS.key_ca.der))).unwrap();
     }
 }

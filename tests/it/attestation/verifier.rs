@@ -103,7 +103,8 @@ fn a_register_that_moved_after_boot_is_named_with_both_values() {
     let before = node.verify(&world.policy).unwrap().pcrs().clone();
     for index in [4, 9, 11, 12, 15] {
         node.swtpm.extend(&[(index, b"later".to_vec())]);
-        let (cause, after) = (node.verify(&world.policy).unwrap_err().0, before[&index].extended(Digest::of("later")));
+        let (cause, after) =
+            (node.verify(&world.policy).unwrap_err().cause, before[&index].extended(Digest::of("later")));
         for words in [format!("PCR {index}: the register is {after}"), format!("gives {}", before[&index])] {
             assert!(cause.contains(&words) && cause.contains("extended after boot"), "{cause}");
         }

@@ -21,13 +21,13 @@ const NONE: &Collateral = &Collateral { amd_certificates: vec![], amd_revocation
 fn assert_lacking<T>(outcome: Result<T, Unverified>, cause: &str) {
     let error = outcome.map(drop).expect_err(cause);
     let is_it = |text: &str| text.contains(cause) && text.contains("`cairn collateral fetch --");
-    assert!(matches!(&error, Unverified::Lacking(text) if is_it(text)), "not {cause:?}: {error:?}");
+    assert!(matches!(&error, Unverified::Lacking(lack) if is_it(&lack.cause)), "not {cause:?}: {error:?}");
 }
 
 #[track_caller]
 fn assert_refused<T>(outcome: Result<T, Unverified>, cause: &str) {
     let error = outcome.map(drop).expect_err(cause);
-    assert!(matches!(&error, Unverified::Refused(it) if it.0.contains(cause)), "not {cause:?}: {error:?}");
+    assert!(matches!(&error, Unverified::Refused(it) if it.cause.contains(cause)), "not {cause:?}: {error:?}");
 }
 
 fn check_snp(amd: &Amd, cached: &Collateral, presented: &Collateral) -> Result<snp::Verified, Unverified> {

@@ -22,5 +22,5 @@ use cairn_attest::Refusal;
 #[track_caller]
 pub fn assert_refusal<T>(outcome: Result<T, Refusal>, cause: &str) {
     let refusal = outcome.map(drop).expect_err(cause);
-    assert!(refusal.0.contains(cause), "not {cause:?}: {refusal}");
+    assert!(refusal.cause.contains(cause), "not {cause:?}: {refusal}");
 }

@@ -110,7 +110,7 @@ impl Session {
         let (timing, endpoint) = (Timing::default(), self.worker.door());
         loop {
             let dialling = channel::dial_member(&endpoint, &self.worker.credentials, Expect::ControlPlane);
-            match timeout(timing.silence, dialling).await.context("no answer").flatten() {
+            match timeout(timing.silence, dialling).await.context("no answer").and_then(|dialled| Ok(dialled?)) {
                 Ok(channel) => return channel,
                 Err(error) => self.note(&error),
             }

@@ -9,7 +9,7 @@ use x509_parser::prelude::GeneralName;
 
 use super::Policy;
 use crate::pki::{Chain, SignedData, check_dates, listed_certificates};
-use crate::{Refusal, refuse};
+use crate::{Refusal, refusal, refuse};
 
 const WHAT: &str = "the attested document";
 /// The service's names in Microsoft's public and government clouds. Each region has a name under them.
@@ -57,15 +57,17 @@ pub fn verify(document: &[u8], policy: &Policy, now: SystemTime) -> Result<Verif
     // The signer's certificate need not come first.
     sent.sort_by_key(|der| x509_parser::parse_x509_certificate(der).is_ok_and(|(_, it)| it.is_ca()));
     let chain = Chain::verify_under("the attested document's signer", &sent, &trusted, Some(SERVER), now)
-        .map_err(|cause| Refusal(format!("{cause}; azure.certificates must list its issuer")))?;
+        .map_err(|refusal| refusal.reworded(|cause| format!("{cause}; azure.certificates must list its issuer")))?;
     let names = chain.leaf.subject_alternative_name().ok().flatten();
     if !names.is_some_and(|names| names.value.general_names.iter().any(is_service)) {
         let name = text::one_line(chain.common_name().unwrap_or_default());
-        refuse!("the signer of {WHAT} is \"{name}\", and not Azure's metadata service");
+        refuse!(UntrustedCertificate, "the signer of {WHAT} is \"{name}\", and not Azure's metadata service");
     }
-    let Some(content) = document.signed_by(&chain.leaf) else { refuse!("{WHAT}'s signature is not its signer's") };
+    let Some(content) = document.signed_by(&chain.leaf) else {
+        refuse!(BadSignature, "{WHAT}'s signature is not its signer's")
+    };
 
-    let malformed = |cause: &str| Refusal(format!("{WHAT} is malformed: {}", text::one_line(cause)));
+    let malformed = |cause: &str| refusal!(MalformedEvidence, "{WHAT} is malformed: {}", text::one_line(cause));
     let Written { vm_id, subscription_id, time_stamp } =
         serde_json::from_slice(content).map_err(|cause| malformed(&cause.to_string()))?;
     let time = |written: &str| unix_time(written).ok_or_else(|| malformed(&format!("{written} is not a time")));

@@ -8,7 +8,7 @@ use serde_json::{Map, Value};
 
 use crate::reader::Reader;
 use crate::tpm::Key;
-use crate::{Bank, Bytes, Refusal, refuse};
+use crate::{Bank, Bytes, Refusal, refusal, refuse};
 
 const SIGNATURE: [u8; 4] = *b"HCLA";
 const HARDWARE_REPORT_BYTES: usize = 1184;
@@ -52,7 +52,7 @@ impl<'a> Envelope<'a> {
     pub fn parse(bytes: &'a [u8]) -> Result<Self, Refusal> {
         let mut reader = Reader::new(bytes, "the paravisor's report");
         if reader.array()? != SIGNATURE {
-            refuse!("this is not the report of Azure's paravisor, which starts with HCLA");
+            refuse!(MalformedEvidence, "this is not the report of Azure's paravisor, which starts with HCLA");
         }
         let (_header, hardware_report) = (reader.take(28)?, reader.take(HARDWARE_REPORT_BYTES)?);
         let (_size, version, kind) = (reader.le32()?, reader.le32()?, reader.le32()?);
@@ -60,10 +60,10 @@ impl<'a> Envelope<'a> {
             1 => Bank::Sha256,
             2 => Bank::Sha384,
             3 => Bank::Sha512,
-            other => refuse!("the paravisor's report names the unknown hash {other}"),
+            other => refuse!(Unsupported, "the paravisor's report names the unknown hash {other}"),
         };
         if version != 1 {
-            refuse!("the paravisor's claims have version {version}, and this release reads version 1");
+            refuse!(Unsupported, "the paravisor's claims have version {version}, and this release reads version 1");
         }
         Ok(Self { kind, hardware_report, hash, claims: reader.le32_sized()? })
     }
@@ -73,14 +73,15 @@ impl<'a> Envelope<'a> {
         let mut digest = self.hash.hash(self.claims);
         digest.resize(report_data.0.len(), 0);
         if digest != report_data.0 {
-            refuse!("the paravisor's claims are not the ones whose hash the hardware signed");
+            refuse!(BadSignature, "the paravisor's claims are not the ones whose hash the hardware signed");
         }
         self.unsigned_claims()
     }
 
     pub fn unsigned_claims(&self) -> Result<Claims, Refusal> {
-        let malformed =
-            |cause: &str| Refusal(format!("the paravisor's claims are malformed: {}", text::one_line(cause)));
+        let malformed = |cause: &str| {
+            refusal!(MalformedEvidence, "the paravisor's claims are malformed: {}", text::one_line(cause))
+        };
         let Written { keys, vm_configuration, user_data } =
             serde_json::from_slice(self.claims).map_err(|cause| malformed(&cause.to_string()))?;
         let attestation_key = keys.iter().find(|key| key.kid == "HCLAkPub").and_then(WebKey::rsa);

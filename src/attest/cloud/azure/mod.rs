@@ -76,11 +76,15 @@ pub fn verify(
         policy,
         |report, policy| match support {
             Support::Snp(certificates) => snp::verify(report, certificates, policy, roots, now),
-            Support::Tdx { .. } => refuse!("the paravisor's report is from SEV-SNP, and needs its VCEK"),
+            Support::Tdx { .. } => {
+                refuse!(MissingCollateral, "the paravisor's report is from SEV-SNP, and needs its VCEK")
+            }
         },
         |policy| match support {
             Support::Tdx { quote, collateral } => tdx::verify(quote, collateral, policy, roots, now),
-            Support::Snp(_) => refuse!("the paravisor's report is from TDX, and needs a TDX quote with collateral"),
+            Support::Snp(_) => {
+                refuse!(MissingCollateral, "the paravisor's report is from TDX, and needs a TDX quote with collateral")
+            }
         },
     )
 }
@@ -121,7 +125,7 @@ pub(crate) fn verify_by<E: From<Refusal>>(
         claims::TDX => {
             Hardware::Tdx(verify_tdx(&tdx::Policy { measurements: Vec::new(), ..policy.tdx.clone() })?.into())
         }
-        other => refuse!("the paravisor's report has type {other}, which is neither SEV-SNP nor TDX"),
+        other => refuse!(Unsupported, "the paravisor's report has type {other}, which is neither SEV-SNP nor TDX"),
     };
     let (report_data, measurement, id_key) = match &hardware {
         Hardware::Snp(snp) => (snp.report().report_data, snp.report().measurement, snp.report().id_key_digest),
@@ -132,7 +136,10 @@ pub(crate) fn verify_by<E: From<Refusal>>(
     let Policy { measurements, id_keys, .. } = &policy.azure;
     let paravisor_pinned = measurements.contains(&measurement) || (id_key != Bytes::ZERO && id_keys.contains(&id_key));
     if !paravisor_pinned && (!measurements.is_empty() || !id_keys.is_empty()) {
-        refuse!("unknown paravisor: {measurement} is not in azure.measurements, nor is its ID key in azure.id_keys");
+        refuse!(
+            UnknownFirmware,
+            "unknown paravisor: {measurement} is not in azure.measurements, nor is its ID key in azure.id_keys"
+        );
     }
     let machine = machine(&vm_id);
     Ok(Verified { hardware, key, paravisor_pinned, vm_id, machine, vm_configuration, user_data })
@@ -147,6 +154,7 @@ impl Verified {
                 Hardware::Tdx(tdx) => tdx.report().mr_td,
             };
             refuse!(
+                UnknownFirmware,
                 "the policy pins no paravisor, so any confidential guest could have written these claims; \
                  set azure.measurements or azure.id_keys. This one's measurement is {measurement}"
             );
@@ -194,7 +202,7 @@ impl Verified {
         let chain = Chain::verify(what, &certificates.chain, &roots.azure, Some(AK_CERTIFICATE), now)?;
         chain.check_revocation(&certificates.revocation_lists, now)?;
         if Key::from_der(chain.leaf.public_key().raw).as_ref() != Some(&self.key) {
-            refuse!("{what} is for another key than the one in the paravisor's claims");
+            refuse!(UntrustedCertificate, "{what} is for another key than the one in the paravisor's claims");
         }
         Ok(chain.leaf.subject().to_string())
     }
