@@ -10,7 +10,7 @@ WITH_BUILD := CAIRN_IMAGE="$$PWD/build/image" CAIRN_DIST="$$PWD/build/dist" PATH
 TEST := $(WITH_BUILD) $(CARGO) test --locked --workspace
 VM_TEST := $(TEST) --test it -- --ignored --test-threads 1
 
-.PHONY: help up down test test-long test-vm bench fuzz lint image programs dist repro lock setup
+.PHONY: help up down test test-long test-vm bench fuzz lint reference image programs dist repro lock setup
 
 help: ## list these targets
 	@sed -n 's/^\([a-z-]*\):.*## /\1\t/p' Makefile | expand -t 10
@@ -45,8 +45,11 @@ lint: setup ## run rustfmt, clippy, cargo-deny and shellcheck
 	cargo fmt --check --manifest-path fuzz/Cargo.toml
 	$(CARGO) clippy --locked --workspace --all-targets -- -D warnings
 	scripts/deny
-	shellcheck .ci/run scripts/* mkosi/assemble mkosi/make-base mkosi/mkosi.finalize mkosi/include/mkosi.postinst \
+	shellcheck .ci/run docs/examples/hello/make-image scripts/* mkosi/assemble mkosi/make-base mkosi/mkosi.finalize mkosi/include/mkosi.postinst \
 		benches/baseline/idle-init benches/baseline/systemd/mkosi.[fp]* benches/baseline/systemd/mkosi.extra/usr/local/bin/*
+
+reference: setup ## rewrite the parts of the manual that come from the code
+	CAIRN_WRITE_REFERENCE=1 $(TEST) --test it manual::reference
 
 image: programs ## build the node image in build/image; LOCKED=1 insists on image.lock
 	$(CAIRN) image build --output build/image $(if $(CAIRN_LOCKED),--locked)

@@ -228,7 +228,7 @@ fn check_standing(policy: &Policy, node: &Findings) -> Result<(), Refusal> {
         refuse!(
             LowAssurance,
             "the evidence gives the assurance {}, and the policy's minimum_assurance is {}: \
-             whoever runs this TPM or its hypervisor could forge it; use a machine that docs/hardware.md calls \
+             whoever runs this TPM or its hypervisor could forge it; use a machine that docs/platforms.md calls \
              confidential, or accept that by lowering minimum_assurance",
             node.assurance,
             policy.minimum_assurance

@@ -139,7 +139,10 @@ mod tests {
         roots.retain(|der| chain::is_root(der));
         assert_eq!(roots.len(), 8);
         for fingerprint in roots.iter().map(Digest::of) {
-            assert!(include_str!("../../../docs/evidence.md").contains(&fingerprint.to_string()), "{fingerprint}");
+            assert!(
+                include_str!("../../../docs/reference/evidence.md").contains(&fingerprint.to_string()),
+                "{fingerprint}"
+            );
         }
     }
 }

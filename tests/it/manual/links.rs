@@ -3,6 +3,7 @@
 use std::collections::BTreeSet;
 use std::fs;
 use std::path::Path;
+use std::process::Command;
 
 use super::assert_none;
 use super::page::{self, Link, Page, root};
@@ -47,11 +48,22 @@ fn every_page_is_within_two_links_of_the_readme() {
     assert_none(&lost.map(|page| format!("{} is out of reach", page.name)).collect::<Vec<_>>());
 }
 
+/// Messages and comments send people to pages by name.
+#[test]
+fn every_page_that_the_source_names_exists() {
+    let mut grep = Command::new("grep");
+    grep.args(["-rIoE", r"\bdocs/[a-z/-]+\.md", "src", "proto", "qemu", "mkosi", "scripts", "benches", "docs"]);
+    let found = String::from_utf8(grep.current_dir(root()).output().unwrap().stdout).unwrap();
+    assert!(found.lines().count() > 10, "{found}");
+    let lost = found.lines().filter(|line| !root().join(line.rsplit(':').next().unwrap()).exists());
+    assert_none(&lost.map(|line| format!("{line} does not exist")).collect::<Vec<_>>());
+}
+
 /// That the tests exist is checked with all other links.
 #[test]
-fn each_of_the_twelve_rules_names_a_test() {
+fn each_of_the_fifteen_rules_names_a_test() {
     let page = Page::read("docs/security.md");
-    for rule in 1..=12 {
+    for rule in 1..=15 {
         let mut links = page.links.iter().filter(|link| link.section.starts_with(&format!("{rule}-")));
         assert!(links.any(|link| link.function().is_some()), "rule {rule} names no test");
     }

@@ -1,11 +1,14 @@
 //! The manual, held to the code.
 
 mod commands;
+pub mod figures;
 mod files;
+mod generated;
 mod links;
 pub mod page;
 mod reference;
 mod runs;
+mod size;
 
 #[track_caller]
 fn assert_none(faults: &[String]) {

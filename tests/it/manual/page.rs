@@ -26,6 +26,8 @@ pub struct Block {
 pub struct Link {
     pub text: String,
     pub target: String,
+    /// The name of a constant, if the text is its value.
+    pub title: String,
     /// The anchor of the heading above it.
     pub section: String,
 }
@@ -35,12 +37,23 @@ pub fn root() -> &'static Path {
 }
 
 pub fn all() -> Vec<Page> {
-    let files = fs::read_dir(root().join("docs")).unwrap().map(|file| file.unwrap().file_name());
-    let mut names: Vec<String> = files.map(|file| format!("docs/{}", file.to_str().unwrap())).collect();
-    names.retain(|name| name.ends_with(".md"));
+    let mut names = pages_in("docs");
     names.extend(["README.md", "CONTRIBUTING.md"].map(String::from));
     names.sort();
     names.iter().map(|name| Page::read(name)).collect()
+}
+
+fn pages_in(folder: &str) -> Vec<String> {
+    let mut names = Vec::new();
+    for file in fs::read_dir(root().join(folder)).unwrap().map(Result::unwrap) {
+        let name = format!("{folder}/{}", file.file_name().display());
+        if file.path().is_dir() {
+            names.extend(pages_in(&name));
+        } else if name.ends_with(".md") {
+            names.push(name);
+        }
+    }
+    names
 }
 
 impl Page {
@@ -72,9 +85,9 @@ impl Page {
     fn add(&mut self, tag: Tag<'_>, text: String) {
         match tag {
             Tag::Heading { .. } => self.anchors.push(anchor(&text)),
-            Tag::Link { dest_url, .. } => {
+            Tag::Link { dest_url, title, .. } => {
                 let section = self.anchors.last().cloned().unwrap_or_default();
-                self.links.push(Link { text, target: dest_url.to_string(), section });
+                self.links.push(Link { text, target: dest_url.to_string(), title: title.to_string(), section });
             }
             Tag::CodeBlock(CodeBlockKind::Fenced(info)) => self.blocks.push(Block { info: info.to_string(), text }),
             _ => {}

@@ -20,9 +20,10 @@ const ONE_IS_THE_SAME: &str = "cmp workspace.toml rebuilt/workspace.toml\n! cmp 
 fn the_offline_blocks_of_each_page_run_in_order() {
     let mut pages = page::all();
     pages.retain(|page| !page.offline_script().is_empty());
-    assert!(pages.len() > 5, "only {} pages were found", pages.len());
+    let blocks = pages.iter().flat_map(|page| &page.blocks).filter(|block| block.info == "sh offline").count();
+    assert!(blocks > 5, "only {blocks} blocks were found");
     for page in &pages {
-        run(page, if page.name == "docs/operations.md" { ONE_IS_THE_SAME } else { "" });
+        run(page, if page.name == "docs/recovery.md" { ONE_IS_THE_SAME } else { "" });
     }
 }
 
