@@ -1,4 +1,4 @@
-//! Attestation after the join. Each check goes on from where the one before it ended.
+//! Attestation after the join.
 
 use std::fs;
 use std::thread::sleep;
@@ -14,7 +14,7 @@ use serde_json::{Value, json};
 use tonic::Code;
 
 use super::{await_peers, heartbeat, watch_all};
-use crate::support::cluster::{Lab, Node, Ran, assert_code, run_checks};
+use crate::support::cluster::{Lab, Node, Ran, assert_code};
 use crate::support::netns::eventually;
 use crate::support::tpm::{EkCa, Image, Swtpm};
 
@@ -29,25 +29,8 @@ struct Cluster {
 }
 
 #[test]
-fn attestation_goes_on_after_the_join() {
-    let lab = Lab::new();
-    let (first, worker, tampered) = (lab.founder("first"), lab.worker("worker"), lab.worker("tampered"));
-    run_checks(
-        &Cluster { first, worker, tampered, lab },
-        &[
-            ("labels", only_the_leader_sets_labels),
-            ("lock-out", a_policy_that_locks_out_the_control_plane_is_refused),
-            ("taint", a_new_policy_takes_effect_and_an_extended_pcr_taints),
-            ("idle", an_idle_cluster_writes_nothing_and_a_stranger_fails_nobody),
-            ("overdue", an_overdue_node_loses_only_its_labels),
-            ("isolate", an_isolated_node_is_cut_off),
-            ("pardon", only_a_pardon_with_good_evidence_ends_a_failure),
-            ("control plane", the_only_control_plane_fails_and_goes_on_serving),
-        ],
-    );
-}
-
-fn only_the_leader_sets_labels(cluster @ Cluster { lab, first, worker, tampered }: &Cluster) {
+fn only_the_leader_sets_labels() {
+    let cluster @ Cluster { lab, first, worker, tampered } = &Cluster::new();
     let image = label_value(&lab.image.accepted().name);
     for node in [first, worker, tampered] {
         cluster.await_marks(node, Some(&image), None);
@@ -60,7 +43,9 @@ fn only_the_leader_sets_labels(cluster @ Cluster { lab, first, worker, tampered 
     cluster.await_marks(worker, Some(&image), None);
 }
 
-fn a_policy_that_locks_out_the_control_plane_is_refused(cluster @ Cluster { lab, first, .. }: &Cluster) {
+#[test]
+fn a_policy_that_locks_out_the_control_plane_is_refused() {
+    let cluster @ Cluster { lab, first, .. } = &Cluster::new();
     let (good, before) = (lab.policy(), cluster.keys());
     cluster
         .apply("", |policy| policy.images[0].control_plane = false)
@@ -72,11 +57,12 @@ fn a_policy_that_locks_out_the_control_plane_is_refused(cluster @ Cluster { lab,
     assert_eq!(lab.listed("nodes", &first.name)["standing"], "good");
 }
 
-fn a_new_policy_takes_effect_and_an_extended_pcr_taints(cluster @ Cluster { lab, first, worker, tampered }: &Cluster) {
+#[test]
+fn a_new_policy_takes_effect_and_an_extended_pcr_taints() {
+    let cluster @ Cluster { lab, first, worker, tampered } = &Cluster::new();
     tampered.extend_pcr(15);
     let largest = |policy: &mut Policy| {
-        policy.reattestation.interval = INTERVAL;
-        policy.images[0].name = RENAMED.into();
+        quicken_and_rename(policy);
         policy.endorsement.keys = (0..14_000_u32).map(|n| MachineId(Digest::of(n.to_be_bytes()).0)).collect();
     };
     assert_eq!(cluster.apply("", largest).json()["changed"], true);
@@ -110,7 +96,9 @@ fn a_new_policy_takes_effect_and_an_extended_pcr_taints(cluster @ Cluster { lab,
     cluster.await_marks(tampered, None, Some("NoExecute"));
 }
 
-fn an_idle_cluster_writes_nothing_and_a_stranger_fails_nobody(cluster @ Cluster { lab, first, worker, .. }: &Cluster) {
+#[test]
+fn an_idle_cluster_writes_nothing_and_a_stranger_fails_nobody() {
+    let cluster @ Cluster { lab, first, worker, .. } = &Cluster::tainted();
     let foreign = Swtpm::booted(&EkCa::new(), &lab.image);
     let stranger = Attester::new(foreign.open(), SigningKey::random(), Secret::random().wireguard_key());
     let refused = lab.run(channel::dial_renew(&first.endpoint(), &stranger, &worker.credentials())).unwrap_err();
@@ -124,7 +112,9 @@ fn an_idle_cluster_writes_nothing_and_a_stranger_fails_nobody(cluster @ Cluster 
     assert_eq!(lab.listed("nodes", "worker")["standing"], "good");
 }
 
-fn an_overdue_node_loses_only_its_labels(cluster @ Cluster { lab, first, worker, .. }: &Cluster) {
+#[test]
+fn an_overdue_node_loses_only_its_labels() {
+    let cluster @ Cluster { lab, first, worker, .. } = &Cluster::tainted();
     worker.signal(None, Signal::SIGSTOP);
     cluster.await_marks(worker, None, None);
     assert_eq!(lab.listed("nodes", "worker")["standing"], "overdue");
@@ -134,11 +124,10 @@ fn an_overdue_node_loses_only_its_labels(cluster @ Cluster { lab, first, worker,
     cluster.await_marks(worker, Some(&label_value(RENAMED)), None);
 }
 
-fn an_isolated_node_is_cut_off(cluster @ Cluster { lab, first, worker, tampered }: &Cluster) {
-    cluster.apply("", |policy| policy.reattestation.on_failure = OnFailure::Isolate).json();
-    eventually("its peers drop it", || {
-        [first, worker].iter().all(|node| !node.peers().contains(&tampered.record().wireguard))
-    });
+#[test]
+fn an_isolated_node_is_cut_off() {
+    let cluster @ Cluster { lab, first, tampered, .. } = &Cluster::tainted();
+    cluster.isolate();
     let mut registry = lab.registry(first, &tampered.credentials());
     assert_code(lab.run(registry.watch(watch_all(0))), Code::FailedPrecondition, "is isolated");
     assert_code(lab.run(registry.update_node_status(heartbeat(tampered))), Code::FailedPrecondition, "is isolated");
@@ -154,7 +143,13 @@ fn an_isolated_node_is_cut_off(cluster @ Cluster { lab, first, worker, tampered 
     assert_eq!(tampered.calls(), [""; 0]);
 }
 
-fn only_a_pardon_with_good_evidence_ends_a_failure(cluster @ Cluster { lab, first, worker, tampered }: &Cluster) {
+#[test]
+fn only_a_pardon_with_good_evidence_ends_a_failure() {
+    let cluster @ Cluster { lab, first, worker, tampered } = &Cluster::tainted();
+    cluster.isolate();
+    lab.power_cycle(tampered);
+    tampered.await_console("is isolated");
+
     cluster.apply("", |policy| policy.reattestation.on_failure = OnFailure::Taint).json();
     tampered.await_console("cairn: member");
     tampered.await_log("gets no certificates");
@@ -165,7 +160,9 @@ fn only_a_pardon_with_good_evidence_ends_a_failure(cluster @ Cluster { lab, firs
     await_peers(first, &[worker]);
 }
 
-fn the_only_control_plane_fails_and_goes_on_serving(cluster @ Cluster { lab, first, worker, .. }: &Cluster) {
+#[test]
+fn the_only_control_plane_fails_and_goes_on_serving() {
+    let cluster @ Cluster { lab, first, worker, .. } = &Cluster::watchful();
     cluster.apply("", |policy| policy.reattestation.on_failure = OnFailure::Isolate).json();
     first.extend_pcr(15);
     cluster.await_marks(first, None, Some("PreferNoSchedule"));
@@ -173,7 +170,43 @@ fn the_only_control_plane_fails_and_goes_on_serving(cluster @ Cluster { lab, fir
     cluster.kubelet(worker, "get node worker", "").text();
 }
 
+fn quicken_and_rename(policy: &mut Policy) {
+    policy.reattestation.interval = INTERVAL;
+    policy.images[0].name = RENAMED.into();
+}
+
 impl Cluster {
+    fn new() -> Self {
+        let lab = Lab::new();
+        let (first, worker, tampered) = (lab.founder("first"), lab.worker("worker"), lab.worker("tampered"));
+        Self { first, worker, tampered, lab }
+    }
+
+    /// Its nodes attest every few seconds, and all have passed.
+    fn watchful() -> Self {
+        let cluster = Self::new();
+        cluster.apply("", quicken_and_rename).json();
+        for node in [&cluster.first, &cluster.worker, &cluster.tampered] {
+            cluster.await_marks(node, Some(&label_value(RENAMED)), None);
+        }
+        cluster
+    }
+
+    /// The same, once `tampered` has failed.
+    fn tainted() -> Self {
+        let cluster = Self::watchful();
+        cluster.tampered.extend_pcr(15);
+        cluster.await_marks(&cluster.tampered, None, Some("NoExecute"));
+        cluster
+    }
+
+    /// Has the policy cut off the node that has failed.
+    fn isolate(&self) {
+        self.apply("", |policy| policy.reattestation.on_failure = OnFailure::Isolate).json();
+        let key = self.tampered.record().wireguard;
+        eventually("its peers drop it", || [&self.first, &self.worker].iter().all(|node| !node.peers().contains(&key)));
+    }
+
     fn apply(&self, flags: &str, edit: impl FnOnce(&mut Policy)) -> Ran {
         self.lab.edit_policy(edit);
         self.lab.cairn(&format!("policy apply {flags}"))

@@ -9,7 +9,7 @@ use prost::Message;
 use serde_json::{Value, json};
 
 use crate::settings::{LOGIN, PASSWORD, certificate};
-use crate::support::cluster::{Lab, Node, run_checks};
+use crate::support::cluster::{Lab, Node, Pool};
 use crate::support::netns::eventually;
 
 /// The issuer is the owner's machine, where nothing listens. An API server starts without it.
@@ -82,8 +82,9 @@ struct Cluster {
     plain: String,
 }
 
-#[test]
-fn settings_are_in_force_from_init_and_follow_a_change() {
+static CLUSTERS: Pool<Cluster> = Pool::new(cluster_with_settings);
+
+fn cluster_with_settings() -> Cluster {
     let lab = Lab::new();
     let plain = fs::read_to_string(lab.path("cluster.toml")).unwrap();
     let (table, ca) = (format!("{plain}{AT_FIRST}{KEPT}{LOGIN}"), certificate());
@@ -98,17 +99,7 @@ fn settings_are_in_force_from_init_and_follow_a_change() {
         fs::write(lab.path(name), content).unwrap();
     }
     let (first, worker) = (lab.founder("first"), lab.worker("gpu-1"));
-    run_checks(
-        &Cluster { first, worker, lab, plain },
-        &[
-            ("arguments", the_api_server_has_the_arguments),
-            ("manifests", manifests_are_applied_and_a_failure_shows),
-            ("groups", labels_and_taints_arrive),
-            ("node", a_node_has_its_name_servers_and_sysctls),
-            ("secrets", secrets_stay_where_they_are_needed),
-            ("change", a_change_restarts_only_what_it_touches),
-        ],
-    );
+    Cluster { first, worker, lab, plain }
 }
 
 #[test]
@@ -124,7 +115,9 @@ fn a_control_plane_starts_without_arguments_that_stop_its_kubelet() {
     first.await_console("cairn: member");
 }
 
-fn the_api_server_has_the_arguments(Cluster { lab, .. }: &Cluster) {
+#[test]
+fn the_api_server_has_the_arguments() {
+    let Cluster { lab, .. } = &*CLUSTERS.shared();
     lab.kubectl("create serviceaccount default", "").text();
     let pod = lab.kubectl("run probe --image=none:1 --dry-run=server -o json", "").json();
     assert_eq!(pod["spec"]["containers"][0]["imagePullPolicy"], "Always");
@@ -133,32 +126,37 @@ fn the_api_server_has_the_arguments(Cluster { lab, .. }: &Cluster) {
     assert!(gate.is_some_and(|line| line.ends_with(" 1")), "{gate:?}");
 }
 
-fn manifests_are_applied_and_a_failure_shows(Cluster { lab, .. }: &Cluster) {
-    eventually("only the bad manifest is left", || {
-        let problem = manifests_problem(lab);
-        eprintln!("manifests: {problem}");
-        problem == "Unicorn white: the cluster has no such kind in v1"
-    });
+#[test]
+fn manifests_are_applied_and_a_failure_shows() {
+    let Cluster { lab, .. } = &*CLUSTERS.shared();
+    await_manifests(lab);
     lab.kubectl("get --raw /apis/example.test/v1/namespaces/farm/geese/grey", "").text();
     let secret = lab.kubectl("get secret word -n farm -o json", "").json();
     assert_eq!(secret["data"]["word"], BASE64_STANDARD.encode("swordfish"));
 }
 
-fn labels_and_taints_arrive(Cluster { lab, .. }: &Cluster) {
-    eventually("the worker has its label", || !marks(lab, "gpu-1").0.is_null());
+#[test]
+fn labels_and_taints_arrive() {
+    let Cluster { lab, .. } = &*CLUSTERS.shared();
+    await_label(lab);
     let taint = json!({ "key": "gpu", "value": "yes", "effect": "NoSchedule" });
     assert_eq!(marks(lab, "gpu-1"), (json!("gpu"), Some(taint)));
     assert_eq!(marks(lab, "first"), (Value::Null, None));
 }
 
-fn a_node_has_its_name_servers_and_sysctls(Cluster { first, worker, .. }: &Cluster) {
+#[test]
+fn a_node_has_its_name_servers_and_sysctls() {
+    let Cluster { first, worker, .. } = &*CLUSTERS.shared();
     for node in [first, worker] {
         assert_eq!(read(node, "run/cairn/resolv.conf"), "nameserver 192.0.2.250\n");
         assert_eq!(read(node, "run/sysctl-vm.max_map_count"), "262144");
     }
 }
 
-fn secrets_stay_where_they_are_needed(Cluster { first, worker, .. }: &Cluster) {
+#[test]
+fn secrets_stay_where_they_are_needed() {
+    let Cluster { lab, first, worker, .. } = &*CLUSTERS.shared();
+    await_manifests(lab);
     let ticket = |node: &Node| String::from_utf8_lossy(&node.ticket().encode_to_vec()).into_owned();
     assert!(ticket(first).contains("swordfish") && !ticket(worker).contains("swordfish"));
     let login = BASE64_STANDARD.encode(format!("me:{PASSWORD}"));
@@ -170,7 +168,11 @@ fn secrets_stay_where_they_are_needed(Cluster { first, worker, .. }: &Cluster) {
     }
 }
 
-fn a_change_restarts_only_what_it_touches(Cluster { lab, worker, plain, .. }: &Cluster) {
+#[test]
+fn a_change_restarts_only_what_it_touches() {
+    let Cluster { lab, worker, plain, .. } = &*CLUSTERS.own();
+    await_manifests(lab);
+    await_label(lab);
     let restarts = || worker.calls().into_iter().filter(|call| call.starts_with("restart_")).collect::<Vec<_>>();
     assert_eq!(restarts(), [""; 0]);
     let table = format!("{plain}\n[settings]\nmanifests = ['good.yaml']\n{KEPT}{LOGIN}");
@@ -185,6 +187,18 @@ fn a_change_restarts_only_what_it_touches(Cluster { lab, worker, plain, .. }: &C
     eventually("the group's marks are gone", || marks(lab, "gpu-1") == (Value::Null, None));
     eventually("all manifests are applied", || manifests_problem(lab).is_null());
     assert_eq!(restarts(), ["restart_containerd"]);
+}
+
+fn await_manifests(lab: &Lab) {
+    eventually("only the bad manifest is left", || {
+        let problem = manifests_problem(lab);
+        eprintln!("manifests: {problem}");
+        problem == "Unicorn white: the cluster has no such kind in v1"
+    });
+}
+
+fn await_label(lab: &Lab) {
+    eventually("the worker has its label", || !marks(lab, "gpu-1").0.is_null());
 }
 
 fn manifests_problem(lab: &Lab) -> Value {

@@ -8,7 +8,9 @@ use crate::net::probes::dnsmasq;
 use crate::support::cluster::{Fault, Ran};
 use crate::support::netns::eventually;
 
-pub fn dns_serves_only_once_it_answers(Cluster { lab, first, .. }: &Cluster) {
+#[test]
+fn dns_serves_only_once_it_answers() {
+    let Cluster { lab, first, .. } = &Cluster::new();
     let problem = || lab.cairn("status").json()["dns_problem"].as_str().unwrap_or_default().to_owned();
     let kubectl = |line: &str| {
         lab.kubectl(&format!("--namespace=kube-system {line}"), "").text();
@@ -33,7 +35,9 @@ pub fn dns_serves_only_once_it_answers(Cluster { lab, first, .. }: &Cluster) {
     assert_eq!(problem(), "");
 }
 
-pub fn after_a_power_cut_nothing_passes_for_healthy(Cluster { lab, first, worker, .. }: &Cluster) {
+#[test]
+fn after_a_power_cut_nothing_passes_for_healthy() {
+    let Cluster { lab, first, worker, .. } = &Cluster::new();
     let status = || lab.cairn("status");
     // The registry has yet to notice.
     worker.power_off();

@@ -5,8 +5,7 @@ use std::fs;
 use cairn_os::files;
 use serde_json::{Value, json};
 
-use super::status;
-use crate::support::cluster::{Lab, Node, run_checks};
+use crate::support::cluster::{Lab, Node};
 use crate::support::netns::eventually;
 
 /// It notes its arguments, and ends on those that the node lists as fatal.
@@ -27,35 +26,8 @@ pub struct Cluster {
 }
 
 #[test]
-fn apply_and_status_report_what_is_in_force() {
-    let lab = Lab::with("--unlock tpm");
-    let plain = fs::read_to_string(lab.path("cluster.toml")).unwrap();
-    let [first, worker] =
-        [("first", "--max-pods=51\n--max-pods=52"), ("worker", "--max-pods=51")].map(|(name, fatal)| {
-            let node = lab.pristine(name);
-            files::write(&node.path("bin/kubelet"), KUBELET, 0o755).unwrap();
-            fs::write(node.path("fatal"), fatal).unwrap();
-            node
-        });
-    lab.cairn(&format!("init {}", first.address)).json();
-    lab.cairn(&format!("node add {}", worker.address)).json();
-    eventually("the worker is healthy", || lab.listed("nodes", "worker")["healthy"] == true);
-    run_checks(
-        &Cluster { first, worker, lab, plain },
-        &[
-            ("kubelet", a_kubelet_that_dies_stops_the_change_at_one_node),
-            ("killed", the_cluster_goes_back_without_the_command),
-            ("sysctl and firewall", a_refused_sysctl_or_firewall_fails_the_change),
-            ("cut off", a_node_that_is_cut_off_goes_back_by_itself),
-            ("manifest", a_manifest_that_is_refused_is_no_success),
-            ("dns", status::dns_serves_only_once_it_answers),
-            ("power cut", status::after_a_power_cut_nothing_passes_for_healthy),
-        ],
-    );
-}
-
-fn a_kubelet_that_dies_stops_the_change_at_one_node(cluster: &Cluster) {
-    let Cluster { lab, first, worker, .. } = cluster;
+fn a_kubelet_that_dies_stops_the_change_at_one_node() {
+    let cluster @ Cluster { lab, first, worker, .. } = &Cluster::new();
     cluster.write("[settings.kubelet_args]\nmax-pods = '51'");
     let ran = lab.cairn("apply");
     ran.assert_failed(1, "worker: kubelet keeps ending (exit status: 1): cannot use --max-pods=51");
@@ -66,8 +38,9 @@ fn a_kubelet_that_dies_stops_the_change_at_one_node(cluster: &Cluster) {
 }
 
 /// The worker passes this one, and the control plane does not.
-fn the_cluster_goes_back_without_the_command(cluster: &Cluster) {
-    let Cluster { lab, first, worker, .. } = cluster;
+#[test]
+fn the_cluster_goes_back_without_the_command() {
+    let cluster @ Cluster { lab, first, worker, .. } = &Cluster::new();
     cluster.write("[settings.kubelet_args]\nmax-pods = '52'");
     let command = lab.start("apply");
     eventually("the worker tries it", || arguments(worker) == "--max-pods=52");
@@ -77,8 +50,9 @@ fn the_cluster_goes_back_without_the_command(cluster: &Cluster) {
     assert_eq!(lab.cairn("apply --dry-run").json()["changed"], true);
 }
 
-fn a_refused_sysctl_or_firewall_fails_the_change(cluster: &Cluster) {
-    let Cluster { lab, first, worker, .. } = cluster;
+#[test]
+fn a_refused_sysctl_or_firewall_fails_the_change() {
+    let cluster @ Cluster { lab, first, worker, .. } = &Cluster::new();
     let sysctl = "run/sysctl-vm.max_map_count";
     fs::create_dir(worker.path(sysctl)).unwrap();
     cluster.write("[settings.sysctls]\n'vm.max_map_count' = '262144'");
@@ -98,8 +72,9 @@ fn a_refused_sysctl_or_firewall_fails_the_change(cluster: &Cluster) {
     }
 }
 
-fn a_node_that_is_cut_off_goes_back_by_itself(cluster: &Cluster) {
-    let Cluster { lab, worker, .. } = cluster;
+#[test]
+fn a_node_that_is_cut_off_goes_back_by_itself() {
+    let cluster @ Cluster { lab, worker, .. } = &Cluster::new();
     cluster.write("[settings.kubelet_args]\nmax-pods = '53'");
     let command = lab.start("apply");
     eventually("the worker tries it", || arguments(worker) == "--max-pods=53");
@@ -110,7 +85,9 @@ fn a_node_that_is_cut_off_goes_back_by_itself(cluster: &Cluster) {
     lab.await_healthy(worker, true);
 }
 
-fn a_manifest_that_is_refused_is_no_success(cluster: &Cluster) {
+#[test]
+fn a_manifest_that_is_refused_is_no_success() {
+    let cluster = &Cluster::new();
     let lab = &cluster.lab;
     fs::write(lab.path("bad.yaml"), "{ apiVersion: v1, kind: Unicorn, metadata: { name: white } }").unwrap();
     cluster.write("[settings]\nmanifests = ['bad.yaml']");
@@ -122,6 +99,22 @@ fn a_manifest_that_is_refused_is_no_success(cluster: &Cluster) {
 }
 
 impl Cluster {
+    pub fn new() -> Self {
+        let lab = Lab::with("--unlock tpm");
+        let plain = fs::read_to_string(lab.path("cluster.toml")).unwrap();
+        let [first, worker] =
+            [("first", "--max-pods=51\n--max-pods=52"), ("worker", "--max-pods=51")].map(|(name, fatal)| {
+                let node = lab.pristine(name);
+                files::write(&node.path("bin/kubelet"), KUBELET, 0o755).unwrap();
+                fs::write(node.path("fatal"), fatal).unwrap();
+                node
+            });
+        lab.cairn(&format!("init {}", first.address)).json();
+        lab.cairn(&format!("node add {}", worker.address)).json();
+        eventually("the worker is healthy", || lab.listed("nodes", "worker")["healthy"] == true);
+        Self { first, worker, lab, plain }
+    }
+
     fn write(&self, table: &str) {
         fs::write(self.lab.path("cluster.toml"), format!("{}\n{table}\n", self.plain)).unwrap();
     }

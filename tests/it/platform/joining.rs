@@ -3,44 +3,34 @@
 use cairn_model::{Cloud, Processor, Role, Tag};
 use cairn_os::files;
 
-use crate::support::cluster::{Lab, Node, run_checks};
+use crate::support::cluster::{Lab, Node, Pool};
 use crate::support::guest::{Kind, MAKERS, OURS};
 use crate::support::metadata::Fault;
 use crate::support::netns::eventually;
 
-struct Clouds {
+/// Each test brings its own guests. Those of earlier tests stay behind as members without power.
+struct Cluster {
     first: Node,
-    aws: Node,
-    gcp: Node,
-    azure: Node,
     lab: Lab,
 }
 
-#[test]
-fn a_node_of_each_cloud_joins() {
+static CLUSTERS: Pool<Cluster> = Pool::new(|| {
     let lab = Lab::new();
     lab.edit_policy(|policy| MAKERS.trust_unpinned(policy));
-    let first = lab.founder("first");
-    let aws = lab.guest("", Kind::In(Cloud::Aws, Some(Processor::SevSnp)), OURS, "--join-tag");
-    let gcp = lab.guest(
-        "",
-        Kind::In(Cloud::Gcp, Some(Processor::SevSnp)),
-        OURS,
-        "--join planes.test --address 192.0.2.199/24",
-    );
-    let azure = lab.guest("", Kind::In(Cloud::Azure, Some(Processor::SevSnp)), OURS, "--join-tag role=boss");
-    run_checks(
-        &Clouds { first, aws, gcp, azure, lab },
-        &[
-            ("aws", aws_finds_the_control_planes_own_tag),
-            ("gcp", gcp_tries_each_address_of_a_name_and_may_not_tag),
-            ("azure", azure_is_ready_and_closed_before_it_has_a_configuration),
-            ("bad", azure_is_ready_with_a_bad_configuration),
-            ("name", metadata_never_replaces_a_measured_name),
-            ("restart", a_restarted_agent_needs_no_metadata),
-            ("locked", a_locked_node_finds_a_control_plane_that_moved),
-        ],
-    );
+    Cluster { first: lab.founder("first"), lab }
+});
+
+fn guest(lab: &Lab, cloud: Cloud, arguments: &str) -> Node {
+    lab.guest("", Kind::In(cloud, Some(Processor::SevSnp)), OURS, arguments)
+}
+
+/// A guest that has found the control plane by its tag.
+fn member(Cluster { lab, first }: &Cluster, cloud: Cloud) -> Node {
+    let node = guest(lab, cloud, "--join-tag");
+    node.cloud().instances = vec![(first.address, role_tag(lab, Role::ControlPlane).to_string())];
+    node.restart_agent();
+    await_member(lab, &node);
+    node
 }
 
 fn role_tag(lab: &Lab, role: Role) -> Tag {
@@ -57,7 +47,10 @@ fn await_role_tag(lab: &Lab, node: &Node) {
     eventually("the instance has its role", || node.cloud().tags.get(&key).is_some_and(|role| role == "worker"));
 }
 
-fn aws_finds_the_control_planes_own_tag(Clouds { lab, first, aws, .. }: &Clouds) {
+#[test]
+fn aws_finds_the_control_planes_own_tag() {
+    let Cluster { lab, first } = &*CLUSTERS.shared();
+    let aws = &guest(lab, Cloud::Aws, "--join-tag");
     aws.cloud().flaky = true;
     aws.cloud().faults.push_back(Fault::Hang);
     aws.restart_agent();
@@ -70,7 +63,11 @@ fn aws_finds_the_control_planes_own_tag(Clouds { lab, first, aws, .. }: &Clouds)
     await_role_tag(lab, aws);
 }
 
-fn gcp_tries_each_address_of_a_name_and_may_not_tag(Clouds { lab, first, aws, gcp, .. }: &Clouds) {
+#[test]
+fn gcp_tries_each_address_of_a_name_and_may_not_tag() {
+    let cluster @ Cluster { lab, first } = &*CLUSTERS.shared();
+    let aws = member(cluster, Cloud::Aws);
+    let gcp = &guest(lab, Cloud::Gcp, "--join planes.test --address 192.0.2.199/24");
     let hosts = format!("{} planes.test\n{} planes.test\n", aws.address, first.address);
     files::write(&gcp.path("etc/hosts"), hosts, files::PUBLIC).unwrap();
     gcp.cloud().flaky = true;
@@ -84,7 +81,10 @@ fn gcp_tries_each_address_of_a_name_and_may_not_tag(Clouds { lab, first, aws, gc
     await_role_tag(lab, gcp);
 }
 
-fn azure_is_ready_and_closed_before_it_has_a_configuration(Clouds { lab, first, azure, .. }: &Clouds) {
+#[test]
+fn azure_is_ready_and_closed_before_it_has_a_configuration() {
+    let Cluster { lab, first } = &*CLUSTERS.shared();
+    let azure = &guest(lab, Cloud::Azure, "--join-tag role=boss");
     let user_data = azure.cloud().user_data.take();
     azure.cloud().flaky = true;
     azure.cloud().instances = vec![(first.address, "role=boss".into())];
@@ -101,8 +101,10 @@ fn azure_is_ready_and_closed_before_it_has_a_configuration(Clouds { lab, first, 
     assert_eq!(azure.cloud().ready_reports, 1);
 }
 
-fn azure_is_ready_with_a_bad_configuration(Clouds { lab, .. }: &Clouds) {
-    let node = lab.guest("", Kind::In(Cloud::Azure, Some(Processor::SevSnp)), OURS, "");
+#[test]
+fn azure_is_ready_with_a_bad_configuration() {
+    let Cluster { lab, .. } = &*CLUSTERS.shared();
+    let node = guest(lab, Cloud::Azure, "");
     let good = node.cloud().user_data.replace(b"#cloud-config\nruncmd: [sh]\n".into());
     node.restart_agent();
     node.await_console("the configuration is not valid");
@@ -114,17 +116,25 @@ fn azure_is_ready_with_a_bad_configuration(Clouds { lab, .. }: &Clouds) {
     eventually("it fails again", || node.log("console").matches("the configuration is not valid").count() == 2);
 }
 
-fn metadata_never_replaces_a_measured_name(Clouds { lab, .. }: &Clouds) {
+#[test]
+fn metadata_never_replaces_a_measured_name() {
+    let Cluster { lab, .. } = &*CLUSTERS.shared();
     lab.guest("", Kind::In(Cloud::Gcp, None), OURS, "--name other").started().await_console("take `name` out");
 }
 
-fn a_restarted_agent_needs_no_metadata(Clouds { azure, .. }: &Clouds) {
+#[test]
+fn a_restarted_agent_needs_no_metadata() {
+    let cluster = &*CLUSTERS.shared();
+    let azure = member(cluster, Cloud::Azure);
     azure.cloud().down = true;
     azure.restart_agent();
     eventually("it is a member again", || azure.log("console").matches("member, address").count() == 2);
 }
 
-fn a_locked_node_finds_a_control_plane_that_moved(Clouds { lab, first, aws, .. }: &Clouds) {
+#[test]
+fn a_locked_node_finds_a_control_plane_that_moved() {
+    let cluster @ Cluster { lab, first } = &*CLUSTERS.own();
+    let aws = &member(cluster, Cloud::Aws);
     aws.power_off();
     aws.host.run(&format!("ip route add unreachable {}", first.address));
     first.host.run("ip address add 192.0.2.200/24 dev eth0");

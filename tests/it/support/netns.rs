@@ -5,16 +5,17 @@
 
 use std::ffi::OsStr;
 use std::fs::File;
-use std::io::{BufRead, BufReader};
+use std::io::{BufRead, BufReader, Write};
 use std::os::unix::process::CommandExt;
 use std::path::PathBuf;
 use std::process::{Child, Command, Stdio};
 use std::sync::atomic::{AtomicU32, Ordering};
-use std::sync::{Arc, OnceLock};
+use std::sync::{Arc, LazyLock, Mutex, OnceLock};
 use std::time::{Duration, Instant};
 use std::{env, panic, thread};
 
 use nix::sched::{CloneFlags, setns, unshare};
+use tempfile::TempDir;
 use tokio::runtime::{Builder, Runtime};
 
 pub const BRIDGE: &str = "br0";
@@ -32,6 +33,10 @@ const HOLDER: &str = r#"
         done
     done
 "#;
+
+/// Reads the names of folders until the tests have ended, gives the holders time to end what writes there, and removes
+/// those that are left.
+const SWEEPER: &str = r#"folders=$(cat); sleep 2; printf '%s\n' "$folders" | xargs --delimiter='\n' rm -rf --"#;
 
 pub struct Network {
     switch: Arc<Host>,
@@ -196,6 +201,20 @@ impl Drop for Process {
         self.0.kill().ok();
         self.0.wait().ok();
     }
+}
+
+/// A temporary folder that goes with the tests even if it is never dropped.
+pub fn scratch() -> TempDir {
+    static SWEEPING: LazyLock<Mutex<Child>> = LazyLock::new(|| {
+        let mut sweeper = Command::new("sh");
+        sweeper.args(["-c", SWEEPER]).process_group(0);
+        sweeper.stdin(Stdio::piped()).stdout(Stdio::null()).stderr(Stdio::null()).spawn().unwrap().into()
+    });
+    let folder = TempDir::new().unwrap();
+    // In one piece, so that a test that is killed leaves no start of a name.
+    let line = format!("{}\n", folder.path().display());
+    SWEEPING.lock().unwrap().stdin.as_mut().unwrap().write_all(line.as_bytes()).unwrap();
+    folder
 }
 
 /// Polls until the condition holds, and fails the test if it never does.

@@ -22,6 +22,8 @@ use tss_esapi::interface_types::algorithm::HashingAlgorithm;
 use tss_esapi::interface_types::session_handles::AuthSession;
 use tss_esapi::structures::DigestValues;
 
+use super::netns::scratch;
+
 /// A CA for endorsement keys, run by `swtpm_localca`.
 pub struct EkCa {
     folder: TempDir,
@@ -42,7 +44,7 @@ impl EkCa {
 
     /// `swtpm_localca` makes its own RSA root and intermediate when it certifies the first TPM.
     pub fn unseeded() -> Self {
-        let ca = Self { folder: TempDir::new().unwrap() };
+        let ca = Self { folder: scratch() };
         let at = ca.folder.path().display();
         let localca = format!(
             "statedir = {at}\nsigningkey = {at}/signkey.pem\nissuercert = {at}/issuercert.pem\ncertserial = {at}/serial\n"
@@ -148,7 +150,7 @@ impl Swtpm {
 
     /// Powered on, with nothing measured. Without a CA it has neither a stored endorsement key nor a certificate.
     pub fn manufacture(ca: Option<&EkCa>) -> Self {
-        let folder = TempDir::new().unwrap();
+        let folder = scratch();
         let mut setup = Command::new("swtpm_setup");
         setup.args(["--tpm2", "--pcr-banks", "sha256,sha384", "--tpm-state"]).arg(folder.path());
         if let Some(ca) = ca {
@@ -162,7 +164,7 @@ impl Swtpm {
 
     /// What a host can do to a virtual TPM. Nothing is measured in the copy.
     pub fn copy(&self) -> Self {
-        let (folder, state) = (TempDir::new().unwrap(), "tpm2-00.permall");
+        let (folder, state) = (scratch(), "tpm2-00.permall");
         fs::copy(self.folder().join(state), folder.path().join(state)).unwrap();
         Self::with_state(folder)
     }

@@ -9,10 +9,12 @@ use serde_json::Value;
 use time::OffsetDateTime;
 use time::format_description::well_known::Rfc3339;
 
-use super::{Cluster, kubelet};
+use super::{CLUSTERS, Cluster, kubelet};
 use crate::support::netns::eventually;
 
-pub fn tail_since_and_follow_choose_lines(cluster: &Cluster) {
+#[test]
+fn tail_since_and_follow_choose_lines() {
+    let cluster = &*CLUSTERS.shared();
     let (lab, log) = (&cluster.lab, |options: &str| cluster.log("worker", "kubelet", options));
     cluster.say("one\ntwo");
     let between = OffsetDateTime::now_utc().format(&Rfc3339).unwrap();
@@ -34,8 +36,10 @@ pub fn tail_since_and_follow_choose_lines(cluster: &Cluster) {
     assert_eq!(follower.stdout().lines().map(text).collect::<Vec<_>>(), ["three", "four", "five"]);
 }
 
-pub fn control_characters_are_escaped(cluster: &Cluster) {
+#[test]
+fn control_characters_are_escaped() {
     const RAW: [char; 6] = ['\x1b', '\r', '\x07', '\x7f', '\u{9b}', '\u{202e}'];
+    let cluster = &*CLUSTERS.shared();
     // It returns once JSON has brought the line back unchanged.
     cluster.say(format!("before{}after", String::from_iter(RAW)));
     for options in ["", "--json", "--follow", "--follow --json"] {
@@ -45,10 +49,10 @@ pub fn control_characters_are_escaped(cluster: &Cluster) {
     }
 }
 
-pub fn only_the_systems_pods_are_given_out(cluster: &Cluster) {
-    cluster.write_pod_log("kube-system_proxy-x_1/proxy/0", "2026-01-01T00:00:01.5Z stderr F first run\n");
-    let unfinished = "2026-01-01T00:00:02Z stdout F second run\n2026-01-01T00:00:03Z stdout F unfini";
-    cluster.write_pod_log("kube-system_proxy-x_1/proxy/1", unfinished);
+#[test]
+fn only_the_systems_pods_are_given_out() {
+    let cluster = &*CLUSTERS.shared();
+    write_two_runs(cluster);
     cluster.write_pod_log("default_shop_2/shop/0", "2026-01-01T00:00:01Z stdout F a customer's name\n");
     let pipe = cluster.worker.path("var/log/pods/kube-system_proxy-x_1/proxy/2.log");
     nix::unistd::mkfifo(&pipe, nix::sys::stat::Mode::S_IRWXU).unwrap();
@@ -60,8 +64,9 @@ pub fn only_the_systems_pods_are_given_out(cluster: &Cluster) {
     cluster.lab.cairn("logs worker ../ticket.pb").assert_failed(2, "it has agent, kubelet, proxy-x");
 }
 
-pub fn a_follower_that_never_reads_delays_nobody(cluster: &Cluster) {
-    let Cluster { lab, worker, .. } = cluster;
+#[test]
+fn a_follower_that_never_reads_delays_nobody() {
+    let cluster @ Cluster { lab, worker, .. } = &*CLUSTERS.shared();
     // Together more than HTTP/2 holds for a stream that is not read.
     let (pods, noise) = (0..16, format!("2026-01-01T00:00:01Z stdout F {}\n", "n".repeat(4000)).repeat(16));
     for (pod, run) in pods.clone().flat_map(|pod| (0..4).map(move |run| (pod, run))) {
@@ -79,9 +84,11 @@ pub fn a_follower_that_never_reads_delays_nobody(cluster: &Cluster) {
     }
 }
 
-pub fn logs_outlast_the_agent_and_a_power_cut(cluster: &Cluster) {
+#[test]
+fn logs_outlast_the_agent_and_a_power_cut() {
     const WORDS: &str = "the last line of the first boot";
-    let Cluster { lab, worker, .. } = cluster;
+    let cluster @ Cluster { lab, worker, .. } = &*CLUSTERS.own();
+    write_two_runs(cluster);
     lab.cairn("logs worker --previous").assert_failed(1, "no logs of an earlier boot");
     cluster.say(WORDS);
     worker.signal(Some("tail"), Signal::SIGKILL);
@@ -89,9 +96,8 @@ pub fn logs_outlast_the_agent_and_a_power_cut(cluster: &Cluster) {
         let report = lab.cairn("status worker").json();
         kubelet(&report)["last_exit"] == "signal: 9 (SIGKILL)" && kubelet(&report)["last_words"] == WORDS
     });
-    let boot = fs::read_dir(worker.path("var/lib/cairn/logs")).unwrap().next().unwrap().unwrap().path();
-    let holds = |name: &str, text: &str| fs::read_to_string(boot.join(name)).is_ok_and(|saved| saved.contains(text));
-    eventually("the end is on the disk", || holds("kubelet.log", WORDS) && holds("agent.log", "SIGKILL"));
+    cluster.await_saved("kubelet.log", WORDS);
+    cluster.await_saved("agent.log", "SIGKILL");
 
     worker.restart_agent();
     eventually("the next agent has the lines", || lab.cairn("logs worker kubelet").stdout.contains(WORDS));
@@ -105,4 +111,11 @@ pub fn logs_outlast_the_agent_and_a_power_cut(cluster: &Cluster) {
     assert_eq!(cluster.log("worker", "proxy-x", "--previous"), "first run\nsecond run\n");
     let current = lab.cairn("logs worker");
     assert!(current.text().contains("opening the state disk") && !current.text().contains(WORDS), "{current:#?}");
+}
+
+/// Of the system's pod `proxy-x`.
+fn write_two_runs(cluster: &Cluster) {
+    cluster.write_pod_log("kube-system_proxy-x_1/proxy/0", "2026-01-01T00:00:01.5Z stderr F first run\n");
+    let unfinished = "2026-01-01T00:00:02Z stdout F second run\n2026-01-01T00:00:03Z stdout F unfini";
+    cluster.write_pod_log("kube-system_proxy-x_1/proxy/1", unfinished);
 }

@@ -1,4 +1,4 @@
-//! `cairn logs`, `cairn status NODE`, `cairn support` and the metrics. The checks share one cluster, in this order.
+//! `cairn logs`, `cairn status NODE`, `cairn support` and the metrics.
 
 mod logs;
 mod report;
@@ -10,7 +10,7 @@ use std::io::Write;
 use cairn_os::files;
 use serde_json::Value;
 
-use crate::support::cluster::{Lab, Node, run_checks};
+use crate::support::cluster::{Lab, Node, Pool};
 use crate::support::netns::eventually;
 
 const BAD_GATE: &str = "unrecognized feature gate: NoSuchGate";
@@ -29,38 +29,15 @@ struct Cluster {
     lab: Lab,
 }
 
-macro_rules! checks {
-    ($($check:path),* $(,)?) => { &[$((stringify!($check), $check)),*] };
-}
+static CLUSTERS: Pool<Cluster> = Pool::new(Cluster::new);
 
 #[test]
-fn a_cluster_is_diagnosed_without_a_shell() {
-    let lab = Lab::new();
-    let cluster = Cluster { first: lab.founder("first"), worker: lab.pristine("worker"), lab };
-    status_and_logs_show_why_a_kubelet_does_not_start(&cluster);
-    run_checks(
-        &cluster,
-        checks![
-            logs::tail_since_and_follow_choose_lines,
-            logs::control_characters_are_escaped,
-            logs::only_the_systems_pods_are_given_out,
-            logs::a_follower_that_never_reads_delays_nobody,
-            logs::logs_outlast_the_agent_and_a_power_cut,
-            report::metrics_are_on_the_mesh_alone,
-            support::the_archive_names_who_is_missing_and_holds_no_secret,
-            report::status_and_logs_need_no_registry,
-        ],
-    );
-}
-
-/// It leaves the worker a member.
-fn status_and_logs_show_why_a_kubelet_does_not_start(cluster: &Cluster) {
-    let Cluster { lab, worker, .. } = cluster;
+fn status_and_logs_show_why_a_kubelet_does_not_start() {
+    let cluster @ Cluster { lab, worker, .. } = &Cluster::before_the_join();
     let (add, status) = (format!("node add {}", worker.address), format!("status {}", worker.address));
     assert_eq!(lab.cairn(&status).json()["state"], "pristine");
     lab.cairn(&format!("logs {} --previous", worker.address)).assert_failed(1, "which is not open");
 
-    files::write(&worker.path("bin/kubelet"), KUBELET, 0o755).unwrap();
     fs::write(worker.path("broken"), format!("{BAD_GATE}\n")).unwrap();
     lab.cairn(&add).assert_failed(1, BAD_GATE);
     eventually("the kubelet is restarted", || kubelet(&lab.cairn(&status).json())["restarts"].as_u64() > Some(0));
@@ -95,6 +72,28 @@ fn named<'a>(rows: &'a Value, name: &str) -> &'a Value {
 }
 
 impl Cluster {
+    fn new() -> Self {
+        let cluster = Self::before_the_join();
+        cluster.lab.cairn(&format!("node add {}", cluster.worker.address)).json();
+        cluster
+    }
+
+    fn before_the_join() -> Self {
+        let lab = Lab::new();
+        let (first, worker) = (lab.founder("first"), lab.pristine("worker"));
+        files::write(&worker.path("bin/kubelet"), KUBELET, 0o755).unwrap();
+        Self { first, worker, lab }
+    }
+
+    /// Waits until a log of the worker's first boot has this text on the disk.
+    #[track_caller]
+    fn await_saved(&self, name: &str, text: &str) {
+        eventually(&format!("{name} has {text:?} on the disk"), || {
+            let boots = fs::read_dir(self.worker.path("var/lib/cairn/logs")).into_iter().flatten().flatten();
+            boots.filter_map(|boot| fs::read_to_string(boot.path().join(name)).ok()).any(|saved| saved.contains(text))
+        });
+    }
+
     #[track_caller]
     fn log(&self, node: &str, service: &str, options: &str) -> String {
         let result = self.lab.cairn(&format!("logs {node} {service} {options}")).json();

@@ -7,13 +7,15 @@ use std::time::Duration;
 use cairn_model::ports;
 use nix::sys::signal::Signal;
 
-use super::{Cluster, named};
+use super::{CLUSTERS, Cluster, named};
 use crate::support::cluster::TIMING;
 use crate::support::netns::{Host, PATIENCE, eventually};
 
 const SCRAPE: &str = "GET /metrics HTTP/1.1\r\nHost: node\r\nAccept: */*\r\n\r\n";
 
-pub fn metrics_are_on_the_mesh_alone(Cluster { lab, first, worker }: &Cluster) {
+#[test]
+fn metrics_are_on_the_mesh_alone() {
+    let Cluster { lab, first, worker } = &*CLUSTERS.shared();
     let mesh = SocketAddr::from((worker.record().addresses.mesh, ports::METRICS));
     let connect = |host: &Host| host.enter(|| TcpStream::connect_timeout(&mesh, PATIENCE)).unwrap();
     // A connection that is turned away gives nothing.
@@ -53,9 +55,9 @@ pub fn metrics_are_on_the_mesh_alone(Cluster { lab, first, worker }: &Cluster) {
     assert_eq!(refused.kind(), ErrorKind::ConnectionRefused);
 }
 
-/// It leaves etcd and the API server stopped.
-pub fn status_and_logs_need_no_registry(cluster: &Cluster) {
-    let Cluster { lab, first, worker } = cluster;
+#[test]
+fn status_and_logs_need_no_registry() {
+    let cluster @ Cluster { lab, first, worker } = &*CLUSTERS.own();
     for program in ["etcd", "kube-apiserver"] {
         first.signal(Some(program), Signal::SIGSTOP);
     }

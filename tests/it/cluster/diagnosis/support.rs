@@ -11,14 +11,19 @@ use cairn_model::{Digest, SigningKey};
 use flate2::read::GzDecoder;
 use serde_json::json;
 
-use super::Cluster;
+use super::{CLUSTERS, Cluster};
 use crate::support::netns::eventually;
 
 const USER: &str = "the-user-of-a-registry";
 const PASSWORD: &str = "the-password-of-a-registry";
 
-pub fn the_archive_names_who_is_missing_and_holds_no_secret(cluster: &Cluster) {
-    let lab = &cluster.lab;
+#[test]
+fn the_archive_names_who_is_missing_and_holds_no_secret() {
+    let cluster @ Cluster { lab, worker, .. } = &*CLUSTERS.own();
+    // So that one node has the logs of an earlier boot.
+    cluster.await_saved("agent.log", "running kubeadm join");
+    lab.power_cycle(worker);
+    worker.await_console("cairn: member");
     let gone = lab.worker("gone");
     gone.power_off();
     let add = |name: &str, text: &str| {

@@ -13,7 +13,7 @@ use tonic::Code::{self, InvalidArgument as Invalid, NotFound, Ok as Served, Perm
 use tonic::transport::Channel;
 use tonic::{Request, Status};
 
-use super::Cluster;
+use super::{CLUSTERS, Cluster};
 use crate::cluster::heartbeat;
 use crate::manual::page::Page;
 use crate::support::cluster::{Candidate, Lab, Running, assert_code};
@@ -86,7 +86,9 @@ const ANSWERS: &[(&str, [Code; 5])] = &[
 const STATEMENT: &str = "/cairn.v1.Public/GetStatement";
 const UNDECLARED: &str = "/cairn.v1.Node/Undeclared";
 
-pub fn every_rpc_serves_only_its_callers(Cluster { lab, first, worker, .. }: &Cluster) {
+#[test]
+fn every_rpc_serves_only_its_callers() {
+    let Cluster { lab, first, worker, .. } = &*CLUSTERS.shared();
     let rows = ANSWERS.iter().map(|(path, _)| path.to_string());
     let own_rows: BTreeSet<_> = rows.filter(|path| path.starts_with("/cairn.") && path != UNDECLARED).collect();
     assert_eq!(own_rows, declared_rpcs(), "every RPC needs a row");
@@ -170,7 +172,9 @@ pub fn declared_rpcs() -> BTreeSet<String> {
     paths
 }
 
-pub fn grpcurl_lists_and_calls_with_a_certificate_only(Cluster { lab, first, .. }: &Cluster) {
+#[test]
+fn grpcurl_lists_and_calls_with_a_certificate_only() {
+    let Cluster { lab, first, .. } = &*CLUSTERS.shared();
     let mut as_documented = Command::new("sh");
     as_documented.arg("-ec").arg(Page::read("docs/api.md").offline_script()).current_dir(lab.path(""));
     Running::start(&mut as_documented, "").finish().text();
@@ -197,7 +201,9 @@ pub fn grpcurl_lists_and_calls_with_a_certificate_only(Cluster { lab, first, .. 
     assert!(!refused.succeeded() && refused.stdout.is_empty(), "{refused:#?}");
 }
 
-pub fn a_worker_holds_no_secret_of_the_cluster(cluster: &Cluster) {
+#[test]
+fn a_worker_holds_no_secret_of_the_cluster() {
+    let cluster = &*CLUSTERS.shared();
     let ticket = cluster.worker.ticket();
     assert!(ticket.secrets.is_none() && ticket.pki.is_none());
     assert_holds_none("the worker's ticket", &ticket.encode_to_vec(), &cluster_secrets(cluster));
@@ -205,7 +211,30 @@ pub fn a_worker_holds_no_secret_of_the_cluster(cluster: &Cluster) {
     assert_eq!(files.collect::<BTreeSet<_>>(), ["ca.crt", "kubelet.crt", "kubelet.key"].map(Into::into).into());
 }
 
-pub fn no_log_or_console_holds_a_secret(cluster: &Cluster) {
+#[test]
+fn no_log_or_console_holds_a_secret() {
+    let cluster = &*CLUSTERS.shared();
+    let secrets = all_secrets(cluster);
+    for node in [&cluster.first, &cluster.worker] {
+        let logs = cluster.lab.cairn(&format!("logs {}", node.name));
+        assert!(logs.text().contains("measuring the node's identity") && node.log("console").contains("member"));
+        assert_holds_none("a log", logs.text().as_bytes(), &secrets);
+        assert_holds_none("a disk's header", &fs::read(node.disk()).unwrap(), &secrets);
+        assert_holds_none("a console", node.log("console").as_bytes(), &secrets);
+    }
+}
+
+/// After each test, so that whatever a test has the agents do is covered.
+pub fn assert_nothing_logged_a_secret(cluster: &Cluster) {
+    let secrets = all_secrets(cluster);
+    for node in [&cluster.first, &cluster.worker] {
+        assert_holds_none("an agent's log", node.log("agent").as_bytes(), &secrets);
+        assert_holds_none("a console", node.log("console").as_bytes(), &secrets);
+    }
+}
+
+/// The cluster's, and each node's own.
+fn all_secrets(cluster: &Cluster) -> Vec<Vec<u8>> {
     let mut secrets = cluster_secrets(cluster);
     for node in [&cluster.first, &cluster.worker] {
         let keys = node.keys();
@@ -215,13 +244,7 @@ pub fn no_log_or_console_holds_a_secret(cluster: &Cluster) {
         secrets.extend(spellings(&node.ticket().disk_key.unwrap().secret));
         secrets.push(key_line(&keys["kubelet"]));
     }
-    for node in [&cluster.first, &cluster.worker] {
-        let logs = cluster.lab.cairn(&format!("logs {}", node.name));
-        assert!(logs.text().contains("measuring the node's identity") && node.log("console").contains("member"));
-        assert_holds_none("a log", logs.text().as_bytes(), &secrets);
-        assert_holds_none("a disk's header", &fs::read(node.disk()).unwrap(), &secrets);
-        assert_holds_none("a console", node.log("console").as_bytes(), &secrets);
-    }
+    secrets
 }
 
 pub fn cluster_secrets(Cluster { lab, first, .. }: &Cluster) -> Vec<Vec<u8>> {

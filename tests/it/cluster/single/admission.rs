@@ -13,13 +13,15 @@ use serde_json::{Value, json};
 use tonic::Code;
 use tonic::body::Body;
 
-use super::Cluster;
+use super::{CLUSTERS, Cluster};
 use crate::cluster::await_peers;
 use crate::support::cluster::{Candidate, Lab, Node, assert_code};
 use crate::support::netns::eventually;
 use crate::support::tpm::{Image, Swtpm};
 
-pub fn only_the_owner_and_the_policy_make_a_control_plane(Cluster { lab, first, worker_image, .. }: &Cluster) {
+#[test]
+fn only_the_owner_and_the_policy_make_a_control_plane() {
+    let Cluster { lab, first, worker_image, .. } = &*CLUSTERS.shared();
     let (owner, before) = (lab.owner(), first.stored().len());
     let sign = |key: &SigningKey, id, role| Approval::sign(key, owner.cluster(), id, role);
     let asking =
@@ -55,7 +57,9 @@ pub fn only_the_owner_and_the_policy_make_a_control_plane(Cluster { lab, first, 
     assert_eq!(first.stored().len(), before);
 }
 
-pub fn a_worker_that_poses_as_a_control_plane_gets_no_evidence(Cluster { lab, worker, .. }: &Cluster) {
+#[test]
+fn a_worker_that_poses_as_a_control_plane_gets_no_evidence() {
+    let Cluster { lab, worker, .. } = &*CLUSTERS.shared();
     // A server with the worker's certificate, which would take any evidence.
     let (host, tpm, heard) = (lab.network.host("192.0.2.252/24"), lab.tpm(), Arc::new(AtomicUsize::new(0)));
     let attester = Attester::new(tpm.open(), SigningKey::random(), Secret::random().wireguard_key());
@@ -75,7 +79,9 @@ pub fn a_worker_that_poses_as_a_control_plane_gets_no_evidence(Cluster { lab, wo
     lab.assert_untouched(&misled);
 }
 
-pub fn ours_enter_at_once_and_others_wait_for_approval(Cluster { lab, first, worker, vendor, .. }: &Cluster) {
+#[test]
+fn ours_enter_at_once_and_others_wait_for_approval() {
+    let Cluster { lab, first, worker, vendor, .. } = &*CLUSTERS.shared();
     let bought = ["a", "b", "c", "d"].map(|name| lab.applicant(name, Swtpm::booted(vendor, &lab.image), first));
     let ours = lab.applicant("ours", lab.tpm(), first);
     ours.await_console("member");
@@ -105,7 +111,9 @@ pub fn ours_enter_at_once_and_others_wait_for_approval(Cluster { lab, first, wor
     }
 }
 
-pub fn a_machine_that_may_be_anyones_is_added_only_by_its_key(Cluster { lab, vendor, .. }: &Cluster) {
+#[test]
+fn a_machine_that_may_be_anyones_is_added_only_by_its_key() {
+    let Cluster { lab, vendor, .. } = &*CLUSTERS.shared();
     let bought = lab.machine("bought", Swtpm::booted(vendor, &lab.image), "").started();
     let add = |more: &str| lab.cairn(&format!("node add {} {more}", bought.address));
     add("").assert_failed(3, "nothing proves that this machine is yours");
@@ -115,7 +123,9 @@ pub fn a_machine_that_may_be_anyones_is_added_only_by_its_key(Cluster { lab, ven
     lab.cairn("node remove bought").json();
 }
 
-pub fn a_connection_that_saw_a_pristine_node_ends_with_its_join(Cluster { lab, .. }: &Cluster) {
+#[test]
+fn a_connection_that_saw_a_pristine_node_ends_with_its_join() {
+    let Cluster { lab, .. } = &*CLUSTERS.shared();
     let node = lab.pristine("seen");
     let mut client = NodeClient::new(lab.attest(&node, Some(&lab.owner().credentials())).0);
     assert_eq!(lab.run(client.describe(api::DescribeRequest {})).unwrap().get_ref().state, "pristine");
@@ -124,7 +134,9 @@ pub fn a_connection_that_saw_a_pristine_node_ends_with_its_join(Cluster { lab, .
     lab.cairn("node remove seen --skip-drain").json();
 }
 
-pub fn refusals_are_listed_with_their_reasons(Cluster { lab, first, worker, .. }: &Cluster) {
+#[test]
+fn refusals_are_listed_with_their_reasons() {
+    let Cluster { lab, first, worker, .. } = &*CLUSTERS.shared();
     let namesake = lab.applicant("worker", lab.tpm(), first);
     let altered = lab.applicant("altered", Swtpm::booted(&lab.ek_ca, &Image::new("altered")), first);
     for (node, reason, name) in

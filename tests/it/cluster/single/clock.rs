@@ -4,11 +4,13 @@ use std::fs;
 
 use cairn_registry::now;
 
-use super::Cluster;
+use super::{CLUSTERS, Cluster};
 use crate::support::netns::eventually;
 use crate::support::ntp::NtpServer;
 
-pub fn a_server_neither_advances_the_saved_time_nor_gets_behind_it(Cluster { lab, .. }: &Cluster) {
+#[test]
+fn a_server_neither_advances_the_saved_time_nor_gets_behind_it() {
+    let Cluster { lab, .. } = &*CLUSTERS.shared();
     let server = NtpServer::start(&lab.desk, 0, 1_000_000_000);
     let began = now();
     let node = lab.machine("timed", lab.tpm(), &format!("--ntp 192.0.2.250:{}", server.port)).started();

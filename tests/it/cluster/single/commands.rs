@@ -9,12 +9,14 @@ use cairn_host::net::mesh;
 use cairn_model::{Role, ports};
 use serde_json::json;
 
-use super::Cluster;
+use super::{CLUSTERS, Cluster};
 use crate::cluster::await_peers;
 use crate::support::cluster::Running;
 use crate::support::netns::PATIENCE;
 
-pub fn list_status_and_logs_describe_the_cluster(Cluster { lab, first, worker, .. }: &Cluster) {
+#[test]
+fn list_status_and_logs_describe_the_cluster() {
+    let Cluster { lab, first, worker, .. } = &*CLUSTERS.own();
     for (node, role) in [(first, Role::ControlPlane), (worker, Role::Worker)] {
         lab.await_healthy(node, true);
         let record = node.record();
@@ -46,7 +48,9 @@ pub fn list_status_and_logs_describe_the_cluster(Cluster { lab, first, worker, .
     lab.cairn("logs worker etcd").assert_failed(2, "it has agent");
 }
 
-pub fn sync_repairs_a_peer_that_was_deleted_by_hand(Cluster { lab, first, worker, .. }: &Cluster) {
+#[test]
+fn sync_repairs_a_peer_that_was_deleted_by_hand() {
+    let Cluster { lab, first, worker, .. } = &*CLUSTERS.shared();
     let key = first.record().wireguard;
     worker.host.run(&format!("wg set {} peer {} remove", mesh::LINK, BASE64_STANDARD.encode(key.0)));
     assert!(!worker.peers().contains(&key));
@@ -59,7 +63,9 @@ pub fn sync_repairs_a_peer_that_was_deleted_by_hand(Cluster { lab, first, worker
     lab.cairn("node sync nobody").assert_failed(2, "no node \"nobody\"");
 }
 
-pub fn wg_quick_takes_the_vpn_file_and_packets_pass(Cluster { lab, first, worker, .. }: &Cluster) {
+#[test]
+fn wg_quick_takes_the_vpn_file_and_packets_pass() {
+    let Cluster { lab, first, worker, .. } = &*CLUSTERS.shared();
     let (enrolled, file) = (lab.cairn("vpn").json(), lab.path("cairn.conf"));
     assert_eq!(lab.cairn("vpn").json(), enrolled);
     assert_eq!(fs::metadata(&file).unwrap().permissions().mode() & 0o777, 0o600);

@@ -8,7 +8,7 @@ use flate2::Compression;
 use flate2::write::GzEncoder;
 use serde_json::json;
 
-use super::Cluster;
+use super::{CLUSTERS, Cluster};
 use crate::support::cluster::Ran;
 
 const NAMES: [&str; 2] = ["example.com/app:1", "example.com/app:latest"];
@@ -25,7 +25,9 @@ fn load(Cluster { lab, .. }: &Cluster, archive: &[u8]) -> Ran {
     lab.cairn(&format!("node load {} worker", lab.path("archive").display()))
 }
 
-pub fn load_hands_over_the_whole_archive_gzipped_or_not(cluster @ Cluster { lab, first, worker, .. }: &Cluster) {
+#[test]
+fn load_hands_over_the_whole_archive_gzipped_or_not() {
+    let cluster @ Cluster { lab, first, worker, .. } = &*CLUSTERS.shared();
     let plain = named(&NAMES[..1]);
     let mut packer = GzEncoder::new(Vec::new(), Compression::fast());
     packer.write_all(&plain).unwrap();
@@ -46,7 +48,9 @@ pub fn load_hands_over_the_whole_archive_gzipped_or_not(cluster @ Cluster { lab,
     misled.assert_failed(3, "the server is not node");
 }
 
-pub fn a_loaded_image_is_pinned_until_it_is_unloaded(cluster @ Cluster { lab, worker, .. }: &Cluster) {
+#[test]
+fn a_loaded_image_is_pinned_until_it_is_unloaded() {
+    let cluster @ Cluster { lab, worker, .. } = &*CLUSTERS.shared();
     let own = "cairn.invalid/pause:1";
     let own_row = format!("{own} sha256:00 io.cri-containerd.pinned=pinned\n");
     fs::write(worker.path("images"), &own_row).unwrap();

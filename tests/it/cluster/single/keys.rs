@@ -6,10 +6,12 @@ use cairn_model::KeyScope;
 use serde_json::json;
 use tonic::Code;
 
-use super::Cluster;
+use super::{CLUSTERS, Cluster};
 use crate::support::cluster::{Node, assert_code};
 
-pub fn each_caller_gets_its_own_data_keys(Cluster { lab, first, worker, .. }: &Cluster) {
+#[test]
+fn each_caller_gets_its_own_data_keys() {
+    let Cluster { lab, first, worker, .. } = &*CLUSTERS.shared();
     let derived = |scope, length: u32| {
         hex::encode(
             lab.owner().secrets.data_key(scope, &"volume".parse().unwrap(), length.try_into().unwrap()).unwrap(),
@@ -34,7 +36,9 @@ pub fn each_caller_gets_its_own_data_keys(Cluster { lab, first, worker, .. }: &C
     lab.cairn("key get volume --length 8").assert_failed(2, "16 to 1024 bytes");
 }
 
-pub fn only_the_api_server_mounts_the_kms_socket(Cluster { first, .. }: &Cluster) {
+#[test]
+fn only_the_api_server_mounts_the_kms_socket() {
+    let Cluster { first, .. } = &*CLUSTERS.shared();
     let paths = first.kubernetes();
     let documents = std::fs::read_to_string(paths.kubeadm_config()).unwrap();
     let cluster: serde_json::Value = serde_json::from_str(documents.split("---\n").nth(1).unwrap()).unwrap();

@@ -6,12 +6,14 @@ use base64::prelude::{BASE64_STANDARD, Engine};
 use cairn_kube::{Paths, audit};
 use serde_json::{Value, json};
 
-use super::Cluster;
+use super::{CLUSTERS, Cluster};
 use crate::support::netns::eventually;
 
 const WORD: &str = "a-word-that-no-log-may-hold";
 
-pub fn it_names_callers_and_holds_neither_bodies_nor_noise(Cluster { lab, first, worker, .. }: &Cluster) {
+#[test]
+fn it_names_callers_and_holds_neither_bodies_nor_noise() {
+    let Cluster { lab, first, worker, .. } = &*CLUSTERS.shared();
     let kubeconfig = worker.kubernetes().kubelet_kubeconfig();
     let kubelet = |line: &str| lab.kubectl_on(&worker.host, &kubeconfig, line, "");
     let lease = json!({ "apiVersion": "coordination.k8s.io/v1", "kind": "Lease", "metadata": { "name": "audited" } });

@@ -19,7 +19,7 @@ use rustls_pki_types::{CertificateDer, PrivateKeyDer};
 use serde_json::{Value, json};
 use tempfile::TempDir;
 
-use super::Cluster;
+use super::{CLUSTERS, Cluster};
 use crate::cli::git::{git, taken};
 use crate::support::cluster::{Lab, Node, Ran, Running};
 use crate::support::netns::{PATIENCE, eventually};
@@ -30,7 +30,9 @@ const WATCH: &str = "GET /api/v1/namespaces/default/services?watch=1";
 const WEBSOCKET: &str = "Connection: Upgrade\r\nUpgrade: websocket\r\nOrigin: https://example.org\r\n\
     Sec-WebSocket-Version: 13\r\nSec-WebSocket-Key: dGhlIHNhbXBsZSBub25jZQ==\r\n";
 
-pub fn a_credential_takes_only_its_own_connections_with_it(Cluster { lab, first, .. }: &Cluster) {
+#[test]
+fn a_credential_takes_only_its_own_connections_with_it() {
+    let Cluster { lab, first, .. } = &*CLUSTERS.own();
     let streams = |file: &Path| [Stream::watch(lab, first, file), Stream::websocket(lab, first, file)];
     let operator = |name: &str, time: &str| {
         lab.cairn(&format!("operator add {name} --valid-for {time}")).json();
@@ -61,7 +63,9 @@ pub fn a_credential_takes_only_its_own_connections_with_it(Cluster { lab, first,
     Stream::assert_alive(lab, &mut others);
 }
 
-pub fn the_proxy_names_the_client_and_passes_on_no_other_name(Cluster { lab, first, .. }: &Cluster) {
+#[test]
+fn the_proxy_names_the_client_and_passes_on_no_other_name() {
+    let Cluster { lab, first, .. } = &*CLUSTERS.shared();
     let known = lab.kubectl("auth whoami -o json", "").json()["status"]["userInfo"].take();
     assert_eq!((&known["username"], &known["groups"][0]), (&json!("cairn:owner"), &json!("cairn:admins")));
     assert!(known["extra"]["authentication.kubernetes.io/credential-id"].is_array(), "{known}");
@@ -82,7 +86,9 @@ pub fn the_proxy_names_the_client_and_passes_on_no_other_name(Cluster { lab, fir
     assert_eq!(event["sourceIPs"], json!(["192.0.2.250", "127.0.0.1"]));
 }
 
-pub fn an_encrypted_workspace_serves_kubectl_without_a_plain_key(Cluster { lab, first, .. }: &Cluster) {
+#[test]
+fn an_encrypted_workspace_serves_kubectl_without_a_plain_key() {
+    let Cluster { lab, first, .. } = &*CLUSTERS.shared();
     let (folder, outside) = (copy_of_workspace(lab), TempDir::new().unwrap());
     let (at, file) = (folder.path(), folder.path().join("kubeconfig"));
     let run = |program: &Path, line: &str, passphrase: &str| {
@@ -111,7 +117,9 @@ pub fn an_encrypted_workspace_serves_kubectl_without_a_plain_key(Cluster { lab, 
     lab.kubectl_on(&lab.desk, &exported, "get --raw=/api/v1/nodes", "").text();
 }
 
-pub fn a_kubeconfig_is_added_to_a_file_with_other_clusters(Cluster { lab, .. }: &Cluster) {
+#[test]
+fn a_kubeconfig_is_added_to_a_file_with_other_clusters() {
+    let Cluster { lab, .. } = &*CLUSTERS.shared();
     let folder = TempDir::new().unwrap();
     let file = folder.path().join("config");
     let kubectl = |line: &str| lab.kubectl_on(&lab.desk, &file, line, "");
@@ -139,7 +147,9 @@ pub fn a_kubeconfig_is_added_to_a_file_with_other_clusters(Cluster { lab, .. }: 
     kubectl("get --raw=/api/v1/nodes").text();
 }
 
-pub fn git_takes_no_key_wherever_it_was_written(Cluster { lab, .. }: &Cluster) {
+#[test]
+fn git_takes_no_key_wherever_it_was_written() {
+    let Cluster { lab, .. } = &*CLUSTERS.shared();
     let (repository, folder) = (TempDir::new().unwrap(), copy_of_workspace(lab));
     git(repository.path(), &["init"]);
     let (inside, beside) = (folder.path().display(), repository.path().display());

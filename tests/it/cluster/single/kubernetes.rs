@@ -2,17 +2,21 @@
 
 use serde_json::json;
 
-use super::Cluster;
-use crate::cluster::create_privileged_pod;
+use super::{CLUSTERS, Cluster};
 use crate::support::cluster::Node;
 
-pub fn pod_security_is_baseline(Cluster { lab, .. }: &Cluster) {
-    create_privileged_pod(lab).assert_failed(1, "violates PodSecurity \"baseline");
+#[test]
+fn pod_security_is_baseline() {
+    let Cluster { lab, .. } = &*CLUSTERS.shared();
+    let privileged = lab.kubectl("run privileged --image=none --privileged --dry-run=server", "");
+    privileged.assert_failed(1, "violates PodSecurity \"baseline");
     lab.kubectl("run ordinary --image=none --dry-run=server", "").text();
 }
 
 /// The cluster lists `default`.
-pub fn a_tenant_gets_no_pod_or_volume_on_a_control_plane(Cluster { lab, .. }: &Cluster) {
+#[test]
+fn a_tenant_gets_no_pod_or_volume_on_a_control_plane() {
+    let Cluster { lab, .. } = &*CLUSTERS.shared();
     const REFUSAL: &str = "may run pods on a control plane";
     let line =
         format!("run prying --image=none --dry-run=server --overrides={}", json!({ "spec": { "nodeName": "first" } }));
@@ -37,13 +41,17 @@ pub fn a_tenant_gets_no_pod_or_volume_on_a_control_plane(Cluster { lab, .. }: &C
     lab.kubectl("--namespace=kube-public delete pvc prying --wait=false", "").text();
 }
 
-pub fn a_pod_cannot_ask_for_the_tpm(Cluster { lab, .. }: &Cluster) {
+#[test]
+fn a_pod_cannot_ask_for_the_tpm() {
+    let Cluster { lab, .. } = &*CLUSTERS.shared();
     let device = json!({ "spec": { "volumes": [{ "name": "tpm", "hostPath": { "path": "/dev/tpmrm0" } }] } });
     let line = format!("run prying --image=none --dry-run=server --overrides={device}");
     lab.kubectl(&line, "").assert_failed(1, "hostPath volumes");
 }
 
-pub fn a_kubelet_states_only_its_own_name_and_address(Cluster { lab, first, worker, .. }: &Cluster) {
+#[test]
+fn a_kubelet_states_only_its_own_name_and_address() {
+    let Cluster { lab, first, worker, .. } = &*CLUSTERS.shared();
     let kubeconfig = worker.kubernetes().kubelet_kubeconfig();
     let kubelet = |line: &str, input: &str| lab.kubectl_on(&worker.host, &kubeconfig, line, input);
     let state = |kind: &str, address: &str| {
@@ -63,7 +71,9 @@ pub fn a_kubelet_states_only_its_own_name_and_address(Cluster { lab, first, work
     kubelet("label node worker --overwrite kubernetes.io/hostname=first", "").assert_failed(1, "only its own name");
 }
 
-pub fn only_a_control_plane_has_mirror_pods(Cluster { lab, first, worker, .. }: &Cluster) {
+#[test]
+fn only_a_control_plane_has_mirror_pods() {
+    let Cluster { lab, first, worker, .. } = &*CLUSTERS.shared();
     let create = |node: &Node| {
         let uid = &lab.kubectl(&format!("get node {} -o json", node.name), "").json()["metadata"]["uid"];
         let pod = json!({
@@ -85,7 +95,9 @@ pub fn only_a_control_plane_has_mirror_pods(Cluster { lab, first, worker, .. }: 
     create(worker).assert_failed(1, "a worker may not create pods");
 }
 
-pub fn a_pod_has_a_limit_on_processes(Cluster { worker, .. }: &Cluster) {
+#[test]
+fn a_pod_has_a_limit_on_processes() {
+    let Cluster { worker, .. } = &*CLUSTERS.shared();
     let settings = std::fs::read(worker.kubernetes().kubelet_config()).unwrap();
     assert_eq!(serde_json::from_slice::<serde_json::Value>(&settings).unwrap()["podPidsLimit"], 4096);
 }

@@ -4,10 +4,12 @@ use std::fs;
 
 use serde_json::Value;
 
-use super::Cluster;
+use super::{CLUSTERS, Cluster};
 use crate::support::dhcp::{Answer, DhcpServer};
 
-pub fn it_gives_the_mtu_and_only_the_first_name(Cluster { lab, first, .. }: &Cluster) {
+#[test]
+fn it_gives_the_mtu_and_only_the_first_name() {
+    let Cluster { lab, first, .. } = &*CLUSTERS.shared();
     let node = lab.machine("web-01", lab.tpm(), "");
     lab.cairn(&format!("config node --output {}", node.configuration().display())).json();
     let lease = |name: &str| {

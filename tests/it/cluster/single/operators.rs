@@ -15,10 +15,11 @@ use nix::sys::signal::Signal;
 use serde_json::{Value, json};
 use tonic::Code;
 
-use super::Cluster;
 use super::access::{assert_holds_none, call, cluster_secrets, declared_rpcs};
+use super::{CLUSTERS, Cluster};
 use crate::support::cluster::{Lab, Node, Ran, TIMING, assert_code};
 use crate::support::netns::eventually;
+use crate::support::tpm::{Image, Swtpm};
 
 const DESCRIBE: &str = "/cairn.v1.Node/Describe";
 const REBOOT: &str = "/cairn.v1.Node/Reboot";
@@ -97,8 +98,9 @@ impl<'a> Operator<'a> {
     }
 }
 
-pub fn each_level_does_what_it_may_and_no_more(cluster: &Cluster) {
-    let Cluster { lab, first, .. } = cluster;
+#[test]
+fn each_level_does_what_it_may_and_no_more() {
+    let cluster @ Cluster { lab, first, .. } = &*CLUSTERS.shared();
     let settings = fs::read_to_string(lab.path("cluster.toml")).unwrap();
     let login =
         "[settings.registries.'registry.example.org']\nusername = 'puller'\npassword_file = 'secrets/r.password'";
@@ -157,7 +159,9 @@ pub fn each_level_does_what_it_may_and_no_more(cluster: &Cluster) {
     lab.kubectl_on(&lab.desk, &file, "delete secret of-ada", "").text();
 }
 
-pub fn a_revocation_ends_calls_streams_and_kubeconfigs(Cluster { lab, first, worker, .. }: &Cluster) {
+#[test]
+fn a_revocation_ends_calls_streams_and_kubeconfigs() {
+    let Cluster { lab, first, worker, .. } = &*CLUSTERS.shared();
     let old = Operator::add(lab, "leaver", "--level admin");
     old.cairn("kubeconfig").json();
     old.kubectl("get nodes").text();
@@ -180,7 +184,9 @@ pub fn a_revocation_ends_calls_streams_and_kubeconfigs(Cluster { lab, first, wor
     old.kubectl("get nodes").assert_failed(1, "not valid in Cairn's registry");
 }
 
-pub fn an_operator_has_few_logs_open_at_once(Cluster { lab, worker, .. }: &Cluster) {
+#[test]
+fn an_operator_has_few_logs_open_at_once() {
+    let Cluster { lab, worker, .. } = &*CLUSTERS.shared();
     let reader = Operator::add(lab, "follower", "");
     eventually("the worker knows the operator", || reader.ask(worker, DESCRIBE) == Code::Ok);
     let follow = || {
@@ -196,8 +202,9 @@ pub fn an_operator_has_few_logs_open_at_once(Cluster { lab, worker, .. }: &Clust
     lab.cairn("operator revoke follower").json();
 }
 
-pub fn the_audit_log_names_callers_and_withstands_floods(cluster: &Cluster) {
-    let Cluster { lab, first, worker, .. } = cluster;
+#[test]
+fn the_audit_log_names_callers_and_withstands_floods() {
+    let cluster @ Cluster { lab, first, worker, .. } = &*CLUSTERS.shared();
     let brief = Operator::add(lab, "brief", "--valid-for 10s");
     let mut lists = brief.watch(first);
     let (admin, reader) = (Operator::add(lab, "otto", "--level admin"), Operator::add(lab, "auditor", ""));
@@ -256,7 +263,10 @@ pub fn the_audit_log_names_callers_and_withstands_floods(cluster: &Cluster) {
     assert_eq!(listed(lab, "brief")["state"], "expired");
 }
 
-pub fn an_admin_reboots_a_worker_and_the_log_outlasts_it(Cluster { lab, worker, .. }: &Cluster) {
+#[test]
+fn an_admin_reboots_a_worker_and_the_log_outlasts_it() {
+    let Cluster { lab, first, worker, .. } = &*CLUSTERS.own();
+    lab.applicant("altered", Swtpm::booted(&lab.ek_ca, &Image::new("altered")), first).await_console("PCR");
     let admin = Operator::add(lab, "night-shift", "--level admin");
     eventually("the worker knows the operator", || admin.ask(worker, REBOOT) == Code::InvalidArgument);
     assert_eq!(lab.rebooting(worker, &admin.line("node reboot worker"))["state"], "member");
@@ -267,7 +277,9 @@ pub fn an_admin_reboots_a_worker_and_the_log_outlasts_it(Cluster { lab, worker, 
     assert_logged(&log, ["first", "a stranger", "Evidence", "", "refused"]);
 }
 
-pub fn without_etcd_operators_only_read(Cluster { lab, first, worker, .. }: &Cluster) {
+#[test]
+fn without_etcd_operators_only_read() {
+    let Cluster { lab, first, worker, .. } = &*CLUSTERS.own();
     struct Stopped<'a>(&'a Node);
 
     impl Drop for Stopped<'_> {

@@ -8,12 +8,14 @@ use cairn_api::registry_client::RegistryClient;
 use cairn_model::{NodeId, Role};
 use tonic::Code;
 
-use super::Cluster;
+use super::{CLUSTERS, Cluster};
 use crate::cluster::await_peers;
 use crate::support::cluster::{Candidate, assert_code};
 use crate::support::netns::eventually;
 
-pub fn a_worker_returns_as_itself_with_no_new_join(Cluster { lab, first, .. }: &Cluster) {
+#[test]
+fn a_worker_returns_as_itself_with_no_new_join() {
+    let Cluster { lab, first, .. } = &*CLUSTERS.shared();
     let mut node = lab.worker("returner");
     let before = first.stored()[&node.id()].clone();
     let mut client = NodeClient::new(lab.dial(&node, &lab.owner().credentials()));
@@ -51,7 +53,9 @@ pub fn a_worker_returns_as_itself_with_no_new_join(Cluster { lab, first, .. }: &
     lab.cairn("node remove returner --skip-drain").json();
 }
 
-pub fn a_machine_gets_its_own_key_and_no_other(Cluster { lab, first, worker, .. }: &Cluster) {
+#[test]
+fn a_machine_gets_its_own_key_and_no_other() {
+    let Cluster { lab, first, worker, .. } = &*CLUSTERS.shared();
     let its_tpm = worker.tpm.copy();
     its_tpm.play(&lab.image.boot());
     let (own_machine, other_machine) = (Candidate::new(lab, its_tpm), Candidate::new(lab, lab.tpm()));
@@ -75,7 +79,9 @@ pub fn a_machine_gets_its_own_key_and_no_other(Cluster { lab, first, worker, .. 
     assert!(first.stored().contains_key(&worker.id()));
 }
 
-pub fn a_reset_does_not_follow_a_relay(Cluster { lab, first, worker, .. }: &Cluster) {
+#[test]
+fn a_reset_does_not_follow_a_relay() {
+    let Cluster { lab, first, worker, .. } = &*CLUSTERS.shared();
     let (relay, disk) = (lab.worker("relay"), fs::read(worker.disk()).unwrap());
     let contacts = fs::read_to_string(lab.path("nodes.toml")).unwrap();
     let [own, other] = [&relay, worker].map(|node| format!("\"{}\"", node.address));
@@ -96,7 +102,9 @@ pub fn a_reset_does_not_follow_a_relay(Cluster { lab, first, worker, .. }: &Clus
     client.finish().assert_failed(3, "another machine answers");
 }
 
-pub fn of_two_copies_of_a_machine_only_the_later_stays(Cluster { lab, first, .. }: &Cluster) {
+#[test]
+fn of_two_copies_of_a_machine_only_the_later_stays() {
+    let Cluster { lab, first, .. } = &*CLUSTERS.shared();
     let original = lab.worker("original");
     let copy = lab.machine("copy", original.tpm.copy(), "");
     copy.copy_disk_from(&original);
@@ -108,7 +116,9 @@ pub fn of_two_copies_of_a_machine_only_the_later_stays(Cluster { lab, first, .. 
     lab.cairn("node remove original --skip-drain").json();
 }
 
-pub fn a_removed_node_stays_locked_until_it_is_reset(Cluster { lab, first, .. }: &Cluster) {
+#[test]
+fn a_removed_node_stays_locked_until_it_is_reset() {
+    let Cluster { lab, first, .. } = &*CLUSTERS.shared();
     let node = lab.worker("leaver");
     let (id, old_disk) = (node.id(), fs::read(node.disk()).unwrap());
     assert_eq!(lab.rebooting(&node, "node reset leaver")["state"], "pristine");

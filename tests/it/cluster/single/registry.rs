@@ -8,12 +8,14 @@ use cairn_channel::{ClusterCa, Credentials, certify_cluster_ca};
 use cairn_model::{Role, Secret, SigningKey};
 use tonic::Code;
 
-use super::Cluster;
+use super::{CLUSTERS, Cluster};
 use crate::cluster::{heartbeat, watch_all};
 use crate::support::cluster::{TIMING, assert_code};
 use crate::support::netns::eventually;
 
-pub fn an_idle_cluster_writes_nothing(Cluster { first, .. }: &Cluster) {
+#[test]
+fn an_idle_cluster_writes_nothing() {
+    let Cluster { first, .. } = &*CLUSTERS.shared();
     // A starved machine may cost a lease or a node's health, so one quiet spell is enough.
     eventually("many heartbeats and a whole lease pass without a write", || {
         let keys = || first.etcdctl("get --prefix /cairn/")["kvs"].clone();
@@ -23,7 +25,9 @@ pub fn an_idle_cluster_writes_nothing(Cluster { first, .. }: &Cluster) {
     });
 }
 
-pub fn a_node_reports_only_a_whole_status_of_its_own(Cluster { lab, first, worker, .. }: &Cluster) {
+#[test]
+fn a_node_reports_only_a_whole_status_of_its_own() {
+    let Cluster { lab, first, worker, .. } = &*CLUSTERS.shared();
     let report =
         |credentials: &Credentials, request| lab.run(lab.registry(first, credentials).update_node_status(request));
     let own = worker.credentials();
@@ -49,7 +53,9 @@ pub fn a_node_reports_only_a_whole_status_of_its_own(Cluster { lab, first, worke
     assert_eq!(first.stored()[&worker.id()].status().unwrap().address, worker.address);
 }
 
-pub fn a_watch_checks_its_request_and_waits_for_an_absent_node(Cluster { lab, first, worker, .. }: &Cluster) {
+#[test]
+fn a_watch_checks_its_request_and_waits_for_an_absent_node() {
+    let Cluster { lab, first, worker, .. } = &*CLUSTERS.shared();
     let watch = |node, request| lab.run(lab.registry(node, &worker.credentials()).watch(request));
     let one =
         |id: &str| api::WatchRequest { kind: api::WatchKind::OneNode.into(), node_id: id.into(), after_revision: 0 };
@@ -75,7 +81,9 @@ pub fn a_watch_checks_its_request_and_waits_for_an_absent_node(Cluster { lab, fi
     assert!(next() == tombstone || next() == tombstone);
 }
 
-pub fn a_worker_has_a_limited_number_of_calls_open(Cluster { lab, first, worker, .. }: &Cluster) {
+#[test]
+fn a_worker_has_a_limited_number_of_calls_open() {
+    let Cluster { lab, first, worker, .. } = &*CLUSTERS.shared();
     let mut clients = [(); 2].map(|()| lab.registry(first, &worker.credentials()));
     let mut held = Vec::new();
     let refusal = (0..=64).find_map(|n| lab.run(clients[n % 2].watch(watch_all(0))).map(|it| held.push(it)).err());

@@ -7,13 +7,17 @@ use cairn_model::{Approval, Role};
 use serde_json::{Value, json};
 use tonic::Code;
 
-use super::Cluster;
 use super::kubeconfigs::{Stream, token};
+use super::{CLUSTERS, Cluster};
 use crate::cluster::{await_peers, watch_all};
 use crate::support::cluster::{Candidate, Fault, assert_code};
 use crate::support::netns::eventually;
 
-pub fn a_removed_worker_loses_everything_at_once(Cluster { lab, first, worker, .. }: &Cluster) {
+#[test]
+fn a_removed_worker_loses_everything_at_once() {
+    let Cluster { lab, first, worker, .. } = &*CLUSTERS.shared();
+    // Or an earlier test's addresses could come free meanwhile, and be given out first.
+    first.await_no_holds();
     let old = lab.worker("leaver");
     // From the underlay, which is all that a removed node has left.
     let line = format!("--server=https://{}:6443 get node leaver", first.address);
@@ -53,7 +57,10 @@ pub fn a_removed_worker_loses_everything_at_once(Cluster { lab, first, worker, .
     lab.cairn("node remove leaver").json();
 }
 
-pub fn a_blocked_member_hears_through_the_mesh_or_holds_the_addresses_back(Cluster { lab, first, .. }: &Cluster) {
+#[test]
+fn a_blocked_member_hears_through_the_mesh_or_holds_the_addresses_back() {
+    let Cluster { lab, first, .. } = &*CLUSTERS.shared();
+    first.await_no_holds();
     let (member, leaver) = (lab.worker("blocked"), lab.worker("leaver"));
     lab.cairn("vpn --name passer-by").json();
     await_peers(first, &[&member]);
@@ -87,7 +94,9 @@ pub fn a_blocked_member_hears_through_the_mesh_or_holds_the_addresses_back(Clust
     }
 }
 
-pub fn a_node_removed_while_joining_gets_no_second_ticket(Cluster { lab, first, .. }: &Cluster) {
+#[test]
+fn a_node_removed_while_joining_gets_no_second_ticket() {
+    let Cluster { lab, first, .. } = &*CLUSTERS.shared();
     let (candidate, owner) = (Candidate::new(lab, lab.tpm()), lab.owner());
     let approval = Approval::sign(&owner.key, owner.cluster(), candidate.id, Role::Worker);
     let request = api::JoinRequest { approval: Some((&approval).into()), ..Candidate::request("unheard") };
@@ -96,7 +105,9 @@ pub fn a_node_removed_while_joining_gets_no_second_ticket(Cluster { lab, first, 
     assert_code(candidate.join(lab, first, request), Code::PermissionDenied, "was removed");
 }
 
-pub fn a_join_that_never_finishes_expires(Cluster { lab, first, .. }: &Cluster) {
+#[test]
+fn a_join_that_never_finishes_expires() {
+    let Cluster { lab, first, .. } = &*CLUSTERS.own();
     first.restart_agent_with(Duration::from_secs(5));
     let stuck = lab.machine("stuck", lab.tpm(), &format!("--join {}", first.address));
     stuck.inject("kubeadm-Join", Fault::Hang);
@@ -105,13 +116,18 @@ pub fn a_join_that_never_finishes_expires(Cluster { lab, first, .. }: &Cluster) 
     eventually("its record goes", || !first.stored().contains_key(&stuck.id()));
 }
 
-pub fn the_last_control_plane_stays(Cluster { lab, .. }: &Cluster) {
+#[test]
+fn the_last_control_plane_stays() {
+    let Cluster { lab, .. } = &*CLUSTERS.shared();
     lab.cairn("node remove first").assert_failed(1, "the last control plane");
     assert_eq!(lab.listed("nodes", "first")["state"], "member");
     assert_eq!(lab.kubectl("get node first -o json", "").json()["spec"]["unschedulable"], Value::Null);
 }
 
-pub fn a_learner_that_dies_expires(Cluster { lab, first, worker, .. }: &Cluster) {
+#[test]
+fn a_learner_that_dies_expires() {
+    let Cluster { lab, first, worker, .. } = &*CLUSTERS.shared();
+    first.await_no_holds();
     let learner = lab.pristine("learner");
     learner.inject("kubeadm-Etcd", Fault::Hang);
     let client = lab.start(&format!("node add {} --role control-plane", learner.address));
@@ -125,4 +141,5 @@ pub fn a_learner_that_dies_expires(Cluster { lab, first, worker, .. }: &Cluster)
     await_peers(first, &[first, worker]);
     first.await_no_holds();
     assert_eq!(lab.cairn("vpn --name heir").json()["mesh_address"], json!(learner.record().addresses.mesh));
+    lab.cairn("node remove heir").json();
 }

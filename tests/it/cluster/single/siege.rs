@@ -7,7 +7,7 @@ use cairn_api::registry_client::RegistryClient;
 use cairn_channel::{self as channel, Expect, Via};
 use tokio::time::timeout;
 
-use super::Cluster;
+use super::{CLUSTERS, Cluster};
 use crate::cluster::watch_all;
 use crate::support::cluster::{Lab, Node};
 use crate::support::netns::{PATIENCE, eventually};
@@ -19,8 +19,10 @@ const OTHER_DESCRIPTORS: usize = 200;
 const MAX_GROWTH_KIB: u64 = 96 << 10;
 
 /// The strangers are at the very address of the caller, as behind NAT or a load balancer.
-pub fn init_and_join_succeed_among_strangers(lab: &Lab) -> (Node, Node) {
+#[test]
+fn init_and_join_succeed_among_strangers() {
     allow_many_descriptors();
+    let lab = Lab::new();
     let (first, worker) = (lab.pristine("first"), lab.pristine("worker"));
     let gather = || Strangers::gather(&lab.desk, first.address, &[Via::Attested], |_| Ipv4Addr::UNSPECIFIED);
     besiege(&first, gather, || {
@@ -33,10 +35,11 @@ pub fn init_and_join_succeed_among_strangers(lab: &Lab) -> (Node, Node) {
         lab.cairn(&format!("node add {}", worker.address)).json();
         watch_as(&worker, &first);
     });
-    (first, worker)
 }
 
-pub fn the_owner_and_a_member_get_past_strangers_at_many_addresses(Cluster { lab, first, worker, .. }: &Cluster) {
+#[test]
+fn the_owner_and_a_member_get_past_strangers_at_many_addresses() {
+    let Cluster { lab, first, worker, .. } = &*CLUSTERS.shared();
     // Loopback has an address for each.
     let source = |n: usize| Ipv4Addr::from_bits(Ipv4Addr::new(127, 1, 0, 1).to_bits() + n as u32);
     let gather = || Strangers::gather(&first.host, Ipv4Addr::LOCALHOST, &[Via::Attested, Via::Join], source);

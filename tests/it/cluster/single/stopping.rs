@@ -4,10 +4,12 @@ use cairn_kube::client;
 use cairn_kube::stopping::LIMITS;
 use serde_json::json;
 
-use super::Cluster;
+use super::{CLUSTERS, Cluster};
 use crate::support::cri::{Runtime, container};
 
-pub fn pods_leave_their_services_and_end_by_priority_with_sidecars_last(Cluster { lab, worker, .. }: &Cluster) {
+#[test]
+fn pods_leave_their_services_and_end_by_priority_with_sidecars_last() {
+    let Cluster { lab, worker, .. } = &*CLUSTERS.shared();
     let sidecar = |name: &str| json!({ "name": name, "image": "none:1", "restartPolicy": "Always" });
     let pod = |name: &str, class: &str| {
         let spec = json!({

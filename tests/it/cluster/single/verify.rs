@@ -14,7 +14,7 @@ use serde_json::{Value, json};
 use tempfile::TempDir;
 use tonic::Code;
 
-use super::Cluster;
+use super::{CLUSTERS, Cluster};
 use crate::support::cluster::{Lab, Node, Ran, Running, assert_code};
 use crate::support::netns::eventually;
 use crate::support::tpm::{Image, Swtpm, utf16};
@@ -58,7 +58,9 @@ fn results(ran: &Ran) -> Vec<String> {
     report(ran)["nodes"].as_array().unwrap().iter().map(line).collect()
 }
 
-pub fn a_stranger_verifies_one_node_or_all(Cluster { lab, first, worker, .. }: &Cluster) {
+#[test]
+fn a_stranger_verifies_one_node_or_all() {
+    let Cluster { lab, first, worker, .. } = &*CLUSTERS.shared();
     let stranger = Stranger::new(lab);
     let one = stranger.verify(worker, "").json();
     let (node, cluster) = (&one["nodes"][0], json!(lab.owner().cluster()));
@@ -85,7 +87,9 @@ pub fn a_stranger_verifies_one_node_or_all(Cluster { lab, first, worker, .. }: &
     assert_eq!(lab.policy().owner_key, Some(lab.owner().key.public()));
 }
 
-pub fn the_owner_needs_no_arguments(Cluster { lab, first, worker, .. }: &Cluster) {
+#[test]
+fn the_owner_needs_no_arguments() {
+    let Cluster { lab, first, worker, .. } = &*CLUSTERS.shared();
     assert_eq!(lab.cairn("verify").json()["cluster"]["vouched_by"], json!(first.id()));
     assert_eq!(lab.cairn("verify worker").json()["nodes"][0]["id"], json!(worker.id()));
 
@@ -99,7 +103,9 @@ pub fn the_owner_needs_no_arguments(Cluster { lab, first, worker, .. }: &Cluster
     by_name.assert_failed(3, "the node that answers is control-plane");
 }
 
-pub fn the_enforced_policy_may_accept_less_but_not_more(Cluster { lab, first, .. }: &Cluster) {
+#[test]
+fn the_enforced_policy_may_accept_less_but_not_more() {
+    let Cluster { lab, first, .. } = &*CLUSTERS.shared();
     let strict = Stranger::with(lab, |policy| policy.images.truncate(1)).verify(first, "");
     strict.assert_failed(3, "only the enforced policy accepts the image \"workers\"");
     let lax = Stranger::with(lab, |policy| policy.images.push(Image::new("next").accepted()));
@@ -107,7 +113,9 @@ pub fn the_enforced_policy_may_accept_less_but_not_more(Cluster { lab, first, ..
     assert!(plain.text().contains("only the given policy accepts the image \"next\""), "{plain:#?}");
 }
 
-pub fn a_connection_gets_one_statement_and_only_from_a_control_plane(Cluster { lab, first, worker, .. }: &Cluster) {
+#[test]
+fn a_connection_gets_one_statement_and_only_from_a_control_plane() {
+    let Cluster { lab, first, worker, .. } = &*CLUSTERS.shared();
     let request = || api::GetStatementRequest { quoted_value: vec![0; 32], members: true };
     let mut client = PublicClient::new(lab.attest(first, None).0);
     lab.run(client.get_statement(request())).unwrap();
@@ -116,7 +124,9 @@ pub fn a_connection_gets_one_statement_and_only_from_a_control_plane(Cluster { l
     assert_code(lab.run(client.get_statement(request())), Code::FailedPrecondition, "not a control plane");
 }
 
-pub fn a_changed_or_silent_member_fails_and_the_rest_are_reported(Cluster { lab, first, .. }: &Cluster) {
+#[test]
+fn a_changed_or_silent_member_fails_and_the_rest_are_reported() {
+    let Cluster { lab, first, .. } = &*CLUSTERS.shared();
     let (stranger, victim) = (Stranger::new(lab), lab.worker("victim"));
     victim.extend_pcr(15);
     for ran in [stranger.verify(first, "--all --save refused"), stranger.run("--json --saved refused")] {
@@ -133,7 +143,9 @@ pub fn a_changed_or_silent_member_fails_and_the_rest_are_reported(Cluster { lab,
     lab.cairn("node remove victim --skip-drain").json();
 }
 
-pub fn a_removed_worker_does_not_pass_for_a_member(Cluster { lab, .. }: &Cluster) {
+#[test]
+fn a_removed_worker_does_not_pass_for_a_member() {
+    let Cluster { lab, .. } = &*CLUSTERS.shared();
     let (stranger, former) = (Stranger::new(lab), lab.worker("former"));
     lab.cairn("node remove former --skip-drain").json();
     lab.cairn(&format!("verify {}", former.address)).assert_failed(3, "was removed from the cluster");
@@ -145,7 +157,9 @@ pub fn a_removed_worker_does_not_pass_for_a_member(Cluster { lab, .. }: &Cluster
     }
 }
 
-pub fn a_node_tells_the_command_line_that_it_is_refused_for(Cluster { lab, .. }: &Cluster) {
+#[test]
+fn a_node_tells_the_command_line_that_it_is_refused_for() {
+    let Cluster { lab, .. } = &*CLUSTERS.shared();
     let (tpm, mut boot) = (Swtpm::manufacture(Some(&lab.ek_ca)), lab.image.boot());
     boot.iter_mut().find(|(pcr, _)| *pcr == 9).unwrap().1 = utf16("init=/bin/sh");
     tpm.play(&boot);
@@ -158,7 +172,9 @@ pub fn a_node_tells_the_command_line_that_it_is_refused_for(Cluster { lab, .. }:
     Stranger::new(lab).verify(&node, "").assert_failed(3, &both);
 }
 
-pub fn saved_evidence_is_verified_again_unless_it_was_changed(Cluster { lab, first, .. }: &Cluster) {
+#[test]
+fn saved_evidence_is_verified_again_unless_it_was_changed() {
+    let Cluster { lab, first, .. } = &*CLUSTERS.shared();
     let stranger = Stranger::new(lab);
     let live = stranger.verify(first, "--all --save saved").json();
     let offline = stranger.run("--json --saved saved").json();
@@ -208,7 +224,9 @@ pub fn saved_evidence_is_verified_again_unless_it_was_changed(Cluster { lab, fir
     check(&archive::write(&vec![Visit::default(); 70_000]).unwrap()).assert_failed(2, "at most");
 }
 
-pub fn without_quorum_no_list_is_vouched_for(Cluster { lab, first, .. }: &Cluster) {
+#[test]
+fn without_quorum_no_list_is_vouched_for() {
+    let Cluster { lab, first, .. } = &*CLUSTERS.own();
     let stranger = Stranger::new(lab);
     first.signal(Some("etcd"), Signal::SIGSTOP);
     let (all, one) = (stranger.verify(first, "--all"), stranger.verify(first, ""));

@@ -11,7 +11,7 @@ use nix::sys::signal::Signal;
 use serde_json::{Value, json};
 use tonic::Code;
 
-use super::Cluster;
+use super::{CLUSTERS, Cluster};
 use crate::support::cluster::{Fault, Lab, Node, Ran, Running, assert_code};
 use crate::support::netns::eventually;
 
@@ -21,7 +21,9 @@ const NO_SCALE_DOWN: &str = "cluster-autoscaler.kubernetes.io/scale-down-disable
 const CONTROLLERS: &str = "--controllers=persistentvolume-binder-controller,persistentvolume-protection-controller,\
                            persistentvolumeclaim-protection-controller";
 
-pub fn a_volume_lives_as_long_as_its_claim(Cluster { lab, first, worker, .. }: &Cluster) {
+#[test]
+fn a_volume_lives_as_long_as_its_claim() {
+    let Cluster { lab, first, worker, .. } = &*CLUSTERS.shared();
     let _report = Report { lab, controllers: start_controllers(lab) };
     create_retaining_class(lab, "retained");
     // It has room for 64 MiB.
@@ -91,7 +93,9 @@ pub fn a_volume_lives_as_long_as_its_claim(Cluster { lab, first, worker, .. }: &
     await_gone(lab, &kept);
 }
 
-pub fn a_node_goes_with_its_volumes_only_when_told_to(Cluster { lab, first, .. }: &Cluster) {
+#[test]
+fn a_node_goes_with_its_volumes_only_when_told_to() {
+    let Cluster { lab, first, .. } = &*CLUSTERS.shared();
     let _report = Report { lab, controllers: start_controllers(lab) };
     create_retaining_class(lab, "lasting");
     let node = lab.pristine("holder");

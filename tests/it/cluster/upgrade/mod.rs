@@ -12,7 +12,7 @@ use cairn_api::upgrade_client::UpgradeClient;
 use serde_json::Value;
 use tonic::transport::Channel;
 
-use crate::support::cluster::{Check, DiskImage, Lab, Node, Ran, Running};
+use crate::support::cluster::{DiskImage, Lab, Node, Ran, Running};
 use crate::support::netns::eventually;
 
 const REBOOT: &str = "the agent asks for Reboot";
@@ -35,10 +35,13 @@ struct Cluster {
     lab: Lab,
 }
 
+/// Each goes on from where the one before it ended, so they are one test.
+type Stage = (&'static str, fn(&Cluster));
+
 #[test]
 fn three_control_planes_and_a_worker_are_upgraded_in_place() {
     let (cluster, began) = (Cluster::form(), Instant::now());
-    let stages: [Check<Cluster>; 9] = [
+    let stages: [Stage; 9] = [
         ("a dry run", refusals::a_dry_run_and_a_wrong_version_change_nothing),
         ("a damaged stream", refusals::a_damaged_stream_is_never_booted),
         ("quorum", refusals::no_control_plane_reboots_while_etcd_cannot_spare_it),

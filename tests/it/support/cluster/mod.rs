@@ -10,17 +10,17 @@ mod crashes;
 mod firmware;
 mod machine;
 mod node;
+mod pool;
 mod power;
 pub mod process;
 mod static_pods;
 
+use std::cell::Cell;
 use std::fs;
 use std::net::Ipv4Addr;
-use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::path::{Path, PathBuf};
 use std::sync::atomic::{AtomicU8, Ordering};
 use std::sync::{Condvar, LazyLock, Mutex, OnceLock};
-use std::time::Instant;
 
 use cairn_attest::Policy;
 use cairn_image::kubernetes;
@@ -29,7 +29,7 @@ use cairn_model::{ClusterSecrets, SigningKey};
 use serde_json::Value;
 use tempfile::TempDir;
 
-use super::netns::{Host, Network, Process, eventually};
+use super::netns::{Host, Network, Process, eventually, scratch};
 use super::tpm::{EkCa, Image, Swtpm};
 pub use calls::{Owner, assert_code};
 pub use candidate::Candidate;
@@ -37,6 +37,7 @@ pub use command::{Ran, Running};
 pub use firmware::DiskImage;
 pub use machine::{Fault, HYPERVISOR_AHEAD};
 pub use node::Node;
+pub use pool::Pool;
 pub use process::TIMING;
 
 /// API servers that start together starve each other.
@@ -56,7 +57,7 @@ pub struct Lab {
     hosts: AtomicU8,
     /// Runs once there is a machine in a cloud.
     dhcp: OnceLock<Process>,
-    _turn: Turn,
+    _turn: Option<Turn>,
 }
 
 impl Lab {
@@ -74,7 +75,7 @@ impl Lab {
             network,
             ek_ca: EkCa::new(),
             image: Image::new("v1"),
-            folder: TempDir::new().unwrap(),
+            folder: scratch(),
             hosts: AtomicU8::new(1),
             dhcp: OnceLock::new(),
             _turn: turn,
@@ -195,34 +196,29 @@ impl Lab {
     }
 }
 
-/// A named check on a shared cluster.
-pub type Check<T> = (&'static str, fn(&T));
-
-/// Runs every check, so that one failure does not hide the next.
-pub fn run_checks<T>(shared: &T, checks: &[Check<T>]) {
-    let failed = checks.iter().filter(|(name, check)| {
-        let began = Instant::now();
-        let failed = catch_unwind(AssertUnwindSafe(|| check(shared))).is_err();
-        eprintln!("{name}: {} after {:.0?}", if failed { "FAILED" } else { "ok" }, began.elapsed());
-        failed
-    });
-    let failed: Vec<_> = failed.map(|(name, _)| name).collect();
-    assert!(failed.is_empty(), "these checks failed: {failed:#?}");
-}
-
+/// The right to have clusters at work. A test has one at most.
 struct Turn;
 
 static LABS: (Mutex<usize>, Condvar) = (Mutex::new(0), Condvar::new());
 
+thread_local! {
+    static HAS_TURN: Cell<bool> = const { Cell::new(false) };
+}
+
 impl Turn {
-    fn wait() -> Self {
+    /// `None` if this test has its turn already. So a lab that a [`Pool`] makes holds none while it is idle.
+    fn wait() -> Option<Self> {
+        if HAS_TURN.replace(true) {
+            return None;
+        }
         *LABS.1.wait_while(LABS.0.lock().unwrap(), |running| *running >= LABS_AT_ONCE).unwrap() += 1;
-        Self
+        Some(Self)
     }
 }
 
 impl Drop for Turn {
     fn drop(&mut self) {
+        HAS_TURN.set(false);
         *LABS.0.lock().unwrap() -= 1;
         LABS.1.notify_one();
     }

@@ -28,7 +28,7 @@ use super::process::Settings;
 use super::{Fault, Running, TIMING, TOOLS};
 use crate::support::guest::Guest;
 use crate::support::metadata::MetadataServer;
-use crate::support::netns::{Host, PATIENCE, Process, eventually, within};
+use crate::support::netns::{Host, PATIENCE, Process, eventually, scratch, within};
 use crate::support::tpm::Swtpm;
 
 /// Of each log, when a test fails.
@@ -51,7 +51,7 @@ pub struct Node {
 
 impl Node {
     pub(super) fn new(name: &str, address: Ipv4Addr, host: Host, tpm: Swtpm) -> Self {
-        let (certificate_life, root) = (TIMING.certificate, TempDir::new().unwrap());
+        let (certificate_life, root) = (TIMING.certificate, scratch());
         let node = Self {
             name: name.into(),
             address,
