@@ -27,6 +27,7 @@ mod rtmrs;
 mod settings;
 mod slots;
 mod stopping;
+mod structure;
 mod support;
 mod vm;
 mod watchdog;

@@ -18,7 +18,7 @@ mod list;
 pub const TARBALL: &str = concat!("cairn-", env!("CARGO_PKG_VERSION"), "-x86_64-linux.tar.gz");
 pub const DEB: &str = concat!("cairn_", env!("CARGO_PKG_VERSION"), "_amd64.deb");
 
-fn dist(file: &str) -> PathBuf {
+pub fn dist(file: &str) -> PathBuf {
     Path::new(&std::env::var_os("CAIRN_DIST").expect("CAIRN_DIST is not set; run this through `make test`")).join(file)
 }
 
