@@ -10,7 +10,16 @@ WITH_BUILD := CAIRN_IMAGE="$$PWD/build/image" CAIRN_DIST="$$PWD/build/dist" PATH
 TEST := $(WITH_BUILD) $(CARGO) test --locked --workspace
 VM_TEST := $(TEST) --test it -- --ignored --test-threads 1
 
-.PHONY: help up down test test-long test-vm bench fuzz lint reference image programs dist repro lock setup
+# The tests of tests/it that need root, swtpm, a server or a download, and that `make check` therefore leaves out.
+NOT_PURE := cluster:: image_formats:: measure:: platform::joining platform::moto registry:: room:: \
+	$(addprefix attestation::,channel devices parsers peers platforms seal standing tpm verifier) \
+	$(addprefix net::,firewall mesh namespaces paths resolver time traffic underlay) \
+	$(addprefix net::policy::,api_server lifecycle property recipes) \
+	$(addprefix settings::,arguments::the_real_api_server digests manifests::kubectl)
+# Every other test binary is pure.
+PURE_BINARIES := $(filter-out it,$(patsubst tests/%/main.rs,%,$(wildcard tests/*/main.rs)))
+
+.PHONY: help up down check test test-long test-vm bench fuzz lint reference image programs dist repro lock setup
 
 help: ## list these targets
 	@sed -n 's/^\([a-z-]*\):.*## /\1\t/p' Makefile | expand -t 10
@@ -22,9 +31,16 @@ down: ## remove that cluster
 	@test -x $(CAIRN) || $(MAKE) programs
 	$(CAIRN) local down --workspace build/local
 
+check: ## run the tests that need no root, VM, server or download
+	$(CARGO) test --locked --workspace --tests --no-run
+	$(CARGO) test --locked --workspace --quiet --lib $(addprefix --test ,$(PURE_BINARIES))
+	$(CARGO) test --locked --workspace --quiet --test it -- $(addprefix --skip ,$(NOT_PURE))
+
+# The second command runs the tests that are ignored because they need the build or, if it is set, CAIRN_EVIDENCE.
 test: image dist ## run the tests, with one cluster in VMs
 	$(TEST)
-	$(VM_TEST) packages:: vm::boot vm::cluster
+	$(TEST) --test it -- --ignored --skip cluster:: --skip vm:: $(if $(CAIRN_EVIDENCE),,--skip capture)
+	$(VM_TEST) vm::boot vm::cluster
 
 test-long: setup ## run the namespace scenarios that are too long for `make test`
 	$(TEST) --test it -- --ignored cluster:: --skip vm::

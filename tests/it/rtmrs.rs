@@ -162,9 +162,9 @@ fn each_way_in_which_a_policy_accepts_more_tdx_guests_is_named() {
 
 /// A UKI that Google's firmware booted, beside a TPM. The log itself has to say what the image was.
 #[test]
+#[ignore = "needs CAIRN_EVIDENCE"]
 fn a_captured_boot_of_a_uki_passes() {
-    let Some(folder) = std::env::var_os("CAIRN_EVIDENCE") else { return eprintln!("skipped: no CAIRN_EVIDENCE") };
-    let bytes = std::fs::read(std::path::Path::new(&folder).join("tdx/ccel-only-gke/ccel.bin")).unwrap();
+    let bytes = std::fs::read(crate::captures::case::root().join("tdx/ccel-only-gke/ccel.bin")).unwrap();
     let log = EventLog::parse(&bytes).unwrap();
     let of_type = |name: &str| -> Vec<Digest384> {
         let events = log.events().iter().filter(|event| event.type_name() == name);

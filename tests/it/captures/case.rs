@@ -1,11 +1,10 @@
 //! Finds the captures, and runs `cairn evidence` on them.
 
 use std::fmt::Debug;
-use std::io::{self, Write};
 use std::path::{Path, PathBuf};
 use std::process::{Command, Output};
 use std::time::SystemTime;
-use std::{env, fs, thread};
+use std::{env, fs};
 
 use serde_json::Value;
 use tempfile::TempDir;
@@ -23,9 +22,9 @@ pub struct Case {
 }
 
 impl Case {
-    /// The cases that have this file: at least one, unless the test is skipped.
+    /// The cases that have this file: at least one.
     pub fn with(file: &str) -> Vec<Self> {
-        let Some(root) = root() else { return Vec::new() };
+        let root = root();
         let entries = |folder: &Path| fs::read_dir(folder).into_iter().flatten().map(|entry| entry.unwrap().path());
         let mut folders: Vec<_> = entries(&root).flat_map(|kind| entries(&kind).collect::<Vec<_>>()).collect();
         folders.retain(|folder| folder.join(file).exists());
@@ -34,8 +33,8 @@ impl Case {
         folders.into_iter().map(Self::open).collect()
     }
 
-    pub fn named(name: &str) -> Option<Self> {
-        Some(Self::open(root()?.join(name)))
+    pub fn named(name: &str) -> Self {
+        Self::open(root().join(name))
     }
 
     fn open(folder: PathBuf) -> Self {
@@ -64,14 +63,9 @@ impl Case {
     }
 }
 
-fn root() -> Option<PathBuf> {
+pub fn root() -> PathBuf {
     let root = env::var_os("CAIRN_EVIDENCE").filter(|root| !root.is_empty());
-    if root.is_none() {
-        // The harness hides what `eprintln!` prints in a test that passes.
-        let test = thread::current().name().unwrap_or_default().to_owned();
-        let _ = writeln!(io::stderr(), "SKIPPED {test}: CAIRN_EVIDENCE does not name the folder of captures");
-    }
-    root.map(PathBuf::from)
+    root.expect("CAIRN_EVIDENCE does not name the folder of captures").into()
 }
 
 pub fn evidence(folder: &Path, line: &str) -> Output {

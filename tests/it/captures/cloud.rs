@@ -13,6 +13,7 @@ fn text(value: &Value) -> &str {
 }
 
 #[test]
+#[ignore = "needs CAIRN_EVIDENCE"]
 fn every_azure_report_gives_its_expected_result_and_only_then() {
     for case in Case::with("hcl-report.bin") {
         let (expected, hcl) = (&case.expected, &case.expected["hcl"]);
@@ -49,8 +50,9 @@ fn every_azure_report_gives_its_expected_result_and_only_then() {
 }
 
 #[test]
+#[ignore = "needs CAIRN_EVIDENCE"]
 fn azure_pins_a_paravisor_and_ties_its_tpm_and_user_data() {
-    let Some(case) = Case::named("azure/snp-milan-v3-user-data") else { return };
+    let case = Case::named("azure/snp-milan-v3-user-data");
     let line = "azure hcl-report.bin --cert vcek.pem --json --at 2026-01-01";
     assert!(String::from_utf8_lossy(&case.run(line).stderr).contains("warning: the policy pins no paravisor"));
     let report = &case.expected["snp"]["report"];
@@ -74,8 +76,9 @@ fn azure_pins_a_paravisor_and_ties_its_tpm_and_user_data() {
 }
 
 #[test]
+#[ignore = "needs CAIRN_EVIDENCE"]
 fn azures_certificate_must_be_for_the_claimed_key() {
-    let Some(case) = Case::named("azure/tdx-with-ak-chain") else { return };
+    let case = Case::named("azure/tdx-with-ak-chain");
     let line = "azure hcl-report.bin --td-quote td-quote.bin --collateral collateral-2026-06 --at 2026-06-10 --json";
     let chain = "--ak-cert ../tdx-with-ak-chain/ak-cert.pem --ak-cert ../tdx-with-ak-chain/ak-intermediates.pem";
     let got = accepted(case.run(&format!("{line} {chain}")));
@@ -92,6 +95,7 @@ fn azures_certificate_must_be_for_the_claimed_key() {
 }
 
 #[test]
+#[ignore = "needs CAIRN_EVIDENCE"]
 fn every_google_certificate_gives_its_expected_result_and_only_then() {
     for case in Case::with("ak-cert.pem").into_iter().filter(|case| case.expected.get("hcl").is_none()) {
         let expected = &case.expected["ak_certificate"];
@@ -117,6 +121,7 @@ fn every_google_certificate_gives_its_expected_result_and_only_then() {
 }
 
 #[test]
+#[ignore = "needs CAIRN_EVIDENCE"]
 fn every_nitro_document_gives_its_expected_result_and_only_then() {
     const FILE: &str = "attestation-document.cbor";
     for case in Case::with(FILE) {
@@ -139,8 +144,9 @@ fn every_nitro_document_gives_its_expected_result_and_only_then() {
 }
 
 #[test]
+#[ignore = "needs CAIRN_EVIDENCE"]
 fn a_nitro_quote_must_show_the_documents_pcrs() {
-    let Some(case) = Case::named("aws/nitrotpm-ecc-with-document") else { return };
+    let case = Case::named("aws/nitrotpm-ecc-with-document");
     let root = Party::root();
     let signer = root.issue("Instance", Curve::P384, |_| {});
     let root_file = tempfile::NamedTempFile::new().unwrap();

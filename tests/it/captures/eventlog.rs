@@ -11,6 +11,7 @@ use crate::support::assert_refusal;
 use crate::support::damage::for_any_damage;
 
 #[test]
+#[ignore = "needs CAIRN_EVIDENCE"]
 fn every_log_replays_to_its_expected_registers() {
     for (file, part, fields) in
         [("eventlog.bin", "eventlog", "format startup_locality pcrs"), ("ccel.bin", "ccel", "format rtmrs")]
@@ -34,8 +35,9 @@ fn every_log_replays_to_its_expected_registers() {
 }
 
 #[test]
+#[ignore = "needs CAIRN_EVIDENCE"]
 fn events_are_described_and_changed_data_is_pointed_out() {
-    let Some(case) = Case::named("tdx/v4-with-ccel-gce-cos-113") else { return };
+    let case = Case::named("tdx/v4-with-ccel-gce-cos-113");
     let listed = |log: &[u8]| String::from_utf8(case.run_with("eventlog GIVEN", log).stdout).unwrap();
     let log = case.read("ccel.bin");
     let text = listed(&log);
@@ -57,13 +59,14 @@ fn events_are_described_and_changed_data_is_pointed_out() {
 }
 
 #[test]
+#[ignore = "needs CAIRN_EVIDENCE"]
 fn a_damaged_log_is_described_in_safe_lines_or_refused() {
     for (name, file) in [
         ("tpm-eventlog/fedora-37-systemd-boot", "eventlog.bin"),
         ("tpm-eventlog/gce-debian-10-sha1-format", "eventlog.bin"),
         ("tdx/ccel-only-ovmf", "ccel.bin"),
     ] {
-        let Some(case) = Case::named(name) else { return };
+        let case = Case::named(name);
         let log = &case.read(file)[..case.expected["log_length"].as_u64().unwrap() as usize];
         for_any_damage(300, |_, damage| {
             let mut log = log.to_vec();

@@ -16,6 +16,7 @@ fn quotes(case: &Case) -> Vec<(String, &Value)> {
 }
 
 #[test]
+#[ignore = "needs CAIRN_EVIDENCE"]
 fn every_quote_gives_its_expected_result() {
     for case in Case::with("pcrs.json") {
         for (name, expected) in quotes(&case) {
@@ -45,6 +46,7 @@ fn every_quote_gives_its_expected_result() {
 }
 
 #[test]
+#[ignore = "needs CAIRN_EVIDENCE"]
 fn a_quote_with_any_byte_changed_is_refused() {
     for case in Case::with("pcrs.json") {
         let key = Key::parse(&case.read("ak-public.pem")).unwrap();
@@ -59,13 +61,14 @@ fn a_quote_with_any_byte_changed_is_refused() {
 }
 
 #[test]
+#[ignore = "needs CAIRN_EVIDENCE"]
 fn only_sha256_quotes_could_admit_a_node() {
     for (name, file, cause) in [
         ("tpm-quote/gce-windows-rsa-sha1", "tpm-quote", Some("signed with sha1")),
         ("gcp/cos-85-rsa-no-nonce", "tpm-quote-sha1", Some("the SHA-256 bank alone")),
         ("gcp/cos-85-rsa-no-nonce", "tpm-quote-sha256", None),
     ] {
-        let Some(case) = Case::named(name) else { return };
+        let case = Case::named(name);
         let key = Key::parse(&case.read("ak-public.tpmt")).unwrap();
         let (attest, signature) = (case.read(&format!("{file}.attest")), case.read(&format!("{file}.sig")));
         let outcome = Quote::verify(&key, &attest, &signature);
@@ -77,8 +80,9 @@ fn only_sha256_quotes_could_admit_a_node() {
 }
 
 #[test]
+#[ignore = "needs CAIRN_EVIDENCE"]
 fn other_values_nonces_keys_and_logs_are_refused() {
-    let Some(case) = Case::named("tpm-quote/gce-windows-rsa-sha1") else { return };
+    let case = Case::named("tpm-quote/gce-windows-rsa-sha1");
     let quote = "quote tpm-quote.attest --signature tpm-quote.sig --json";
     let line = |options: &str| format!("{quote} --key ak-public.pem {options}");
     assert_eq!(accepted(case.run(&line("--eventlog eventlog.bin")))["pcrs"], case.json("pcrs.json"));
@@ -101,8 +105,9 @@ fn other_values_nonces_keys_and_logs_are_refused() {
 }
 
 #[test]
+#[ignore = "needs CAIRN_EVIDENCE"]
 fn a_key_is_the_same_in_every_form_and_no_damage_panics() {
-    let Some(case) = Case::named("gcp/cos-85-rsa-no-nonce") else { return };
+    let case = Case::named("gcp/cos-85-rsa-no-nonce");
     let der = |file| pem::parse(case.read(file)).unwrap().into_contents();
     let area = case.read("ak-public.tpmt");
     let sized = [&(area.len() as u16).to_be_bytes(), area.as_slice()].concat();

@@ -38,6 +38,7 @@ pub fn assert_report(got: &Value, expected: &Value, case: &Path) {
 }
 
 #[test]
+#[ignore = "needs CAIRN_EVIDENCE"]
 fn every_report_gives_its_expected_result_and_only_then() {
     for case in Case::with("report.bin") {
         let (expected, dates) = (&case.expected, &case.expected["certificate"]);
@@ -60,8 +61,9 @@ fn every_report_gives_its_expected_result_and_only_then() {
 
 /// A library that verifies a report as it would write it again lets these pass.
 #[test]
+#[ignore = "needs CAIRN_EVIDENCE"]
 fn reserved_bytes_are_signed_too() {
-    let Some(case) = Case::named("sev-snp/milan-v3") else { return };
+    let case = Case::named("sev-snp/milan-v3");
     let sent = Certificates { chain: parse_certificates(&case.read("vcek.pem")).unwrap(), ..Certificates::default() };
     let (report, policy, roots) = (case.read("report.bin"), HardwarePolicy::default().snp, Roots::built_in());
     let now = system_time(&case.expected["checks"]["verify_at"]);
@@ -73,8 +75,9 @@ fn reserved_bytes_are_signed_too() {
 }
 
 #[test]
+#[ignore = "needs CAIRN_EVIDENCE"]
 fn the_command_reads_what_people_have_and_names_what_is_wrong() {
-    let Some(case) = Case::named("sev-snp/milan-v2") else { return };
+    let case = Case::named("sev-snp/milan-v2");
     let valid = line(&case, &case.expected["checks"]["verify_at"]);
     let output = case.run(&valid);
     assert!(String::from_utf8_lossy(&output.stderr).contains("would refuse this by default: the reported TCB"));

@@ -53,6 +53,7 @@ fn assert_quote(got: &Value, expected: &Value, collateral: &Value, case: &Path) 
 }
 
 #[test]
+#[ignore = "needs CAIRN_EVIDENCE"]
 fn every_quote_gives_its_expected_result_and_only_then() {
     for case in Case::with("quote.bin") {
         check_quote(&case, "tdx", "quote.bin", &case.expected);
@@ -60,8 +61,9 @@ fn every_quote_gives_its_expected_result_and_only_then() {
 }
 
 #[test]
+#[ignore = "needs CAIRN_EVIDENCE"]
 fn the_enclaves_report_and_each_file_of_the_collateral_are_signed() {
-    let Some(case) = Case::named("tdx/v4-up-to-date") else { return };
+    let case = Case::named("tdx/v4-up-to-date");
     let at = case.expected["collateral"]["collateral-2025-06"]["verify_at"].as_str().unwrap();
     let (original, copy) = (case.folder.join("collateral-2025-06"), TempDir::new().unwrap());
     let line = format!("tdx quote.bin --collateral {} --at {at}", copy.path().display());
@@ -91,8 +93,9 @@ fn the_enclaves_report_and_each_file_of_the_collateral_are_signed() {
 }
 
 #[test]
+#[ignore = "needs CAIRN_EVIDENCE"]
 fn a_ccel_must_replay_to_the_quote() {
-    let Some(case) = Case::named("tdx/v4-with-ccel-gce-cos-113") else { return };
+    let case = Case::named("tdx/v4-with-ccel-gce-cos-113");
     let folder = TempDir::new().unwrap();
     let policy = folder.path().join("policy.toml");
     fs::write(&policy, LENIENT).unwrap();

@@ -27,11 +27,21 @@ fn every_parser_accepts_its_seeds_and_not_nothing() {
 
 /// The assertions are the targets' own.
 #[test]
-fn no_capture_or_damaged_seed_makes_a_target_fail() {
+#[ignore = "needs CAIRN_EVIDENCE"]
+fn no_capture_makes_a_target_fail() {
+    let mut count = 0;
     for target in ALL {
         for capture in target.captures() {
             target.run(&capture);
+            count += 1;
         }
+    }
+    assert!(count > 0, "CAIRN_EVIDENCE does not name the folder of captures");
+}
+
+#[test]
+fn no_damaged_seed_makes_a_target_fail() {
+    for target in ALL {
         let seeds = target.seeds();
         for_any_damage(30, |which, damage| {
             let mut seed = which.get(&seeds).clone();

@@ -142,8 +142,9 @@ fn fetch_fills_and_refreshes_the_policy_and_keeps_the_owners_text() {
 }
 
 #[test]
-fn the_vendors_own_items_are_stored_and_verify_their_evidence() {
-    let Some(case) = Case::named("tdx/v4-up-to-date") else { return };
+#[ignore = "needs CAIRN_EVIDENCE"]
+fn the_vendors_captured_items_are_stored_and_verify_their_evidence() {
+    let case = Case::named("tdx/v4-up-to-date");
     let (owner, none, policy) = (Owner::new(), Collateral::default(), HardwarePolicy::for_inspection());
     let (quote, read) = (case.read("quote.bin"), |file: &str| case.read(&format!("collateral-2025-06/{file}")));
     let chain = &quote[quote.windows(10).position(|window| window == b"-----BEGIN").unwrap()..];
@@ -163,7 +164,7 @@ fn the_vendors_own_items_are_stored_and_verify_their_evidence() {
     collateral::verify_tdx(&quote, &owner.cache(), &none, &roots, &policy.tdx, at).unwrap();
 
     // No capture has AMD's revocation list, so the command stores the keys and fails.
-    let (turin, aws) = (Case::named("sev-snp/turin-v5").unwrap(), Case::named("aws/snp-milan-v3-vlek").unwrap());
+    let (turin, aws) = (Case::named("sev-snp/turin-v5"), Case::named("aws/snp-milan-v3-vlek"));
     let chip = turin.expected["certificate"]["hw_id"].as_str().unwrap();
     let path = format!("/vcek/v1/Turin/{chip}?fmcSPL=1&blSPL=1&teeSPL=1&snpSPL=4&ucodeSPL=81");
     owner.service.serve(&path, first(&turin.read("vcek.pem"), 0));
@@ -177,6 +178,7 @@ fn the_vendors_own_items_are_stored_and_verify_their_evidence() {
 }
 
 #[test]
+#[ignore = "needs CAIRN_EVIDENCE"]
 fn each_captured_report_finds_its_vcek_among_all_the_others() {
     let (cases, mut all) = (Case::with("vcek.pem"), Collateral::default());
     cases.iter().for_each(|case| all.add_amd_certificate(case.read("vcek.pem")).unwrap());

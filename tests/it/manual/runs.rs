@@ -22,18 +22,27 @@ fn the_offline_blocks_of_each_page_run_in_order() {
     pages.retain(|page| !page.offline_script().is_empty());
     let blocks = pages.iter().flat_map(|page| &page.blocks).filter(|block| block.info == "sh offline").count();
     assert!(blocks > 5, "only {blocks} blocks were found");
-    for page in &pages {
-        run(page, if page.name == "docs/recovery.md" { ONE_IS_THE_SAME } else { "" });
-    }
+    pages.iter().filter(|page| !needs_image(page)).for_each(run);
 }
 
-fn run(page: &Page, after: &str) {
+#[test]
+#[ignore = "needs `make image`"]
+fn so_do_those_of_the_pages_that_use_the_image() {
+    let mut pages = page::all();
+    pages.retain(needs_image);
+    assert!(!pages.is_empty(), "no page's offline blocks use the image");
+    pages.iter().for_each(run);
+}
+
+fn needs_image(page: &Page) -> bool {
+    page.offline_script().contains("image")
+}
+
+fn run(page: &Page) {
     let (folder, script) = (TempDir::new().unwrap(), page.offline_script());
-    if script.contains("image") {
-        let Some(image) = env::var_os("CAIRN_IMAGE") else {
-            eprintln!("SKIPPED: {} needs CAIRN_IMAGE, which `make test` sets", page.name);
-            return;
-        };
+    let after = if page.name == "docs/recovery.md" { ONE_IS_THE_SAME } else { "" };
+    if needs_image(page) {
+        let image = env::var_os("CAIRN_IMAGE").expect("CAIRN_IMAGE names the folder that `make image` wrote");
         symlink(image, folder.path().join("image")).unwrap();
     }
     let programs = programs(folder.path());
