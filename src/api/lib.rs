@@ -74,6 +74,11 @@ pub fn explain(status: &Status) -> String {
     }
 }
 
+/// For the node's own trouble, which the caller cannot mend.
+pub fn internal(error: impl Display) -> Status {
+    Status::internal(format!("{error:#}"))
+}
+
 /// Whether the same call may work later or elsewhere. A broken connection shows as one of several codes.
 pub fn is_transient(status: &Status) -> bool {
     matches!(status.code(), Code::Unavailable | Code::Unknown | Code::Cancelled) || status.source().is_some()

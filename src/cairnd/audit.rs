@@ -7,17 +7,13 @@ use std::time::Duration;
 
 use anyhow::{Context, Result};
 use cairn_host::journal::Journal;
-use cairn_host::tags::Tags;
 use cairn_model::text::one_line;
 use cairn_model::{AuditEntry, Secret};
+use cairn_os::tasks::blocking;
+use cairn_trust::{Saved, Stored};
 use futures::stream::{self, BoxStream, StreamExt, TryStreamExt};
 use tokio::time::{Instant, timeout};
 
-use super::blocking;
-use super::saved::Saved;
-use super::stored::Stored;
-
-pub const FOLDER: &str = "audit";
 /// A disk that hangs must not hold up the call that reboots the node.
 const WRITE_LIMIT: Duration = Duration::from_secs(10);
 /// So many entries may one source have in one part, in each window.
@@ -56,14 +52,14 @@ impl Audit {
     /// The log is in memory while the state disk is not open.
     pub fn new(saved: &Saved) -> Result<Self> {
         let shares = Shares { since: Instant::now(), used: HashMap::new(), omitted: HashMap::new() };
-        // Every agent of this boot has these keys, also before the node is unlocked.
-        let journal = Journal::new(saved.folder.0.join(FOLDER), Tags::new(&saved.new_keys()?.volume))?;
+        let journal = Journal::new(saved.folder.path.join(Stored::AUDIT), saved.tags()?)?;
         Ok(Self { journal, shares: Arc::new(Mutex::new(shares)) })
     }
 
     /// A full disk must not keep the node down.
     pub async fn move_to(&self, stored: &Stored) {
-        let (journal, folder, tags) = (self.journal.clone(), stored.folder.0.join(FOLDER), stored.tags.clone());
+        let (journal, folder, tags) =
+            (self.journal.clone(), stored.folder.path.join(Stored::AUDIT), stored.tags.clone());
         if let Err(error) = blocking(move || journal.move_to(&folder, tags, &PARTS)).await {
             tracing::warn!("cannot move the audit log to the state disk: {error:#}");
         }

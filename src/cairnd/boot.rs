@@ -1,177 +1,186 @@
 //! From the agent's start to a node that serves evidence.
 
 use std::net::Ipv4Addr;
-use std::sync::{Arc, OnceLock};
+use std::sync::Arc;
 use std::time::Duration;
 
-use anyhow::{Context, Result, bail};
-use cairn_api as api;
-use cairn_channel::{self as channel, Deed, Server};
-use cairn_cloud::{self as platform, Metadata};
+use anyhow::{Result, bail};
+use cairn_channel as channel;
+use cairn_cloud::Metadata;
 use cairn_host::hardware::{Devices, Hardware};
 use cairn_host::net::firewall::Firewall;
-use cairn_kube::Paths;
-use cairn_model::{Components, ports};
-use cairn_trust::Attester;
+use cairn_model::ports;
+use cairn_os::tasks::blocking;
+use cairn_trust::{Attester, Boot, Booted, Exit, Grpc, Saved, Shutdown, Status};
 use futures::FutureExt;
-use prost::Message;
 use tokio::sync::watch;
 
-use super::audit::Audit;
-use super::configuring::{Configuring, keep_underlay};
-use super::joining::Invitation;
-use super::saved::Saved;
-use super::status::Status;
-use super::systemd::notify;
-use super::ticket::Ticket;
-use super::{
-    Agent, Environment, Exit, Image, Logs, Machine, Next, blocking, clock, cloud, filled, life, rpc, vouching,
-};
+use crate::audit::Audit;
+use crate::clock::Clock;
+use crate::configuring::Configuring;
+use crate::controller::Runner;
+use crate::diagnosis::Diagnosis;
+use crate::endorsements::{self, Endorser};
+use crate::environment::{Environment, Image, Network, UnderlayState};
+use crate::life::Life;
+use crate::logs::Logs;
+use crate::machine::Machine;
+use crate::site::Site;
+use crate::systemd::notify;
+use crate::upgrade::Upgrader;
+use crate::{console, name_servers, rpc};
 
-const ETCD_VERSION_KEY: &str = "CAIRN_ETCD_VERSION=";
-/// For the reply to the call that ends an agent. The caller copes if it is lost.
+/// For the reply to the call that unlocks or ends the node. The caller copes if it is lost.
 const LAST_REPLY: Duration = Duration::from_millis(250);
 
 /// Runs the agent until the machine is to stop. After an error it can be run again in the same boot.
 pub async fn run(environment: Environment, machine: Arc<dyn Machine>, logs: Logs) -> Result<Exit> {
-    let mut hardware = None;
-    loop {
-        let agent = Arc::new(start(environment.clone(), machine.clone(), logs.clone(), hardware).await?);
-        match serve(&agent).await? {
-            Next::Exit(exit) => return Ok(exit),
-            Next::Unlocked => hardware = Some(agent.hardware.clone()),
-        }
+    let runner = Runner::new(environment.timing);
+    let (boot, site) = start(environment, machine, &runner).boxed().await?;
+    let audit = Audit::new(&boot.saved)?;
+    // A node that has been unlocked goes round again, with its own keys.
+    while !boot.shutdown.is_requested() {
+        serve(&boot, &site, &logs, &audit, &runner).boxed().await?;
     }
+    // While the pods stop, they still need the mesh, the API balancer and the KMS provider.
+    runner.detach();
+    Ok(boot.shutdown.requested().await)
 }
 
-async fn serve(agent: &Arc<Agent>) -> Result<Next> {
-    let listener = channel::listen((Ipv4Addr::UNSPECIFIED, ports::AGENT).into())?;
-    let routes = rpc::routes(agent)?;
-    notify::ready();
-    let show_address = async {
-        let mut changes = agent.underlay.subscribe();
-        while changes.changed().await.is_ok() {
-            agent.status.set_address(changes.borrow().as_ref().map(|underlay| underlay.address.addr()));
-        }
-    };
-    let end = async {
-        filled(&agent.next).await;
-        tokio::time::sleep(LAST_REPLY).await;
-        // No connection that saw a pristine node may outlast the next agent's extend.
-        let _paused = agent.server.pause_attested(None).await;
-        filled(&agent.next).await
-    };
-    let underlay = keep_underlay(&agent.environment, &agent.saved, agent.config.network.clone(), &agent.underlay);
-    tokio::select! {
-        next = end => Ok(next),
-        Err(error) = underlay.boxed() => Err(error),
-        Err(error) = cloud::attend(agent).boxed() => Err(error),
-        never = clock::keep(agent).boxed() => match never {},
-        never = vouching::run(agent).boxed() => match never {},
-        never = super::upgrade::limit_trial(agent).boxed() => match never {},
-        Err(error) = life::live(agent).boxed() => Err(error),
-        _ = futures::future::join(agent.server.serve(listener, routes), show_address) => bail!("the server stopped"),
+/// Opens the hardware, measures the configuration, and brings up the network.
+async fn start(environment: Environment, machine: Arc<dyn Machine>, runner: &Runner) -> Result<(Arc<Boot>, Arc<Site>)> {
+    let Environment { root, timing, tcti, firmware_log, kernel, services, .. } = environment.clone();
+    let status = Arc::new(Status::new(console::Stdout));
+    let image = Arc::new(Image::read(&root)?);
+    let saved = Saved::under(&root)?;
+    if !name_servers::resolv_conf(&root).is_symlink() {
+        name_servers::set(&root, &[])?;
     }
-}
-
-async fn start(
-    environment: Environment,
-    machine: Arc<dyn Machine>,
-    logs: Logs,
-    hardware: Option<Hardware>,
-) -> Result<Agent> {
-    let status = Status::new();
-    let image = read_image(&environment)?;
-    let saved = Saved::under(&environment.root)?;
-    let cloud = platform::recognise(&environment.root)?;
-    let open = || {
-        let (Environment { tcti, firmware_log, kernel, .. }, folder) = (environment.clone(), saved.folder.0.clone());
-        blocking(move || Hardware::open(Devices { tcti: &tcti, firmware_log: &firmware_log, kernel }, cloud, &folder))
-    };
-    let opening = async {
-        match hardware {
-            Some(opened) => Ok(opened),
-            None => open().await,
-        }
-    };
+    let cloud = cairn_cloud::recognise(&root)?;
+    let folder = saved.folder.path.clone();
+    let opening =
+        blocking(move || Hardware::open(Devices { tcti: &tcti, firmware_log: &firmware_log, kernel }, cloud, &folder));
     // Before any link is up. A restarted agent leaves the rules of the earlier one.
-    let closing = async {
-        if saved.folder.ticket()?.is_some() {
-            return Ok(());
-        }
-        Firewall::closed().apply().await
-    };
+    let closing = async { if saved.has_bundle()? { Ok(()) } else { Firewall::closed().apply().await } };
     let (hardware, ()) = tokio::try_join!(opening, closing)?;
 
-    let metadata = cloud.map(|cloud| Metadata::new(cloud, environment.services.clone(), &environment.root));
+    let metadata = cloud.map(|cloud| Metadata::new(cloud, services, &root));
+    let underlay = UnderlayState::default();
     let configuring = Configuring {
         environment: &environment,
         metadata: metadata.as_ref(),
-        saved: &saved,
+        this_boot: &saved.folder,
         status: &status,
         hardware: &hardware,
+        underlay: &underlay,
     };
-    let (config, instance) = configuring.run().boxed().await?;
+    let (config, cloud) = configuring.run(runner).await?;
+    if environment.network == Network::System && !config.ntp.is_empty() {
+        console::warn("ignoring `ntp` in the configuration, since this image keeps its time itself");
+    }
 
-    let (keys, deed, returning) = match saved.unlocked()? {
-        None => (saved.new_keys()?, None, None),
-        // Before anything is served, so that a member's keys never appear in a pristine node's evidence.
-        Some(unlocked) => {
-            let deed = Deed::read(api::Deed::decode(unlocked.deed.as_slice())?, config.owner_key)?;
-            let (hardware, identity) = (hardware.clone(), deed.identity);
-            (unlocked.keys, Some(deed), Some(blocking(move || hardware.measure_identity(identity)).await?))
-        }
+    let attester = Attester::for_boot(hardware.clone(), &saved)?
+        .with_cmdline(&std::fs::read_to_string(root.join("proc/cmdline")).unwrap_or_default())
+        .with_quote_service(metadata.clone().map(endorsements::quote_service));
+    let machine_id = watch::Sender::default();
+    let endorser = Endorser {
+        environment: environment.clone(),
+        hardware: hardware.clone(),
+        attester: attester.clone(),
+        metadata,
+        vendors: config.collateral.clone(),
+        underlay: underlay.clone(),
+        status: status.clone(),
+        machine: machine_id.clone(),
     };
-    let attester = Attester::new(hardware.clone(), keys.identity.clone(), keys.wireguard.wireguard_key());
-    let attester =
-        attester.with_cmdline(&std::fs::read_to_string(environment.root.join("proc/cmdline")).unwrap_or_default());
-    let attester = attester.with_quote_service(metadata.clone().map(vouching::quote_service));
-    let ticket = saved.folder.ticket()?.map(|message| Ticket::check(message, config.owner_key, &keys)).transpose()?;
-    let agent = Agent {
-        server: Server::new(attester.clone(), config.owner_key)?,
-        invitation: watch::Sender::new(config.join.clone().map(|cluster| Invitation { cluster, approval: None })),
-        underlay: watch::Sender::default(),
-        clock: watch::Sender::default(),
-        clock_turn: Default::default(),
-        claim: watch::Sender::default(),
-        paths: Paths::under(&environment.root),
-        boot: saved.boot()?,
-        audit: Audit::new(&saved)?,
-        machine_id: watch::Sender::default(),
-        header: OnceLock::new(),
-        deed: watch::Sender::new(deed),
-        disk_turn: Default::default(),
-        hints: watch::Sender::default(),
-        next: watch::Sender::default(),
-        returning,
-        member: OnceLock::new(),
-        control_plane: OnceLock::new(),
+    endorser.start(runner);
+
+    let shutdown = Shutdown::default();
+    let clock = Clock {
+        machine: machine.clone(),
+        root: root.clone(),
+        this_boot: saved.folder.clone(),
+        ntp: config.ntp.clone(),
+        reading: Default::default(),
+        setting: Default::default(),
+    };
+    let upgrader = Upgrader {
+        machine: machine.clone(),
+        image: image.clone(),
+        root: root.clone(),
+        status: status.clone(),
+        shutdown: shutdown.clone(),
+        timing,
+    };
+    let site = Arc::new(Site {
+        config: config.clone(),
+        cloud: cloud.map(Arc::new),
+        clock: clock.into(),
+        upgrader: upgrader.into(),
+        status: status.clone(),
         environment,
         machine,
-        logs,
-        status,
         image,
+        underlay,
+    });
+    let boot = Boot {
+        machine: machine_id,
+        surroundings: site.clone(),
+        transport: Arc::new(Grpc(timing)),
+        root,
+        timing,
         config,
-        instance,
-        metadata,
+        status,
         saved,
-        keys,
+        shutdown,
         hardware,
         attester,
     };
-    if let Some(ticket) = ticket {
-        agent.server.set_credentials(ticket.credentials.clone());
-        agent.claim(ticket, None);
-    }
-    Ok(agent)
+    Ok((boot.into(), site))
 }
 
-fn read_image(environment: &Environment) -> Result<Image> {
-    let read = || {
-        let text = std::fs::read_to_string(environment.root.join("usr/lib/os-release"))?;
-        let kubernetes = Components::from_os_release(&text)?;
-        let etcd = text.lines().find_map(|line| line.strip_prefix(ETCD_VERSION_KEY)).context("it names no etcd")?;
-        anyhow::Ok(Image { kubernetes, etcd_version: etcd.trim_matches('"').to_owned() })
+/// Serves the node under one set of keys, until it is unlocked or the machine is to stop.
+async fn serve(boot: &Arc<Boot>, site: &Arc<Site>, logs: &Logs, audit: &Audit, lasting: &Runner) -> Result<()> {
+    let booted = Booted::new(boot.clone()).await?;
+    let node = booted.node();
+    let diagnosis = Arc::new(Diagnosis {
+        environment: site.environment.clone(),
+        machine: site.machine.clone(),
+        image: site.image.clone(),
+        logs: logs.clone(),
+        status: boot.status.clone(),
+        node: node.observer(),
+        clock: site.clock.reading.subscribe(),
+        controllers: lasting.health(),
+        run_folder: boot.saved.folder.path.clone(),
+        state_folder: node.stored().folder.path,
+    });
+    let running = Arc::default();
+    let routes = rpc::routes(&node, &running, audit, &diagnosis, boot, site)?;
+    let listener = channel::listen((Ipv4Addr::UNSPECIFIED, ports::AGENT).into())?;
+    notify::ready();
+
+    let runner = lasting.group();
+    if site.environment.network == Network::Own {
+        site.clock.clone().start(&runner, site.underlay.clone(), node.stored());
+    }
+    site.clone().start_search(&runner, node.observer(), node.hints().clone());
+    site.upgrader.clone().limit_trial(&runner, node.observer());
+    let life = Life { boot, site, audit, diagnosis: &diagnosis, running: &running, runner: &runner, lasting };
+    let living = async {
+        tokio::select! {
+            _ = boot.shutdown.requested() => {}
+            lived = life.live(booted).boxed() => lived?,
+        }
+        tokio::time::sleep(LAST_REPLY).await;
+        // No connection that saw an unprovisioned node may outlast the extend that follows an unlock.
+        let _paused = node.server().pause_attested(None).await;
+        anyhow::Ok(())
     };
-    read().context("this is not a Cairn node image")
+    tokio::select! {
+        ended = living => ended?,
+        () = node.server().serve(listener, routes) => bail!("the server stopped"),
+    }
+    runner.stop().await;
+    Ok(())
 }

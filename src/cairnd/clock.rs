@@ -1,26 +1,34 @@
 //! Keeps the clock with NTP servers or the hypervisor. Neither is trusted, so neither takes it behind the saved time.
 
 use std::collections::BTreeMap;
-use std::convert::Infallible;
-use std::future::pending;
+use std::path::PathBuf;
+use std::sync::Arc;
 use std::time::{Duration, SystemTime};
 
 use anyhow::{Context, Result, ensure};
 use cairn_host::clock::Sample;
-use cairn_host::net::sntp::{self, Kiss};
+use cairn_host::net::sntp::{self, Failure, Kiss};
 use cairn_host::net::underlay::Underlay;
 use cairn_model::{Endpoint, Host, NodeConfig};
+use cairn_os::resolver::resolve_under;
+use cairn_os::tasks::blocking;
 use cairn_registry::now;
+use cairn_trust::{Folder, Stored};
+use futures::StreamExt;
 use futures::future::join_all;
-use tokio::time::{Instant, timeout};
+use tokio::sync::{Mutex, watch};
+use tokio::time::Instant;
+use tokio_stream::wrappers::WatchStream;
 
-use super::stored::Stored;
-use super::{Agent, Network, filled, status};
+use crate::controller::{Next, Reconcile, Runner};
+use crate::environment::UnderlayState;
+use crate::machine::Machine;
 
 /// In this time the kernel slews by 128 ms, which is more than a working clock drifts.
 const POLL: Duration = Duration::from_secs(256);
-/// RFC 4330 forbids asking more often than every 15 seconds.
-const FIRST_RETRY: Duration = Duration::from_secs(16);
+/// RFC 4330 forbids asking more often than every 15 seconds, and jitter may halve this.
+const FIRST_RETRY: Duration = Duration::from_secs(30);
+const SAVE_INTERVAL: Duration = Duration::from_secs(600);
 const REST_AFTER_RATE: Duration = Duration::from_hours(1);
 /// Not for ever, since a name may come to stand for another server.
 const REST_AFTER_DENY: Duration = Duration::from_hours(24);
@@ -40,95 +48,151 @@ pub struct ClockReading {
     pub at: SystemTime,
 }
 
-pub async fn keep(agent: &Agent) -> Infallible {
-    if agent.environment.network == Network::System {
-        if !agent.config.ntp.is_empty() {
-            status::warn("ignoring `ntp` in the configuration, since this image keeps its time itself");
-        }
-        return pending().await;
+pub struct Clock {
+    pub machine: Arc<dyn Machine>,
+    pub root: PathBuf,
+    pub this_boot: Folder,
+    /// The configuration's.
+    pub ntp: Vec<Endpoint>,
+    /// Empty until a source of time has answered, and where the system keeps the time.
+    pub reading: watch::Sender<Option<ClockReading>>,
+    /// Held to compare the clock with the saved time and set it.
+    pub setting: Mutex<()>,
+}
+
+struct Synchroniser {
+    clock: Arc<Clock>,
+    underlay: UnderlayState,
+    stored: Stored,
+    /// The servers that want to be left alone, and until when.
+    resting: BTreeMap<Endpoint, Instant>,
+}
+
+struct Saver {
+    clock: Arc<Clock>,
+    stored: Stored,
+    last: Instant,
+}
+
+impl Clock {
+    pub fn start(self: Arc<Self>, runner: &Runner, underlay: UnderlayState, stored: Stored) {
+        let (clock, mut last) = (self.clone(), None);
+        let other_servers = WatchStream::new(underlay.subscribe()).filter_map(move |underlay| {
+            let servers = underlay.map(|underlay| clock.servers(&underlay));
+            let is_new = servers.is_some() && std::mem::replace(&mut last, servers.clone()) != servers;
+            std::future::ready(is_new.then_some(()))
+        });
+        let synchroniser = Synchroniser { clock: self, underlay, stored, resting: BTreeMap::new() };
+        runner.controller("clock").events(other_servers).retry(FIRST_RETRY, POLL).start(synchroniser);
     }
-    let (mut resting, mut retry) = (BTreeMap::new(), FIRST_RETRY);
-    loop {
-        let servers = servers_of(agent, &filled(&agent.underlay).await);
-        let wait = match synchronise(agent, &servers, &mut resting).await {
-            Ok(()) => {
-                retry = FIRST_RETRY;
-                POLL
-            }
-            Err(error) => {
-                tracing::warn!("the clock is not corrected: {error:#}");
-                let wait = retry;
-                retry = (retry * 2).min(POLL);
-                wait
-            }
+
+    pub fn start_saving(self: Arc<Self>, runner: &Runner, stored: Stored) {
+        let saver = Saver { clock: self, stored, last: Instant::now() };
+        runner.controller("saved-clock").retry(SAVE_INTERVAL, SAVE_INTERVAL).start(saver);
+    }
+
+    pub fn servers(&self, underlay: &Underlay) -> Vec<Endpoint> {
+        if !self.ntp.is_empty() {
+            return self.ntp.clone();
+        }
+        let offered = underlay.time_servers.iter().take(NodeConfig::MAX_NTP_SERVERS);
+        offered.map(|address| Endpoint { host: Host::Ip((*address).into()), port: None }).collect()
+    }
+
+    /// Puts the clock forward to a time that has passed.
+    pub async fn advance(&self, passed: i64) -> Result<()> {
+        let _setting = self.setting.lock().await;
+        if passed > now() {
+            tracing::warn!("the clock was {} seconds behind the time that this node has seen", passed - now());
+            self.machine.set_clock(SystemTime::UNIX_EPOCH + Duration::from_secs(passed.try_into()?)).await?;
+        }
+        Ok(())
+    }
+
+    async fn follow(&self, sample: &Sample, stored: &Stored) -> Result<()> {
+        let _setting = self.setting.lock().await;
+        let (source, offset) = (&sample.source, sample.offset());
+        let publish = |offset_seconds| {
+            let reading = ClockReading { source: source.clone(), offset_seconds, at: SystemTime::now() };
+            self.reading.send_replace(Some(reading));
         };
-        let mut underlay = agent.underlay.subscribe();
-        let others = |new: &Option<Underlay>| new.as_ref().is_some_and(|new| servers_of(agent, new) != servers);
-        timeout(wait, underlay.wait_for(others)).await.ok();
-    }
-}
-
-/// The time, or the source's if that is earlier. So a saved time that is ahead waits for the true one.
-pub fn passed(agent: &Agent) -> i64 {
-    let behind = agent.clock.borrow().as_ref().map_or(0.0, |reading| reading.offset_seconds.min(0.0));
-    now().saturating_add(behind as i64)
-}
-
-/// The time that a new disk begins with. It never goes back, so no source may have put it forward.
-pub fn first_to_save(agent: &Agent) -> Result<i64> {
-    // In this order, a step that comes in between is seen.
-    let passed = passed(agent);
-    Ok(agent.saved.folder.read_json::<i64>(BEFORE_STEPS)?.map_or(passed, |own| own.min(passed)))
-}
-
-pub fn servers_of(agent: &Agent, underlay: &Underlay) -> Vec<Endpoint> {
-    if !agent.config.ntp.is_empty() {
-        return agent.config.ntp.clone();
-    }
-    let offered = underlay.time_servers.iter().take(NodeConfig::MAX_NTP_SERVERS);
-    offered.map(|address| Endpoint { host: Host::Ip((*address).into()), port: None }).collect()
-}
-
-async fn synchronise(agent: &Agent, servers: &[Endpoint], resting: &mut BTreeMap<Endpoint, Instant>) -> Result<()> {
-    let sample = match servers {
-        [] => agent.machine.hypervisor_time().await?,
-        _ => Some(ask_all(agent, servers, resting).await?),
-    };
-    match sample {
-        Some(sample) => follow(agent, &sample).await,
-        None => Ok(()),
-    }
-}
-
-/// `resting` has the servers that want to be left alone, and until when.
-async fn ask_all(agent: &Agent, servers: &[Endpoint], resting: &mut BTreeMap<Endpoint, Instant>) -> Result<Sample> {
-    resting.retain(|server, until| servers.contains(server) && *until > Instant::now());
-    let mut asking = Vec::new();
-    for server in servers {
-        if !resting.contains_key(server) {
-            asking.push(async move { (server, ask(agent, server).await) });
+        publish(offset);
+        if offset.abs() <= (STEP_ABOVE + sample.error).as_secs_f64() {
+            return self.machine.slew_clock(offset).await;
         }
+        let floor = stored.clock()?.unwrap_or(EARLIEST).max(EARLIEST);
+        let short = floor - i64::try_from(sample.now().duration_since(SystemTime::UNIX_EPOCH)?.as_secs())?;
+        ensure!(short <= 0, "{source} is {short} seconds behind a time that has passed; check its clock");
+        if self.this_boot.read_json::<i64>(BEFORE_STEPS)?.is_none() {
+            self.this_boot.write_json(BEFORE_STEPS, &now())?;
+        }
+        self.machine.set_clock(sample.now()).await?;
+        tracing::warn!("stepped the clock by {offset:+.3} seconds, to the time of {source}");
+        publish(0.0);
+        Ok(())
     }
-    let (mut samples, mut failures) = (Vec::new(), String::new());
-    for (server, answer) in join_all(asking).await {
-        match answer {
-            Ok(sample) => samples.push(sample),
-            Err(error) => {
-                if let Some(kiss) = error.downcast_ref::<Kiss>() {
-                    let rest = if *kiss == Kiss::Rate { REST_AFTER_RATE } else { REST_AFTER_DENY };
-                    resting.insert(server.clone(), Instant::now() + rest);
+}
+
+impl Reconcile for Synchroniser {
+    async fn reconcile(&mut self) -> Result<Next> {
+        let servers = self.underlay.borrow().as_ref().map(|underlay| self.clock.servers(underlay));
+        let sample = match servers {
+            None => return Ok(Next::After(POLL)),
+            Some(servers) if servers.is_empty() => self.clock.machine.hypervisor_time().await?,
+            Some(servers) => Some(self.ask_all(&servers).await?),
+        };
+        if let Some(sample) = sample {
+            self.clock.follow(&sample, &self.stored).await?;
+        }
+        Ok(Next::After(POLL))
+    }
+}
+
+impl Synchroniser {
+    async fn ask_all(&mut self, servers: &[Endpoint]) -> Result<Sample> {
+        self.resting.retain(|server, until| servers.contains(server) && *until > Instant::now());
+        let awake: Vec<_> = servers.iter().filter(|server| !self.resting.contains_key(server)).collect();
+        let asking: Vec<_> = awake.iter().map(|server| self.ask(server)).collect();
+        let answers = join_all(asking).await;
+        let mut samples = Vec::new();
+        let mut failures = String::new();
+        for (server, answer) in awake.into_iter().zip(answers) {
+            match answer {
+                Ok(sample) => samples.push(sample),
+                Err(Failure::Kiss(kiss)) => {
+                    let rest = if kiss == Kiss::Rate { REST_AFTER_RATE } else { REST_AFTER_DENY };
+                    self.resting.insert(server.clone(), Instant::now() + rest);
+                    failures += &format!("; {server}: {kiss}");
                 }
-                failures += &format!("; {server}: {error:#}");
+                Err(error) => failures += &format!("; {server}: {error:#}"),
             }
         }
+        median(samples).with_context(|| format!("no NTP server gives the time{failures}"))
     }
-    median(samples).with_context(|| format!("no NTP server gives the time{failures}"))
+
+    async fn ask(&self, server: &Endpoint) -> Result<Sample, Failure> {
+        let addresses = resolve_under(&self.clock.root, server, sntp::PORT).await?;
+        let address = addresses.into_iter().find(|address| address.is_ipv4()).context("it has no IPv4 address")?;
+        sntp::ask(address).await
+    }
 }
 
-async fn ask(agent: &Agent, server: &Endpoint) -> Result<Sample> {
-    let addresses = cairn_os::resolver::resolve_under(&agent.environment.root, server, sntp::PORT).await?;
-    let address = addresses.into_iter().find(|address| address.is_ipv4()).context("it has no IPv4 address")?;
-    sntp::ask(address).await
+/// The saved time gains no more than the node runs, so a clock that is far ahead is not held against later boots.
+impl Reconcile for Saver {
+    async fn reconcile(&mut self) -> Result<Next> {
+        let running = std::mem::replace(&mut self.last, Instant::now()).elapsed();
+        // The time, or the source's if that is earlier. So a saved time that is ahead waits for the true one.
+        let behind = self.clock.reading.borrow().as_ref().map_or(0.0, |reading| reading.offset_seconds.min(0.0));
+        let passed = now().saturating_add(behind as i64);
+        // A new disk's time never goes back, so no source may have put it forward. It is read last, to see a step.
+        let first = self.clock.this_boot.read_json::<i64>(BEFORE_STEPS)?.map_or(passed, |own| own.min(passed));
+        let stored = self.stored.clone();
+        let saved = blocking(move || {
+            let saved = stored.clock()?.unwrap_or(first);
+            stored.save_clock(passed.clamp(saved, saved.saturating_add_unsigned(running.as_secs())))
+        });
+        saved.await.map(|()| Next::After(SAVE_INTERVAL))
+    }
 }
 
 /// Of two in the middle, the one that is nearer to the clock. So one wrong server among several moves nothing.
@@ -137,26 +201,4 @@ fn median(samples: Vec<Sample>) -> Option<Sample> {
     sorted.sort_by(|a, b| a.0.total_cmp(&b.0));
     let middle = sorted.get(sorted.len().checked_sub(1)? / 2..=sorted.len() / 2)?;
     middle.iter().min_by(|a, b| a.0.abs().total_cmp(&b.0.abs())).map(|(_, sample)| sample.clone())
-}
-
-async fn follow(agent: &Agent, sample: &Sample) -> Result<()> {
-    let _turn = agent.clock_turn.lock().await;
-    let (source, offset) = (&sample.source, sample.offset());
-    let publish = |offset_seconds| {
-        agent.clock.send_replace(Some(ClockReading { source: source.clone(), offset_seconds, at: SystemTime::now() }));
-    };
-    publish(offset);
-    if offset.abs() <= (STEP_ABOVE + sample.error).as_secs_f64() {
-        return agent.machine.slew_clock(offset).await;
-    }
-    let floor = Stored::under(&agent.environment.root, &agent.keys).clock()?.unwrap_or(EARLIEST).max(EARLIEST);
-    let short = floor - i64::try_from(sample.now().duration_since(SystemTime::UNIX_EPOCH)?.as_secs())?;
-    ensure!(short <= 0, "{source} is {short} seconds behind a time that has passed; check its clock");
-    if agent.saved.folder.read_json::<i64>(BEFORE_STEPS)?.is_none() {
-        agent.saved.folder.write_json(BEFORE_STEPS, &now())?;
-    }
-    agent.machine.set_clock(sample.now()).await?;
-    tracing::warn!("stepped the clock by {offset:+.3} seconds, to the time of {source}");
-    publish(0.0);
-    Ok(())
 }

@@ -1,58 +1,57 @@
 //! Gets the node's configuration and measures it. In a cloud that takes the network, behind the closed firewall.
 
-use std::convert::Infallible;
 use std::future::pending;
+use std::sync::Arc;
 
 use anyhow::{Context, Result};
-use cairn_cloud::{self as platform, Metadata};
+use cairn_cloud::Metadata;
 use cairn_host::hardware::Hardware;
-use cairn_host::net::observer;
-use cairn_host::net::underlay::{self, Underlay};
-use cairn_model::{AgentEvent, Instance, NodeConfig, StaticNetwork};
-use tokio::sync::watch;
+use cairn_host::net::{observer, underlay};
+use cairn_model::{AgentEvent, NodeConfig, StaticNetwork};
+use cairn_os::tasks::{blocking, filled};
+use cairn_trust::{Folder, Status};
 
-use super::saved::Saved;
-use super::status::{self, Status};
-use super::{Environment, Network, blocking, cloud, filled};
+use crate::cloud::{self, Cloud};
+use crate::controller::{Next, Runner};
+use crate::environment::{Environment, Network, UnderlayState};
+use crate::{console, name_servers};
 
 pub struct Configuring<'a> {
     pub environment: &'a Environment,
     pub metadata: Option<&'a Metadata>,
-    pub saved: &'a Saved,
-    pub status: &'a Status,
+    pub this_boot: &'a Folder,
+    pub status: &'a Arc<Status>,
     pub hardware: &'a Hardware,
+    pub underlay: &'a UnderlayState,
 }
 
 impl Configuring<'_> {
-    pub async fn run(&self) -> Result<(NodeConfig, Option<Instance>)> {
-        let underlay = watch::Sender::default();
-        let Some(metadata) = self.metadata else { return Ok((self.measured(&underlay).await?, None)) };
-        let reading = async {
-            let config = self.measured(&underlay).await?;
-            let instance = cloud::instance(metadata, self.saved, self.status, filled(&underlay)).await?;
-            anyhow::Ok((config, instance))
+    /// It leaves the underlay's controllers running.
+    pub async fn run(&self, runner: &Runner) -> Result<(NodeConfig, Option<Cloud>)> {
+        let Some(metadata) = self.metadata else {
+            let config = self.measured().await?;
+            self.start_underlay(runner, config.network.clone());
+            return Ok((config, None));
         };
-        let (mut config, instance) = tokio::select! {
-            biased;
-            read = reading => read?,
-            Err(error) = keep_underlay(self.environment, self.saved, None, &underlay) => return Err(error),
-            Err(error) = cloud::report_ready(metadata, self.saved, filled(&underlay)) => return Err(error),
-        };
-        if config.network.take().is_some() {
-            status::warn("ignoring [network] in the configuration, since a cloud gives the address by DHCP");
+        self.start_underlay(runner, None);
+        cloud::start_ready_report(runner, metadata.clone(), self.this_boot.clone(), self.underlay.clone());
+        let config = self.measured().await?;
+        let cloud = Cloud::read(metadata.clone(), self.this_boot, self.status, self.underlay).await?;
+        if config.network.is_some() {
+            console::warn("ignoring [network] in the configuration, since a cloud gives the address by DHCP");
         }
         // The name is measured and the metadata is not, so the host must not be able to replace it.
-        if instance.fixes_node_name() && config.name.is_some() && config.name != instance.node_name() {
+        if cloud.instance.fixes_node_name() && config.name.is_some() && config.name != cloud.instance.node_name() {
             self.status.fail("this cloud knows a node by its instance's name; take `name` out of the configuration");
             return pending().await;
         }
-        Ok((config, Some(instance)))
+        Ok((config, Some(cloud)))
     }
 
-    async fn measured(&self, underlay: &watch::Sender<Option<Underlay>>) -> Result<NodeConfig> {
+    async fn measured(&self) -> Result<NodeConfig> {
         let bytes = match self.hardware.events().into_iter().next() {
             Some(AgentEvent::Configuration(measured)) => measured,
-            _ => self.status.step("reading the configuration", || self.read(underlay)).await,
+            _ => self.status.step("reading the configuration", || self.read()).await,
         };
         let (hardware, measured) = (self.hardware.clone(), bytes.clone());
         blocking(move || hardware.measure_configuration(&measured)).await?;
@@ -66,32 +65,40 @@ impl Configuring<'_> {
         }
     }
 
-    async fn read(&self, underlay: &watch::Sender<Option<Underlay>>) -> Result<Vec<u8>> {
-        if let Some((source, bytes)) = platform::configuration(&self.environment.root)? {
+    async fn read(&self) -> Result<Vec<u8>> {
+        if let Some((source, bytes)) = cairn_cloud::configuration(&self.environment.root)? {
             tracing::info!("the configuration comes from {source}");
             return Ok(bytes);
         }
         let missing = "there is none; write one with `cairn config node`, and pass it";
         let metadata = self.metadata.with_context(|| format!("{missing} by fw_cfg or SMBIOS"))?;
-        self.status.set_address(Some(filled(underlay).await.address.addr()));
+        self.status.set_address(Some(filled(self.underlay).await.address.addr()));
         let bytes = metadata.configuration().await?.with_context(|| format!("{missing} as user data"))?;
         tracing::info!("the configuration comes from user data");
         Ok(bytes)
     }
-}
 
-pub async fn keep_underlay(
-    environment: &Environment,
-    saved: &Saved,
-    fixed: Option<StaticNetwork>,
-    state: &watch::Sender<Option<Underlay>>,
-) -> Result<Infallible> {
-    let resolv_conf = saved.network_resolv_conf();
-    if environment.network == Network::Own {
-        return underlay::run(fixed, &resolv_conf, state).await;
+    fn start_underlay(&self, runner: &Runner, fixed: Option<StaticNetwork>) {
+        let Environment { root, network, .. } = self.environment.clone();
+        if network == Network::System && fixed.is_some() {
+            console::warn("ignoring [network] in the configuration, since this image sets up its network itself");
+        }
+        let inputs = (root, fixed, self.underlay.clone());
+        runner.controller("underlay").on_console().start_with(inputs, move |(root, fixed, state)| async move {
+            let resolv_conf = name_servers::of_network(&root);
+            let Err(error) = match network {
+                Network::Own => underlay::run(fixed, &resolv_conf, &state).await,
+                Network::System => observer::run(&root, &resolv_conf, &state).await,
+            };
+            Err(error)
+        });
+        let inputs = (self.status.clone(), self.underlay.clone());
+        runner.controller("address").input(self.underlay.subscribe()).start_with(
+            inputs,
+            |(status, state)| async move {
+                status.set_address(state.borrow().as_ref().map(|underlay| underlay.address.addr()));
+                Ok(Next::OnChange)
+            },
+        );
     }
-    if fixed.is_some() {
-        status::warn("ignoring [network] in the configuration, since this image sets up its network itself");
-    }
-    observer::run(&environment.root, &resolv_conf, state).await
 }

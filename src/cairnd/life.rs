@@ -1,90 +1,202 @@
-//! From a node that serves evidence to one with a measured identity and its state: for the first time, or again.
+//! Takes a node through its lifecycle, and starts each controller once what it needs is there.
+//!
+//! Every step can be repeated, so each agent of a boot takes them all again.
 
-use std::convert::Infallible;
 use std::future::pending;
 use std::sync::Arc;
+use std::time::Duration;
 
-use anyhow::{Context, Result, ensure};
-use cairn_host::state_disk::Volume;
-use cairn_host::tpm::Measured;
+use anyhow::{Result, ensure};
+use cairn_api::NodeState;
+use cairn_host::net::firewall::Firewall;
+use cairn_host::net::{self, cni, mesh};
+use cairn_kube::kubeadm::Stage;
+use cairn_kube::network_policy::hold_new_pods;
+use cairn_kube::{client, kubelet, nodes};
+use cairn_model::{Phase, Role, ports};
+use cairn_os::files;
+use cairn_os::tasks::filled;
+use cairn_trust::{Boot, Booted, Found, Member, Node};
 
-use super::disk::{self, Content};
-use super::status::State;
-use super::ticket::Ticket;
-use super::{Agent, blocking, filled, joining, member, unlocking};
+use crate::audit::Audit;
+use crate::control_plane::{self, Starting};
+use crate::controller::{Next, Runner};
+use crate::diagnosis::{Diagnosis, history, metrics};
+use crate::kubeadm::Kubeadm;
+use crate::member::follower::Follower;
+use crate::member::renewal::{self, Renewer};
+use crate::member::report::Report;
+use crate::member::session::Session;
+use crate::member::settings::Applier;
+use crate::member::volumes::Volumes;
+use crate::member::{balancer, firewall, in_force, listen_on_loopback, network_policy, upkeep};
+use crate::rpc::Running;
+use crate::site::Site;
 
-pub async fn live(agent: &Arc<Agent>) -> Result<Infallible> {
-    if disk::is_being_reset(agent)? {
-        agent.status.step("finishing the reset", || disk::reset(agent.clone())).await;
-        return pending().await;
-    }
-    if let Some(measured) = &agent.returning {
-        return come_back(agent, measured).await;
-    }
-    if agent.claimed().is_none() {
-        match agent.status.step("looking at the state disk", || disk::look(agent)).await {
-            Content::Ours(header) => return Ok(unlocking::run(agent, *header).await),
-            Content::Unusable(cause) => {
-                agent.wait_in(State::Locked).await;
-                agent.status.fail(&format!("the state disk is not blank, and {cause}; `cairn node reset` wipes it"));
-                return pending().await;
+const CNI_CONFIG: &str = "etc/cni/net.d/10-cairn.conflist";
+/// The room may come only once the kubelet has evicted a pod.
+const RESERVE_INTERVAL: Duration = Duration::from_secs(60);
+
+pub struct Life<'a> {
+    pub boot: &'a Boot,
+    pub site: &'a Site,
+    pub audit: &'a Audit,
+    pub diagnosis: &'a Arc<Diagnosis>,
+    pub running: &'a Running,
+    /// For the controllers that end with the agent.
+    pub runner: &'a Runner,
+    /// For those that go on while the pods stop.
+    pub lasting: &'a Runner,
+}
+
+impl Life<'_> {
+    /// Returns only on a node that has been unlocked.
+    pub async fn live(&self, booted: Booted) -> Result<()> {
+        let node = booted.node();
+        let enrolled = match booted.look_at_disk().await? {
+            Found::Unprovisioned(unprovisioned) => unprovisioned.enrol().await?,
+            Found::Locked(locked) => {
+                locked.unlock().await;
+                return Ok(());
             }
-            Content::Blank => agent.wait_in(State::Pristine).await,
+            Found::Enrolled(enrolled) => enrolled,
+        };
+        let mounted = enrolled.mount().await;
+        self.site.upgrader.commit(&mounted).await;
+        self.audit.move_to(&mounted.stored).await;
+        renewal::resume_reboot(&self.boot.saved.folder, &self.boot.shutdown)?;
+        let member = mounted.into_member().await?;
+
+        let kubeadm = Arc::new(Kubeadm::new(self.site.machine.clone(), self.site.image.clone(), self.boot, &member));
+        member.write_kubelet_credentials(&kubeadm.paths)?;
+        self.start_upkeep(&node, &member, &kubeadm);
+        self.bring_up(&node, &member, &kubeadm).await?;
+        self.boot.status.set_state(NodeState::Member);
+        if let Some(cloud) = self.site.cloud.clone() {
+            cloud.start_tagging(
+                self.runner,
+                self.boot.saved.folder.clone(),
+                member.bundle.identity(),
+                self.boot.timing,
+            );
+        }
+        pending().await
+    }
+
+    /// What needs no more than the state disk.
+    fn start_upkeep(&self, node: &Node, member: &Arc<Member>, kubeadm: &Arc<Kubeadm>) {
+        let Self { boot, site, running, runner, .. } = self;
+        let _ = running.kubeadm.set(kubeadm.clone());
+        let _ = running.volumes.set(Volumes::shared(site.machine.clone(), member.measured.clone(), &boot.root));
+        history::start(runner, self.diagnosis.logs.clone(), site.machine.clone(), &member.stored, node.boot_id);
+        upkeep::start(runner, member.clone());
+        site.clock.clone().start_saving(runner, member.stored.clone());
+        let reserve = runner.controller("disk-reserve").retry(RESERVE_INTERVAL, RESERVE_INTERVAL);
+        reserve.start_with(site.machine.clone(), |machine| async move {
+            machine.keep_reserve().await.map(|()| Next::After(RESERVE_INTERVAL))
+        });
+        let renewer = Renewer {
+            member: member.clone(),
+            authority: running.link.authority.subscribe(),
+            terms: running.link.terms.subscribe(),
+            announcements: node.hints().subscribe(),
+            kubeadm: kubeadm.clone(),
+            this_boot: boot.saved.folder.clone(),
+            shutdown: boot.shutdown.clone(),
+        };
+        renewer.start(runner);
+        if let Some(issuer) = member.bundle.issuer.clone() {
+            control_plane::outreach::start(runner, member.peers.clone(), issuer, node.hints().clone(), &site.underlay);
         }
     }
-    begin(agent).await
-}
 
-async fn begin(agent: &Arc<Agent>) -> Result<Infallible> {
-    // If Init comes first, this drops the Join with its connection.
-    let claim = tokio::select! {
-        biased;
-        claim = filled(&agent.claim) => claim,
-        ticket = joining::obtain_ticket(agent) => agent.claim(ticket, None),
-    };
-    let (status, ticket) = (&agent.status, &claim.ticket);
+    async fn bring_up(&self, node: &Node, member: &Arc<Member>, kubeadm: &Arc<Kubeadm>) -> Result<()> {
+        let Self { boot, site, running, lasting, .. } = self;
+        let Boot { status, saved, .. } = boot;
+        let Member { bundle, peers, measured, .. } = &**member;
+        let report = Report::channel(bundle.role);
 
-    status.set_state(State::Joining);
-    status.progress("measuring the node's identity");
-    // First, so that an agent that dies during the extend still knows who it was becoming.
-    agent.saved.folder.save_ticket(&ticket.message)?;
-    let paused = agent.server.pause_attested(claim.connection).await;
-    let (hardware, identity) = (agent.hardware.clone(), ticket.identity());
-    let measured = blocking(move || hardware.measure_identity(identity)).await?;
-    agent.server.set_credentials(ticket.credentials.clone());
-    drop(paused);
+        let rules = firewall::of(&bundle.spec.get(), bundle.role);
+        let follower = status.step("joining the mesh", || self.join_mesh(member, &rules)).await;
+        let session = Session {
+            peers: peers.clone(),
+            operators: (bundle.role == Role::Worker).then(|| member.operators.clone()),
+            spec: bundle.spec.clone(),
+            stored: member.stored.clone(),
+            link: running.link.clone(),
+            report: report.clone(),
+            underlay: site.underlay.clone(),
+            status: status.clone(),
+            this_boot: saved.folder.clone(),
+            boot_id: node.boot_id,
+            shutdown: boot.shutdown.clone(),
+        };
+        session.start(lasting, follower);
+        network_policy::start(lasting, boot.root.clone(), peers.clone(), running.link.clone());
+        let listener = listen_on_loopback(ports::API_BALANCER).await?;
+        lasting.controller("api-balancer").serve(balancer::serve(listener, peers.control_planes.subscribe()));
+        running.volumes.get().inspect(|volumes| Volumes::start_mounting(volumes, lasting));
+        metrics::start(lasting, self.diagnosis.clone(), bundle.record.addresses.mesh);
+        // Early, since other control planes may be waiting for their disk keys.
+        let refusals = control_plane::take_evidence(member, self.audit);
 
-    let prepare = || async {
-        let stored = disk::mount(agent, &measured, Volume::Format).await?;
-        stored.folder.save_ticket(&ticket.message)?;
-        disk::seal(agent, ticket).await?;
-        Ok(stored)
-    };
-    let stored = status.step("preparing the state disk", prepare).await;
-    member::run(agent, ticket, &measured, stored).await
-}
+        let applier = Applier {
+            machine: site.machine.clone(),
+            measured: measured.clone(),
+            root: boot.root.clone(),
+            this_boot: saved.folder.clone(),
+            underlay: site.underlay.clone(),
+        };
+        status
+            .step("putting the settings in force", || async { applier.apply(&bundle.spec.wanted().spec).await })
+            .await;
+        let inputs = in_force::Inputs {
+            spec: bundle.spec.clone(),
+            peers: peers.clone(),
+            report: report.clone(),
+            authority: bundle.issuer.as_ref().map(|_| running.link.authority.subscribe()),
+            applier,
+        };
+        inputs.start(lasting, rules);
+        status.step("starting containerd", || site.machine.start_runtime(measured, &bundle.record.name)).await;
 
-async fn come_back(agent: &Arc<Agent>, measured: &Measured) -> Result<Infallible> {
-    agent.status.set_state(State::Rejoining);
-    let open = || async {
-        let stored = disk::mount(agent, measured, Volume::Open).await?;
-        // Within a boot, the ticket in /run is never the older one.
-        if let Some(claim) = agent.claimed() {
-            stored.folder.save_ticket(&claim.ticket.message)?;
-            return Ok((stored, claim));
+        kubelet::write_configuration(&kubeadm.paths, &bundle.spec.get())?;
+        match &bundle.issuer {
+            Some(issuer) => {
+                let starting = Starting { boot, node, member, issuer, kubeadm, report: &report, runner: lasting };
+                starting.bring_up(self.audit, refusals, &running.plane, &running.restore, &running.link).await?;
+            }
+            None => {
+                status.step("running kubeadm join", || kubeadm.run_once(Stage::Join)).await;
+                status.step("starting the kubelet", || kubeadm.start_kubelet()).await;
+            }
         }
-        let message = stored.folder.ticket()?.context("it holds no ticket")?;
-        let ticket = Ticket::check(message, agent.config.owner_key, &agent.keys)?;
-        ensure!(ticket.identity() == measured.identity(), "its ticket is not for the identity that was measured");
-        agent.saved.folder.save_ticket(&ticket.message)?;
-        agent.server.set_credentials(ticket.credentials.clone());
-        Ok((stored, agent.claim(ticket, None)))
-    };
-    let (stored, claim) = agent.status.step("opening the state disk", open).await;
-    super::upgrade::commit(agent, &stored, &claim.ticket).await;
-    // A TPM that will not seal must not keep a cluster down.
-    if let Err(error) = disk::seal(agent, &claim.ticket).await {
-        agent.status.fail(&format!("{error:#}"));
+        // A new client each time, since the certificate may be renewed meanwhile.
+        let registered =
+            || async { nodes::check_registered(&client::as_kubelet(&kubeadm.paths).await?, &bundle.record.name).await };
+        status.wait("waiting for the kubelet to register", registered).await;
+
+        report.send_modify(|report| report.joined = true);
+        let acknowledged = || async {
+            let phase = peers.node_cache.borrow().get(&peers.id).map(|record| record.phase);
+            ensure!(phase == Some(Phase::Member), "no control plane has taken the report");
+            Ok(())
+        };
+        status.wait("reporting to the registry", acknowledged).await;
+        Ok(())
     }
-    member::run(agent, &claim.ticket, measured, stored).await
+
+    async fn join_mesh(&self, member: &Member, firewall: &Firewall) -> Result<Follower> {
+        // Before the link and forwarding, so that no plaintext can leave in between.
+        firewall.apply().await?;
+        hold_new_pods().await?;
+        net::enable_forwarding()?;
+        let mtu = filled(&self.site.underlay).await.mtu;
+        let mesh = member.open_mesh(self.site.environment.wireguard, mtu).await?;
+        let config = cni::config(member.bundle.record.addresses.pods, mesh::mtu(mtu));
+        files::write(&self.boot.root.join(CNI_CONFIG), config, files::PUBLIC)?;
+        let mut follower = Follower::new(mesh, member.peers.clone());
+        follower.meet_control_planes().await?;
+        Ok(follower)
+    }
 }

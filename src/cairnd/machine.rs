@@ -5,8 +5,7 @@ use std::fs::{self, File};
 use std::net::Ipv4Addr;
 use std::path::{Path, PathBuf};
 use std::pin::Pin;
-use std::sync::Once;
-use std::time::{Duration, SystemTime};
+use std::time::SystemTime;
 
 use anyhow::{Context, Result};
 use cairn_api::{LogLine, ServiceReport};
@@ -23,22 +22,21 @@ use cairn_kube::kubeadm::{Setup, Stage};
 use cairn_kube::launch::Launch;
 use cairn_kube::{Paths, client, containerd, emulation, kubelet, stopping};
 use cairn_model::{NodeName, Secret};
-use cairn_os::files;
+use cairn_os::files::{self, children};
+use cairn_os::tasks::blocking;
+use cairn_trust::Mark;
 use tokio::io::{AsyncRead, empty};
 use tokio::net::{TcpStream, UnixStream};
 
-use super::diagnosis::{LogSource, children, kernel, pod_logs};
-use super::supervisor::{Conditions, Supervisor};
-use super::systemd::units;
-use super::{Logs, blocking, status};
+use crate::console;
+use crate::logs::{LogSource, Logs, kernel, pod_logs};
+use crate::supervisor::{Conditions, Supervisor};
+use crate::systemd::units;
 
-/// Marks the earlier of two copies of a machine. Its pods' hooks and their status would act on the other's.
-pub const SUPERSEDED: &str = "superseded";
 const CONTAINERD_STARTED: &str = "/run/cairn/containerd.started";
 /// Importing them again would need room, which a restarted agent may not have.
 const OWN_IMAGES_IMPORTED: &str = "/run/cairn/images.imported";
 const DISK_WAS_FULL: &str = "/run/cairn/disk.full";
-const RESERVE_INTERVAL: Duration = Duration::from_secs(60);
 const CONTAINERD_STORE: &str = "/var/lib/containerd";
 /// containerd records an image before its files are durable. After a power cut it would keep them, empty, for ever.
 const IMAGES_SYNCED: &str = "/var/lib/containerd/cairn-images-synced";
@@ -58,6 +56,8 @@ pub trait Machine: Send + Sync {
     async fn state_disk(&self) -> Result<PathBuf>;
     async fn boot_disk(&self) -> Result<BootDisk>;
     async fn mount_state(&self, measured: &Measured, key: &Secret, volume: Volume) -> Result<()>;
+    /// Sets room aside on the state disk, for a boot that finds it full.
+    async fn keep_reserve(&self) -> Result<()>;
     async fn state_space(&self) -> Result<Space>;
     /// Mounts the file system in `file`. Makes `place` if need be.
     async fn mount_volume(&self, measured: &Measured, file: &Path, place: &Path) -> Result<()>;
@@ -105,7 +105,6 @@ pub struct Linux {
     supervisor: Supervisor,
     environment: &'static [(&'static str, &'static str)],
     earlier_agents: u32,
-    keeps_reserve: Once,
 }
 
 impl Linux {
@@ -123,7 +122,6 @@ impl Linux {
         Self {
             init,
             earlier_agents: count_start(),
-            keeps_reserve: Once::new(),
             environment: conditions.environment,
             supervisor: Supervisor::new(logs, conditions),
         }
@@ -141,6 +139,10 @@ impl Linux {
     /// Stops containerd. PID 1 stops the containers that are left.
     pub async fn stop(&self) {
         self.supervisor.stop().await;
+    }
+
+    fn state_place(&self) -> &'static Path {
+        Path::new(if self.init == Init::Own { state_disk::MOUNT_POINT } else { state_disk::ASIDE })
     }
 
     /// A unit says by itself when it is up.
@@ -172,14 +174,18 @@ impl Machine for Linux {
         let (measured, key) = (measured.clone(), key.clone());
         let mount = if self.init == Init::Own { state_disk::mount } else { state_disk::mount_within_var };
         blocking(move || mount(&measured, &state_disk::find()?, &key, volume)).await?;
-        let place = Path::new(if self.init == Init::Own { state_disk::MOUNT_POINT } else { state_disk::ASIDE });
+        let place = self.state_place();
         let pods = if Path::new(CONTAINERD_STARTED).try_exists()? { Pods::MayRun } else { Pods::NotStarted };
         if blocking(move || room::make_room(place, pods)).await? {
-            status::warn("the state disk was full; `cairn logs` shows what was deleted");
+            console::warn("the state disk was full; `cairn logs` shows what was deleted");
             files::write(Path::new(DISK_WAS_FULL), "", files::PUBLIC)?;
         }
-        self.keeps_reserve.call_once(|| drop(tokio::spawn(keep_reserve(place))));
         Ok(())
+    }
+
+    async fn keep_reserve(&self) -> Result<()> {
+        let place = self.state_place();
+        blocking(move || room::keep_reserve(place)).await.context("cannot set room aside on the state disk")
     }
 
     async fn state_space(&self) -> Result<Space> {
@@ -338,22 +344,13 @@ impl Ctr for Supervisor {
 /// Says whether there were any. A failure must not keep the machine on.
 pub async fn stop_pods_without_kubelet() -> bool {
     let socket = Path::new(containerd::SOCKET);
-    if !socket.exists() || Path::new("/run/cairn").join(format!("{SUPERSEDED}.done")).exists() {
+    // The hooks of a superseded copy's pods, and their status, would act on the other copy's.
+    if !socket.exists() || Path::new("/run/cairn").join(Mark::Superseded.file()).exists() {
         return false;
     }
     let kubernetes = client::as_kubelet(&Paths::under(Path::new("/"))).await.ok();
     let stopped = stopping::stop_pods(socket, kubernetes.as_ref(), stopping::LIMITS).await;
     stopped.inspect_err(|error| tracing::warn!("cannot stop the pods in order: {error:#}")).is_ok_and(|pods| pods > 0)
-}
-
-/// Again and again, since the room for it may come only once the kubelet has evicted a pod.
-async fn keep_reserve(volume: &'static Path) {
-    loop {
-        if let Err(error) = blocking(move || room::keep_reserve(volume)).await {
-            tracing::warn!("cannot set room aside on the state disk: {error:#}");
-        }
-        tokio::time::sleep(RESERVE_INTERVAL).await;
-    }
 }
 
 /// Returns the number of earlier starts. An agent that cannot count still runs.

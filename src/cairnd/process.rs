@@ -16,13 +16,17 @@ use cairn_host::{button, cpu, pulse};
 use cairn_kube::emulation;
 use cairn_os::power;
 use cairn_registry::Timing;
+use cairn_trust::Exit;
 use clap::Parser;
 use wireguard_control::Backend;
 
-use super::diagnosis::history;
-use super::machine::{self, Init, Linux};
-use super::systemd::{notify, units};
-use super::{Environment, Exit, Logs, Network, run, status};
+use crate::boot::run;
+use crate::console;
+use crate::diagnosis::history;
+use crate::environment::{Environment, Network};
+use crate::logs::Logs;
+use crate::machine::{self, Init, Linux};
+use crate::systemd::{notify, units};
 
 /// Cairn's node agent. It belongs in a node image, as PID 1 or as a unit of systemd.
 #[derive(Parser)]
@@ -106,7 +110,7 @@ async fn run_in_image(init: Init) -> Result<u8> {
         }
         other => other?,
     };
-    status::console("shutting down");
+    console::say("shutting down");
     // The agent's tasks go on meanwhile, so pods still have the mesh, the API balancer and the KMS provider.
     if machine.stop_pods().await {
         history::save_last(&logs, &*machine).await;
@@ -145,7 +149,7 @@ async fn kernel_asks() -> Exit {
 }
 
 fn report(error: &anyhow::Error) {
-    status::console(&format!("error: {error:#}"));
+    console::say(&format!("error: {error:#}"));
 }
 
 #[cfg(test)]

@@ -12,6 +12,7 @@ use cairn_api::ServiceReport;
 use cairn_host::cgroup::Cgroup;
 use cairn_host::child;
 use cairn_kube::launch::Launch;
+use cairn_os::backoff::Backoff;
 use cairn_os::program::IT_SAID;
 use tokio::io::AsyncRead;
 use tokio::net::unix::pipe::Receiver;
@@ -21,8 +22,7 @@ use tokio::time::{Instant, sleep, timeout};
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
 
-use super::Logs;
-use super::logs::{last_words, text_of};
+use crate::logs::{Logs, last_words, text_of};
 
 const FIRST_RESTART: Duration = Duration::from_secs(1);
 /// Also how long a service must last to count as having worked.
@@ -131,7 +131,7 @@ impl Supervisor {
     fn keep_alive(&self, program: &'static str, arguments: Vec<OsString>, service: Service) {
         let (logs, conditions, stopping) = (self.logs.clone(), self.conditions.clone(), service.stopping.clone());
         self.tasks.spawn(async move {
-            let mut pause = FIRST_RESTART;
+            let mut backoff = Backoff::new(FIRST_RESTART, LAST_RESTART);
             while !stopping.is_cancelled() {
                 let (began, mut outdated, mut wanted) = (Instant::now(), service.outdated.subscribe(), false);
                 let stop = async { wanted = stopping.run_until_cancelled(outdated.changed()).await.is_some() };
@@ -152,10 +152,9 @@ impl Supervisor {
                 });
                 service.ends.send_replace(());
                 if began.elapsed() > LAST_RESTART {
-                    pause = FIRST_RESTART;
+                    backoff.reset();
                 }
-                stopping.run_until_cancelled(sleep(pause)).await;
-                pause = (pause * 2).min(LAST_RESTART);
+                stopping.run_until_cancelled(backoff.wait()).await;
                 service.report.send_modify(|report| report.restarts = report.restarts.saturating_add(1));
             }
             service.report.send_modify(|report| report.running = false);

@@ -32,8 +32,17 @@ pub enum Stage {
 }
 
 impl Stage {
-    pub fn name(self) -> String {
-        format!("kubeadm-{self:?}")
+    /// State disks hold markers with these names, so they never change.
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Etcd => "kubeadm-Etcd",
+            Self::ServingCertificate => "kubeadm-ServingCertificate",
+            Self::ApiServer => "kubeadm-ApiServer",
+            Self::Controllers => "kubeadm-Controllers",
+            Self::Join => "kubeadm-Join",
+            Self::Renew => "kubeadm-Renew",
+            Self::Upgrade => "kubeadm-Upgrade",
+        }
     }
 }
 

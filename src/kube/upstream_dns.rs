@@ -2,16 +2,12 @@
 //!
 //! Its pod's own `resolv.conf` would not do: that is fixed when the pod starts, and CoreDNS exits if it names no server.
 
-use std::convert::Infallible;
 use std::net::IpAddr;
-use std::path::{Path, PathBuf};
-use std::time::Duration;
+use std::path::Path;
 
 use anyhow::Result;
 use cairn_os::files;
-use tokio::time::sleep;
 
-const POLL: Duration = Duration::from_secs(3);
 const MAX_FILE_BYTES: usize = 64 << 10;
 /// Queries that may wait for an answer at once. This also ends a loop.
 const MAX_QUERIES: usize = 1000;
@@ -20,21 +16,6 @@ const MAX_QUERIES: usize = 1000;
 pub fn import(folder: &Path) -> String {
     // As a pattern, it may match nothing.
     format!("import {}/*.conf", folder.display())
-}
-
-pub async fn follow(resolv_conf: PathBuf, folder: PathBuf) -> Infallible {
-    let mut has_told = false;
-    loop {
-        match write(&resolv_conf, &folder) {
-            Ok(()) => has_told = false,
-            Err(_) if has_told => {}
-            Err(error) => {
-                tracing::warn!("cannot tell CoreDNS the node's name servers: {error:#}");
-                has_told = true;
-            }
-        }
-        sleep(POLL).await;
-    }
 }
 
 pub fn write(resolv_conf: &Path, folder: &Path) -> Result<()> {

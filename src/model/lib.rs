@@ -3,6 +3,7 @@
 mod approval;
 mod audit;
 pub mod changes;
+mod cipher;
 mod cloud_credential;
 mod cloud_images;
 mod cloud_spec;

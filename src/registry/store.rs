@@ -146,18 +146,22 @@ impl Store {
     /// It is of no use until [`Store::run`] runs.
     pub async fn new(etcd: Etcd, member: Ipv4Addr, timing: Timing) -> Result<Self, Status> {
         let client = etcd.client(member).await?;
-        let (view, in_sync) = (watch::Sender::default(), watch::Sender::default());
-        Ok(Self {
+        Ok(Self::with_client(etcd, client, timing))
+    }
+
+    /// `client` must be of this control plane's own member.
+    pub fn with_client(etcd: Etcd, client: Client, timing: Timing) -> Self {
+        Self {
             etcd,
             timing,
             client,
-            view,
-            in_sync,
+            view: watch::Sender::default(),
+            in_sync: watch::Sender::default(),
             encoded: Arc::default(),
             floor: AtomicU64::default(),
             writing: Mutex::default(),
             lookup: Mutex::default(),
-        })
+        }
     }
 
     /// From here on, a registry that has counted fewer revocations is out of service.
@@ -200,6 +204,11 @@ impl Store {
     /// The copy as it stands, which may be behind. Do not hold it across an await.
     pub fn view(&self) -> watch::Ref<'_, View> {
         self.view.borrow()
+    }
+
+    /// Is marked as changed whenever the copy is.
+    pub fn subscribe(&self) -> watch::Receiver<View> {
+        self.view.subscribe()
     }
 
     /// Resolves once the copy passes `test`.

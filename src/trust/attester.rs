@@ -13,6 +13,9 @@ use cairn_host::hardware::Hardware;
 use cairn_model::{AgentEvent, Identity, NodeKeys, Platform, Secret, SigningKey, WireguardKey};
 use tokio::sync::watch;
 
+use crate::keys::Keys;
+use crate::saved::Saved;
+
 /// Turns a TDX report into a quote. It may block.
 pub type QuoteService = Arc<dyn Fn(&[u8]) -> Result<Vec<u8>> + Send + Sync>;
 
@@ -46,6 +49,18 @@ impl Attester {
             quote_service: None,
             vouchers: watch::Sender::default(),
         }
+    }
+
+    /// For the keys that this boot made.
+    pub fn for_boot(hardware: Hardware, saved: &Saved) -> Result<Self> {
+        let keys = saved.new_keys()?;
+        Ok(Self::new(hardware, keys.identity, keys.wireguard.wireguard_key()))
+    }
+
+    /// The same hardware and endorsements, for other keys.
+    pub(crate) fn for_keys(&self, own: &Keys) -> Self {
+        let keys = NodeKeys { identity: own.identity.public(), wireguard: own.wireguard.wireguard_key() };
+        Self { key: own.identity.clone().into(), keys, ..self.clone() }
     }
 
     pub fn with_quote_service(self, quote_service: Option<QuoteService>) -> Self {

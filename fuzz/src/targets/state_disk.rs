@@ -9,7 +9,7 @@ use cairn_host::state_disk::header::{self, Found};
 use cairn_host::state_disk::{Superblock, VOLUME_OFFSET, capacity};
 use cairn_model::{Digest, NodeConfig, PublicKey, Secret};
 use cairn_registry::etcd_file::EtcdFile;
-use cairnd::header::Header;
+use cairn_trust::Header;
 use flate2::read::GzDecoder;
 use prost::Message;
 
@@ -61,7 +61,7 @@ fn unlock(input: &[u8]) -> bool {
         LazyLock::new(|| api::required("disk_key", api::Ticket::decode(TICKET).unwrap().disk_key).unwrap());
     let deed = api::DiskHeader::decode(input).ok().and_then(|header| header.deed);
     let Some(Ok(machine)) = deed.map(|deed| deed.machine.parse()) else { return false };
-    Header::parse(input, *OWNER, machine).is_ok_and(|header| header.open(&KEY).is_ok())
+    Header::parse(input, *OWNER, machine).is_ok_and(|header| header.opens_with(&KEY))
 }
 
 fn sample_header() -> Vec<u8> {

@@ -13,7 +13,7 @@ use super::ControlPlane;
 /// From this control plane, and from those others that pass `is_up` and answer.
 pub async fn gather(plane: &ControlPlane, version: u64, is_up: impl Fn(&Record) -> bool) -> Heard {
     let timing = plane.store.timing;
-    let is_asked = |other: &Record| other.id != plane.member.id && is_up(other);
+    let is_asked = |other: &Record| other.id != plane.peers.id && is_up(other);
     let others: Vec<_> = plane.store.view().control_planes().filter(|other| is_asked(other)).cloned().collect();
     let answers = join_all(others.iter().map(|other| timeout(timing.etcd, ask(plane, other, version)))).await;
 
@@ -28,7 +28,7 @@ pub async fn gather(plane: &ControlPlane, version: u64, is_up: impl Fn(&Record) 
 }
 
 async fn ask(plane: &ControlPlane, other: &Record, version: u64) -> Result<api::ListSpecHoldersResponse> {
-    let channel = plane.member.dial(other).await?;
+    let channel = plane.peers.dial(other).await?;
     let mut client = SpecificationClient::new(channel).max_decoding_message_size(api::MAX_REPLY_BYTES);
     Ok(client.list_spec_holders(api::SpecProgressRequest { version }).await?.into_inner())
 }

@@ -14,8 +14,8 @@ use futures::future::BoxFuture;
 use tokio::time::sleep;
 
 use super::ControlPlane;
+use crate::controller::Runner;
 use crate::member::listen_on_loopback;
-use crate::{Agent, operators};
 
 /// A client whose credential had ended before it connected stays this long, to be told so by the authorizer.
 const TIME_TO_BE_DENIED: Duration = Duration::from_secs(20);
@@ -23,23 +23,23 @@ const TIME_TO_BE_DENIED: Duration = Duration::from_secs(20);
 const MAX_SLEEP_SECONDS: u64 = 60;
 
 /// Starts the API server's authorizer and its front proxy. The copy of the registry must have been loaded.
-pub async fn guard(agent: &Arc<Agent>, plane: &Arc<ControlPlane>) -> Result<()> {
-    let (registry, node) = (plane.clone(), agent.clone());
+pub async fn start(runner: &Runner, plane: Arc<ControlPlane>, proxy: FrontProxy) -> Result<()> {
+    let store = plane.store.clone();
     let is_valid = move |person: Person| match person {
         // Also without quorum, when the owner needs a way in and nothing can be revoked.
-        Person::Owner { series } => registry.store.view().owner_series == series,
-        Person::Operator(id) => operators::are_current(&node) && operators::valid(&node, id).is_ok(),
+        Person::Owner { series } => store.view().owner_series == series,
+        Person::Operator(id) => {
+            store.require_quorum().is_ok() && store.view().operators.iter().any(|it| it.id == id && it.is_valid(now()))
+        }
     };
     let registry = plane.clone();
     let live_name = move |id| {
         let plane = registry.clone();
         async move { Some(plane.store.live(id).await.ok()?.filter(|record| !record.is_isolated())?.name.clone()) }
     };
-    tokio::spawn(authorizer::serve(listen_on_loopback(ports::AUTHORIZER).await?, live_name, is_valid));
-
-    let (proxy, plane) =
-        (FrontProxy::new(&plane.issuer.pki, &agent.paths, plane.member.spec.subscribe())?, plane.clone());
-    tokio::spawn(proxy.serve(move |client| until_ended(plane.clone(), client)));
+    let listener = listen_on_loopback(ports::AUTHORIZER).await?;
+    runner.controller("authorizer").serve(authorizer::serve(listener, live_name, is_valid));
+    runner.controller("api-proxy").serve(proxy.serve(move |client| until_ended(plane.clone(), client)));
     Ok(())
 }
 

@@ -21,7 +21,7 @@ impl Gatherer {
     /// A control plane that does not answer adds nothing.
     pub async fn gather(&mut self, plane: &ControlPlane) {
         let others: Vec<_> =
-            plane.store.view().control_planes().filter(|other| other.id != plane.member.id).cloned().collect();
+            plane.store.view().control_planes().filter(|other| other.id != plane.peers.id).cloned().collect();
         let asked = others.iter().map(|other| {
             let asking = timeout(plane.store.timing.etcd, ask(plane, other, self.0.remove(&other.id)));
             async move { Some((other.id, asking.await.ok()?.ok()?)) }
@@ -33,11 +33,11 @@ impl Gatherer {
 async fn ask(plane: &ControlPlane, other: &Record, channel: Option<Channel>) -> Result<Channel> {
     let channel = match channel {
         Some(channel) => channel,
-        None => plane.member.dial(other).await?,
+        None => plane.peers.dial(other).await?,
     };
     let mut client = RegistryClient::new(channel.clone()).max_decoding_message_size(api::MAX_REPLY_BYTES);
     let heard = client.list_heartbeats(api::ListHeartbeatsRequest {}).await?.into_inner();
-    for (ages, kept) in [(heard.ages, &plane.heartbeats), (heard.evidence_ages, &plane.attestations.passes)] {
+    for (ages, kept) in [(heard.ages, &plane.heartbeats), (heard.evidence_ages, &plane.authority.passes)] {
         for_each_known(plane, ages, |id, age| kept.hear(id, Duration::from_millis(age)))?;
     }
     for_each_known(plane, heard.mesh_revisions, |id, revision| plane.acknowledgements.hear(id, revision))?;

@@ -5,31 +5,33 @@
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use anyhow::{Context, Result, anyhow, ensure};
+use anyhow::{Result, anyhow, ensure};
 use cairn_api as api;
 use cairn_api::keys_client::KeysClient;
-use cairn_channel::{self as channel, Expect};
 use cairn_kube::Paths;
 use cairn_kube::kms::{self, secrets};
 use cairn_model::Record;
+use cairn_registry::Store;
 use cairn_registry::kms::{KmsState, Rotation};
+use cairn_trust::Issuer;
 use futures::FutureExt;
 use futures::future::join_all;
 use tokio::time::timeout;
 use tonic::Status;
 
 use super::ControlPlane;
+use crate::controller::Runner;
 
 /// Secrets in one step.
 const PAGE: i64 = 50;
 
 /// Needs no etcd, so it can serve before the API server starts.
-pub fn start(plane: &Arc<ControlPlane>, paths: &Paths) -> Result<()> {
-    let registry = plane.clone();
-    tokio::spawn(kms::serve(kms::listen(paths)?, plane.issuer.secrets.clone(), move || {
-        let plane = registry.clone();
-        async move { plane.store.kms_epoch().await }.boxed()
-    }));
+pub fn start(runner: &Runner, store: Arc<Store>, issuer: Arc<Issuer>, paths: &Paths) -> Result<()> {
+    let epoch = move || {
+        let store = store.clone();
+        async move { store.kms_epoch().await }.boxed()
+    };
+    runner.controller("kms").serve(kms::serve(kms::listen(paths)?, issuer.kms_keys(), epoch));
     Ok(())
 }
 
@@ -74,7 +76,7 @@ pub async fn rotate(plane: &ControlPlane, epoch: u32) -> Result<api::RotateKmsKe
 
 /// The epoch with which this control plane's API server writes.
 pub async fn probe(plane: &ControlPlane) -> Result<u32, Status> {
-    let written = timeout(plane.store.timing.etcd * 2, secrets::probe(&plane.kubernetes, plane.member.id)).await;
+    let written = timeout(plane.store.timing.etcd * 2, secrets::probe(&plane.kubernetes, plane.peers.id)).await;
     let (key, revision) = written
         .unwrap_or_else(|_| Err(anyhow!("no answer")))
         .map_err(|error| Status::unavailable(format!("its API server cannot write a Secret: {error:#}")))?;
@@ -95,11 +97,10 @@ async fn laggards(plane: &ControlPlane, epoch: u32) -> BTreeMap<String, String> 
 
 async fn check_switched(plane: &ControlPlane, other: &Record, epoch: u32) -> Result<()> {
     ensure!(other.is_live(), "it is still being removed");
-    let used = if other.id == plane.member.id {
+    let used = if other.id == plane.peers.id {
         probe(plane).await
     } else {
-        let endpoint = other.agent().context("it has no address")?;
-        let channel = channel::dial_member(&endpoint, &plane.member.credentials(), Expect::Node(other.id)).await?;
+        let channel = plane.peers.dial(other).await?;
         KeysClient::new(channel).probe_kms_key(api::ProbeKmsKeyRequest {}).await.map(|reply| reply.into_inner().epoch)
     };
     let used = used.map_err(|status| anyhow!(api::explain(&status)))?;

@@ -3,45 +3,50 @@
 use std::time::Duration;
 
 use anyhow::Result;
-use cairn_kube::joining_node::Fence;
 use cairn_kube::manifests::Rollout;
-use cairn_model::Settings;
-use tokio::time::sleep;
+use tokio::sync::watch::Receiver;
 
-use super::ControlPlane;
+use super::leader::Leading;
+use crate::controller::{Next, Reconcile, Runner};
+use crate::member::report::Report;
 
 const LAST_RETRY: Duration = Duration::from_secs(30);
 
-pub async fn keep_applied(plane: &ControlPlane, fence: &Fence) {
-    let mut specs = plane.member.spec.subscribe();
-    loop {
-        let spec = specs.borrow_and_update().clone();
-        // `changed` fails only without a sender, and the member holds one.
-        tokio::select! {
-            Err(error) = roll_out(plane, &spec.settings, fence) => {
-                tracing::error!("cannot read the manifests: {error:#}");
-                let _ = specs.changed().await;
-            }
-            _ = specs.changed() => {}
-        }
-    }
+struct Applier {
+    leading: Leading,
+    report: Receiver<Report>,
+    /// Of this version of the specification. It remembers what has been applied.
+    rollout: Option<(u64, Rollout)>,
+    finished: Option<u64>,
 }
 
-async fn roll_out(plane: &ControlPlane, settings: &Settings, fence: &Fence) -> Result<()> {
-    if settings.manifests.is_empty() {
-        return Ok(());
-    }
-    // The leader is chosen before its API server starts. It fails only without a sender.
-    let _ = plane.member.report.subscribe().wait_for(|report| report.api_ready).await;
-    let (mut rollout, mut pause, mut last_cause) = (Rollout::new(settings)?, plane.store.timing.round, String::new());
-    loop {
-        let Err(error) = rollout.advance(&plane.kubernetes, fence).await else { return Ok(()) };
-        let cause = format!("{error:#}");
-        if cause != last_cause {
-            tracing::warn!("applying the manifests: {cause}");
-            last_cause = cause;
+pub fn start(runner: &Runner, leading: Leading, report: Receiver<Report>) {
+    let controller = runner.controller("manifests").input(leading.plane.spec.subscribe()).input(report.clone());
+    let controller = controller.retry(leading.plane.store.timing.round, LAST_RETRY);
+    controller.start(Applier { leading, report, rollout: None, finished: None });
+}
+
+impl Reconcile for Applier {
+    async fn reconcile(&mut self) -> Result<Next> {
+        let Leading { plane, fence, .. } = &self.leading;
+        let held = plane.spec.held();
+        // The leader is chosen before its API server starts.
+        if held.spec.settings.manifests.is_empty()
+            || self.finished == Some(held.version)
+            || !self.report.borrow().api_ready
+        {
+            return Ok(Next::OnChange);
         }
-        sleep(pause).await;
-        pause = (pause * 2).min(LAST_RETRY);
+        let (_, rollout) = match self.rollout.take().filter(|(version, _)| *version == held.version) {
+            Some(begun) => self.rollout.insert(begun),
+            None => self.rollout.insert((held.version, Rollout::new(&held.spec.settings)?)),
+        };
+        tokio::select! {
+            advanced = rollout.advance(&plane.kubernetes, fence) => advanced?,
+            () = plane.spec.until_held(held.version + 1) => return Ok(Next::After(Duration::ZERO)),
+        }
+        self.finished = Some(held.version);
+        self.rollout = None;
+        Ok(Next::OnChange)
     }
 }

@@ -8,9 +8,10 @@ use anyhow::{Result, anyhow};
 use cairn_api as api;
 use cairn_kube::network_policy::{PodRanges, Resolved, Watcher};
 use tokio::sync::watch;
-use tokio::time::{Instant, MissedTickBehavior, interval, sleep, sleep_until};
+use tokio::time::{Instant, MissedTickBehavior, interval, sleep_until};
 
 use super::ControlPlane;
+use crate::controller::{self, Runner};
 
 /// The least time between two rounds. A round that takes long is followed by a pause of three times that.
 const PAUSE: Duration = Duration::from_millis(50);
@@ -20,15 +21,13 @@ const LONGEST_PAUSE: Duration = Duration::from_secs(5);
 /// `None` while this control plane cannot tell what is current.
 pub type Published = watch::Sender<Option<Arc<Resolved>>>;
 
-pub async fn publish(plane: Arc<ControlPlane>) -> Infallible {
-    loop {
+pub fn start(runner: &Runner, plane: Arc<ControlPlane>) {
+    let round = plane.store.timing.round;
+    runner.controller("network-policy-source").retry(round, round).start_with(plane, |plane| async move {
         let Err(error) = follow(&plane).await;
-        match plane.network_rules.send_replace(None) {
-            Some(_) => tracing::warn!("cannot follow NetworkPolicies: {error:#}"),
-            None => tracing::debug!("cannot follow NetworkPolicies yet: {error:#}"),
-        }
-        sleep(plane.store.timing.round).await;
-    }
+        plane.network_rules.send_replace(None);
+        Err(error)
+    });
 }
 
 async fn follow(plane: &ControlPlane) -> Result<Infallible> {
@@ -44,6 +43,7 @@ async fn follow(plane: &ControlPlane) -> Result<Infallible> {
                 let began = Instant::now();
                 resolved = Arc::new(watcher.resolve(ranges.clone(), resolved).await?);
                 plane.network_rules.send_replace(Some(resolved.clone()));
+                controller::working();
                 (is_stale, due) = (false, Instant::now() + (began.elapsed() * 3).clamp(PAUSE, LONGEST_PAUSE));
             }
         }

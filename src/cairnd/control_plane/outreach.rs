@@ -1,49 +1,64 @@
 //! Tells nodes that may have lost the control planes where these are. It needs no etcd, and gives nothing secret away.
 
-use std::convert::Infallible;
 use std::net::IpAddr;
+use std::sync::Arc;
 
 use anyhow::{Context, Result};
 use cairn_api::node_client::NodeClient;
 use cairn_api::{self as api, field};
+use cairn_attest::Policy;
 use cairn_channel as channel;
 use cairn_model::{Endpoint, NodeId, Record};
+use cairn_os::tasks::filled;
+use cairn_trust::{Hints, Issuer, Peers};
 use futures::StreamExt;
-use tokio::time::{sleep, timeout};
+use tokio::time::timeout;
 
 use super::ControlPlane;
-use crate::member::Member;
-use crate::ticket::{Issuer, Ticket};
-use crate::{Agent, filled};
+use crate::controller::{Next, Reconcile, Runner};
+use crate::environment::UnderlayState;
 
 const CALLS_AT_ONCE: usize = 32;
 
 /// After an outage, control planes may be at each other's addresses, or at new ones. Whoever answers says who it is.
-pub async fn find_control_planes(agent: &Agent, member: &Member, ticket: &Ticket) -> Infallible {
-    let Some(issuer) = &ticket.issuer else { return std::future::pending().await };
-    let timing = agent.environment.timing;
-    // Its own old address too, and those that it will correct: another control plane may have moved there.
-    let remembered: Vec<_> = member.control_planes.borrow().iter().filter_map(Record::agent).collect();
-    loop {
-        if member.is_lost(timing) && !member.other_control_planes().is_empty() {
-            let own = filled(&agent.underlay).await.address.addr();
-            let request = api::AnnounceRequest { control_planes: [(member.id.to_string(), own.to_string())].into() };
-            let known = member.other_control_planes().into_iter().chain(remembered.clone());
+struct Finder {
+    peers: Arc<Peers>,
+    issuer: Arc<Issuer>,
+    hints: Hints,
+    underlay: UnderlayState,
+    /// Its own old address too, and those that it will correct: another control plane may have moved there.
+    remembered: Vec<Endpoint>,
+}
+
+pub fn start(runner: &Runner, peers: Arc<Peers>, issuer: Arc<Issuer>, hints: Hints, underlay: &UnderlayState) {
+    let remembered = peers.control_planes.borrow().iter().filter_map(Record::agent).collect();
+    runner.controller("announcement").start(Finder { peers, issuer, hints, underlay: underlay.clone(), remembered });
+}
+
+impl Reconcile for Finder {
+    async fn reconcile(&mut self) -> Result<Next> {
+        let peers = &self.peers;
+        let others = peers.other_control_planes();
+        if peers.is_lost() && !others.is_empty() {
+            let own = filled(&self.underlay).await.address.addr();
+            let request = api::AnnounceRequest { control_planes: [(peers.id.to_string(), own.to_string())].into() };
+            let policy = self.issuer.policy();
             let meet = |endpoint| async {
-                if let Ok(Ok((Some(id), address))) =
-                    timeout(timing.silence, announce(endpoint, member, issuer, &request)).await
-                {
-                    member.relocate(id, address);
+                let announced = timeout(peers.timing.silence, announce(endpoint, peers, &policy, &request)).await;
+                if let Ok(Ok((Some(id), address))) = announced {
+                    peers.relocate(id, address);
                 }
             };
-            futures::stream::iter(agent.endpoints(known)).for_each_concurrent(CALLS_AT_ONCE, meet).await;
+            let endpoints = self.hints.with([others, self.remembered.clone()].concat());
+            futures::stream::iter(endpoints).for_each_concurrent(CALLS_AT_ONCE, meet).await;
         }
-        sleep(timing.heartbeat * 2).await;
+        Ok(Next::After(peers.timing.heartbeat * 2))
     }
 }
 
 /// For a node that was off, or locked, while all the control planes that it knew moved or were replaced.
-pub async fn call_absent_nodes(plane: &ControlPlane) -> Result<()> {
+pub async fn call_absent_nodes(plane: Arc<ControlPlane>) -> Result<Next> {
+    let policy = plane.authority.policy();
     let (absent, request) = {
         let view = plane.store.view();
         let absent = view.records.values().filter(|record| !record.healthy && record.is_settled());
@@ -55,20 +70,20 @@ pub async fn call_absent_nodes(plane: &ControlPlane) -> Result<()> {
     };
     let call = |endpoint| async {
         // Most are simply off.
-        let _ = timeout(plane.store.timing.silence, announce(endpoint, &plane.member, &plane.issuer, &request)).await;
+        let _ = timeout(plane.store.timing.silence, announce(endpoint, &plane.peers, &policy, &request)).await;
     };
     futures::stream::iter(absent).for_each_concurrent(CALLS_AT_ONCE, call).await;
-    Ok(())
+    Ok(Next::After(plane.store.timing.silence / 2))
 }
 
 /// On the attested channel, since a locked node has no other. Returns who answered, if it has an identity, and its address.
 async fn announce(
     endpoint: Endpoint,
-    member: &Member,
-    issuer: &Issuer,
+    peers: &Peers,
+    policy: &Policy,
     request: &api::AnnounceRequest,
 ) -> Result<(Option<NodeId>, IpAddr)> {
-    let (channel, verdict) = channel::dial_attested(&endpoint, &issuer.policy(), Some(&member.credentials())).await?;
+    let (channel, verdict) = channel::dial_attested(&endpoint, policy, Some(&peers.credentials())).await?;
     let reply = NodeClient::new(channel).announce(request.clone()).await.context("the node took no announcement")?;
     Ok((verdict.identity().map(|identity| identity.node), field("address", &reply.get_ref().address)?))
 }

@@ -38,7 +38,7 @@ async fn list_on_disk(plane: &ControlPlane, record: &Record) -> Result<Vec<Volum
     if !record.healthy {
         return Ok(Vec::new());
     }
-    let listed = VolumesClient::new(plane.member.dial(record).await?).list_volumes(api::ListVolumesRequest {}).await?;
+    let listed = VolumesClient::new(plane.peers.dial(record).await?).list_volumes(api::ListVolumesRequest {}).await?;
     Ok(api::fields("names", &listed.get_ref().names)?)
 }
 

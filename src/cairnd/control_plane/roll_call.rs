@@ -30,7 +30,8 @@ pub struct RollCall {
 }
 
 pub async fn hold(plane: &Arc<ControlPlane>) -> RollCall {
-    let dns = timeout(plane.store.timing.etcd * 2, dns::check(&plane.kubernetes, &plane.issuer.spec.ranges));
+    let ranges = plane.spec.get().ranges;
+    let dns = timeout(plane.store.timing.etcd * 2, dns::check(&plane.kubernetes, &ranges));
     let (roll, dns) = tokio::join!(call_members(plane), dns);
     let dns_problem = match dns.context("Kubernetes did not say").flatten() {
         Ok(unready) => {
@@ -67,7 +68,7 @@ async fn call_members(plane: &Arc<ControlPlane>) -> RollCall {
 
 /// A locked node has no certificate, so it cannot answer.
 async fn call(plane: Arc<ControlPlane>, record: Arc<Record>) -> Option<NodeId> {
-    (record.id == plane.member.id || plane.member.dial(&record).await.is_ok()).then_some(record.id)
+    (record.id == plane.peers.id || plane.peers.dial(&record).await.is_ok()).then_some(record.id)
 }
 
 fn is_heard(heard: &Heard, id: NodeId, within: Duration) -> bool {

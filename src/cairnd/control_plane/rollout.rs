@@ -6,25 +6,29 @@ use anyhow::anyhow;
 use cairn_kube::kubeadm::Stage;
 use cairn_kube::{cloud, nodes, rollout};
 use cairn_model::rollout::check_quorum;
-use cairn_model::{ClusterSpec, Components, Digest, NodeId, Record, Role, text};
+use cairn_model::{CloudCredential, ClusterSpec, Components, Digest, NodeId, Record, text};
 use cairn_registry::membership;
 use cairn_slots as slots;
 use tokio::time::timeout;
 use tonic::Status;
 
 use super::{ControlPlane, spec};
-use crate::{Agent, member};
+use crate::kubeadm::Kubeadm;
 
 /// Installs a cloud's controllers again by digest, if the specification names them by their tags.
-pub async fn pin_controllers(agent: &Agent, plane: &ControlPlane, images: &str) -> Result<(), Status> {
-    let mut pinned = ClusterSpec::clone(&plane.member.spec());
+pub async fn pin_controllers(
+    plane: &ControlPlane,
+    credential: Option<&CloudCredential>,
+    images: &str,
+) -> Result<(), Status> {
+    let mut pinned = ClusterSpec::clone(&plane.spec.get());
     let Some(cloud) = pinned.cloud.as_mut().filter(|cloud| !images.is_empty() && cloud.check_pinned().is_err()) else {
         return Ok(());
     };
     cloud.images = text::parse_toml(images.as_bytes())?;
     cloud.check_pinned()?;
-    ask(plane, cloud::apply(&plane.kubernetes, &pinned, plane.issuer.cloud_credential.as_ref())).await?;
-    spec::change(agent, plane, |spec| spec.cloud.clone_from(&pinned.cloud)).await
+    ask(plane, cloud::apply(&plane.kubernetes, &pinned, credential)).await?;
+    spec::change(plane, |spec| spec.cloud.clone_from(&pinned.cloud)).await
 }
 
 pub async fn held(plane: &ControlPlane) -> Result<Vec<String>, Status> {
@@ -57,23 +61,17 @@ async fn check_spare(plane: &ControlPlane, record: &Record) -> Result<(), Status
 }
 
 /// Only evidence shows which image a node runs.
-pub async fn release(
-    agent: &Agent,
-    plane: &ControlPlane,
-    id: NodeId,
-    image: Digest,
-    components: Digest,
-) -> Result<(), Status> {
-    let (record, policy) = (node(plane, id).await?, plane.issuer.policy());
+pub async fn release(plane: &ControlPlane, id: NodeId, image: Digest, components: Digest) -> Result<(), Status> {
+    let (record, policy) = (node(plane, id).await?, plane.authority.policy());
     if let Some(failure) = record.failure().filter(|failure| !failure.pardoned) {
         let message = format!("its evidence was refused, and it needs `cairn node pardon`: {}", failure.reason);
         return Err(Status::failed_precondition(message));
     }
     let attested = policy.images.iter().find(|entry| record.node.as_ref().is_some_and(|node| node.image == entry.name));
     if attested.and_then(|entry| slots::root_hash(&entry.measurements.cmdline)) != Some(image) {
-        if id == plane.member.id {
+        if id == plane.peers.id {
             // A single control plane last judged itself before it had a registry to tell. This makes it attest again.
-            agent.hint([]);
+            plane.authority.attest_again();
         }
         return Err(Status::unavailable("it has not attested with this image"));
     }
@@ -90,9 +88,9 @@ pub async fn release(
 }
 
 /// Returns what the specification has afterwards.
-pub async fn settle(agent: &Agent, plane: &ControlPlane) -> Result<Components, Status> {
+pub async fn settle(plane: &ControlPlane, kubeadm: &Kubeadm) -> Result<Components, Status> {
     plane.store.catch_up().await?;
-    let (own, specified) = (&agent.image.kubernetes, plane.member.spec().kubernetes.clone());
+    let (own, specified) = (&kubeadm.image.kubernetes, plane.spec.get().kubernetes.clone());
     let reference = own.reference();
     let differs = |other: &Arc<Record>| other.node.as_ref().is_some_and(|node| node.components != reference);
     let is_mixed = plane.store.view().control_planes().any(|other| other.is_live() && differs(other));
@@ -100,27 +98,12 @@ pub async fn settle(agent: &Agent, plane: &ControlPlane) -> Result<Components, S
         return Ok(specified);
     }
     if specified.version.trim_start_matches('v') != own.version.trim_start_matches('v') {
-        let claim = agent.claimed().ok_or_else(|| Status::unavailable("this control plane has no ticket"))?;
-        ask(plane, rollout::state_runtime(&plane.kubernetes, &claim.ticket.record.name)).await?;
-        let upgrade = async {
-            let _turn = plane.member.kubeadm_turn.lock().await;
-            let spec = plane.member.spec();
-            let setup = member::setup(agent, &plane.member, &claim.ticket, &spec)?;
-            agent.machine.kubeadm(&plane.measured, &setup, Stage::Upgrade).await
-        };
-        upgrade.await.map_err(|error| Status::aborted(format!("kubeadm upgrade failed: {error:#}")))?;
+        ask(plane, rollout::state_runtime(&plane.kubernetes, &kubeadm.record.name)).await?;
+        let upgraded = kubeadm.lock().await.run(&plane.spec.get(), Stage::Upgrade).await;
+        upgraded.map_err(|error| Status::aborted(format!("kubeadm upgrade failed: {error:#}")))?;
     }
-    spec::change(agent, plane, |spec| spec.kubernetes = own.clone()).await?;
+    spec::change(plane, |spec| spec.kubernetes = own.clone()).await?;
     Ok(own.clone())
-}
-
-/// Whether a rollout is between two images, and nodes of this role run this one.
-pub fn is_midway(plane: &ControlPlane, role: Role, uki: Digest) -> bool {
-    let (policy, view) = (plane.issuer.policy(), plane.store.view());
-    let nodes = || view.records.values().filter(|record| record.is_live()).filter_map(|record| record.node.as_ref());
-    let is_it = |name: &str| policy.images.iter().any(|image| image.name == name && image.measurements.uki == uki);
-    let running = nodes().find(|node| node.role == role && is_it(&node.image));
-    running.is_some_and(|running| nodes().any(|other| other.components != running.components))
 }
 
 async fn node(plane: &ControlPlane, id: NodeId) -> Result<Arc<Record>, Status> {

@@ -1,95 +1,70 @@
 //! Gives the API server new settings: one control plane at a time, and back to the old ones if it does not come up.
 
-use std::convert::Infallible;
 use std::net::Ipv4Addr;
 use std::sync::Arc;
 
 use anyhow::{Context, Result, anyhow};
-use cairn_api as api;
-use cairn_host::tpm::Measured;
 use cairn_kube::kubeadm::Stage;
 use cairn_kube::{api_server, client};
 use cairn_model::text::one_line;
-use cairn_model::{ClusterSpec, Role, Settings, ports};
+use cairn_model::{ClusterSpec, Settings, ports};
 use cairn_registry::restart::Restart;
+use cairn_trust::{Mark, Versioned};
 use serde_json::{Value, json};
 use tokio::net::TcpStream;
 use tokio::time::{sleep, timeout};
-use tonic::Status;
 
 use super::ControlPlane;
-use crate::Agent;
-use crate::member::{self, Member};
-use crate::spec::Versioned;
+use crate::controller::{Next, Reconcile, Runner};
+use crate::kubeadm::{Exclusive, Kubeadm};
+use crate::member::report::Reports;
 
-/// On the state disk.
-const PROVEN: &str = "api-server.pb";
 /// In this boot: whether the API server may be stopped, or have other settings than the proven ones.
 const UNSETTLED: &str = "api-server-unsettled.json";
 /// How many times `silence` an API server has to stop, and then to be ready.
 const PATIENCE: u32 = 6;
 
-/// What the API server starts with: the last specification that it came up with, or else its first.
-///
-/// So not even a cold start gives untried settings to all API servers at once.
-pub fn proven(member: &Member) -> Result<Arc<ClusterSpec>> {
-    if let Some(saved) = member.stored.folder.spec(PROVEN)? {
-        return Ok(Versioned::try_from(saved)?.spec);
-    }
-    let first = member.versioned_spec();
-    member.stored.folder.save_spec(PROVEN, &first.message(Role::ControlPlane))?;
-    Ok(first.spec)
-}
-
-/// Once in each boot. They share the API server's feature gates, which may have changed since its start.
-pub async fn start_controllers(agent: &Agent, member: &Member, measured: &Measured) -> Result<()> {
-    let (_turn, name) = (member.kubeadm_turn.lock().await, Stage::Controllers.name());
-    if agent.saved.folder.is_done(&name)? {
-        return Ok(());
-    }
-    let (claim, spec) = (agent.claimed().context("the node has no ticket")?, proven(member)?);
-    let setup = member::setup(agent, member, &claim.ticket, &spec)?;
-    agent.machine.kubeadm(measured, &setup, Stage::Controllers).await?;
-    member.stored.folder.mark_done(&name)?;
-    agent.saved.folder.mark_done(&name)
+struct Server {
+    plane: Arc<ControlPlane>,
+    kubeadm: Arc<Kubeadm>,
+    report: Reports,
 }
 
 /// It needs etcd, and nothing of Kubernetes.
-pub async fn follow(agent: Arc<Agent>, plane: Arc<ControlPlane>, measured: Measured) -> Infallible {
-    let server = Server { agent: &agent, plane: &plane, measured: &measured };
-    let (timing, mut specs) = (plane.store.timing, plane.member.wanted.subscribe());
-    loop {
-        let wanted = specs.borrow_and_update().clone();
-        match server.reach(&wanted).await {
-            Ok(true) => {
-                plane.member.report.send_modify(|report| report.api_server_version = Some(wanted.version));
-                // It fails only without a sender, and the member holds one.
-                let _ = specs.changed().await;
-            }
-            Ok(false) => sleep(timing.round).await,
-            Err(error) => {
-                let cause = error.downcast_ref::<Status>().map_or_else(|| format!("{error:#}"), api::explain);
-                tracing::warn!("changing the API server's settings: {cause}");
-                sleep(timing.heartbeat).await;
-            }
+pub fn start(runner: &Runner, plane: Arc<ControlPlane>, kubeadm: Arc<Kubeadm>, report: Reports) {
+    runner.controller("api-server-settings").input(plane.spec.subscribe()).start(Server { plane, kubeadm, report });
+}
+
+/// Tells the other nodes, by way of the heartbeats, whether this API server is ready.
+pub fn start_probe(runner: &Runner, plane: &ControlPlane, report: Reports) {
+    let heartbeat = plane.store.timing.heartbeat;
+    let controller = runner.controller("api-server-probe").retry(heartbeat, heartbeat);
+    controller.start_with((plane.kubernetes.clone(), report), move |(kubernetes, report)| async move {
+        let checked = client::check_ready(&kubernetes).await;
+        let ready = checked.is_ok();
+        report.send_if_modified(|report| std::mem::replace(&mut report.api_ready, ready) != ready);
+        checked.map(|()| Next::After(heartbeat))
+    });
+}
+
+impl Reconcile for Server {
+    async fn reconcile(&mut self) -> Result<Next> {
+        let wanted = self.plane.spec.wanted();
+        if !self.reach(&wanted).await? {
+            return Ok(Next::After(self.plane.store.timing.round));
         }
+        self.report.send_modify(|report| report.api_server_version = Some(wanted.version));
+        Ok(Next::OnChange)
     }
 }
 
-struct Server<'a> {
-    agent: &'a Agent,
-    plane: &'a ControlPlane,
-    measured: &'a Measured,
-}
-
-impl Server<'_> {
+impl Server {
     /// Returns whether the API server has the settings of `wanted`.
     async fn reach(&self, wanted: &Versioned) -> Result<bool> {
-        let (member, this_boot) = (&self.plane.member, &self.agent.saved.folder);
-        let old = proven(member)?;
+        let this_boot = &self.kubeadm.this_boot;
+        let old = self.kubeadm.proven()?;
         if this_boot.read_json::<bool>(UNSETTLED)? == Some(true) {
-            let _turn = member.kubeadm_turn.lock().await;
-            self.go_back(&old).await?;
+            self.go_back(&self.kubeadm.lock().await, &old).await?;
         }
         if self.settings(&old)? == self.settings(&wanted.spec)? {
             self.end_turn(None).await?;
@@ -100,30 +75,29 @@ impl Server<'_> {
         }
 
         // Throughout, since another run of kubeadm would wait for the API server, and hold up its return.
-        let _turn = member.kubeadm_turn.lock().await;
+        let exclusive = self.kubeadm.lock().await;
         tracing::info!("starting the API server with new settings");
         this_boot.write_json(UNSETTLED, &true)?;
         let trial = async {
-            self.restart(&wanted.spec).await?;
+            self.restart(&exclusive, &wanted.spec).await?;
             self.until_ready().await
         };
         let Err(error) = trial.await else {
-            member.stored.folder.save_spec(PROVEN, &wanted.message(Role::ControlPlane))?;
+            self.kubeadm.set_proven(wanted)?;
             this_boot.write_json(UNSETTLED, &false)?;
             self.end_turn(None).await?;
             return Ok(true);
         };
-        let cause = format!("{}: {}", self.agent.name()?, one_line(&format!("{error:#}")));
+        let cause = format!("{}: {}", self.kubeadm.record.name, one_line(&format!("{error:#}")));
         tracing::error!("the API server goes back to its earlier settings: {cause}");
         // Neither waits for the other to succeed.
         let noted = self.end_turn(Some(Restart::Failed { version: wanted.version, cause })).await;
-        self.go_back(&old).await?;
+        self.go_back(&exclusive, &old).await?;
         noted.map(|()| false)
     }
 
     fn settings(&self, spec: &ClusterSpec) -> Result<Value> {
-        let claim = self.agent.claimed().context("the node has no ticket")?;
-        let for_kubeadm = member::setup(self.agent, &self.plane.member, &claim.ticket, spec)?.api_server_settings();
+        let for_kubeadm = self.kubeadm.setup(spec)?.api_server_settings();
         // An argument may name a file, whose content counts too.
         let Settings { api_server_args, files, .. } = &spec.settings;
         let named: Vec<_> = api_server_args.values().map(|value| files.get(value)).collect();
@@ -131,7 +105,7 @@ impl Server<'_> {
     }
 
     async fn take_turn(&self, version: u64) -> Result<bool> {
-        let (plane, id) = (self.plane, self.plane.member.id);
+        let (plane, id) = (&self.plane, self.plane.peers.id);
         // The report says that it is not, until the first probe of this agent.
         let serving = client::check_ready(&plane.kubernetes).await.is_ok();
         let taken = plane.store.transact(None, |view, writes| {
@@ -148,7 +122,7 @@ impl Server<'_> {
     }
 
     async fn end_turn(&self, failure: Option<Restart>) -> Result<()> {
-        let mine = Some(Restart::Turn(self.plane.member.id));
+        let mine = Some(Restart::Turn(self.plane.peers.id));
         let ended = self.plane.store.transact(None, |view, writes| {
             if view.restart == mine {
                 writes.set_restart(failure.as_ref());
@@ -158,17 +132,16 @@ impl Server<'_> {
         Ok(ended.await?)
     }
 
-    async fn go_back(&self, old: &ClusterSpec) -> Result<()> {
-        self.restart(old).await?;
-        self.agent.saved.folder.write_json(UNSETTLED, &false)
+    async fn go_back(&self, exclusive: &Exclusive<'_>, old: &ClusterSpec) -> Result<()> {
+        self.restart(exclusive, old).await?;
+        self.kubeadm.this_boot.write_json(UNSETTLED, &false)
     }
 
     /// The old server is gone first, so that it cannot answer for the new one.
-    async fn restart(&self, spec: &ClusterSpec) -> Result<()> {
-        let Self { agent, plane, measured } = *self;
-        let (claim, timing) = (agent.claimed().context("the node has no ticket")?, plane.store.timing);
-        let setup = member::setup(agent, &plane.member, &claim.ticket, spec)?;
-        agent.machine.stop_api_server(&agent.paths).await?;
+    async fn restart(&self, exclusive: &Exclusive<'_>, spec: &ClusterSpec) -> Result<()> {
+        let kubeadm = &self.kubeadm;
+        let timing = self.plane.store.timing;
+        kubeadm.machine.stop_api_server(&kubeadm.paths).await?;
         let closed = async {
             while TcpStream::connect((Ipv4Addr::LOCALHOST, ports::KUBERNETES_API)).await.is_ok() {
                 sleep(timing.round / 2).await;
@@ -176,12 +149,12 @@ impl Server<'_> {
         };
         let stopped = timeout(timing.silence * PATIENCE, closed).await;
         stopped.context("the kubelet does not stop the API server")?;
-        api_server::write_files(&agent.paths, spec)?;
-        agent.machine.kubeadm(measured, &setup, Stage::ServingCertificate).await?;
-        agent.machine.kubeadm(measured, &setup, Stage::ApiServer).await?;
+        api_server::write_files(&kubeadm.paths, spec)?;
+        exclusive.run(spec, Stage::ServingCertificate).await?;
+        exclusive.run(spec, Stage::ApiServer).await?;
         // Their pods change only if the feature gates do.
-        if agent.saved.folder.is_done(&Stage::Controllers.name())? {
-            agent.machine.kubeadm(measured, &setup, Stage::Controllers).await?;
+        if kubeadm.this_boot.has(Mark::Kubeadm(Stage::Controllers))? {
+            exclusive.run(spec, Stage::Controllers).await?;
         }
         Ok(())
     }

@@ -74,7 +74,7 @@ async fn check_kubernetes(plane: &ControlPlane, settings: &Settings) -> Result<(
     let problem = manifests::problem(&plane.kubernetes, settings).await?;
     ensure!(problem.is_empty(), "the manifests are not all applied: {problem}");
     // The admission rule must hold by the time that the command returns.
-    let own = plane.store.view().live(plane.member.id).context("this control plane has left the cluster")?;
+    let own = plane.store.view().live(plane.peers.id).context("this control plane has left the cluster")?;
     tenancy::enforce(plane, &own.name).await?;
     let groups =
         |record: &Arc<Record>| Some((record.name.to_string(), settings.membership(&record.name, record.role()?)));

@@ -1,14 +1,13 @@
 //! Holds Kubernetes to the registry's control planes, and to the namespaces that the owner lets run on them.
 
-use std::convert::Infallible;
 use std::sync::Arc;
 
 use anyhow::Result;
 use cairn_kube::tenancy;
 use cairn_model::NodeName;
-use tokio::time::{sleep, timeout};
 
 use super::ControlPlane;
+use crate::controller::{Next, Reconcile, Runner};
 
 /// Keeps tenants off every control plane, and clears `node` of them.
 pub async fn enforce(plane: &ControlPlane, node: &NodeName) -> Result<()> {
@@ -23,25 +22,30 @@ pub async fn enforce(plane: &ControlPlane, node: &NodeName) -> Result<()> {
 }
 
 /// Each control plane clears only itself, so an upgrade reaches a node's pods after it has drained them.
-pub async fn follow(plane: Arc<ControlPlane>, own: NodeName) -> Infallible {
-    let (mut specs, timing) = (plane.member.spec.subscribe(), plane.store.timing);
-    // Once in each boot, since this API server lets no Service gain any.
-    let mut may_have_addresses = !plane.member.spec().conformance;
-    loop {
-        let round = async {
-            enforce(&plane, &own).await?;
-            if may_have_addresses {
-                tenancy::remove_external_addresses(&plane.kubernetes).await?;
-                may_have_addresses = false;
-            }
-            anyhow::Ok(())
-        };
-        match round.await {
-            Ok(()) => drop(timeout(timing.silence, specs.changed()).await),
-            Err(error) => {
-                tracing::debug!("keeping tenants out: {error:#}");
-                sleep(timing.heartbeat).await;
-            }
+struct Sweeper {
+    plane: Arc<ControlPlane>,
+    own: NodeName,
+    /// The boot has just enforced it.
+    is_first: bool,
+    /// Once in each boot, since this API server lets no Service gain any.
+    may_have_addresses: bool,
+}
+
+pub fn start(runner: &Runner, plane: Arc<ControlPlane>, own: NodeName) {
+    let may_have_addresses = !plane.spec.get().conformance;
+    let controller = runner.controller("tenancy").input(plane.spec.subscribe());
+    controller.start(Sweeper { plane, own, is_first: true, may_have_addresses });
+}
+
+impl Reconcile for Sweeper {
+    async fn reconcile(&mut self) -> Result<Next> {
+        if !std::mem::take(&mut self.is_first) {
+            enforce(&self.plane, &self.own).await?;
         }
+        if self.may_have_addresses {
+            tenancy::remove_external_addresses(&self.plane.kubernetes).await?;
+            self.may_have_addresses = false;
+        }
+        Ok(Next::After(self.plane.store.timing.silence))
     }
 }

@@ -1,19 +1,19 @@
 //! Takes a trial to its end. Every control plane does, so a change needs neither the command nor a leader.
 
-use std::convert::Infallible;
 use std::sync::Arc;
 
+use anyhow::Result;
 use base64::prelude::{BASE64_STANDARD, Engine};
-use cairn_api as api;
 use cairn_model::{Invalid, NodeId};
 use cairn_registry::restart::Restart;
 use cairn_registry::trial::{Running, Trial, Verdict};
 use cairn_registry::{View, Writes};
-use tokio::time::{Instant, sleep};
+use cairn_trust::Versioned;
+use tokio::time::Instant;
 use tonic::Status;
 
 use super::{ControlPlane, conditions};
-use crate::spec::Versioned;
+use crate::controller::{Next, Reconcile, Runner};
 
 /// How many times `silence` a trial may go without progress. An API server needs up to 12 to fail.
 const PATIENCE: u32 = 15;
@@ -30,13 +30,13 @@ impl ControlPlane {
     }
 
     pub(super) fn open_trial(&self, trial: &Running) -> Result<Versioned, Invalid> {
-        self.open_spec(&BASE64_STANDARD.decode(&trial.spec).unwrap_or_default())?.try_into()
+        self.authority.decrypt_spec(&BASE64_STANDARD.decode(&trial.spec).unwrap_or_default())?.try_into()
     }
 }
 
 /// Returns the version that will hold when it has ended, with either content.
 pub fn begin(plane: &ControlPlane, new: &Versioned, first: NodeId, writes: &mut Writes) -> Result<u64, Status> {
-    let spec = BASE64_STANDARD.encode(plane.seal_spec(new)?);
+    let spec = BASE64_STANDARD.encode(plane.authority.encrypt_spec(new)?);
     writes.set_trial(Some(&Trial::Running(Running {
         version: new.version,
         spec,
@@ -46,28 +46,42 @@ pub fn begin(plane: &ControlPlane, new: &Versioned, first: NodeId, writes: &mut 
     Ok(new.version + 1)
 }
 
-pub async fn run(plane: Arc<ControlPlane>) -> Infallible {
-    let timing = plane.store.timing;
-    let (mut last, mut since) = (None, Instant::now());
-    loop {
-        plane.store.until(|view| view.running_trial().is_some()).await;
-        let heard = conditions::gather(&plane, 0, |other| other.healthy).await;
+struct Judge {
+    plane: Arc<ControlPlane>,
+    /// Where the trial stood at the last look, and since when.
+    last: Option<(Stage, Verdict)>,
+    since: Instant,
+}
+
+pub fn start(runner: &Runner, plane: Arc<ControlPlane>) {
+    let controller = runner.controller("specification-trial").input(plane.store.subscribe());
+    controller.start(Judge { plane, last: None, since: Instant::now() });
+}
+
+impl Reconcile for Judge {
+    async fn reconcile(&mut self) -> Result<Next> {
+        let plane = &self.plane;
+        let timing = plane.store.timing;
+        if plane.store.view().running_trial().is_none() {
+            return Ok(Next::OnChange);
+        }
+        let heard = conditions::gather(plane, 0, |other| other.healthy).await;
         let now = {
             let view = plane.store.view();
             view.running_trial().map(|trial| ((trial.version, trial.only), trial.judge(&view, &heard)))
         };
-        if now != last {
-            (last, since) = (now, Instant::now());
+        if now != self.last {
+            self.last = now;
+            self.since = Instant::now();
         }
-        if let Some((stage, verdict)) = &last {
-            let is_overdue = since.elapsed() > timing.silence * PATIENCE;
-            let advanced =
-                plane.store.transact(None, |view, writes| advance(&plane, *stage, verdict, is_overdue, view, writes));
-            if let Err(status) = advanced.await {
-                tracing::warn!("trying the new specification: {}", api::explain(&status));
-            }
+        if let Some((stage, verdict)) = &self.last {
+            let is_overdue = self.since.elapsed() > timing.silence * PATIENCE;
+            plane
+                .store
+                .transact(None, |view, writes| advance(plane, *stage, verdict, is_overdue, view, writes))
+                .await?;
         }
-        sleep(timing.round).await;
+        Ok(Next::After(timing.round))
     }
 }
 
@@ -103,7 +117,7 @@ fn advance(
     };
     // A later version either way, since that is all that nodes take.
     let version = trial.version + 1;
-    writes.put_spec(plane.seal_spec(&Versioned { version, spec })?);
+    writes.put_spec(plane.authority.encrypt_spec(&Versioned { version, spec })?);
     writes.set_trial(failure.map(|cause| Trial::Failed { version, cause }).as_ref());
     if matches!(view.restart, Some(Restart::Failed { .. })) {
         writes.set_restart(None);

@@ -1,26 +1,24 @@
 //! The leader's provisioner. It tells each node what to make and to delete, so no worker reads or writes a claim.
 
 use std::collections::{HashMap, HashSet};
-use std::net::{Ipv4Addr, SocketAddr};
 use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use cairn_api as api;
 use cairn_api::volumes_client::VolumesClient;
-use cairn_channel::{self as channel, Expect};
-use cairn_kube::joining_node::Fence;
 use cairn_kube::tenancy;
 use cairn_kube::volumes::{Backlog, Claim, Job, MIB, Requests, Volume};
-use cairn_model::{Endpoint, NodeId, Phase, Record, ports};
+use cairn_model::{NodeId, Phase, Record};
 use futures::future::BoxFuture;
 use futures::stream::FuturesUnordered;
 use futures::{FutureExt, StreamExt};
 use tokio::time::{Instant, sleep, timeout};
-use tonic::Status;
 use tonic::transport::Channel;
 
 use super::ControlPlane;
+use super::leader::Leading;
+use crate::controller::cause_of;
 
 const NODES_AT_ONCE: usize = 32;
 const JOB_LIMIT: Duration = Duration::from_secs(120);
@@ -30,7 +28,8 @@ const ROUNDS_OF_REST: u32 = 5;
 const MAX_CAUSE: usize = 400;
 
 /// Runs until it is dropped.
-pub async fn provide(plane: &ControlPlane, fence: &Fence) {
+pub async fn provide(leading: Leading) {
+    let Leading { plane, fence, .. } = &leading;
     let backlog = Backlog::default();
     let provisioner = Provisioner { plane, requests: Requests { client: &plane.kubernetes, fence } };
     tokio::join!(backlog.watch(&plane.kubernetes).boxed(), provisioner.work(&backlog).boxed());
@@ -90,7 +89,7 @@ impl Provisioner<'_> {
     async fn attempt(&self, job: Job, node: Option<Arc<Record>>) -> Ended {
         let outcome = timeout(JOB_LIMIT, self.run(&job, node.as_deref())).await;
         if let Err(error) = outcome.unwrap_or_else(|_| Err(anyhow!("no answer"))) {
-            let cause = error.downcast_ref::<Status>().map_or_else(|| format!("{error:#}"), api::explain);
+            let cause = cause_of(&error);
             let cause = format!("{cause:.MAX_CAUSE$}").replace(char::is_control, " ");
             match &job {
                 Job::Provision(claim) => {
@@ -134,7 +133,7 @@ impl Provisioner<'_> {
             bail!("{} is not in the cluster", claim.node);
         };
         // A claim can name its node with no pod.
-        let listed = &self.plane.member.spec().control_plane_namespaces;
+        let listed = &self.plane.spec.get().control_plane_namespaces;
         if node.is_control_plane() && !tenancy::allowed(listed).contains(&claim.namespace.as_str()) {
             self.requests.reschedule(claim).await?;
             bail!(tenancy::REFUSAL);
@@ -159,14 +158,9 @@ impl Provisioner<'_> {
         self.requests.mark_made(volume).await
     }
 
-    /// Through the mesh, which also reaches a node behind NAT.
     async fn dial(&self, node: &Record) -> Result<VolumesClient<Channel>> {
         ensure!(node.healthy && node.is_live() && !node.is_isolated(), "{} is out of service", node.name);
-        let address = if node.id == self.plane.member.id { Ipv4Addr::LOCALHOST } else { node.addresses.mesh };
-        let endpoint: Endpoint = SocketAddr::from((address, ports::AGENT)).into();
-        let credentials = self.plane.member.credentials();
-        let dialling = channel::dial_member(&endpoint, &credentials, Expect::Node(node.id));
-        let dialled = timeout(self.plane.store.timing.etcd, dialling).await;
+        let dialled = timeout(self.plane.store.timing.etcd, self.plane.peers.dial(node)).await;
         Ok(VolumesClient::new(dialled.with_context(|| format!("{} does not answer", node.name))??))
     }
 }

@@ -1,22 +1,27 @@
 //! Prometheus metrics, on the mesh address alone. Any pod may ask, so they hold numbers and no text of a log.
 
-use std::convert::Infallible;
-use std::fmt::Display;
 use std::net::{IpAddr, Ipv4Addr};
 use std::sync::Arc;
+use std::sync::atomic::AtomicU64;
 use std::time::Duration;
 
+use anyhow::{Context, Result};
 use cairn_api::NodeReport;
 use cairn_model::ports;
 use futures::StreamExt;
 use futures::stream::FuturesUnordered;
+use prometheus_client::encoding::prometheus_text::{CONTENT_TYPE, encode};
+use prometheus_client::metrics::counter::Counter;
+use prometheus_client::metrics::family::Family;
+use prometheus_client::metrics::gauge::{ConstGauge, Gauge};
+use prometheus_client::registry::Registry;
 use tokio::io::{AsyncBufReadExt, AsyncReadExt, AsyncWriteExt, BufReader};
 use tokio::net::{TcpListener, TcpStream};
 use tokio::sync::Mutex;
 use tokio::time::{Instant, sleep, timeout};
 
-use super::report;
-use crate::Agent;
+use super::{Diagnosis, report};
+use crate::controller::{self, Next, Runner};
 
 const MAX_CONNECTIONS: usize = 32;
 /// So that one pod cannot keep the others out.
@@ -33,8 +38,15 @@ const SESSION_SECONDS: i64 = 180;
 
 type Cache = Mutex<Option<(Instant, String)>>;
 
-pub async fn serve(agent: Arc<Agent>, mesh: Ipv4Addr) -> Infallible {
-    let (listener, cache) = (listen(mesh).await, Cache::default());
+pub fn start(runner: &Runner, diagnosis: Arc<Diagnosis>, mesh: Ipv4Addr) {
+    runner.controller("metrics").start_with(diagnosis, move |diagnosis| serve(diagnosis, mesh));
+}
+
+async fn serve(diagnosis: Arc<Diagnosis>, mesh: Ipv4Addr) -> Result<Next> {
+    let listener = TcpListener::bind((mesh, ports::METRICS)).await;
+    let listener = listener.with_context(|| format!("cannot listen on port {}", ports::METRICS))?;
+    controller::working();
+    let cache = Cache::default();
     let (mut connections, mut callers) = (FuturesUnordered::new(), Vec::<IpAddr>::new());
     loop {
         tokio::select! {
@@ -43,7 +55,7 @@ pub async fn serve(agent: Arc<Agent>, mesh: Ipv4Addr) -> Infallible {
                     let of_caller = callers.iter().filter(|caller| **caller == from.ip()).count();
                     if callers.len() < MAX_CONNECTIONS && of_caller < MAX_PER_CALLER {
                         callers.push(from.ip());
-                        connections.push(attend(&agent, &cache, stream, from.ip()));
+                        connections.push(attend(&diagnosis, &cache, stream, from.ip()));
                     }
                 }
                 Err(_) => sleep(RETRY).await,
@@ -57,32 +69,19 @@ pub async fn serve(agent: Arc<Agent>, mesh: Ipv4Addr) -> Infallible {
     }
 }
 
-async fn listen(mesh: Ipv4Addr) -> TcpListener {
-    let mut has_warned = false;
-    loop {
-        match TcpListener::bind((mesh, ports::METRICS)).await {
-            Ok(listener) => return listener,
-            Err(error) if !has_warned => tracing::warn!("cannot serve metrics on port {}: {error}", ports::METRICS),
-            Err(_) => {}
-        }
-        has_warned = true;
-        sleep(FRESH).await;
-    }
-}
-
-async fn attend(agent: &Agent, cache: &Cache, stream: TcpStream, caller: IpAddr) -> IpAddr {
-    timeout(CONNECTION_LIMIT, answer(agent, cache, stream)).await.ok();
+async fn attend(diagnosis: &Diagnosis, cache: &Cache, stream: TcpStream, caller: IpAddr) -> IpAddr {
+    timeout(CONNECTION_LIMIT, answer(diagnosis, cache, stream)).await.ok();
     caller
 }
 
-async fn answer(agent: &Agent, cache: &Cache, mut stream: TcpStream) -> Option<()> {
+async fn answer(diagnosis: &Diagnosis, cache: &Cache, mut stream: TcpStream) -> Option<()> {
     let request = timeout(REQUEST_LIMIT, request_line(&mut stream)).await.ok()??;
     let (status, body) = if request.starts_with("GET /metrics ") || request.starts_with("GET /metrics?") {
-        ("200 OK", current(agent, cache).await)
+        ("200 OK", current(diagnosis, cache).await)
     } else {
         ("404 Not Found", "only GET /metrics is served\n".to_owned())
     };
-    let headers = format!("Content-Type: text/plain; version=0.0.4\r\nContent-Length: {}", body.len());
+    let headers = format!("Content-Type: {CONTENT_TYPE}\r\nContent-Length: {}", body.len());
     stream.write_all(format!("HTTP/1.1 {status}\r\n{headers}\r\nConnection: close\r\n\r\n{body}").as_bytes()).await.ok()
 }
 
@@ -94,80 +93,98 @@ async fn request_line(stream: &mut TcpStream) -> Option<String> {
     Some(first)
 }
 
-async fn current(agent: &Agent, cache: &Cache) -> String {
+async fn current(diagnosis: &Diagnosis, cache: &Cache) -> String {
     let mut cached = cache.lock().await;
     if let Some((_, text)) = cached.as_ref().filter(|(made, _)| made.elapsed() < FRESH) {
         return text.clone();
     }
-    let report = report::gather(agent).await;
-    let is_heard = agent.member.get().is_some_and(|member| !member.is_lost(agent.environment.timing));
+    let report = report::gather(diagnosis).await;
+    let is_heard = diagnosis.node.peers().is_some_and(|peers| !peers.is_lost());
     let text = render(&report, is_heard);
     *cached = Some((Instant::now(), text.clone()));
     text
 }
 
 fn render(report: &NodeReport, is_heard: bool) -> String {
-    let NodeReport { services, disks, peers, certificates, memory, clock, .. } = report;
-    let mut page = Page::default();
-    page.labelled("node_state", "The node's state.", "state", [(&report.state, 1)]);
-    page.plain("registry_reachable", "Whether a control plane takes the node's reports.", Some(u8::from(is_heard)));
-    page.plain("report_gaps", "Parts of the node's report that could not be read.", Some(report.gaps.len()));
+    let NodeReport { services, controllers, disks, peers, certificates, memory, clock, .. } = report;
+    let mut page = Page(Registry::with_prefix("cairn"));
+    page.gauges("node_state", "The node's state", "state", [(&report.state, 1)]);
+    page.gauge("registry_reachable", "Whether a control plane takes the node's reports", is_heard.into());
+    page.gauge("report_gaps", "Parts of the node's report that could not be read", report.gaps.len() as u64);
 
-    let running = services.iter().map(|service| (&service.name, u8::from(service.running)));
-    page.labelled("service_running", "Whether a service runs.", "service", running);
-    let restarts = services.iter().map(|service| (&service.name, service.restarts));
-    page.labelled("service_restarts_total", "Restarts of a service that ended by itself.", "service", restarts);
+    let running = services.iter().map(|service| (&service.name, service.running.into()));
+    page.gauges("service_running", "Whether a service runs", "service", running);
+    let restarts = services.iter().map(|service| (&service.name, service.restarts.into()));
+    page.counters("service_restarts", "Restarts of a service that ended by itself", "service", restarts);
+    let healthy = controllers.iter().map(|controller| (&controller.name, controller.error.is_empty().into()));
+    page.gauges("controller_healthy", "Whether a controller's last round worked", "controller", healthy);
+    let failures = controllers.iter().map(|controller| (&controller.name, controller.failures));
+    page.counters("controller_failures", "Failed rounds of a controller", "controller", failures);
 
     let sizes = disks.iter().map(|disk| (&disk.name, disk.total_bytes));
-    page.labelled("disk_size_bytes", "The size of a file system.", "disk", sizes);
+    page.gauges("disk_size_bytes", "The size of a file system", "disk", sizes);
     let free = disks.iter().map(|disk| (&disk.name, disk.free_bytes));
-    page.labelled("disk_free_bytes", "Free space in a file system.", "disk", free);
+    page.gauges("disk_free_bytes", "Free space in a file system", "disk", free);
     let inodes = disks.iter().map(|disk| (&disk.name, disk.free_inodes));
-    page.labelled("disk_free_inodes", "Free inodes in a file system.", "disk", inodes);
-
-    let memory = memory.as_ref();
-    page.plain("memory_size_bytes", "The node's memory.", memory.map(|memory| memory.total_bytes));
-    page.plain("memory_available_bytes", "Memory that can be had.", memory.map(|memory| memory.available_bytes));
-    page.plain("agent_resident_bytes", "The agent's resident memory.", memory.map(|memory| memory.agent_bytes));
+    page.gauges("disk_free_inodes", "Free inodes in a file system", "disk", inodes);
+    if let Some(memory) = memory {
+        page.gauge("memory_size_bytes", "The node's memory", memory.total_bytes);
+        page.gauge("memory_available_bytes", "Memory that can be had", memory.available_bytes);
+        page.gauge("agent_resident_bytes", "The agent's resident memory", memory.agent_bytes);
+    }
 
     let recent = report.time_micros / 1_000_000 - SESSION_SECONDS;
     let active = peers.iter().filter(|peer| peer.last_handshake.is_some_and(|time| time >= recent)).count();
-    page.plain("mesh_peers", "WireGuard peers.", Some(peers.len()));
-    page.plain("mesh_active_peers", "Peers with a handshake in the last three minutes.", Some(active));
+    page.gauge("mesh_peers", "WireGuard peers", peers.len() as u64);
+    page.gauge("mesh_active_peers", "Peers with a handshake in the last three minutes", active as u64);
+    if let Some(clock) = clock {
+        let help = "How far the source of time was last ahead of the node";
+        page.0.register("clock_offset_seconds", help, ConstGauge::new(clock.offset_seconds));
+    }
+    let ends = certificates.iter().map(|it| (&it.name, it.expires_at.try_into().unwrap_or_default()));
+    page.gauges("certificate_expiry_timestamp_seconds", "When a certificate ends", "certificate", ends);
 
-    let offset = clock.as_ref().map(|clock| clock.offset_seconds);
-    page.plain("clock_offset_seconds", "How far the source of time was last ahead of the node.", offset);
-    let ends = certificates.iter().map(|certificate| (&certificate.name, certificate.expires_at));
-    page.labelled("certificate_expiry_timestamp_seconds", "When a certificate ends.", "certificate", ends);
-    page.0
+    let mut text = String::new();
+    // Writing to a string cannot fail.
+    let _ = encode(&mut text, &page.0);
+    text
 }
 
-/// Prometheus' text format.
-#[derive(Default)]
-struct Page(String);
+struct Page(Registry);
+
+/// One label's name and value.
+type Label = [(&'static str, String); 1];
 
 impl Page {
-    fn plain(&mut self, name: &str, help: &str, value: Option<impl Display>) {
-        self.declare(name, help);
-        self.0.extend(value.map(|value| format!("cairn_{name} {value}\n")));
+    fn gauge(&mut self, name: &str, help: &str, value: u64) {
+        self.0.register(name, help, ConstGauge::new(value));
     }
 
-    fn labelled<'a, V: Display>(
+    fn gauges<'a>(
         &mut self,
         name: &str,
         help: &str,
-        label: &str,
-        samples: impl IntoIterator<Item = (&'a String, V)>,
+        label: &'static str,
+        samples: impl IntoIterator<Item = (&'a String, u64)>,
     ) {
-        self.declare(name, help);
+        let family = Family::<Label, Gauge<u64, AtomicU64>>::default();
         for (subject, value) in samples {
-            let subject = subject.replace('\\', "\\\\").replace('"', "\\\"").replace('\n', "\\n");
-            self.0 += &format!("cairn_{name}{{{label}=\"{subject}\"}} {value}\n");
+            family.get_or_create(&[(label, subject.clone())]).set(value);
         }
+        self.0.register(name, help, family);
     }
 
-    fn declare(&mut self, name: &str, help: &str) {
-        let kind = if name.ends_with("_total") { "counter" } else { "gauge" };
-        self.0 += &format!("# HELP cairn_{name} {help}\n# TYPE cairn_{name} {kind}\n");
+    fn counters<'a>(
+        &mut self,
+        name: &str,
+        help: &str,
+        label: &'static str,
+        samples: impl Iterator<Item = (&'a String, u64)>,
+    ) {
+        let family = Family::<Label, Counter>::default();
+        for (subject, value) in samples {
+            family.get_or_create(&[(label, subject.clone())]).inc_by(value);
+        }
+        self.0.register(name, help, family);
     }
 }

@@ -1,37 +1,32 @@
 //! What a node tells of itself in place of a shell: its logs, a report, and metrics.
 
 pub mod history;
-pub mod kernel;
 pub mod metrics;
-pub mod pod_logs;
 pub mod reading;
 pub mod report;
 
-use std::fs;
-use std::path::{Path, PathBuf};
-use std::time::{Duration, SystemTime};
+use std::path::PathBuf;
+use std::sync::Arc;
 
-use nix::time::ClockId;
+use cairn_trust::{Observer, Status};
+use tokio::sync::watch;
 
-/// A log that the agent does not hold in its own memory.
-pub struct LogSource {
-    pub name: String,
-    /// A pod's log is on the state disk already.
-    pub is_pod: bool,
-}
+use crate::clock::ClockReading;
+use crate::controller::Health;
+use crate::environment::{Environment, Image};
+use crate::logs::Logs;
+use crate::machine::Machine;
 
-pub fn unix_micros(time: SystemTime) -> i64 {
-    let passed = time.duration_since(SystemTime::UNIX_EPOCH).unwrap_or_default();
-    passed.as_micros().try_into().unwrap_or(i64::MAX)
-}
-
-pub fn uptime() -> Duration {
-    ClockId::CLOCK_MONOTONIC.now().map(Duration::from).unwrap_or_default()
-}
-
-/// In order. A folder that cannot be read has none.
-pub fn children(folder: &Path) -> Vec<PathBuf> {
-    let mut paths: Vec<_> = fs::read_dir(folder).into_iter().flatten().flatten().map(|entry| entry.path()).collect();
-    paths.sort();
-    paths
+/// What they are read from. It holds no key.
+pub struct Diagnosis {
+    pub environment: Environment,
+    pub machine: Arc<dyn Machine>,
+    pub image: Arc<Image>,
+    pub logs: Logs,
+    pub status: Arc<Status>,
+    pub node: Observer,
+    pub clock: watch::Receiver<Option<ClockReading>>,
+    pub controllers: Health,
+    pub run_folder: PathBuf,
+    pub state_folder: PathBuf,
 }

@@ -8,14 +8,15 @@ use anyhow::{Context, Result};
 use cairn_api::read_logs_request::Since;
 use cairn_api::{LogChunk, LogLine, ReadLogsRequest};
 use cairn_kube::{Paths, audit};
+use cairn_model::Role;
+use cairn_os::tasks::blocking;
 use time::OffsetDateTime;
 use time::format_description::well_known::Rfc3339;
 use tokio::time::{sleep, timeout};
 use tonic::Status;
 
-use super::{history, unix_micros};
-use crate::logs::Buffer;
-use crate::{Agent, blocking};
+use super::Diagnosis;
+use crate::logs::{Buffer, saved, unix_micros};
 
 const FOLLOW_POLL: Duration = Duration::from_secs(1);
 /// What is in memory matters most when the disk hangs.
@@ -26,11 +27,11 @@ enum Origin {
     Held,
     Machine,
     KubeAudit,
-    Saved(history::Boot),
+    Saved(saved::Boot),
 }
 
 pub struct Reader {
-    agent: Arc<Agent>,
+    diagnosis: Arc<Diagnosis>,
     request: ReadLogsRequest,
     /// The logs that are left in this round.
     round: BTreeMap<String, Origin>,
@@ -39,11 +40,12 @@ pub struct Reader {
 }
 
 impl Reader {
-    pub async fn open(agent: Arc<Agent>, request: ReadLogsRequest) -> Result<Self, Status> {
+    pub async fn open(diagnosis: Arc<Diagnosis>, request: ReadLogsRequest) -> Result<Self, Status> {
         if request.follow && request.previous {
             return Err(Status::invalid_argument("a boot that has ended cannot be followed"));
         }
-        let mut round = if request.previous { of_previous_boot(&agent).await? } else { of_this_boot(&agent).await };
+        let mut round =
+            if request.previous { of_previous_boot(&diagnosis).await? } else { of_this_boot(&diagnosis).await };
         let known = round.keys().cloned().collect::<Vec<_>>().join(", ");
         round.retain(|name, _| is_meant(name, &request.service));
         if round.is_empty() {
@@ -52,7 +54,7 @@ impl Reader {
                 request.service
             )));
         }
-        Ok(Self { agent, request, round, is_first_round: true, ends: BTreeMap::new() })
+        Ok(Self { diagnosis, request, round, is_first_round: true, ends: BTreeMap::new() })
     }
 
     pub async fn next_chunk(&mut self) -> Option<LogChunk> {
@@ -62,12 +64,12 @@ impl Reader {
                     return None;
                 }
                 sleep(FOLLOW_POLL).await;
-                (self.round, self.is_first_round) = (of_this_boot(&self.agent).await, false);
+                (self.round, self.is_first_round) = (of_this_boot(&self.diagnosis).await, false);
                 self.round.retain(|name, _| is_meant(name, &self.request.service));
                 continue;
             };
             let after = self.ends.get(&service).copied().unwrap_or(0);
-            let mut lines = read(&self.agent, &service, origin, after).await;
+            let mut lines = read(&self.diagnosis, &service, origin, after).await;
             if let Some(last) = lines.last() {
                 self.ends.insert(service.clone(), last.position);
             }
@@ -102,13 +104,13 @@ fn is_meant(name: &str, service: &str) -> bool {
     service.is_empty() || name.strip_prefix(service).is_some_and(|rest| rest.is_empty() || rest.starts_with('-'))
 }
 
-async fn of_this_boot(agent: &Agent) -> BTreeMap<String, Origin> {
+async fn of_this_boot(diagnosis: &Diagnosis) -> BTreeMap<String, Origin> {
     let mut logs = BTreeMap::new();
-    if let Some(folder) = agent.logs.history().current() {
-        let names = in_time(history::names(folder)).await.unwrap_or_default();
+    if let Some(folder) = diagnosis.logs.history().current() {
+        let names = in_time(saved::names(folder)).await.unwrap_or_default();
         logs.extend(names.into_iter().map(|name| (name, Origin::Held)));
     }
-    let sources = in_time(agent.machine.log_sources()).await.unwrap_or_else(|error| {
+    let sources = in_time(diagnosis.machine.log_sources()).await.unwrap_or_else(|error| {
         tracing::warn!("cannot list the pods' logs: {error:#}");
         Vec::new()
     });
@@ -118,20 +120,22 @@ async fn of_this_boot(agent: &Agent) -> BTreeMap<String, Origin> {
             logs.insert(source.name, Origin::Machine);
         }
     }
-    if agent.claimed().is_some_and(|claim| claim.ticket.issuer.is_some()) {
+    if diagnosis.node.peers().is_some()
+        && diagnosis.node.identity().is_some_and(|identity| identity.role == Role::ControlPlane)
+    {
         logs.insert(audit::SERVICE.to_owned(), Origin::KubeAudit);
     }
-    logs.extend(agent.logs.names().into_iter().map(|name| (name.to_owned(), Origin::Held)));
+    logs.extend(diagnosis.logs.names().into_iter().map(|name| (name.to_owned(), Origin::Held)));
     logs
 }
 
-async fn of_previous_boot(agent: &Agent) -> Result<BTreeMap<String, Origin>, Status> {
-    let Some(folder) = agent.logs.history().previous() else {
+async fn of_previous_boot(diagnosis: &Diagnosis) -> Result<BTreeMap<String, Origin>, Status> {
+    let Some(folder) = diagnosis.logs.history().previous() else {
         return Err(Status::failed_precondition(
             "the logs of an earlier boot are on the state disk, which is not open",
         ));
     };
-    let names = history::names(folder.clone()).await.unwrap_or_default();
+    let names = saved::names(folder.clone()).await.unwrap_or_default();
     if names.is_empty() {
         return Err(Status::failed_precondition("the state disk has no logs of an earlier boot"));
     }
@@ -139,15 +143,15 @@ async fn of_previous_boot(agent: &Agent) -> Result<BTreeMap<String, Origin>, Sta
 }
 
 /// A log that cannot be read says so in its first line, and does not hide the others.
-async fn read(agent: &Agent, name: &str, origin: Origin, after: u64) -> Vec<LogLine> {
+async fn read(diagnosis: &Diagnosis, name: &str, origin: Origin, after: u64) -> Vec<LogLine> {
     let lines: Result<Vec<LogLine>> = match origin {
-        Origin::Held => Ok(held(agent, name, after).await),
-        Origin::Machine => in_time(agent.machine.read_log(name)).await,
+        Origin::Held => Ok(held(diagnosis, name, after).await),
+        Origin::Machine => in_time(diagnosis.machine.read_log(name)).await,
         Origin::KubeAudit => {
-            let paths = agent.paths.clone();
+            let paths = Paths::under(&diagnosis.environment.root);
             in_time(blocking(move || audit_events(&paths))).await
         }
-        Origin::Saved(folder) => history::read(&folder, name).await,
+        Origin::Saved(folder) => saved::read(&folder, name).await,
     };
     let mut lines = lines.unwrap_or_else(|error| {
         let text = format!("cannot read this log: {error:#}");
@@ -157,11 +161,11 @@ async fn read(agent: &Agent, name: &str, origin: Origin, after: u64) -> Vec<LogL
     lines
 }
 
-async fn held(agent: &Agent, name: &str, after: u64) -> Vec<LogLine> {
-    let recent = agent.logs.lines(name, after);
-    let Some(folder) = agent.logs.history().current().filter(|_| after == 0) else { return recent };
+async fn held(diagnosis: &Diagnosis, name: &str, after: u64) -> Vec<LogLine> {
+    let recent = diagnosis.logs.lines(name, after);
+    let Some(folder) = diagnosis.logs.history().current().filter(|_| after == 0) else { return recent };
     let first = recent.first().map_or(u64::MAX, |line| line.position);
-    let saved = in_time(history::read(&folder, name)).await.unwrap_or_default();
+    let saved = in_time(saved::read(&folder, name)).await.unwrap_or_default();
     Buffer::end_of(saved.into_iter().filter(|line| line.position < first).chain(recent))
 }
 

@@ -9,12 +9,13 @@ use anyhow::{Context, Result};
 use base64::prelude::{BASE64_STANDARD, Engine};
 use cairn_api::{CertificateReport, ClockReport, DiskReport, MemoryReport, NodeReport, PeerReport};
 use cairn_host::net::mesh;
-use cairn_os::files;
+use cairn_os::files::{self, children};
+use cairn_os::tasks::blocking;
 use tokio::time::timeout;
 use zeroize::Zeroizing;
 
-use super::{children, unix_micros, uptime};
-use crate::{Agent, blocking};
+use super::Diagnosis;
+use crate::logs::{unix_micros, uptime};
 
 /// For each part. They are read together.
 const TIME_LIMIT: Duration = Duration::from_secs(20);
@@ -22,25 +23,25 @@ const KUBERNETES: &str = "etc/kubernetes";
 const MAX_FILE_BYTES: usize = 64 << 10;
 const MAX_CERTIFICATES: usize = 64;
 
-pub async fn gather(agent: &Agent) -> NodeReport {
+pub async fn gather(diagnosis: &Diagnosis) -> NodeReport {
     let (services, disks, peers, certificates) = tokio::join!(
-        timeout(TIME_LIMIT, agent.machine.services()),
-        timeout(TIME_LIMIT, disks(agent)),
-        timeout(TIME_LIMIT, peers(agent)),
-        timeout(TIME_LIMIT, certificates(agent)),
+        timeout(TIME_LIMIT, diagnosis.machine.services()),
+        timeout(TIME_LIMIT, disks(diagnosis)),
+        timeout(TIME_LIMIT, peers(diagnosis)),
+        timeout(TIME_LIMIT, certificates(diagnosis)),
     );
-    let clock = agent.clock.borrow().as_ref().map(|reading| ClockReport {
+    let clock = diagnosis.clock.borrow().as_ref().map(|reading| ClockReport {
         source: reading.source.clone(),
         offset_seconds: reading.offset_seconds,
         measured_at: unix_seconds(reading.at),
     });
     let mut gaps = Vec::new();
     NodeReport {
-        name: agent.name().map(|name| name.to_string()).unwrap_or_default(),
-        state: agent.status.state().to_string(),
-        error: agent.status.error(),
-        step: agent.status.current_step(),
-        kubernetes_version: agent.image.kubernetes.version.clone(),
+        name: diagnosis.node.name().map(|name| name.to_string()).unwrap_or_default(),
+        state: diagnosis.status.state().to_string(),
+        error: diagnosis.status.error(),
+        step: diagnosis.status.current_step(),
+        kubernetes_version: diagnosis.image.kubernetes.version.clone(),
         uptime_seconds: uptime().as_secs(),
         clock,
         services: part("the services", services.ok(), &mut gaps).unwrap_or_default(),
@@ -49,7 +50,7 @@ pub async fn gather(agent: &Agent) -> NodeReport {
         peers: part("the mesh", peers.ok(), &mut gaps).unwrap_or_default(),
         certificates: part("the certificates", certificates.ok(), &mut gaps).unwrap_or_default(),
         gaps,
-        controllers: Vec::new(),
+        controllers: diagnosis.controllers.reports(),
         time_micros: unix_micros(SystemTime::now()),
     }
 }
@@ -59,9 +60,9 @@ fn part<T>(what: &str, in_time: Option<Result<T>>, gaps: &mut Vec<String>) -> Op
     outcome.inspect_err(|error| gaps.push(format!("cannot read {what}: {error:#}"))).ok()
 }
 
-async fn disks(agent: &Agent) -> Result<Vec<DiskReport>> {
-    let state = agent.member.get().map(|member| ("state", member.stored.folder.0.clone()));
-    let places = state.into_iter().chain([("run", agent.saved.folder.0.clone())]);
+async fn disks(diagnosis: &Diagnosis) -> Result<Vec<DiskReport>> {
+    let state = diagnosis.node.peers().map(|_| ("state", diagnosis.state_folder.clone()));
+    let places = state.into_iter().chain([("run", diagnosis.run_folder.clone())]);
     blocking(move || places.map(|(name, path)| disk(name, &path)).collect()).await
 }
 
@@ -90,12 +91,12 @@ fn memory() -> Result<MemoryReport> {
     })
 }
 
-async fn peers(agent: &Agent) -> Result<Vec<PeerReport>> {
-    let Some(member) = agent.member.get() else { return Ok(Vec::new()) };
-    let activity = mesh::activity(agent.environment.wireguard, mesh::LINK).await?;
+async fn peers(diagnosis: &Diagnosis) -> Result<Vec<PeerReport>> {
+    let Some(member) = diagnosis.node.peers() else { return Ok(Vec::new()) };
+    let activity = mesh::activity(diagnosis.environment.wireguard, mesh::LINK).await?;
     let mut names = BTreeMap::new();
     names.extend(member.control_planes.borrow().iter().map(|record| (record.wireguard, record.name.to_string())));
-    names.extend(member.roster.borrow().values().map(|record| (record.wireguard, record.name.to_string())));
+    names.extend(member.node_cache.borrow().values().map(|record| (record.wireguard, record.name.to_string())));
     let reports = activity.into_iter().map(|(key, activity)| PeerReport {
         name: names.remove(&key).unwrap_or_else(|| BASE64_STANDARD.encode(key.0)),
         endpoint: activity.endpoint.map(|endpoint| endpoint.to_string()).unwrap_or_default(),
@@ -108,10 +109,10 @@ async fn peers(agent: &Agent) -> Result<Vec<PeerReport>> {
     Ok(reports)
 }
 
-async fn certificates(agent: &Agent) -> Result<Vec<CertificateReport>> {
-    let own = agent.member.get().and_then(|member| member.credentials().chain().expiry());
+async fn certificates(diagnosis: &Diagnosis) -> Result<Vec<CertificateReport>> {
+    let own = diagnosis.node.peers().and_then(|member| member.credentials().chain().expiry());
     let own = own.map(|expiry| CertificateReport { name: "agent".into(), expires_at: expiry.unix_timestamp() });
-    let folder = agent.environment.root.join(KUBERNETES);
+    let folder = diagnosis.environment.root.join(KUBERNETES);
     blocking(move || {
         let paths = ["", "pki", "pki/etcd"].into_iter().flat_map(|inner| children(&folder.join(inner)));
         let found = paths.filter_map(|path| {

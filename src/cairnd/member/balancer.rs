@@ -6,8 +6,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use cairn_model::{Record, Secret, ports};
-use futures::StreamExt;
-use futures::stream::FuturesUnordered;
+use cairn_os::race::first_success;
 use tokio::io::copy_bidirectional;
 use tokio::net::{TcpListener, TcpStream};
 use tokio::sync::Semaphore;
@@ -55,11 +54,10 @@ async fn forward(mut client: TcpStream, mut control_planes: Receiver<Vec<Record>
 }
 
 async fn connect(addresses: Vec<Ipv4Addr>) -> Option<(Ipv4Addr, TcpStream)> {
-    let attempts = (0..).zip(addresses).map(|(rank, address)| async move {
-        sleep(HEAD_START * rank).await;
-        Some((address, TcpStream::connect((address, ports::KUBERNETES_API)).await.ok()?))
+    let attempts = addresses.into_iter().map(|address| async move {
+        TcpStream::connect((address, ports::KUBERNETES_API)).await.map(|stream| (address, stream))
     });
-    attempts.collect::<FuturesUnordered<_>>().filter_map(std::future::ready).next().await
+    first_success(attempts.collect(), HEAD_START).await.ok()
 }
 
 /// The healthy API servers or, where none is known to be, all of them.

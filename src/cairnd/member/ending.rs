@@ -19,19 +19,30 @@ pub enum Ending {
     Unanswered,
 }
 
-impl Ending {
-    /// The first two cannot be undone, so they take a typed reason. A code alone has many causes.
-    pub fn of(error: &anyhow::Error) -> Self {
-        // A status with a source was made on this side, from a broken connection.
-        let Some(answer) = error.downcast_ref::<Status>().filter(|status| status.source().is_none()) else {
-            return Self::Unanswered;
+#[derive(Debug)]
+pub struct Ended {
+    pub ending: Ending,
+    pub cause: String,
+}
+
+impl From<Status> for Ended {
+    /// A removal and a power-off cannot be undone, so they take a typed reason. A code alone has many causes.
+    fn from(status: Status) -> Self {
+        let ending = match Reason::of(&status) {
+            // A status with a source was made on this side, from a broken connection.
+            _ if status.source().is_some() => Ending::Unanswered,
+            Reason::Removed => Ending::Removed,
+            Reason::Superseded => Ending::Superseded,
+            _ if status.code() == Code::FailedPrecondition => Ending::Deferred,
+            _ => Ending::Failed,
         };
-        match Reason::of(answer) {
-            Reason::Removed => Self::Removed,
-            Reason::Superseded => Self::Superseded,
-            _ if answer.code() == Code::FailedPrecondition => Self::Deferred,
-            _ => Self::Failed,
-        }
+        Self { ending, cause: cairn_api::explain(&status) }
+    }
+}
+
+impl From<anyhow::Error> for Ended {
+    fn from(error: anyhow::Error) -> Self {
+        Self { ending: Ending::Unanswered, cause: format!("{error:#}") }
     }
 }
 
@@ -45,7 +56,7 @@ mod tests {
     /// As the caller gets it.
     fn ending(status: Status) -> Ending {
         let response = status.into_http::<()>();
-        Ending::of(&Status::from_header_map(response.headers()).unwrap().into())
+        Ended::from(Status::from_header_map(response.headers()).unwrap()).ending
     }
 
     #[test]

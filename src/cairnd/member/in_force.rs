@@ -1,37 +1,39 @@
 //! Follows the specification, and reports a version only once it is in force and the services are healthy with it.
 
 use std::collections::BTreeMap;
-use std::convert::Infallible;
 use std::sync::Arc;
 
+use anyhow::{Result, ensure};
 use cairn_api::ServiceReport;
 use cairn_host::net::firewall::Firewall;
-use cairn_host::tpm::Measured;
-use tokio::time::{Instant, sleep};
+use cairn_trust::{Authority, Peers, Spec, Versioned};
+use tokio::sync::watch::Receiver;
+use tokio::time::Instant;
 
+use super::firewall;
 use super::probation::{Health, Probation};
-use super::settings::{self, Fault, Part};
-use super::{Member, firewall};
-use crate::Agent;
-use crate::spec::Versioned;
+use super::report::{Outcome, Reports};
+use super::settings::{Applied, Applier, Fault, Part, Rescue};
+use crate::controller::{Next, Reconcile, Runner};
 
 /// How many times `silence` a node may go unheard before it gives up a trial.
 const CUT_OFF: u32 = 2;
 const SERVICES: [&str; 2] = ["containerd", "kubelet"];
 
-/// How the last version that the node has finished trying came out.
-#[derive(Clone, Default, PartialEq, Eq)]
-pub struct Outcome {
-    pub version: u64,
-    /// Empty if it is in force.
-    pub fault: String,
-    pub fails_trial: bool,
+pub struct Inputs {
+    pub spec: Spec,
+    pub peers: Arc<Peers>,
+    pub report: Reports,
+    /// A control plane's. It is filled once its etcd is up.
+    pub authority: Option<Receiver<Option<Arc<Authority>>>>,
+    pub applier: Applier,
 }
 
 struct Keeper {
-    agent: Arc<Agent>,
-    member: Arc<Member>,
-    measured: Measured,
+    inputs: Inputs,
+    rescue: Rescue,
+    /// What it last tried to put in force, and when.
+    attempt: Option<(Versioned, Instant)>,
     firewall: Firewall,
     /// What the last attempt could not put in force.
     faults: Vec<Fault>,
@@ -41,59 +43,63 @@ struct Keeper {
     abandoned: Option<u64>,
 }
 
-/// Returns once the services have their settings, and leaves a task that follows the changes.
-pub async fn start(agent: &Arc<Agent>, member: &Arc<Member>, measured: &Measured, firewall: Firewall) {
-    let configure = || async {
-        let spec = member.wanted.borrow().spec.clone();
-        settings::apply(agent, &spec, measured).await
-    };
-    agent.status.step("putting the settings in force", configure).await;
-    let (agent, member, measured) = (agent.clone(), member.clone(), measured.clone());
-    let probations = SERVICES.map(|program| (program, Probation::begin(Instant::now()))).into();
-    tokio::spawn(Keeper { agent, member, measured, firewall, faults: Vec::new(), probations, abandoned: None }.run());
+impl Inputs {
+    /// The services must have been given their settings.
+    pub fn start(self, runner: &Runner, firewall: Firewall) {
+        let heartbeat = self.peers.timing.heartbeat;
+        let controller = runner.controller("settings").input(self.spec.subscribe()).retry(heartbeat, heartbeat);
+        controller.start(Keeper {
+            inputs: self,
+            rescue: Rescue::default(),
+            attempt: None,
+            firewall,
+            faults: Vec::new(),
+            probations: SERVICES.map(|program| (program, Probation::begin(Instant::now()))).into(),
+            abandoned: None,
+        });
+    }
+}
+
+impl Reconcile for Keeper {
+    async fn reconcile(&mut self) -> Result<Next> {
+        let timing = self.inputs.peers.timing;
+        let offered = self.inputs.spec.wanted();
+        let is_abandoned = self.abandons(&offered);
+        let wanted = if is_abandoned { self.inputs.spec.held() } else { offered.clone() };
+        let lacks_etcd = self.inputs.authority.as_ref().is_some_and(|authority| authority.borrow().is_none());
+        let is_rescued = lacks_etcd && self.rescue.look(&self.inputs.applier, &wanted.spec).await;
+        let is_due = self.attempt.as_ref().is_none_or(|(tried, at)| {
+            !Arc::ptr_eq(&tried.spec, &wanted.spec) || (!self.faults.is_empty() && at.elapsed() > timing.silence)
+        });
+        if is_due || is_rescued {
+            self.apply(&wanted).await;
+            self.attempt = Some((wanted.clone(), Instant::now()));
+        }
+        if is_abandoned {
+            let fault = "it reached no control plane while it tried the change".into();
+            self.report(Outcome { version: offered.version, fault, fails_trial: true });
+        } else {
+            self.judge(&wanted).await;
+        }
+        let fault = self.inputs.report.borrow().outcome.fault.clone();
+        ensure!(fault.is_empty(), "the specification is not in force: {fault}");
+        Ok(Next::After(timing.heartbeat))
+    }
 }
 
 impl Keeper {
-    async fn run(mut self) -> Infallible {
-        let (timing, mut specs) = (self.agent.environment.timing, self.member.wanted.subscribe());
-        let (mut attempt, mut rescue) = (None::<(Versioned, Instant)>, settings::Rescue::default());
-        loop {
-            let offered = specs.borrow_and_update().clone();
-            let is_abandoned = self.abandons(&offered);
-            let wanted = if is_abandoned { self.member.versioned_spec() } else { offered.clone() };
-            let is_rescued = rescue.look(&self.agent, &wanted.spec).await;
-            let is_due = attempt.as_ref().is_none_or(|(tried, at)| {
-                !Arc::ptr_eq(&tried.spec, &wanted.spec) || (!self.faults.is_empty() && at.elapsed() > timing.silence)
-            });
-            if is_due || is_rescued {
-                self.apply(&wanted).await;
-                attempt = Some((wanted.clone(), Instant::now()));
-            }
-            if is_abandoned {
-                let fault = "it reached no control plane while it tried the change".into();
-                self.report(Outcome { version: offered.version, fault, fails_trial: true });
-            } else {
-                self.judge(&wanted).await;
-            }
-            tokio::select! {
-                _ = specs.changed() => {}
-                () = sleep(timing.heartbeat) => {}
-            }
-        }
-    }
-
     /// A change that cuts the node off also keeps the word to go back from reaching it.
     fn abandons(&mut self, offered: &Versioned) -> bool {
-        let limit = self.agent.environment.timing.silence * CUT_OFF;
-        if self.member.heard.borrow().is_some_and(|heard| heard.elapsed() > limit) {
+        let limit = self.inputs.peers.timing.silence * CUT_OFF;
+        if self.inputs.peers.heard.borrow().is_some_and(|heard| heard.elapsed() > limit) {
             self.abandoned = Some(offered.version);
         }
-        self.abandoned == Some(offered.version) && offered.version > self.member.versioned.borrow().version
+        self.abandoned == Some(offered.version) && offered.version > self.inputs.spec.held().version
     }
 
     async fn apply(&mut self, wanted: &Versioned) {
-        let applied = settings::apply(&self.agent, &wanted.spec, &self.measured).await;
-        let mut applied = applied.unwrap_or_else(|error| settings::Applied {
+        let applied = self.inputs.applier.apply(&wanted.spec).await;
+        let mut applied = applied.unwrap_or_else(|error| Applied {
             faults: vec![Fault::new(Part::Services, "cannot configure the services", &error)],
             disturbed: false,
         });
@@ -116,7 +122,7 @@ impl Keeper {
                 Health::Bad(cause) => faults.push(Fault { part: Part::Services, cause }),
             }
         }
-        let held = self.member.spec();
+        let held = self.inputs.spec.get();
         let own = faults.iter().find(|fault| fault.part.differs(&held, &wanted.spec));
         if !is_settled && own.is_none() {
             return;
@@ -126,16 +132,13 @@ impl Keeper {
     }
 
     fn report(&self, outcome: Outcome) {
-        self.member.report.send_if_modified(|report| {
-            if !outcome.fault.is_empty() && outcome.fault != report.outcome.fault {
-                tracing::warn!("the specification is not in force: {}", outcome.fault);
-            }
-            std::mem::replace(&mut report.outcome, outcome.clone()) != outcome
-        });
+        self.inputs
+            .report
+            .send_if_modified(|report| std::mem::replace(&mut report.outcome, outcome.clone()) != outcome);
     }
 
     async fn observe(&mut self) -> Vec<Health> {
-        let (machine, timing) = (&self.agent.machine, self.agent.environment.timing);
+        let (machine, timing) = (&self.inputs.applier.machine, self.inputs.peers.timing);
         let mut healths = Vec::new();
         for program in SERVICES {
             let is_up = machine.is_up(program).await;

@@ -5,224 +5,255 @@
 
 use std::collections::VecDeque;
 use std::convert::Infallible;
-use std::net::{Ipv4Addr, SocketAddr};
+use std::future::pending;
 use std::sync::Arc;
 use std::sync::atomic::AtomicI64;
 use std::sync::atomic::Ordering::Relaxed;
+use std::time::Duration;
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, bail};
 use cairn_api as api;
+use cairn_api::operators_client::OperatorsClient;
 use cairn_api::registry_client::RegistryClient;
-use cairn_channel::{self as channel, Expect};
-use cairn_model::{Digest, NodeStatus, Record, ports};
+use cairn_channel::Credentials;
+use cairn_model::{BootId, NodeStatus, Record};
+use cairn_os::tasks::filled;
+use cairn_trust::{Exit, Folder, Mark, Operators, Peers, Route, Shutdown, Spec, Status, Stored};
+use tokio::sync::watch;
 use tokio::time::{Instant, sleep, timeout};
+use tonic::Code;
 use tonic::transport::Channel;
-use tonic::{Code, Status};
 
-use super::ending::Ending;
-use super::{Follower, Member};
-use crate::status::{REMOVED, State};
-use crate::{Agent, Exit, Next, filled, operators};
+use super::Link;
+use super::ending::{Ended, Ending};
+use super::follower::Follower;
+use super::report::Reports;
+use crate::controller::{self, Next, Reconcile, Runner};
+use crate::environment::UnderlayState;
 
-/// Marks that the registry knows this boot.
-pub const REPORTED: &str = "report";
-
-#[derive(Clone, Copy, PartialEq, Eq)]
-enum Path {
-    Underlay,
-    Mesh,
+pub struct Session {
+    pub peers: Arc<Peers>,
+    /// A worker's. A control plane has them from its own registry.
+    pub operators: Option<Arc<Operators>>,
+    pub spec: Spec,
+    pub stored: Stored,
+    pub link: Arc<Link>,
+    pub report: Reports,
+    pub underlay: UnderlayState,
+    pub status: Arc<Status>,
+    pub this_boot: Folder,
+    pub boot_id: BootId,
+    pub shutdown: Shutdown,
 }
 
-pub async fn run(agent: Arc<Agent>, member: Arc<Member>, mut follower: Follower) -> Infallible {
-    let (mut credentials, mut last_cause) = (member.credentials.subscribe(), String::new());
-    loop {
-        tokio::select! {
-            () = try_each(&agent, &member, &mut follower, &mut last_cause) => {}
-            // They may be of a restored cluster, with another history.
-            _ = credentials.changed() => follower.start_over(),
-        }
-        sleep(agent.environment.timing.round / 4).await;
-    }
-}
-
-/// Every control plane on the underlay, and then through the mesh those that did not answer.
-async fn try_each(agent: &Agent, member: &Member, follower: &mut Follower, last_cause: &mut String) {
-    let timing = agent.environment.timing;
-    let mut tries: VecDeque<_> = candidates(member).into_iter().map(|record| (record, Path::Underlay)).collect();
-    while let Some((record, path)) = tries.pop_front() {
-        let Err(error) = tokio::select! {
-            ended = serve(agent, member, follower, &record, path) => ended,
-            () = until_underlay_answers(agent, member, &record), if path == Path::Mesh => return,
-        };
-        let cause = error.downcast_ref::<Status>().map_or_else(|| format!("{error:#}"), api::explain);
-        let cause = format!("{}: {cause}", record.name);
-        let ending = Ending::of(&error);
-        match ending {
-            Ending::Removed => {
-                agent.status.set_state(State::Removed);
-                agent.status.fail(REMOVED);
-                sleep(timing.silence).await;
-            }
-            Ending::Superseded => {
-                agent.status.fail(&format!("{cause}; this copy of the machine powers off"));
-                // It must power off even so.
-                let _ = agent.saved.folder.mark_done(crate::machine::SUPERSEDED);
-                agent.end(Next::Exit(Exit::PowerOff));
-                std::future::pending().await
-            }
-            _ if path == Path::Mesh => tracing::debug!("no session through the mesh with {cause}"),
-            _ if cause != *last_cause => {
-                tracing::info!("no session with {cause}");
-                *last_cause = cause;
-            }
-            Ending::Deferred => sleep(timing.heartbeat).await,
-            Ending::Failed | Ending::Unanswered => {}
-        }
-        if ending == Ending::Unanswered && path == Path::Underlay && record.id != member.id {
-            tries.push_back((record, Path::Mesh));
-        }
-    }
-}
-
-/// A session leaves the mesh when it can: only on the underlay does a node learn that it is behind NAT, or was removed.
-async fn until_underlay_answers(agent: &Agent, member: &Member, record: &Record) {
-    loop {
-        sleep(agent.environment.timing.silence).await;
-        if dial(agent, member, record, Path::Underlay).await.is_ok() {
-            tracing::info!("{} answers on the underlay again", record.name);
-            return;
-        }
-    }
-}
-
-/// The healthy first, in an order of this node's own, so that members spread evenly.
-pub(super) fn candidates(member: &Member) -> Vec<Record> {
-    let mut records = member.control_planes.borrow().clone();
-    records.sort_by_cached_key(|record| {
-        (!record.is_live(), !record.healthy, Digest::of([member.id.0, record.id.0].as_flattened()))
-    });
-    records
-}
-
-async fn dial(agent: &Agent, member: &Member, record: &Record, path: Path) -> Result<Channel> {
-    let endpoint = match path {
-        // The address in its own record may be the very thing that it has to correct.
-        _ if record.id == member.id => SocketAddr::from((Ipv4Addr::LOCALHOST, ports::AGENT)).into(),
-        Path::Underlay => record.agent().context("it has no address")?,
-        Path::Mesh => SocketAddr::from((record.addresses.mesh, ports::AGENT)).into(),
-    };
-    let credentials = member.credentials();
-    let dialling = channel::dial_member(&endpoint, &credentials, Expect::Node(record.id));
-    // Thousands may be waiting after a control plane has died. To give up early is to queue again.
-    timeout(agent.environment.timing.silence, dialling).await.context("no answer")?.map_err(channel::Error::into_inner)
-}
-
-async fn serve(
-    agent: &Agent,
-    member: &Member,
-    follower: &mut Follower,
-    record: &Record,
-    path: Path,
-) -> Result<Infallible> {
-    let control_planes = member.control_planes.borrow().clone();
-    follower.meet(&control_planes).await?;
-    let channel = dial(agent, member, record, path).await?;
-    if path == Path::Mesh {
-        tracing::info!("the session with {} runs through the mesh, since the underlay gave no answer", record.name);
-    }
-    // Heartbeats carry it, and so acknowledge removals.
-    let mesh_revision = AtomicI64::new(follower.revision());
-    member.session.send_replace(Some((record.id, channel.clone())));
-    let _offered = Offered(member);
-    tokio::select! {
-        ended = operators::follow_control_plane(channel.clone(), agent, member) => ended,
-        ended = follow(RegistryClient::new(channel.clone()), member, follower, &mesh_revision) => ended,
-        ended = report(RegistryClient::new(channel), agent, member, path, &mesh_revision) => ended,
-    }
+struct Keeper {
+    session: Session,
+    follower: Follower,
+    renewals: watch::Receiver<Credentials>,
 }
 
 /// While this lives, others may use the session's connection.
-struct Offered<'a>(&'a Member);
+struct Offered<'a>(&'a Session);
+
+impl Reconcile for Keeper {
+    async fn reconcile(&mut self) -> Result<Next> {
+        tokio::select! {
+            ended = self.session.try_each(&mut self.follower) => ended?,
+            // They may be of a restored cluster, with another history.
+            _ = self.renewals.changed() => self.follower.start_over(),
+        }
+        Ok(Next::After(Duration::ZERO))
+    }
+}
+
+impl Session {
+    pub fn start(self, runner: &Runner, follower: Follower) {
+        let round = self.peers.timing.round;
+        let keeper = Keeper { renewals: self.peers.renewals(), session: self, follower };
+        runner.controller("session").retry(round / 4, round / 2).start(keeper);
+    }
+
+    /// Every control plane on the underlay, and then through the mesh those that did not answer.
+    ///
+    /// It succeeds only when a session is to move from the mesh back to the underlay.
+    async fn try_each(&self, follower: &mut Follower) -> Result<()> {
+        let timing = self.peers.timing;
+        let mut tries: VecDeque<_> = self.peers.candidates().into_iter().map(|it| (it, Route::Underlay)).collect();
+        let mut causes = Vec::new();
+        while let Some((record, route)) = tries.pop_front() {
+            let heard = *self.peers.heard.borrow();
+            let Err(Ended { ending, cause }) = tokio::select! {
+                ended = self.serve(follower, &record, route) => ended,
+                () = self.until_underlay_answers(&record), if route == Route::Mesh => return Ok(()),
+            };
+            let cause = format!("{}: {cause}", record.name);
+            if heard != *self.peers.heard.borrow() {
+                tracing::info!("lost the session with {cause}");
+            }
+            match ending {
+                Ending::Removed => {
+                    self.status.set_removed();
+                    sleep(timing.silence).await;
+                }
+                Ending::Superseded => {
+                    self.status.fail(&format!("{cause}; this copy of the machine powers off"));
+                    // It must power off even so.
+                    let _ = self.this_boot.mark(Mark::Superseded);
+                    self.shutdown.request(Exit::PowerOff);
+                    pending().await
+                }
+                Ending::Deferred => sleep(timing.heartbeat).await,
+                Ending::Unanswered if route == Route::Underlay && record.id != self.peers.id => {
+                    tries.push_back((record, Route::Mesh));
+                }
+                Ending::Failed | Ending::Unanswered => {}
+            }
+            if route == Route::Underlay {
+                causes.push(cause);
+            }
+        }
+        bail!("no control plane serves this node; {}", causes.join("; "))
+    }
+
+    /// Only on the underlay does a node learn that it is behind NAT, or was removed.
+    async fn until_underlay_answers(&self, record: &Record) {
+        loop {
+            sleep(self.peers.timing.silence).await;
+            if self.dial(record, Route::Underlay).await.is_ok() {
+                return tracing::info!("{} answers on the underlay again", record.name);
+            }
+        }
+    }
+
+    async fn dial(&self, record: &Record, route: Route) -> Result<Channel> {
+        // Thousands may be waiting after a control plane has died. To give up early is to queue again.
+        Ok(timeout(self.peers.timing.silence, self.peers.dial_by(record, route)).await.context("no answer")??)
+    }
+
+    async fn serve(&self, follower: &mut Follower, record: &Record, route: Route) -> Result<Infallible, Ended> {
+        follower.meet_control_planes().await?;
+        let channel = self.dial(record, route).await?;
+        if route == Route::Mesh {
+            tracing::info!("the session with {} runs through the mesh, since the underlay gave no answer", record.name);
+        }
+        // Heartbeats carry it, and so acknowledge removals.
+        let mesh_revision = AtomicI64::new(follower.revision());
+        self.link.connection.send_replace(Some((record.id, channel.clone())));
+        let _offered = Offered(self);
+        tokio::select! {
+            ended = self.follow_operators(channel.clone()) => ended,
+            ended = self.follow_nodes(channel.clone(), follower, &mesh_revision) => ended,
+            ended = self.send_heartbeats(channel, route, &mesh_revision) => ended,
+        }
+    }
+
+    async fn follow_operators(&self, channel: Channel) -> Result<Infallible, Ended> {
+        let Some(operators) = &self.operators else { return pending().await };
+        let mut client = OperatorsClient::new(channel);
+        let mut lists = client.watch_operators(api::ListOperatorsRequest {}).await?.into_inner();
+        loop {
+            let list = lists.message().await?.context("the watch on the operators ended")?;
+            operators.take(&list.check().context("cannot read the operators")?);
+            operators.set_following(true);
+        }
+    }
+
+    async fn follow_nodes(
+        &self,
+        channel: Channel,
+        follower: &mut Follower,
+        mesh_revision: &AtomicI64,
+    ) -> Result<Infallible, Ended> {
+        let mut client = RegistryClient::new(channel);
+        let mut terms = self.link.terms.subscribe();
+        terms.mark_changed();
+        loop {
+            let mut events = client.watch(follower.resume()).await?.into_inner();
+            loop {
+                let event = tokio::select! {
+                    event = events.message() => event?.context("the watch ended")?,
+                    () = self.link.refresh.notified() => break follower.start_over(),
+                    _ = terms.changed() => {
+                        let behind_nat = terms.borrow_and_update().behind_nat;
+                        follower.set_keepalive(behind_nat).await?;
+                        continue;
+                    }
+                };
+                follower.apply(event).await?;
+                mesh_revision.store(follower.revision(), Relaxed);
+            }
+        }
+    }
+
+    async fn send_heartbeats(
+        &self,
+        channel: Channel,
+        route: Route,
+        mesh_revision: &AtomicI64,
+    ) -> Result<Infallible, Ended> {
+        let timing = self.peers.timing;
+        let mut client = RegistryClient::new(channel);
+        let mut underlay = self.underlay.subscribe();
+        let mut reports = self.report.subscribe();
+        loop {
+            let address = filled(&self.underlay).await.address.addr().into();
+            let report = reports.borrow_and_update().clone();
+            let first_of_boot = !self.this_boot.has(Mark::BootReported)?;
+            let request = api::UpdateNodeStatusRequest {
+                node_id: self.peers.id.to_string(),
+                status: Some(NodeStatus { address, api_ready: report.api_ready }.into()),
+                joined: report.joined,
+                boot_id: self.boot_id.to_string(),
+                first_of_boot,
+                spec_version: report.spec_version(),
+                condition: Some(report.condition(&self.spec, &self.status)),
+                mesh_revision: mesh_revision.load(Relaxed),
+            };
+            // This is also how a control plane that lost power is noticed.
+            match timeout(timing.etcd, client.update_node_status(request)).await.context("no answer to a heartbeat")? {
+                Err(status) if status.code() != Code::ResourceExhausted => return Err(status.into()),
+                Err(_) => {}
+                Ok(terms) => {
+                    self.take_terms(terms.into_inner(), route);
+                    if first_of_boot {
+                        self.this_boot.mark(Mark::BootReported)?;
+                    }
+                }
+            }
+            self.peers.heard.send_replace(Some(Instant::now()));
+            controller::working();
+            tokio::select! {
+                () = sleep(timing.heartbeat) => {}
+                _ = underlay.changed() => {}
+                _ = reports.changed() => {}
+            }
+        }
+    }
+
+    fn take_terms(&self, mut terms: api::UpdateNodeStatusResponse, route: Route) {
+        let mut take_specs = || {
+            if let Some(spec) = terms.spec.take() {
+                self.spec.adopt(spec, &self.stored)?;
+            }
+            if let Some(trial) = terms.trial.take() {
+                self.spec.begin_trial(trial.try_into()?);
+            }
+            anyhow::Ok(())
+        };
+        if let Err(error) = take_specs() {
+            tracing::warn!("cannot take the cluster's specification: {error:#}");
+        }
+        if route == Route::Mesh {
+            // The control plane sees a mesh address, which says nothing of NAT.
+            terms.behind_nat = self.link.terms.borrow().behind_nat;
+        }
+        self.link.terms.send_replace(terms);
+    }
+}
 
 impl Drop for Offered<'_> {
     fn drop(&mut self) {
-        self.0.session.send_replace(None);
-    }
-}
-
-async fn follow(
-    mut client: RegistryClient<Channel>,
-    member: &Member,
-    follower: &mut Follower,
-    mesh_revision: &AtomicI64,
-) -> Result<Infallible> {
-    let mut terms = member.terms.subscribe();
-    terms.mark_changed();
-    loop {
-        let mut events = client.watch(follower.resume()).await?.into_inner();
-        loop {
-            let event = tokio::select! {
-                event = events.message() => event?.context("the watch ended")?,
-                () = member.refresh.notified() => break follower.start_over(),
-                _ = terms.changed() => {
-                    let behind_nat = terms.borrow_and_update().behind_nat;
-                    follower.set_keepalive(behind_nat).await?;
-                    continue;
-                }
-            };
-            follower.apply(event, member).await?;
-            mesh_revision.store(follower.revision(), Relaxed);
-        }
-    }
-}
-
-async fn report(
-    mut client: RegistryClient<Channel>,
-    agent: &Agent,
-    member: &Member,
-    path: Path,
-    mesh_revision: &AtomicI64,
-) -> Result<Infallible> {
-    let timing = agent.environment.timing;
-    let (mut underlay, mut reports) = (agent.underlay.subscribe(), member.report.subscribe());
-    loop {
-        let address = filled(&agent.underlay).await.address.addr().into();
-        let report = reports.borrow_and_update().clone();
-        let first_of_boot = !agent.saved.folder.is_done(REPORTED)?;
-        let request = api::UpdateNodeStatusRequest {
-            node_id: member.id.to_string(),
-            status: Some(NodeStatus { address, api_ready: report.api_ready }.into()),
-            joined: report.joined,
-            boot_id: agent.boot.to_string(),
-            first_of_boot,
-            spec_version: report.spec_version(),
-            condition: Some(member.condition(agent, &report)),
-            mesh_revision: mesh_revision.load(Relaxed),
-        };
-        // This is also how a control plane that lost power is noticed.
-        match timeout(timing.etcd, client.update_node_status(request)).await.context("no answer to a heartbeat")? {
-            Err(status) if status.code() != Code::ResourceExhausted => return Err(status.into()),
-            Err(_) => {}
-            Ok(terms) => {
-                let mut terms = terms.into_inner();
-                if let Err(error) = member.take_specs(&mut terms) {
-                    tracing::warn!("cannot take the cluster's specification: {error:#}");
-                }
-                if path == Path::Mesh {
-                    // The control plane sees a mesh address, which says nothing of NAT.
-                    terms.behind_nat = member.terms.borrow().behind_nat;
-                }
-                member.terms.send_replace(terms);
-                if first_of_boot {
-                    agent.saved.folder.mark_done(REPORTED)?;
-                }
-            }
-        }
-        member.heard.send_replace(Some(Instant::now()));
-        tokio::select! {
-            () = sleep(timing.heartbeat) => {}
-            _ = underlay.changed() => {}
-            _ = reports.changed() => {}
-        }
+        self.0.link.connection.send_replace(None);
+        self.0.operators.iter().for_each(|operators| operators.set_following(false));
     }
 }

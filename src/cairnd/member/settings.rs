@@ -1,18 +1,24 @@
 //! Puts the owner's settings in force on this node: name servers, sysctls, containerd and the kubelet.
 
 use std::collections::BTreeMap;
+use std::path::PathBuf;
+use std::sync::Arc;
 
 use anyhow::Result;
 use cairn_host::tpm::Measured;
 use cairn_kube::launch::Launch;
 use cairn_kube::{containerd, kubelet};
-use cairn_model::{ClusterSpec, Digest, Role};
+use cairn_model::{ClusterSpec, Digest};
 use cairn_os::files;
+use cairn_os::tasks::filled;
+use cairn_trust::Folder;
 use serde::{Deserialize, Serialize};
 
 use super::probation::FAILURES;
+use crate::environment::UnderlayState;
+use crate::machine::Machine;
 use crate::systemd::resolved;
-use crate::{Agent, filled, status};
+use crate::{console, name_servers};
 
 const IN_FORCE: &str = "settings.json";
 
@@ -27,6 +33,14 @@ struct InForce {
     sysctls: BTreeMap<String, String>,
     /// The digest of the arguments that a [`Rescue`] took from the kubelet.
     withheld: Option<String>,
+}
+
+pub struct Applier {
+    pub machine: Arc<dyn Machine>,
+    pub measured: Measured,
+    pub root: PathBuf,
+    pub this_boot: Folder,
+    pub underlay: UnderlayState,
 }
 
 pub struct Applied {
@@ -83,21 +97,19 @@ pub struct Rescue {
 
 impl Rescue {
     /// Returns whether the settings must be applied again.
-    pub async fn look(&mut self, agent: &Agent, spec: &ClusterSpec) -> bool {
-        let is_control_plane = agent.claimed().is_some_and(|claim| claim.ticket.role == Role::ControlPlane);
-        let lacks_etcd = is_control_plane && agent.control_plane.get().is_none();
-        if !lacks_etcd || spec.settings.kubelet_args.is_empty() || self.failures >= FAILURES {
+    pub async fn look(&mut self, applier: &Applier, spec: &ClusterSpec) -> bool {
+        if spec.settings.kubelet_args.is_empty() || self.failures >= FAILURES {
             return false;
         }
-        let services = agent.machine.services().await.unwrap_or_default();
+        let services = applier.machine.services().await.unwrap_or_default();
         let has_ended = services.iter().any(|it| it.name == "kubelet" && !it.running && !it.last_exit.is_empty());
         self.failures += u32::from(has_ended);
         if self.failures < FAILURES {
             return false;
         }
-        match withhold(agent, &kubelet::launch(spec)) {
+        match applier.withhold(&kubelet::launch(spec)) {
             Ok(()) => {
-                status::warn("the kubelet keeps ending, so it starts without kubelet_args; see its log, and mend them")
+                console::warn("the kubelet keeps ending, so it starts without kubelet_args; see its log, and mend them")
             }
             Err(error) => {
                 tracing::warn!("cannot start the kubelet without kubelet_args: {error:#}");
@@ -108,79 +120,79 @@ impl Rescue {
     }
 }
 
-fn withhold(agent: &Agent, launch: &Launch) -> Result<()> {
-    let in_force: InForce = agent.saved.folder.read_json(IN_FORCE)?.unwrap_or_default();
-    agent.saved.folder.write_json(IN_FORCE, &InForce { withheld: Some(digest(launch)?), ..in_force })
-}
-
-/// It fails only if the services have no settings to start with. Another fault must not keep the node out of the
-/// cluster, where it can be corrected.
-pub async fn apply(agent: &Agent, spec: &ClusterSpec, measured: &Measured) -> Result<Applied> {
-    let before: InForce = agent.saved.folder.read_json(IN_FORCE)?.unwrap_or_default();
-    let mut now = InForce { sysctls: spec.settings.sysctls.clone(), ..before.clone() };
-    let mut faults = set_sysctls(agent, &now.sysctls, &mut now.originals, measured).await;
-    let configured = configure_services(agent, spec, &mut now, measured).await;
-    if now != before {
-        agent.saved.folder.write_json(IN_FORCE, &now)?;
+impl Applier {
+    fn withhold(&self, launch: &Launch) -> Result<()> {
+        let in_force: InForce = self.this_boot.read_json(IN_FORCE)?.unwrap_or_default();
+        self.this_boot.write_json(IN_FORCE, &InForce { withheld: Some(digest(launch)?), ..in_force })
     }
-    faults.extend(configured?);
-    Ok(Applied { faults, disturbed: now.services != before.services || now.sysctls != before.sysctls })
-}
 
-async fn set_sysctls(
-    agent: &Agent,
-    wanted: &BTreeMap<String, String>,
-    originals: &mut BTreeMap<String, String>,
-    measured: &Measured,
-) -> Vec<Fault> {
-    // One that is no longer wanted gets its earlier value back.
-    let mut values = originals.clone();
-    values.extend(wanted.clone());
-    let mut faults = Vec::new();
-    for (name, value) in values {
-        match agent.machine.replace_sysctl(measured, &name, &value).await {
-            Ok(earlier) if wanted.contains_key(&name) => {
-                originals.entry(name).or_insert(earlier);
-            }
-            Ok(_) => drop(originals.remove(&name)),
-            Err(error) => {
-                faults.push(Fault::new(Part::Sysctl(name.clone()), &format!("cannot set the sysctl {name}"), &error));
+    /// It fails only if the services have no settings to start with. Another fault must not keep the node out of the
+    /// cluster, where it can be corrected.
+    pub async fn apply(&self, spec: &ClusterSpec) -> Result<Applied> {
+        let before: InForce = self.this_boot.read_json(IN_FORCE)?.unwrap_or_default();
+        let mut now = InForce { sysctls: spec.settings.sysctls.clone(), ..before.clone() };
+        let mut faults = self.set_sysctls(&now.sysctls, &mut now.originals).await;
+        let configured = self.configure_services(spec, &mut now).await;
+        if now != before {
+            self.this_boot.write_json(IN_FORCE, &now)?;
+        }
+        faults.extend(configured?);
+        Ok(Applied { faults, disturbed: now.services != before.services || now.sysctls != before.sysctls })
+    }
+
+    async fn set_sysctls(
+        &self,
+        wanted: &BTreeMap<String, String>,
+        originals: &mut BTreeMap<String, String>,
+    ) -> Vec<Fault> {
+        // One that is no longer wanted gets its earlier value back.
+        let mut values = originals.clone();
+        values.extend(wanted.clone());
+        let mut faults = Vec::new();
+        for (name, value) in values {
+            match self.machine.replace_sysctl(&self.measured, &name, &value).await {
+                Ok(earlier) if wanted.contains_key(&name) => {
+                    originals.entry(name).or_insert(earlier);
+                }
+                Ok(_) => drop(originals.remove(&name)),
+                Err(error) => {
+                    faults.push(Fault::new(
+                        Part::Sysctl(name.clone()),
+                        &format!("cannot set the sysctl {name}"),
+                        &error,
+                    ));
+                }
             }
         }
+        faults
     }
-    faults
-}
 
-async fn configure_services(
-    agent: &Agent,
-    spec: &ClusterSpec,
-    in_force: &mut InForce,
-    measured: &Measured,
-) -> Result<Vec<Fault>> {
-    let (systemd, dns) = (agent.machine.has_systemd(), &spec.settings.dns);
-    let mut faults = Vec::new();
-    agent.saved.use_name_servers(dns)?;
-    if systemd && let Err(error) = resolved::use_name_servers(dns).await {
-        faults.push(Fault::new(Part::NameServers, "the system keeps its own name servers", &error));
-    }
-    let underlay = filled(&agent.underlay).await.address;
-    let runtime = containerd::launch(&agent.environment.root, spec, underlay, systemd);
-    let mut kubelet = kubelet::launch(spec);
-    if in_force.withheld == Some(digest(&kubelet)?) {
-        kubelet.arguments.clear();
-        let cause = "the kubelet runs without kubelet_args, since it kept ending with them".into();
-        faults.push(Fault { part: Part::Services, cause });
-    }
-    for launch in [runtime, kubelet] {
-        let digest = digest(&launch)?;
-        let restart = in_force.services.get(launch.program).is_some_and(|earlier| *earlier != digest);
-        for (path, content) in &launch.files {
-            files::write(path, content, files::SECRET)?;
+    async fn configure_services(&self, spec: &ClusterSpec, in_force: &mut InForce) -> Result<Vec<Fault>> {
+        let (systemd, dns) = (self.machine.has_systemd(), &spec.settings.dns);
+        let mut faults = Vec::new();
+        name_servers::set(&self.root, dns)?;
+        if systemd && let Err(error) = resolved::use_name_servers(dns).await {
+            faults.push(Fault::new(Part::NameServers, "the system keeps its own name servers", &error));
         }
-        agent.machine.configure(measured, &launch, restart).await?;
-        in_force.services.insert(launch.program.to_owned(), digest);
+        let underlay = filled(&self.underlay).await.address;
+        let runtime = containerd::launch(&self.root, spec, underlay, systemd);
+        let mut kubelet = kubelet::launch(spec);
+        if in_force.withheld == Some(digest(&kubelet)?) {
+            kubelet.arguments.clear();
+            let cause = "the kubelet runs without kubelet_args, since it kept ending with them".into();
+            faults.push(Fault { part: Part::Services, cause });
+        }
+        for launch in [runtime, kubelet] {
+            let digest = digest(&launch)?;
+            let restart = in_force.services.get(launch.program).is_some_and(|earlier| *earlier != digest);
+            for (path, content) in &launch.files {
+                files::write(path, content, files::SECRET)?;
+            }
+            self.machine.configure(&self.measured, &launch, restart).await?;
+            in_force.services.insert(launch.program.to_owned(), digest);
+        }
+        Ok(faults)
     }
-    Ok(faults)
 }
 
 fn digest(launch: &Launch) -> Result<String> {

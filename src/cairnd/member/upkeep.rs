@@ -1,59 +1,64 @@
-//! Keeps on the disk what the next boot needs to find its way back.
+//! Keeps on the disk what the next boot needs: where the control planes are, and who the operators are.
 
-use std::convert::Infallible;
+use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::Result;
 use cairn_model::Endpoint;
-use tokio::time::{Instant, sleep};
+use cairn_os::tasks::blocking;
+use cairn_trust::{Member, Operators, Peers};
 
-use super::Member;
-use crate::ticket::Ticket;
-use crate::{Agent, blocking, clock, disk};
+use crate::controller::{Next, Reconcile, Runner};
 
-const CLOCK_INTERVAL: Duration = Duration::from_secs(600);
+/// The clock may be stepped.
+const MAX_SLEEP_SECONDS: u64 = 60;
 
-/// `written` are the hints that the header has.
-pub async fn follow_cluster(agent: &Agent, member: &Member, ticket: &Ticket, written: Vec<Endpoint>) -> Infallible {
-    let (mut control_planes, mut deed) = (member.control_planes.subscribe(), agent.deed.subscribe());
-    let mut written = (written, ticket.deed.generation());
-    loop {
-        let records = control_planes.borrow_and_update().clone();
-        let current =
-            (member.other_control_planes(), deed.borrow_and_update().as_ref().map_or(0, |deed| deed.generation()));
-        let save = async {
-            let stored = member.stored.clone();
-            blocking(move || stored.save_control_planes(&records)).await?;
-            if current != written {
-                disk::write_header(agent, ticket, current.0.clone()).await?;
-                written = current;
-            }
-            Ok(())
-        };
-        let saved = warn_of(save.await);
-        tokio::select! {
-            _ = control_planes.changed() => {}
-            _ = deed.changed() => {}
-            () = sleep(agent.environment.timing.silence), if !saved => {}
+struct WayBack {
+    member: Arc<Member>,
+    written: InHeader,
+}
+
+#[derive(PartialEq)]
+struct InHeader {
+    hints: Vec<Endpoint>,
+    generation: u32,
+}
+
+pub fn start(runner: &Runner, member: Arc<Member>) {
+    let Member { peers, operators, .. } = &*member;
+    let silence = peers.timing.silence;
+    // Apart from the save, which the host can hold up.
+    runner.controller("operators").input(operators.subscribe()).start_with(operators.clone(), disconnect_ended);
+    let saved = runner.controller("saved-operators").input(operators.subscribe()).retry(silence, silence);
+    saved.start_with(operators.clone(), |operators| async {
+        blocking(move || operators.save()).await.map(|()| Next::OnChange)
+    });
+    let way_back = runner.controller("saved-control-planes").retry(silence, silence);
+    let way_back = way_back.input(peers.control_planes.subscribe()).input(peers.renewals());
+    way_back.start(WayBack { written: InHeader::of(peers), member });
+}
+
+async fn disconnect_ended(operators: Arc<Operators>) -> Result<Next> {
+    let next_expiry = operators.disconnect_ended().unwrap_or(u64::MAX);
+    Ok(Next::After(Duration::from_secs(next_expiry.min(MAX_SLEEP_SECONDS))))
+}
+
+impl Reconcile for WayBack {
+    async fn reconcile(&mut self) -> Result<Next> {
+        let records = self.member.peers.control_planes.borrow().clone();
+        let current = InHeader::of(&self.member.peers);
+        let stored = self.member.stored.clone();
+        blocking(move || stored.save_control_planes(&records)).await?;
+        if current != self.written {
+            self.member.write_header(current.hints.clone()).await?;
+            self.written = current;
         }
+        Ok(Next::OnChange)
     }
 }
 
-/// The saved time gains no more than the node runs, so a clock that is far ahead is not held against later boots.
-pub async fn save_clock(agent: &Agent, member: &Member) -> Infallible {
-    let mut last = Instant::now();
-    loop {
-        let (stored, passed) = (member.stored.clone(), std::mem::replace(&mut last, Instant::now()).elapsed());
-        let (first, now) = (clock::first_to_save(agent), clock::passed(agent));
-        let advance = move || {
-            let saved = stored.clock()?.map_or(first, Ok)?;
-            stored.save_clock(now.clamp(saved, saved.saturating_add_unsigned(passed.as_secs())))
-        };
-        warn_of(blocking(advance).await);
-        sleep(CLOCK_INTERVAL).await;
+impl InHeader {
+    fn of(peers: &Peers) -> Self {
+        Self { hints: peers.other_control_planes(), generation: peers.credentials().generation() }
     }
-}
-
-fn warn_of(outcome: Result<()>) -> bool {
-    outcome.inspect_err(|error| tracing::warn!("cannot update the state disk: {error:#}")).is_ok()
 }

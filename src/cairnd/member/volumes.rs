@@ -3,7 +3,7 @@
 use std::fs::{self, File, Permissions};
 use std::io::ErrorKind;
 use std::os::unix::fs::{MetadataExt, PermissionsExt};
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -12,10 +12,11 @@ use cairn_host::tpm::Measured;
 use cairn_host::volume_file::{self, Space};
 use cairn_kube::volumes::{DATA, MIB, MOUNTS};
 use cairn_model::VolumeName;
-use tokio::time::sleep;
+use cairn_os::tasks::blocking;
+use tokio::sync::Mutex;
 
-use super::Member;
-use crate::{Agent, Machine, blocking};
+use crate::controller::{Next, Runner};
+use crate::machine::Machine;
 
 const FILES: &str = "var/lib/cairn/volumes";
 const ENDING: &str = ".ext4";
@@ -33,24 +34,22 @@ pub struct Volumes {
     mounts: PathBuf,
 }
 
-/// Mounts the volumes of earlier boots. One that is damaged holds up only its own pods.
-pub async fn mount_kept(member: Arc<Member>) {
-    let mut last_cause = String::new();
-    loop {
-        let Err(error) = member.volumes.lock().await.mount_all().await else { return };
-        let cause = format!("{error:#}");
-        if cause != last_cause {
-            tracing::warn!("{cause}");
-            last_cause = cause;
-        }
-        sleep(MOUNT_RETRY).await;
-    }
-}
+/// The lock is held for each piece of work on them.
+pub type SharedVolumes = Arc<Mutex<Volumes>>;
 
 impl Volumes {
-    pub(super) fn new(agent: &Agent, measured: &Measured) -> Self {
-        let (root, machine) = (&agent.environment.root, agent.machine.clone());
-        Self { machine, measured: measured.clone(), files: root.join(FILES), mounts: root.join(MOUNTS) }
+    pub fn shared(machine: Arc<dyn Machine>, measured: Measured, root: &Path) -> SharedVolumes {
+        Arc::new(Mutex::new(Self { machine, measured, files: root.join(FILES), mounts: root.join(MOUNTS) }))
+    }
+
+    /// Mounts the volumes of earlier boots. One that is damaged holds up only its own pods.
+    pub fn start_mounting(volumes: &SharedVolumes, runner: &Runner) {
+        runner
+            .controller("volume-mounts")
+            .retry(MOUNT_RETRY, MOUNT_RETRY)
+            .start_with(volumes.clone(), |volumes| async move {
+                volumes.lock().await.mount_all().await.map(|()| Next::Never)
+            });
     }
 
     /// The size of the largest volume that may be made.

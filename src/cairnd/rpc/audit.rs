@@ -7,11 +7,11 @@ use cairn_api::{self as api, audit_server};
 use cairn_attest::Verdict;
 use cairn_channel::{Caller, Principal, Who};
 use cairn_model::{AuditEntry, Level};
+use cairn_trust::Node;
 use futures::stream::{BoxStream, StreamExt};
 use tonic::body::Body;
 use tonic::{Code, Request, Response, Status};
 
-use crate::Agent;
 use crate::audit::{self, Audit, Part, STRANGERS};
 
 const MAX_REQUEST: usize = 1 << 10;
@@ -42,12 +42,12 @@ pub struct Call {
 }
 
 impl Call {
-    pub fn new(agent: &Agent, path: &str, caller: Option<&Caller>) -> Self {
+    pub fn new(audit: &Audit, node: &Node, path: &str, caller: &Caller) -> Self {
         let machine = |verdict: &Verdict| format!("machine {}", verdict.machine());
-        let (part, name, is_known) = match caller.map(|caller| &caller.who) {
-            Some(Who::Certified { principal, .. }) => match *principal {
+        let (part, name, is_known) = match &caller.who {
+            Who::Certified { principal, .. } => match *principal {
                 Principal::Owner => (Part::Owner, "owner".into(), true),
-                Principal::Operator { id } => match agent.member.get().and_then(|member| member.operators.get(id)) {
+                Principal::Operator { id } => match node.known(&caller.who).operator {
                     Some(operator) => {
                         let part = if operator.level == Level::Admin { Part::Admins } else { Part::Members };
                         (part, format!("{} {} ({id})", operator.level, operator.name), true)
@@ -56,17 +56,17 @@ impl Call {
                 },
                 Principal::Node { .. } => (Part::Members, principal.to_string(), true),
             },
-            Some(Who::Candidate(node)) => (Part::Admissions, machine(node.verdict()), node.verdict().ours()),
-            Some(Who::Attested(verdict)) => (Part::Members, machine(verdict), verdict.ours()),
-            Some(Who::Stranger) | None => (Part::Refusals, "a stranger".into(), false),
+            Who::Candidate(node) => (Part::Admissions, machine(node.verdict()), node.verdict().ours()),
+            Who::Attested(verdict) => (Part::Members, machine(verdict), verdict.ours()),
+            Who::Stranger => (Part::Refusals, "a stranger".into(), false),
         };
         let action = path.strip_prefix("/cairn.v1.").unwrap_or(path);
         Self {
-            audit: agent.audit.clone(),
+            audit: audit.clone(),
             part,
             source: name.clone(),
             suspect: if is_known { name.clone() } else { STRANGERS.into() },
-            entry: audit::entry(name, caller.map(|caller| caller.remote.ip()), action),
+            entry: audit::entry(name, Some(caller.remote.ip()), action),
             subject: Arc::default(),
             running: false,
         }
@@ -125,7 +125,7 @@ impl Call {
     }
 }
 
-/// Hanging up hides nothing.
+/// A call whose caller hangs up is dropped before its end. It may have had an effect, so it still gets an entry.
 impl Drop for Call {
     fn drop(&mut self) {
         match (self.running, self.part) {
@@ -138,8 +138,8 @@ impl Drop for Call {
 
 pub struct Service(Audit);
 
-pub fn server(agent: &Agent) -> audit_server::AuditServer<Service> {
-    audit_server::AuditServer::new(Service(agent.audit.clone())).max_decoding_message_size(MAX_REQUEST)
+pub fn server(audit: &Audit) -> audit_server::AuditServer<Service> {
+    audit_server::AuditServer::new(Service(audit.clone())).max_decoding_message_size(MAX_REQUEST)
 }
 
 #[tonic::async_trait]

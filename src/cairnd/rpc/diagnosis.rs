@@ -3,21 +3,31 @@
 use std::sync::Arc;
 
 use cairn_api::{self as api, diagnosis_server};
+use cairn_trust::{Node, gate};
 use futures::stream::{self, BoxStream, StreamExt};
 use tonic::{Request, Response, Status};
 
-use super::{access, audit, open};
-use crate::Agent;
+use super::{audit, open};
+use crate::audit::Audit;
 use crate::diagnosis::reading::Reader;
-use crate::diagnosis::report;
+use crate::diagnosis::{Diagnosis, report};
 
 /// The longest name of a pod fits.
 const MAX_REQUEST: usize = 4 << 10;
 
-pub struct DiagnosisService(Arc<Agent>);
+pub struct DiagnosisService {
+    node: Node,
+    audit: Audit,
+    diagnosis: Arc<Diagnosis>,
+}
 
-pub fn server(agent: &Arc<Agent>) -> diagnosis_server::DiagnosisServer<DiagnosisService> {
-    diagnosis_server::DiagnosisServer::new(DiagnosisService(agent.clone())).max_decoding_message_size(MAX_REQUEST)
+pub fn server(
+    node: &Node,
+    audit: &Audit,
+    diagnosis: &Arc<Diagnosis>,
+) -> diagnosis_server::DiagnosisServer<DiagnosisService> {
+    let service = DiagnosisService { node: node.clone(), audit: audit.clone(), diagnosis: diagnosis.clone() };
+    diagnosis_server::DiagnosisServer::new(service).max_decoding_message_size(MAX_REQUEST)
 }
 
 #[tonic::async_trait]
@@ -29,9 +39,9 @@ impl diagnosis_server::Diagnosis for DiagnosisService {
         request: Request<api::ReadLogsRequest>,
     ) -> Result<Response<Self::ReadLogsStream>, Status> {
         let (caller, request) = open(request)?;
-        access::check_log(&self.0, &caller, &request.service)
-            .inspect_err(|status| audit::Call::new(&self.0, access::READ_LOGS, Some(&caller)).refuse(status))?;
-        let reader = Reader::open(self.0.clone(), request).await?;
+        gate::check_log(&caller.who, &request.service, &self.node.known(&caller.who))
+            .inspect_err(|status| audit::Call::new(&self.audit, &self.node, gate::READ_LOGS, &caller).refuse(status))?;
+        let reader = Reader::open(self.diagnosis.clone(), request).await?;
         let chunks = stream::unfold(reader, |mut reader| async move {
             let chunk = reader.next_chunk().await?;
             Some((chunk, reader))
@@ -40,6 +50,6 @@ impl diagnosis_server::Diagnosis for DiagnosisService {
     }
 
     async fn get_report(&self, _: Request<api::GetReportRequest>) -> Result<Response<api::NodeReport>, Status> {
-        Ok(Response::new(report::gather(&self.0).await))
+        Ok(Response::new(report::gather(&self.diagnosis).await))
     }
 }

@@ -1,26 +1,21 @@
 //! The gRPC services, behind one gate.
 
-mod access;
 mod audit;
-mod backup;
 mod diagnosis;
 mod framed;
-mod join;
 mod keys;
-mod lifecycle;
 mod network_policy;
 mod node;
 mod operators;
 mod public;
 mod quota;
 mod registry;
-mod rejoin;
 mod spec;
 mod upgrade;
 mod volumes;
 
 use std::convert::Infallible;
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 
 use anyhow::Result;
 use cairn_api as api;
@@ -28,7 +23,7 @@ use cairn_api::keys_server::KeysServer;
 use cairn_api::node_server::NodeServer;
 use cairn_api::registry_server::RegistryServer;
 use cairn_channel::{Caller, Principal, Who};
-use cairn_model::Invalid;
+use cairn_trust::{Boot, Node, gate};
 use quota::Quota;
 use tonic::body::Body;
 use tonic::service::Routes;
@@ -36,7 +31,14 @@ use tonic::{Request, Status};
 use tower::ServiceExt;
 use tower::util::BoxCloneService;
 
-use super::{Agent, revocations};
+use crate::audit::Audit;
+use crate::control_plane::ControlPlane;
+use crate::control_plane::restore::Restore;
+use crate::diagnosis::Diagnosis;
+use crate::kubeadm::Kubeadm;
+use crate::member::Link;
+use crate::member::volumes::SharedVolumes;
+use crate::site::Site;
 
 /// Init with the largest policy fits. The gate runs first, so a stranger's message is never read.
 const MAX_NODE_REQUEST: usize = 2 << 20;
@@ -49,49 +51,91 @@ const MAX_STANDARD_REQUEST: usize = 4 << 10;
 
 type Service = BoxCloneService<http::Request<Body>, http::Response<Body>, Infallible>;
 
-pub fn routes(agent: &Arc<Agent>) -> Result<Service> {
+/// What the services call on, filled in as the node comes up.
+#[derive(Default)]
+pub struct Running {
+    pub link: Arc<Link>,
+    pub restore: Restore,
+    pub kubeadm: OnceLock<Arc<Kubeadm>>,
+    pub volumes: OnceLock<SharedVolumes>,
+    pub plane: OnceLock<Arc<ControlPlane>>,
+}
+
+/// What most services hold.
+#[derive(Clone)]
+pub struct Target {
+    node: Node,
+    running: Arc<Running>,
+}
+
+impl Target {
+    fn plane(&self) -> Result<&Arc<ControlPlane>, Status> {
+        self.node.authority()?;
+        self.running.plane.get().ok_or_else(|| Status::unavailable("this control plane is still starting"))
+    }
+}
+
+pub fn routes(
+    node: &Node,
+    running: &Arc<Running>,
+    audit: &Audit,
+    diagnosis: &Arc<Diagnosis>,
+    boot: &Boot,
+    site: &Site,
+) -> Result<Service> {
+    let target = Target { node: node.clone(), running: running.clone() };
     let reflection = || {
         tonic_reflection::server::Builder::configure()
             .register_encoded_file_descriptor_set(api::DESCRIPTORS)
             .register_encoded_file_descriptor_set(tonic_health::pb::FILE_DESCRIPTOR_SET)
     };
-    let node = NodeServer::new(node::NodeService(agent.clone()));
-    let registry = RegistryServer::new(registry::RegistryService(agent.clone()));
-    let keys = KeysServer::new(keys::KeysService(registry::RegistryService(agent.clone())));
+    let own = NodeServer::new(node::NodeService {
+        target: target.clone(),
+        machine: site.machine.clone(),
+        status: boot.status.clone(),
+        shutdown: boot.shutdown.clone(),
+        root: boot.root.clone(),
+        timing: boot.timing,
+    });
+    let registry = RegistryServer::new(registry::RegistryService(target.clone()));
+    let keys = KeysServer::new(keys::KeysService(target.clone()));
     // Of all who may call the registry, only the owner may send as much as a policy.
     let roomy = registry.clone().max_decoding_message_size(MAX_NODE_REQUEST);
-    let routes = Routes::new(node.max_decoding_message_size(MAX_NODE_REQUEST))
+    let routes = Routes::new(own.max_decoding_message_size(MAX_NODE_REQUEST))
         .add_service(registry.max_decoding_message_size(MAX_REGISTRY_REQUEST))
-        .add_service(upgrade::server(agent))
-        .add_service(spec::server(agent))
-        .add_service(diagnosis::server(agent))
-        .add_service(audit::server(agent))
-        .add_service(operators::server(agent))
-        .add_service(public::server(agent))
-        .add_service(network_policy::server(agent))
-        .add_service(volumes::server(agent))
+        .add_service(upgrade::server(&target, &site.upgrader))
+        .add_service(spec::server(&target))
+        .add_service(diagnosis::server(node, audit, diagnosis))
+        .add_service(audit::server(audit))
+        .add_service(operators::server(&target))
+        .add_service(public::server(&target))
+        .add_service(network_policy::server(&target))
+        .add_service(volumes::server(&target))
         .add_service(keys.max_decoding_message_size(MAX_KEYS_REQUEST))
         .add_service(tonic_health::server::health_reporter().1.max_decoding_message_size(MAX_STANDARD_REQUEST))
         .add_service(reflection().build_v1()?.max_decoding_message_size(MAX_STANDARD_REQUEST))
         .add_service(reflection().build_v1alpha()?.max_decoding_message_size(MAX_STANDARD_REQUEST))
         .prepare();
-    let (agent, quota) = (agent.clone(), Quota::default());
+    let (node, audit, quota) = (node.clone(), audit.clone(), Quota::default());
     Ok(BoxCloneService::new(tower::service_fn(move |request: http::Request<Body>| {
-        let (agent, routes, roomy, quota) = (agent.clone(), routes.clone(), roomy.clone(), quota.clone());
-        let (path, caller) = (request.uri().path().to_owned(), request.extensions().get::<Caller>().cloned());
+        let (node, audit, quota) = (node.clone(), audit.clone(), quota.clone());
+        let (routes, roomy) = (routes.clone(), roomy.clone());
+        let path = request.uri().path().to_owned();
+        let caller = request.extensions().get::<Caller>().cloned();
         async move {
-            let allowed = access::check(&agent, &path, caller.clone()).await;
-            let permit = match allowed.and_then(|()| quota.take(&path, caller.as_ref())) {
+            let Some(caller) = caller else { return Ok(Status::unauthenticated("the caller is unknown").into_http()) };
+            let call = || audit::Call::new(&audit, &node, &path, &caller);
+            let permit = match node.authorize(&path, &caller).await.and_then(|()| quota.take(&path, &caller)) {
                 Ok(permit) => permit,
                 Err(status) => {
-                    audit::Call::new(&agent, &path, caller.as_ref()).refuse(&status);
+                    call().refuse(&status);
                     return Ok(status.into_http());
                 }
             };
-            let is_change = access::is_audited(&path);
-            let call = is_change.then(|| audit::Call::new(&agent, &path, caller.as_ref()));
+            let is_change = gate::is_audited(&path);
+            let call = is_change.then(call);
             let serving = async move {
-                if path == access::APPLY_POLICY {
+                if path == gate::APPLY_POLICY {
                     roomy.oneshot(request).await
                 } else {
                     routes.oneshot(request).await.map(framed::fill)
@@ -101,8 +145,8 @@ pub fn routes(agent: &Arc<Agent>) -> Result<Service> {
                 Some(call) => call.record(serving).await,
                 None => serving.await,
             };
-            if let (Ok(response), Some(Caller { who: Who::Certified { principal, .. }, .. })) = (&mut served, &caller) {
-                tell_revocations(&agent, *principal, is_change, response).await;
+            if let (Ok(response), Who::Certified { principal, .. }) = (&mut served, &caller.who) {
+                tell_revocations(&node, *principal, is_change, response).await;
             }
             match permit {
                 Some(permit) => served.map(|response| response.map(|body| permit.cover(body))),
@@ -113,16 +157,17 @@ pub fn routes(agent: &Arc<Agent>) -> Result<Service> {
 }
 
 /// A person's call may have revoked something. The reply waits until a power cut could not undo that.
-async fn tell_revocations(agent: &Agent, caller: Principal, is_change: bool, response: &mut http::Response<Body>) {
-    if matches!(caller, Principal::Node { .. }) || agent.control_plane.get().is_none() {
+async fn tell_revocations(node: &Node, caller: Principal, is_change: bool, response: &mut http::Response<Body>) {
+    if matches!(caller, Principal::Node { .. }) {
         return;
     }
+    let Ok(authority) = node.authority() else { return };
     // Logs and status must stay readable, to find out why.
-    if let (Err(error), true) = (revocations::settle(agent).await, is_change) {
+    if let (Err(error), true) = (authority.settle_revocations().await, is_change) {
         let message = format!("it was carried out, but an old disk could undo it; run it again: {error:#}");
         *response = Status::internal(message).into_http();
     }
-    if let (Ok(counter), Principal::Owner) = (revocations::highest(agent), caller) {
+    if let (Some(counter), Principal::Owner) = (node.revocation_counter(), caller) {
         response.headers_mut().insert(api::REVOCATIONS, counter.into());
     }
 }
@@ -132,10 +177,7 @@ fn open<T>(request: Request<T>) -> Result<(Caller, T), Status> {
     Ok((extensions.remove().ok_or_else(|| Status::unauthenticated("the caller is unknown"))?, message))
 }
 
-/// Bad input is the caller's to mend. Anything else is the node's own trouble.
-fn status_of(error: anyhow::Error) -> Status {
-    match error.downcast_ref::<Invalid>() {
-        Some(_) => Status::invalid_argument(format!("{error:#}")),
-        None => Status::internal(format!("{error:#}")),
-    }
+/// Runs work to its end even if the caller leaves, so that nothing is left half done.
+async fn finish(work: impl Future<Output = Result<(), Status>> + Send + 'static) -> Result<(), Status> {
+    tokio::spawn(work).await.map_err(api::internal)?
 }

@@ -8,23 +8,22 @@ use cairn_api::network_policy_server::{NetworkPolicy, NetworkPolicyServer};
 use cairn_channel::{Principal, Who};
 use cairn_kube::network_policy::{NodeRules, Resolved};
 use cairn_model::NodeName;
+use cairn_os::tasks::filled;
 use cairn_registry::membership;
 use futures::stream::{self, StreamExt};
 use tokio::sync::watch::Receiver;
 use tokio::time::timeout;
 use tonic::{Request, Response, Status};
 
-use super::registry::RegistryService;
-use super::{framed, open};
-use crate::{Agent, filled};
+use super::{Target, framed, open};
 
 /// Its one request is empty.
 const MAX_REQUEST: usize = 1 << 10;
 
-pub struct Service(RegistryService);
+pub struct Service(Target);
 
-pub fn server(agent: &Arc<Agent>) -> NetworkPolicyServer<Service> {
-    NetworkPolicyServer::new(Service(RegistryService(agent.clone()))).max_decoding_message_size(MAX_REQUEST)
+pub fn server(target: &Target) -> NetworkPolicyServer<Service> {
+    NetworkPolicyServer::new(Service(target.clone())).max_decoding_message_size(MAX_REQUEST)
 }
 
 #[tonic::async_trait]

@@ -1,12 +1,7 @@
 //! The Operators service.
 
-use std::sync::Arc;
-use std::time::Duration;
-
 use cairn_api::operators_server::{Operators, OperatorsServer};
 use cairn_api::{self as api, field};
-use cairn_channel::{Principal, Who};
-use cairn_kube::operators::{Holder, kubeconfig};
 use cairn_model::{Operator, OperatorName};
 use cairn_registry::now;
 use cairn_registry::operators::{add, revoke};
@@ -14,20 +9,16 @@ use futures::StreamExt;
 use tokio_stream::wrappers::WatchStream;
 use tonic::{Request, Response, Status};
 
-use super::registry::RegistryService;
-use super::{audit, framed, open, status_of};
-use crate::control_plane::ControlPlane;
-use crate::{Agent, operators};
+use super::{Target, audit, framed, open};
 
 const MAX_REQUEST: usize = 1 << 10;
-const MAX_KUBECONFIG_SECONDS: u64 = 365 * 24 * 3600;
 
 type Reply<T> = Result<Response<T>, Status>;
 
-pub struct Service(RegistryService);
+pub struct Service(Target);
 
-pub fn server(agent: &Arc<Agent>) -> OperatorsServer<Service> {
-    OperatorsServer::new(Service(RegistryService(agent.clone()))).max_decoding_message_size(MAX_REQUEST)
+pub fn server(target: &Target) -> OperatorsServer<Service> {
+    OperatorsServer::new(Service(target.clone())).max_decoding_message_size(MAX_REQUEST)
 }
 
 #[tonic::async_trait]
@@ -38,7 +29,7 @@ impl Operators for Service {
         let (plane, new) = (self.0.plane()?, Operator::try_from(request.into_inner())?);
         audit::about(format!("{} {} ({})", new.level, new.name, new.id));
         plane.store.transact(None, |view, writes| add(&new, now(), view, writes)).await?;
-        operators::publish(plane);
+        plane.authority.enforce();
         Ok(Response::new(api::AddOperatorResponse {}))
     }
 
@@ -49,12 +40,12 @@ impl Operators for Service {
         let (plane, name) = (self.0.plane()?, field::<OperatorName>("name", &request.get_ref().name)?);
         audit::about(name.to_string());
         plane.store.transact(None, |view, writes| revoke(&name, view, writes)).await?;
-        operators::publish(plane);
+        plane.authority.enforce();
         Ok(Response::new(api::RevokeOperatorResponse {}))
     }
 
     async fn list_operators(&self, _: Request<api::ListOperatorsRequest>) -> Reply<api::OperatorList> {
-        let list = api::OperatorList::new(&self.0.plane()?.member.operators.list.borrow());
+        let list = api::OperatorList::new(&self.0.plane()?.store.view().operators);
         Ok(Response::new(list))
     }
 
@@ -62,36 +53,17 @@ impl Operators for Service {
         let plane = self.0.plane()?;
         // A worker that has heard of a revocation elsewhere must not be told otherwise here.
         plane.store.catch_up_together().await?;
-        operators::publish(plane);
-        let lists = WatchStream::new(plane.member.operators.list.subscribe());
+        plane.authority.enforce();
+        let lists = WatchStream::new(self.0.node.member()?.operators.subscribe());
         Ok(framed::reply(lists.map(|list| Ok(api::frame(&api::OperatorList::new(&list)))).boxed()))
     }
 
     async fn issue_kubeconfig(&self, request: Request<api::IssueKubeconfigRequest>) -> Reply<api::IssuedKubeconfig> {
-        let (plane, (caller, request)) = (self.0.plane()?, open(request)?);
-        if !(1..=MAX_KUBECONFIG_SECONDS).contains(&request.seconds) {
-            return Err(Status::invalid_argument("a kubeconfig is valid for a second at least, and 365 days at most"));
-        }
-        // The certificate alone says whose it is.
-        let (holder, limit) = match caller.who {
-            Who::Certified { principal: Principal::Owner, .. } => {
-                // It may not have heard of a revocation elsewhere yet. Without quorum the owner needs a way in still.
-                let _ = plane.store.catch_up_together().await;
-                (owner(plane), i64::MAX)
-            }
-            Who::Certified { principal: Principal::Operator { id }, .. } => {
-                let operator = operators::valid(&self.0.0, id)?;
-                let limit = operator.expires;
-                (Holder::Operator(operator), limit)
-            }
-            _ => return Err(Status::permission_denied("only the owner and operators have kubeconfigs")),
-        };
-        let now = now();
-        let expires = now.saturating_add_unsigned(request.seconds).min(limit).max(now);
-        let (user, seconds) = (holder.user_name(), expires.abs_diff(now));
-        audit::about(format!("{user}, for {seconds} seconds"));
-        let text = kubeconfig(&plane.issuer.pki, &plane.member.spec(), &holder, Duration::from_secs(seconds));
-        Ok(Response::new(api::IssuedKubeconfig { kubeconfig: text.map_err(status_of)?.to_string(), user, expires }))
+        let (caller, request) = open(request)?;
+        let issued = self.0.node.kubeconfig(&caller.who, request.seconds).await?;
+        let seconds = issued.expires.abs_diff(now()).min(request.seconds);
+        audit::about(format!("{}, for {seconds} seconds", issued.user));
+        Ok(Response::new(issued))
     }
 
     async fn revoke_owner_kubeconfigs(
@@ -105,15 +77,4 @@ impl Operators for Service {
         });
         revoked.await.map(|()| Response::new(api::RevokeOwnerKubeconfigsResponse {}))
     }
-}
-
-/// What an Init ends with. It lasts as long as any may.
-pub fn first_kubeconfig(agent: &Agent) -> Result<String, Status> {
-    let plane = agent.control_plane.get().ok_or_else(|| Status::unavailable("the registry has not started"))?;
-    let lifetime = Duration::from_secs(MAX_KUBECONFIG_SECONDS);
-    Ok(kubeconfig(&plane.issuer.pki, &plane.member.spec(), &owner(plane), lifetime).map_err(status_of)?.to_string())
-}
-
-fn owner(plane: &ControlPlane) -> Holder {
-    Holder::Owner { series: plane.store.view().owner_series.clone() }
 }

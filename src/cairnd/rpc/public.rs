@@ -1,29 +1,27 @@
 //! The one call that strangers may make.
 
 use std::collections::VecDeque;
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::{Mutex, PoisonError};
 
 use cairn_api::{self as api, public_server};
 use cairn_channel::ConnectionId;
-use cairn_channel::statement::{Member, Statement};
+use cairn_channel::statement::Member;
 use cairn_model::{Digest, Record};
 use tonic::{Request, Response, Status};
 
-use super::open;
-use super::registry::RegistryService;
-use crate::Agent;
+use super::{Target, open};
 
 const MAX_REQUEST: usize = 256;
 /// Far more connections than can get a quote while a stranger's lasts.
 const REMEMBERED: usize = 1024;
 
 pub struct PublicService {
-    registry: RegistryService,
+    target: Target,
     answered: Mutex<VecDeque<ConnectionId>>,
 }
 
-pub fn server(agent: &Arc<Agent>) -> public_server::PublicServer<PublicService> {
-    let service = PublicService { registry: RegistryService(agent.clone()), answered: Mutex::default() };
+pub fn server(target: &Target) -> public_server::PublicServer<PublicService> {
+    let service = PublicService { target: target.clone(), answered: Mutex::default() };
     public_server::PublicServer::new(service).max_decoding_message_size(MAX_REQUEST)
 }
 
@@ -36,7 +34,7 @@ impl public_server::Public for PublicService {
         let (caller, request) = open(request)?;
         let quoted_value = Digest::try_from(request.quoted_value.as_slice())?;
         self.take_turn(caller.connection)?;
-        let plane = self.registry.plane()?;
+        let plane = self.target.plane()?;
         let mut members = Vec::new();
         if request.members {
             // The first check spares the caller a time-out. Only the second proves that the list is current.
@@ -44,12 +42,7 @@ impl public_server::Public for PublicService {
             plane.store.catch_up().await.map_err(|_| Status::unavailable("this control plane has no etcd quorum"))?;
             members.extend(plane.store.view().records.values().filter_map(|record| listed(record)));
         }
-        let statement = Statement {
-            policy: plane.issuer.policy().as_ref().clone(),
-            kubernetes_ca: plane.issuer.pki.kubernetes.certificate().into(),
-            members,
-        };
-        Ok(Response::new(statement.sign(&self.registry.0.keys.identity, quoted_value)))
+        self.target.node.statement(members, quoted_value).map(Response::new)
     }
 }
 

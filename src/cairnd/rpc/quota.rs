@@ -5,22 +5,17 @@ use std::sync::{Arc, Mutex, PoisonError};
 
 use cairn_channel::{Caller, Principal, Who};
 use cairn_model::{NodeId, OperatorId, Role};
+use cairn_trust::gate;
 use http_body_util::BodyExt;
 use hyper::body::{Bytes, Frame};
 use tonic::Status;
 use tonic::body::Body;
 
-use super::access;
-
 /// A worker needs four, and its dead connections may hold some more until they are noticed.
 const MAX_CALLS: usize = 64;
 /// The replies to these are made for one caller, and take up to megabytes until it has read them.
-const BULKY: [&str; 4] = [
-    access::READ_LOGS,
-    "/cairn.v1.Diagnosis/GetReport",
-    "/cairn.v1.Audit/ExportAudit",
-    "/cairn.v1.Registry/GetCluster",
-];
+const BULKY: [&str; 4] =
+    [gate::READ_LOGS, "/cairn.v1.Diagnosis/GetReport", "/cairn.v1.Audit/ExportAudit", "/cairn.v1.Registry/GetCluster"];
 const MAX_BULKY_CALLS: usize = 8;
 
 #[derive(Clone, Default)]
@@ -47,8 +42,8 @@ struct Unsent {
 
 impl Quota {
     /// The owner and control planes are trusted, and all others have a limit for each connection.
-    pub fn take(&self, path: &str, caller: Option<&Caller>) -> Result<Option<Permit>, Status> {
-        let Some(Caller { who: Who::Certified { principal, .. }, .. }) = caller else { return Ok(None) };
+    pub fn take(&self, path: &str, caller: &Caller) -> Result<Option<Permit>, Status> {
+        let Who::Certified { principal, .. } = &caller.who else { return Ok(None) };
         let (account, limit, what) = match *principal {
             Principal::Node { id, role: Role::Worker } => (Account::Worker(id), MAX_CALLS, "calls"),
             Principal::Operator { id } if BULKY.contains(&path) => {

@@ -7,25 +7,25 @@ use anyhow::anyhow;
 use cairn_api::node_client::NodeClient;
 use cairn_api::{self as api, field, fields, optional, registry_server, required};
 use cairn_channel::{Principal, Who};
-use cairn_kube::nodes;
-use cairn_model::{Digest, NodeId, NodeStatus, Phase, Record, Role};
+use cairn_kube::{joining_node, nodes};
+use cairn_model::{Digest, NodeId, NodeStatus, Phase, Record};
 use cairn_registry::membership::{self, Report};
 use cairn_registry::watch::Scope;
 use cairn_registry::{Heartbeats, View, Writes, admission, attestation, now};
+use cairn_trust::Admitted;
 use futures::StreamExt;
 use tokio::time::timeout;
 use tonic::{Request, Response, Status};
 
-use super::{audit, framed, join, open, rejoin};
-use crate::Agent;
-use crate::control_plane::{ControlPlane, policy, removal, roll_call};
+use super::{Target, audit, framed, open};
+use crate::control_plane::{ControlPlane, policy, removal, roll_call, tenancy};
 
 const DEFAULT_DRAIN: Duration = Duration::from_secs(300);
 /// From the end of a node's credentials until the leader has cleared it away.
 const REMOVAL_WAIT: Duration = Duration::from_secs(120);
 const SYNCS_AT_ONCE: usize = 64;
 
-pub struct RegistryService(pub Arc<Agent>);
+pub struct RegistryService(pub Target);
 
 type Reply<T> = Result<Response<T>, Status>;
 
@@ -36,19 +36,26 @@ impl registry_server::Registry for RegistryService {
     async fn join(&self, request: Request<api::JoinRequest>) -> Reply<api::JoinResponse> {
         let (caller, request) = open(request)?;
         let Who::Candidate(candidate) = caller.who else { return Err(Status::permission_denied("no evidence")) };
-        Ok(Response::new(api::JoinResponse { ticket: join::admit(self.plane()?, &candidate, request).await? }))
+        let plane = self.0.plane()?;
+        let ticket = match plane.authority.admit(&candidate, request).await? {
+            Some(admitted) => Some(welcome(plane, admitted).await?),
+            None => None,
+        };
+        Ok(Response::new(api::JoinResponse { ticket }))
     }
 
     async fn rejoin(&self, request: Request<api::RejoinRequest>) -> Reply<api::DiskKey> {
         let (caller, request) = open(request)?;
         let Who::Candidate(candidate) = caller.who else { return Err(Status::permission_denied("no evidence")) };
-        rejoin::release_key(&self.0, &candidate, request).await.map(Response::new)
+        let (key, record) = self.0.node.release_key(&candidate, request).await?;
+        audit::about(format!("the disk key of {} ({})", record.name, record.id));
+        Ok(Response::new(key))
     }
 
     async fn renew(&self, request: Request<api::RenewRequest>) -> Reply<api::Renewal> {
         let (caller, request) = open(request)?;
         let Who::Attested(verdict) = caller.who else { return Err(Status::permission_denied("no evidence")) };
-        rejoin::renew(self.plane()?, &verdict, request).await.map(Response::new)
+        self.0.plane()?.authority.renew(&verdict, request).await.map(Response::new)
     }
 
     async fn watch(&self, request: Request<api::WatchRequest>) -> Reply<Self::WatchStream> {
@@ -60,20 +67,20 @@ impl registry_server::Registry for RegistryService {
             Ok(api::WatchKind::Unspecified) => return Err(api::missing("kind").into()),
             Err(_) => return Err(Status::unimplemented(format!("this release has no watch of kind {}", request.kind))),
         };
-        Ok(framed::reply(self.plane()?.store.watch_frames(scope, request.after_revision).await?))
+        Ok(framed::reply(self.0.plane()?.store.watch_frames(scope, request.after_revision).await?))
     }
 
     async fn update_node_status(
         &self,
         request: Request<api::UpdateNodeStatusRequest>,
     ) -> Reply<api::UpdateNodeStatusResponse> {
-        let (plane, (caller, request)) = (self.plane()?, open(request)?);
+        let (plane, (caller, request)) = (self.0.plane()?, open(request)?);
         let id: NodeId = field("node_id", &request.node_id)?;
         if !matches!(caller.who, Who::Certified { principal: Principal::Node { id: own, .. }, .. } if own == id) {
             return Err(Status::permission_denied("a node reports only its own status"));
         }
         let status: NodeStatus = required("status", request.status)?;
-        membership::check_address(status.address, &plane.issuer.spec.ranges)?;
+        membership::check_address(status.address, &plane.spec.get().ranges)?;
 
         let record = plane.store.live(id).await?.ok_or_else(|| membership::not_live(id, &plane.store.view()))?;
         attestation::check_not_isolated(&record)?;
@@ -99,11 +106,11 @@ impl registry_server::Registry for RegistryService {
         plane.conditions.hear(id, request.spec_version, request.condition);
         // A control plane has them from etcd.
         let [spec, trial] = if record.is_control_plane() { [None, None] } else { plane.specs_for(id, saved, wanted) };
-        Ok(Response::new(api::UpdateNodeStatusResponse { spec, trial, behind_nat, ..plane.issuer.terms() }))
+        Ok(Response::new(api::UpdateNodeStatusResponse { spec, trial, behind_nat, ..plane.authority.terms() }))
     }
 
     async fn list_heartbeats(&self, _: Request<api::ListHeartbeatsRequest>) -> Reply<api::ListHeartbeatsResponse> {
-        let plane = self.plane()?;
+        let plane = self.0.plane()?;
         let list = |heard: &Heartbeats, limit| {
             let ages = heard.ages(limit).into_iter();
             ages.map(|(id, age)| (id.to_string(), age.as_millis().try_into().unwrap_or(u64::MAX))).collect()
@@ -113,16 +120,16 @@ impl registry_server::Registry for RegistryService {
         let revisions = if has_holds { plane.acknowledgements.all() } else { Default::default() };
         Ok(Response::new(api::ListHeartbeatsResponse {
             ages,
-            evidence_ages: list(&plane.attestations.passes, Duration::MAX),
+            evidence_ages: list(&plane.authority.passes, Duration::MAX),
             mesh_revisions: revisions.into_iter().map(|(id, revision)| (id.to_string(), revision)).collect(),
         }))
     }
 
     async fn get_cluster(&self, request: Request<api::GetClusterRequest>) -> Reply<api::GetClusterResponse> {
-        let plane = self.plane()?;
+        let plane = self.0.plane()?;
         let store = &plane.store;
         let listing = timeout(store.timing.etcd * 2, nodes::ready(&plane.kubernetes));
-        let spec = plane.member.spec();
+        let spec = plane.spec.get();
         let manifests =
             timeout(store.timing.etcd * 2, cairn_kube::manifests::problem(&plane.kubernetes, &spec.settings));
         let roll = async {
@@ -146,7 +153,7 @@ impl registry_server::Registry for RegistryService {
             kubernetes_error: ready.as_ref().err().map(|error| format!("{error:#}")).unwrap_or_default(),
             ready: ready.unwrap_or_default().into_iter().filter(|name| !roll.absent.contains(name)).collect(),
             problems: roll.problems,
-            another_api_serves: roll.serving.iter().any(|id| *id != plane.member.id),
+            another_api_serves: roll.serving.iter().any(|id| *id != plane.peers.id),
             dns_problem: roll.dns_problem,
             leader: view.leader.filter(|_| current.is_ok()).map(|id| id.to_string()).unwrap_or_default(),
             quorum: current.is_ok(),
@@ -155,12 +162,12 @@ impl registry_server::Registry for RegistryService {
     }
 
     async fn approve_nodes(&self, request: Request<api::ApproveNodesRequest>) -> Reply<api::ApproveNodesResponse> {
-        change_all(self.plane()?, &request.get_ref().node_ids, admission::approve).await?;
+        change_all(self.0.plane()?, &request.get_ref().node_ids, admission::approve).await?;
         Ok(Response::new(api::ApproveNodesResponse {}))
     }
 
     async fn remove_node(&self, request: Request<api::RemoveNodeRequest>) -> Reply<api::RemoveNodeResponse> {
-        let (plane, (caller, request)) = (self.plane()?, open(request)?);
+        let (plane, (caller, request)) = (self.0.plane()?, open(request)?);
         let (store, id) = (&plane.store, field("node_id", &request.node_id)?);
         if let Some(record) = store.live(id).await?.or_else(|| store.view().restored(id)) {
             let volumes = if request.delete_volumes { ", with any volumes" } else { "" };
@@ -177,7 +184,7 @@ impl registry_server::Registry for RegistryService {
             }
             store.transact(None, |view, writes| membership::remove(id, now(), view, writes)).await?;
         }
-        if id == plane.member.id {
+        if id == plane.peers.id {
             return Err(Status::unavailable("this control plane is leaving; ask another whether it is gone"));
         }
         timeout(REMOVAL_WAIT, store.until(|view| !view.records.contains_key(&id))).await.map_err(|_| {
@@ -188,19 +195,19 @@ impl registry_server::Registry for RegistryService {
 
     async fn apply_policy(&self, request: Request<api::ApplyPolicyRequest>) -> Reply<api::ApplyPolicyResponse> {
         let (digest, dry_run) = (Digest::of(&request.get_ref().policy), request.get_ref().dry_run);
-        let outcome = policy::apply(&self.0, self.plane()?, request.into_inner()).await;
+        let outcome = policy::apply(self.0.plane()?, request.into_inner()).await;
         let is_idle = outcome.as_ref().is_ok_and(|reply| dry_run || !reply.changed || !reply.refusals.is_empty());
         audit::about(format!("the policy {digest}{}", if is_idle { ", which changed nothing" } else { "" }));
         outcome.map(Response::new)
     }
 
     async fn pardon_nodes(&self, request: Request<api::PardonNodesRequest>) -> Reply<api::PardonNodesResponse> {
-        change_all(self.plane()?, &request.get_ref().node_ids, attestation::pardon).await?;
+        change_all(self.0.plane()?, &request.get_ref().node_ids, attestation::pardon).await?;
         Ok(Response::new(api::PardonNodesResponse {}))
     }
 
     async fn sync_nodes(&self, request: Request<api::SyncNodesRequest>) -> Reply<api::SyncNodesResponse> {
-        let plane = self.plane()?;
+        let plane = self.0.plane()?;
         let ids: Vec<NodeId> = fields("node_ids", &request.get_ref().node_ids)?;
         plane.store.catch_up().await?;
         let records: Vec<_> = if ids.is_empty() {
@@ -216,10 +223,10 @@ impl registry_server::Registry for RegistryService {
     }
 
     async fn enrol_peer(&self, request: Request<api::EnrolPeerRequest>) -> Reply<api::EnrolPeerResponse> {
-        let (plane, request) = (self.plane()?, request.into_inner());
+        let (plane, request) = (self.0.plane()?, request.into_inner());
         let (name, key) = (field("name", &request.name)?, field("wireguard_key", &request.wireguard_key)?);
         audit::about(request.name.clone());
-        let ranges = &plane.issuer.spec.ranges;
+        let ranges = &plane.spec.get().ranges;
         let enrol = plane.store.transact(None, |view, writes| admission::enrol_peer(&name, key, ranges, view, writes));
         let record = enrol.await?;
         let view = plane.store.view();
@@ -233,13 +240,24 @@ impl registry_server::Registry for RegistryService {
     }
 }
 
-impl RegistryService {
-    pub fn plane(&self) -> Result<&Arc<ControlPlane>, Status> {
-        self.0.control_plane.get().ok_or_else(|| match self.0.claimed().map(|claim| claim.ticket.role) {
-            Some(Role::ControlPlane) => Status::unavailable("this control plane is still starting"),
-            _ => Status::failed_precondition("this node is not a control plane"),
-        })
+/// Makes Kubernetes ready for a node that was admitted, and gives it its join bundle.
+async fn welcome(plane: &ControlPlane, admitted: Admitted<'_>) -> Result<api::Ticket, Status> {
+    let record = admitted.record();
+    if let Phase::Joining { deadline } = record.phase {
+        let creating = joining_node::create(&plane.kubernetes, &record.name, admitted.components, Some(deadline));
+        if !matches!(timeout(plane.store.timing.silence, creating).await, Ok(Ok(()))) {
+            return Err(Status::unavailable("Kubernetes is not ready on this control plane"));
+        }
     }
+    if record.is_control_plane() {
+        // Before its kubelet exists, since a tenant's pod may be waiting under its name.
+        let enforced = tenancy::enforce(plane, &record.name).await;
+        enforced.map_err(|error| Status::unavailable(format!("cannot keep tenants off the node: {error:#}")))?;
+    }
+    let role = record.role().map(|role| role.to_string()).unwrap_or_default();
+    tracing::info!("admitted {} ({}) as a {role}", record.name, record.id);
+    audit::about(format!("{role} {} ({})", record.name, record.id));
+    admitted.into_bundle()
 }
 
 async fn change_all(
@@ -284,7 +302,7 @@ async fn drain(plane: &ControlPlane, record: &Record, seconds: u32) -> Result<()
 
 async fn sync(plane: Arc<ControlPlane>, record: Arc<Record>) -> api::SyncResult {
     let refresh = async {
-        let channel = plane.member.dial(&record).await?;
+        let channel = plane.peers.dial(&record).await?;
         let reply = NodeClient::new(channel).refresh_peers(api::RefreshPeersRequest {}).await;
         Ok(reply.map_err(|status| anyhow!(api::explain(&status)))?.into_inner().peers)
     };

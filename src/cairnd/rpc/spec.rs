@@ -1,23 +1,19 @@
 //! The Specification service.
 
-use std::sync::Arc;
-
 use cairn_api as api;
 use cairn_api::specification_server::{Specification, SpecificationServer};
 use tonic::{Request, Response, Status};
 
-use super::registry::RegistryService;
-use super::{MAX_NODE_REQUEST, audit};
-use crate::Agent;
+use super::{MAX_NODE_REQUEST, Target, audit};
 use crate::control_plane::{spec, spec_progress};
 
 type Reply<T> = Result<Response<T>, Status>;
 
-pub struct Service(RegistryService);
+pub struct Service(Target);
 
 /// No worker gets past the gate, so requests may be as large as an Init.
-pub fn server(agent: &Arc<Agent>) -> SpecificationServer<Service> {
-    SpecificationServer::new(Service(RegistryService(agent.clone()))).max_decoding_message_size(MAX_NODE_REQUEST)
+pub fn server(target: &Target) -> SpecificationServer<Service> {
+    SpecificationServer::new(Service(target.clone())).max_decoding_message_size(MAX_NODE_REQUEST)
 }
 
 #[tonic::async_trait]

@@ -9,31 +9,30 @@ use cairn_model::VolumeName;
 use tokio::sync::OwnedMutexGuard;
 use tonic::{Request, Response, Status};
 
-use super::status_of;
-use crate::Agent;
-use crate::member::{Member, Volumes};
+use super::{Running, Target, finish};
+use crate::member::volumes::{SharedVolumes, Volumes};
 
 /// A name and a number.
 const MAX_REQUEST: usize = 1 << 10;
 
-pub struct Service(Arc<Agent>);
+pub struct Service(Arc<Running>);
 
 type Reply<T> = Result<Response<T>, Status>;
 
-pub fn server(agent: &Arc<Agent>) -> VolumesServer<Service> {
-    VolumesServer::new(Service(agent.clone())).max_decoding_message_size(MAX_REQUEST)
+pub fn server(target: &Target) -> VolumesServer<Service> {
+    VolumesServer::new(Service(target.running.clone())).max_decoding_message_size(MAX_REQUEST)
 }
 
 #[tonic::async_trait]
 impl volumes_server::Volumes for Service {
     async fn get_room(&self, _: Request<api::GetRoomRequest>) -> Reply<api::GetRoomResponse> {
         let volumes = self.volumes()?;
-        let bytes = volumes.room().await.map_err(status_of)?;
+        let bytes = volumes.room().await.map_err(api::internal)?;
         Ok(Response::new(api::GetRoomResponse { bytes }))
     }
 
     async fn list_volumes(&self, _: Request<api::ListVolumesRequest>) -> Reply<api::ListVolumesResponse> {
-        let names = self.member()?.volumes.lock().await.names().map_err(status_of)?;
+        let names = self.shared()?.lock().await.names().map_err(api::internal)?;
         Ok(Response::new(api::ListVolumesResponse { names: names.iter().map(ToString::to_string).collect() }))
     }
 
@@ -44,7 +43,7 @@ impl volumes_server::Volumes for Service {
             return Err(Status::invalid_argument(format!("a volume has at least {MIN_BYTES} bytes")));
         }
         let volumes = self.volumes()?;
-        finish(async move { volumes.make(&name, bytes).await }).await?;
+        finish(async move { volumes.make(&name, bytes).await.map_err(api::internal) }).await?;
         Ok(Response::new(api::MakeVolumeResponse {}))
     }
 
@@ -52,27 +51,18 @@ impl volumes_server::Volumes for Service {
         let request = request.into_inner();
         let name: VolumeName = field("name", &request.name)?;
         let volumes = self.volumes()?;
-        finish(async move { volumes.delete(&name).await }).await?;
+        finish(async move { volumes.delete(&name).await.map_err(api::internal) }).await?;
         Ok(Response::new(api::DeleteVolumeResponse {}))
     }
 }
 
 impl Service {
-    fn member(&self) -> Result<&Arc<Member>, Status> {
-        self.0.member.get().ok_or_else(|| Status::unavailable("this node has no state disk yet"))
+    fn shared(&self) -> Result<&SharedVolumes, Status> {
+        self.0.volumes.get().ok_or_else(|| Status::unavailable("this node has no state disk yet"))
     }
 
     /// Calls do not queue, so none that was given up can take effect after a later one.
     fn volumes(&self) -> Result<OwnedMutexGuard<Volumes>, Status> {
-        self.member()?
-            .volumes
-            .clone()
-            .try_lock_owned()
-            .map_err(|_| Status::unavailable("it is busy with another volume"))
+        self.shared()?.clone().try_lock_owned().map_err(|_| Status::unavailable("it is busy with another volume"))
     }
-}
-
-/// Runs work to its end, even if the caller leaves.
-async fn finish(work: impl Future<Output = anyhow::Result<()>> + Send + 'static) -> Result<(), Status> {
-    tokio::spawn(work).await.map_err(|error| Status::internal(error.to_string()))?.map_err(status_of)
 }

@@ -10,11 +10,11 @@ use cairn_api::{LogLine, ServiceReport};
 use cairn_kube::launch::Launch;
 use cairn_os::files;
 use cairn_os::program::IT_SAID;
+use cairn_trust::Exit;
 use serde_json::Value;
 use tokio::process::Command;
 use tokio::time::timeout;
 
-use crate::Exit;
 use crate::logs::{Buffer, last_words};
 
 pub const PROGRAMS: [&str; 2] = ["containerd", "kubelet"];

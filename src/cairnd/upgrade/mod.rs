@@ -1,22 +1,26 @@
 //! A node's part in an upgrade: its other slot is written, booted once, and committed or left.
 
-mod seal;
-pub mod slot;
+mod slot;
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::convert::Infallible;
 use std::fs::File;
+use std::path::PathBuf;
+use std::sync::Arc;
 
 use anyhow::{Context, Result};
-use cairn_attest::Refusal;
+use cairn_channel as channel;
 use cairn_model::Digest;
+use cairn_os::tasks::blocking;
+use cairn_registry::Timing;
 use cairn_slots::Slots;
+use cairn_trust::{Exit, Mounted, Observer, Shutdown, Status, Stored};
 use serde::{Deserialize, Serialize};
 use tokio::time::sleep;
 
-use super::stored::Stored;
-use super::ticket::Ticket;
-use super::{Agent, Exit, Next, blocking, filled, status};
+use crate::console;
+use crate::controller::Runner;
+use crate::environment::Image;
+use crate::machine::Machine;
 
 const IMAGES: &str = "images.json";
 /// How many times `silence` a slot on trial has to be unlocked and to attest.
@@ -58,71 +62,74 @@ impl Images {
     }
 }
 
-/// Commits a slot on trial once it has attested. On a node that was never upgraded, this does not touch the boot disk.
-pub async fn commit(agent: &Agent, stored: &Stored, ticket: &Ticket) {
-    if Images::load(stored).is_ok_and(|images| images.trial.is_none()) {
-        return;
-    }
-    let attempt = || async {
-        let images = Images::load(stored)?;
-        // The trial has failed or, if only the agent has started again, is still to come.
-        if images.trial != Some(agent.machine.boot_disk().await?.root_hash) {
-            return Ok(());
+pub struct Upgrader {
+    pub machine: Arc<dyn Machine>,
+    pub image: Arc<Image>,
+    pub root: PathBuf,
+    pub status: Arc<Status>,
+    pub shutdown: Shutdown,
+    pub timing: Timing,
+}
+
+impl Upgrader {
+    /// Commits a slot on trial once it has attested. On a node that was never upgraded, it does not touch the boot disk.
+    pub async fn commit(&self, node: &Mounted) {
+        if Images::load(&node.stored).is_ok_and(|images| images.trial.is_none()) {
+            return;
         }
-        if let Err(error) = attest(agent, stored, ticket).await {
-            if error.is::<Refusal>() {
-                fall_back(agent, &format!("fails the policy ({error:#})")).await;
+        let attempt = || async {
+            let images = Images::load(&node.stored)?;
+            // The trial has failed or, if only the agent has started again, is still to come.
+            if images.trial != Some(self.machine.boot_disk().await?.root_hash) {
+                return Ok(());
             }
-            return Err(error);
-        }
-        with_slots(agent, true, |slots| slots.commit()).await?;
-        status::console("this slot is committed");
-        Images { trial: None, ..images }.save(stored)
-    };
-    agent.status.step("ending the upgrade", attempt).await;
-}
-
-/// A worker has its disk key only because its evidence passed. A control plane may have it from its own TPM.
-async fn attest(agent: &Agent, stored: &Stored, ticket: &Ticket) -> Result<()> {
-    let Some(issuer) = &ticket.issuer else { return Ok(()) };
-    filled(&agent.machine_id).await;
-    let (attester, policy) = (agent.attester.clone(), stored.policy()?.map_or_else(|| issuer.policy(), Into::into));
-    let verdict = blocking(move || attester.judge_self(&policy).map_err(cairn_channel::Error::into_inner)).await?;
-    Ok(verdict.image().check_role(ticket.role)?)
-}
-
-/// Ends a trial that takes too long.
-pub async fn limit_trial(agent: &Agent) -> Infallible {
-    sleep(agent.environment.timing.silence * SILENCES_ON_TRIAL).await;
-    if agent.member.get().is_none() {
-        fall_back(agent, "was not unlocked and attested in time").await;
+            let checked = node.check_image().await;
+            if let Err(channel::Error::Refused(refusal)) = &checked {
+                self.fall_back(&format!("fails the policy ({refusal})")).await;
+            }
+            checked?;
+            self.with_slots(true, |slots| slots.commit()).await?;
+            console::say("this slot is committed");
+            Images { trial: None, ..images }.save(&node.stored)
+        };
+        self.status.step("ending the upgrade", attempt).await;
     }
-    std::future::pending().await
-}
 
-/// Reboots if this slot is on trial. The disk says whether it is, since the volume may be locked.
-pub async fn fall_back(agent: &Agent, cause: &str) {
-    if with_slots(agent, false, |slots| slots.is_on_trial()).await.unwrap_or(false) {
-        status::warn(&format!("the new image {cause}, so this node goes back to the old one"));
-        agent.end(Next::Exit(Exit::Reboot));
+    /// Ends a trial that takes too long.
+    pub fn limit_trial(self: Arc<Self>, runner: &Runner, node: Observer) {
+        runner.controller("image-trial").serve(async move {
+            sleep(self.timing.silence * SILENCES_ON_TRIAL).await;
+            if node.peers().is_none() {
+                self.fall_back("was not unlocked and attested in time").await;
+            }
+        });
     }
-}
 
-async fn with_slots<T: Send + 'static>(
-    agent: &Agent,
-    writes: bool,
-    work: impl FnOnce(&Slots) -> Result<T> + Send + 'static,
-) -> Result<T> {
-    let disk = agent.machine.boot_disk().await?;
-    blocking(move || {
-        let file = File::options().read(true).write(writes).open(&disk.path).context("cannot open the boot disk")?;
-        if writes {
-            file.lock()?;
+    /// Reboots if this slot is on trial. The disk says whether it is, since the volume may be locked.
+    pub async fn fall_back(&self, cause: &str) {
+        if self.with_slots(false, |slots| slots.is_on_trial()).await.unwrap_or(false) {
+            console::warn(&format!("the new image {cause}, so this node goes back to the old one"));
+            self.shutdown.request(Exit::Reboot);
         }
-        let slots = Slots::open(&file, disk.root_hash)?;
-        work(&slots)
-    })
-    .await
+    }
+
+    async fn with_slots<T: Send + 'static>(
+        &self,
+        writes: bool,
+        work: impl FnOnce(&Slots) -> Result<T> + Send + 'static,
+    ) -> Result<T> {
+        let disk = self.machine.boot_disk().await?;
+        blocking(move || {
+            let file =
+                File::options().read(true).write(writes).open(&disk.path).context("cannot open the boot disk")?;
+            if writes {
+                file.lock()?;
+            }
+            let slots = Slots::open(&file, disk.root_hash)?;
+            work(&slots)
+        })
+        .await
+    }
 }
 
 #[cfg(test)]

@@ -89,7 +89,8 @@ impl Shared {
         remote: SocketAddr,
         slot: &Slot,
     ) -> Result<Who> {
-        let (policy, on_refusal) = lock(&self.admission).clone().context("this node admits no others")?;
+        let (current_policy, on_refusal) = lock(&self.admission).clone().context("this node admits no others")?;
+        let policy = current_policy();
         let connection = stream.get_ref().1;
         let (binding, tls_key) = (tls::binding(connection, purpose)?, tls::peer_key(connection)?);
         let outcome = exchange::verify(stream, &policy, binding, tls_key).await.and_then(|verdict| {
@@ -100,7 +101,7 @@ impl Shared {
             };
             slot.prove_candidate(tls_key.node_id(), machine)?;
             // Only from here on would a change of policy close this connection.
-            let is_current = lock(&self.admission).as_ref().is_some_and(|(held, _)| Arc::ptr_eq(held, &policy));
+            let is_current = Arc::ptr_eq(&current_policy(), &policy);
             if is_current { Ok(who) } else { Err(anyhow!("the policy changed during the exchange").into()) }
         });
         if let Err(Error::Refused(refusal)) = &outcome {

@@ -33,6 +33,9 @@ const ACCEPT_PAUSE: Duration = Duration::from_millis(100);
 /// A member's evidence counts for this long, so that it cannot renew for ever on one connection.
 const RENEWAL_TIME: Duration = Duration::from_secs(60);
 
+/// Gives the policy that evidence is to be judged by.
+pub type CurrentPolicy = Arc<dyn Fn() -> Arc<Policy> + Send + Sync>;
+
 /// Told of each node whose evidence is refused. It must not block.
 pub type OnRefusal = Arc<dyn Fn(SocketAddr, &Refusal) + Send + Sync>;
 
@@ -50,7 +53,7 @@ struct Shared {
     member: Mutex<Option<Member>>,
     /// What a locked node's disk says.
     expected: Mutex<Option<ClusterId>>,
-    admission: Mutex<Option<(Arc<Policy>, OnRefusal)>>,
+    admission: Mutex<Option<(CurrentPolicy, OnRefusal)>>,
     on_member_refusal: Mutex<Option<OnMemberRefusal>>,
     connections: Arc<Connections>,
     lanes: Lanes,
@@ -125,17 +128,13 @@ impl Server {
         *lock(&self.0.expected) = Some(cluster);
     }
 
-    /// Turns on joining, or replaces the policy for later connections.
-    pub fn set_admission(&self, policy: Arc<Policy>, on_refusal: OnRefusal) {
+    /// Turns on joining.
+    pub fn set_admission(&self, policy: CurrentPolicy, on_refusal: OnRefusal) {
         *lock(&self.0.admission) = Some((policy, on_refusal));
     }
 
-    /// For later connections, once joining is on.
-    pub fn set_policy(&self, policy: Arc<Policy>) {
-        if let Some((held, _)) = &mut *lock(&self.0.admission) {
-            *held = policy;
-        }
-        // Their evidence has passed only the old one.
+    /// Closes the connections whose evidence was judged. It must follow each change of the policy.
+    pub fn close_attesters(&self) {
         self.0.connections.close_attesters();
     }
 

@@ -3,7 +3,7 @@
 use std::net::{Ipv4Addr, SocketAddr};
 use std::time::{Duration, Instant, SystemTime};
 
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Context, Result, ensure};
 use rand_core::{OsRng, RngCore};
 use tokio::net::UdpSocket;
 use tokio::time::timeout;
@@ -43,8 +43,17 @@ pub enum Kiss {
     Deny,
 }
 
-/// The error may be a [`Kiss`].
-pub async fn ask(server: SocketAddr) -> Result<Sample> {
+#[derive(Debug, thiserror::Error)]
+pub enum Failure {
+    #[error(transparent)]
+    Kiss(Kiss),
+    #[error(transparent)]
+    Io(#[from] std::io::Error),
+    #[error(transparent)]
+    Other(#[from] anyhow::Error),
+}
+
+pub async fn ask(server: SocketAddr) -> Result<Sample, Failure> {
     let socket = UdpSocket::bind((Ipv4Addr::UNSPECIFIED, 0)).await?;
     socket.connect(server).await?;
     // In place of the node's time, which someone who does not see the request could guess.
@@ -73,21 +82,26 @@ async fn receive(socket: &UdpSocket, nonce: [u8; 8]) -> Result<Packet> {
 }
 
 /// When the server sent its reply, and how long it had held the request.
-pub fn parse(reply: &Packet) -> Result<(SystemTime, Duration)> {
-    check(reply)?;
+pub fn parse(reply: &Packet) -> Result<(SystemTime, Duration), Failure> {
+    check_mode(reply)?;
+    match (reply[1], &word(reply, REFERENCE_ID).to_be_bytes()) {
+        (0, b"RATE") => return Err(Failure::Kiss(Kiss::Rate)),
+        (0, b"DENY" | b"RSTR") => return Err(Failure::Kiss(Kiss::Deny)),
+        _ => check_quality(reply)?,
+    }
     let (received, transmitted) = (timestamp(reply, RECEIVED)?, timestamp(reply, TRANSMITTED)?);
     let held = transmitted.duration_since(received).ok().context("it says that it answered before it was asked")?;
     Ok((transmitted, held))
 }
 
-fn check(reply: &Packet) -> Result<()> {
-    let (leap, version, mode, stratum) = (reply[0] >> 6, (reply[0] >> 3) & 7, reply[0] & 7, reply[1]);
+fn check_mode(reply: &Packet) -> Result<()> {
+    let (version, mode) = ((reply[0] >> 3) & 7, reply[0] & 7);
     ensure!(mode == SERVER_MODE && matches!(version, 3 | 4), "its answer is not that of an NTP server");
-    match (stratum, &word(reply, REFERENCE_ID).to_be_bytes()) {
-        (0, b"RATE") => bail!(Kiss::Rate),
-        (0, b"DENY" | b"RSTR") => bail!(Kiss::Deny),
-        _ => {}
-    }
+    Ok(())
+}
+
+fn check_quality(reply: &Packet) -> Result<()> {
+    let (leap, stratum) = (reply[0] >> 6, reply[1]);
     ensure!(leap != LEAP_UNSYNCHRONISED && (1..=MAX_STRATUM).contains(&stratum), "it is not synchronised");
     let span = |at| Duration::from_secs(word(reply, at).into()) / 65_536;
     let distance = span(ROOT_DELAY) / 2 + span(ROOT_DISPERSION);

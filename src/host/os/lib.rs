@@ -8,3 +8,4 @@ pub mod power;
 pub mod program;
 pub mod race;
 pub mod resolver;
+pub mod tasks;

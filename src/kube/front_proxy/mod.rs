@@ -25,7 +25,6 @@ use rustls_pki_types::pem::PemObject;
 use rustls_pki_types::{CertificateDer, PrivateKeyDer};
 use socket2::{SockRef, TcpKeepalive};
 use tokio::net::{TcpListener, TcpStream};
-use tokio::sync::watch;
 use tokio::time::{sleep, timeout};
 use tokio_rustls::{TlsAcceptor, TlsConnector};
 use zeroize::Zeroizing;
@@ -50,6 +49,8 @@ pub struct Client {
     certificate: Digest,
 }
 
+pub type CurrentSpec = Box<dyn Fn() -> Arc<ClusterSpec> + Send + Sync>;
+
 pub struct FrontProxy {
     paths: Paths,
     verifier: Arc<dyn ClientCertVerifier>,
@@ -58,11 +59,11 @@ pub struct FrontProxy {
     /// For any other. The API server judges its token, and would believe no header.
     anonymous: TlsConnector,
     places: Places,
-    spec: watch::Receiver<Arc<ClusterSpec>>,
+    spec: CurrentSpec,
 }
 
 impl FrontProxy {
-    pub fn new(pki: &Pki, paths: &Paths, spec: watch::Receiver<Arc<ClusterSpec>>) -> Result<Self> {
+    pub fn new(pki: &Pki, paths: &Paths, spec: CurrentSpec) -> Result<Self> {
         let mut roots = RootCertStore::empty();
         roots.add(CertificateDer::from_pem_slice(pki.kubernetes.certificate().as_bytes())?)?;
         let roots = Arc::new(roots);
@@ -166,7 +167,7 @@ impl FrontProxy {
         let chain = tokio::fs::read(self.paths.pki("apiserver.crt")).await?;
         let chain = CertificateDer::pem_slice_iter(&chain).collect::<Result<_, _>>()?;
         let key = Zeroizing::new(tokio::fs::read(self.paths.pki("apiserver.key")).await?);
-        let mut config = ServerConfig::builder_with_provider(provider(&self.spec.borrow().settings).into())
+        let mut config = ServerConfig::builder_with_provider(provider(&(self.spec)().settings).into())
             .with_safe_default_protocol_versions()?
             .with_client_cert_verifier(self.verifier.clone())
             .with_single_cert(chain, PrivateKeyDer::from_pem_slice(&key)?)?;

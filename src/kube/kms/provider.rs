@@ -7,7 +7,7 @@ use std::os::unix::fs::{DirBuilderExt, PermissionsExt};
 use std::time::Duration;
 
 use anyhow::{Context, Result};
-use cairn_model::ClusterSecrets;
+use cairn_model::Secret;
 use futures::future::BoxFuture;
 use hyper::server::conn::http2;
 use hyper_util::rt::{TokioExecutor, TokioIo};
@@ -43,13 +43,14 @@ pub fn listen(paths: &Paths) -> Result<UnixListener> {
     attempt().with_context(|| format!("cannot listen on {}", path.display()))
 }
 
+/// `key_of` gives the key of an epoch.
 /// `epoch` resolves to the current epoch once that is known, and never to an earlier one than before.
 pub async fn serve(
     listener: UnixListener,
-    secrets: ClusterSecrets,
+    key_of: impl Fn(u32) -> Secret + Send + Sync + 'static,
     epoch: impl Fn() -> BoxFuture<'static, u32> + Send + Sync + 'static,
 ) -> Infallible {
-    let provider = Provider { secrets, epoch: Box::new(epoch) };
+    let provider = Provider { key_of: Box::new(key_of), epoch: Box::new(epoch) };
     let service = KeyManagementServiceServer::new(provider).max_decoding_message_size(MAX_REQUEST_BYTES);
     loop {
         let Ok((stream, _)) = listener.accept().await else {
@@ -64,7 +65,7 @@ pub async fn serve(
 }
 
 struct Provider {
-    secrets: ClusterSecrets,
+    key_of: Box<dyn Fn(u32) -> Secret + Send + Sync>,
     epoch: Box<dyn Fn() -> BoxFuture<'static, u32> + Send + Sync>,
 }
 
@@ -87,14 +88,14 @@ impl KeyManagementService for Provider {
     async fn encrypt(&self, request: Request<api::EncryptRequest>) -> Reply<api::EncryptResponse> {
         let seed = Zeroizing::new(request.into_inner().plaintext);
         let epoch = self.epoch().await?;
-        let ciphertext = wrap::wrap(&self.secrets.kms_key(epoch), &seed)?;
+        let ciphertext = wrap::wrap(&(self.key_of)(epoch), &seed)?;
         Ok(Response::new(api::EncryptResponse { ciphertext, key_id: key_id(epoch) }))
     }
 
     async fn decrypt(&self, request: Request<api::DecryptRequest>) -> Reply<api::DecryptResponse> {
         let api::DecryptRequest { ciphertext, key_id } = request.into_inner();
         let unknown = || Status::invalid_argument(format!("this release knows no key {key_id:.80?}"));
-        let key = self.secrets.kms_key(epoch_of(&key_id).ok_or_else(unknown)?);
+        let key = (self.key_of)(epoch_of(&key_id).ok_or_else(unknown)?);
         Ok(Response::new(api::DecryptResponse { plaintext: Bytes::from_owner(wrap::unwrap(&key, &ciphertext)?) }))
     }
 }

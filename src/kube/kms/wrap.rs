@@ -1,21 +1,13 @@
 //! A wrapped seed: a version byte, a random nonce, and AES-256-GCM under the key of one epoch.
 
 use cairn_model::Secret;
-use rand_core::{OsRng, RngCore};
-use ring::aead::{AES_256_GCM, Aad, LessSafeKey, NONCE_LEN, Nonce, UnboundKey};
 use tonic::Status;
 use zeroize::Zeroizing;
 
 const VERSION: u8 = 1;
 
 pub fn wrap(key: &Secret, seed: &[u8]) -> Result<Vec<u8>, Status> {
-    let mut nonce = [0; NONCE_LEN];
-    OsRng.fill_bytes(&mut nonce);
-    let mut body = Zeroizing::new(seed.to_vec());
-    let tag = cipher(key)?
-        .seal_in_place_separate_tag(Nonce::assume_unique_for_key(nonce), Aad::from([VERSION]), &mut body)
-        .map_err(|_| Status::invalid_argument("the seed is too long"))?;
-    Ok([&[VERSION], nonce.as_slice(), body.as_slice(), tag.as_ref()].concat())
+    Ok([vec![VERSION], key.encrypt([VERSION], seed)?].concat())
 }
 
 pub fn unwrap(key: &Secret, wrapped: &[u8]) -> Result<Zeroizing<Vec<u8>>, Status> {
@@ -26,15 +18,7 @@ pub fn unwrap(key: &Secret, wrapped: &[u8]) -> Result<Zeroizing<Vec<u8>>, Status
             format!("the wrapped seed has version {version}, and this release reads {VERSION}; upgrade the node");
         return Err(Status::failed_precondition(cause));
     }
-    let (nonce, body) = rest.split_first_chunk().ok_or_else(damaged)?;
-    let mut body = Zeroizing::new(body.to_vec());
-    let seed = cipher(key)?.open_in_place(Nonce::assume_unique_for_key(*nonce), Aad::from([version]), &mut body);
-    Ok(Zeroizing::new(seed.map_err(|_| damaged())?.to_vec()))
-}
-
-fn cipher(key: &Secret) -> Result<LessSafeKey, Status> {
-    let key = UnboundKey::new(&AES_256_GCM, key.expose()).map_err(|_| Status::internal("this is no AES-256 key"))?;
-    Ok(LessSafeKey::new(key))
+    key.decrypt([version], rest).ok_or_else(damaged)
 }
 
 #[cfg(test)]

@@ -93,7 +93,7 @@ async fn only_a_node_of_this_cluster_gets_through_renew() {
     node.tpm.measure_identity(world.identity(&node.key, Role::Worker)).unwrap();
     let channel = renew(&node).await.unwrap();
     assert!(matches!(serving.caller(&channel).await.who, Who::Attested(_)));
-    serving.server.set_policy(world.policy.clone().into());
+    serving.server.close_attesters();
     eventually(async || call(&channel, "/").await.is_err()).await;
     let node = node.reboot(&world.image.boot(), &world.configuration());
     node.tpm.measure_identity(world.sibling().identity(&node.key, Role::Worker)).unwrap();

@@ -112,7 +112,8 @@ impl World {
         serving.server.set_credentials(self.credentials(&node.key, role));
         let refusals = serving.refusals.clone();
         let on_refusal = move |_, refusal: &Refusal| refusals.lock().unwrap().push(refusal.clone());
-        serving.server.set_admission(self.policy.clone().into(), Arc::new(on_refusal));
+        let policy = Arc::new(self.policy.clone());
+        serving.server.set_admission(Arc::new(move || policy.clone()), Arc::new(on_refusal));
         serving
     }
 }

@@ -73,7 +73,7 @@ fn only_a_sound_answer_to_our_own_request_gives_the_time() {
     ];
     for (edit, expected) in kisses {
         server.set_edit(edit);
-        assert_eq!(ask().unwrap_err().downcast_ref::<Kiss>(), Some(&expected));
+        assert!(matches!(ask(), Err(sntp::Failure::Kiss(kiss)) if kiss == expected), "{expected:?}");
     }
 }
 

@@ -64,7 +64,8 @@ pub fn with_api_server<F: Future<Output = ()> + Send>(test: impl FnOnce(Client, 
     let flags: Vec<_> =
         api_server::flags(&paths, &spec).iter().map(|(name, value)| format!("--{name}={value}")).collect();
     let listener = host.block_on(async { kms::listen(&paths).unwrap() });
-    host.spawn(kms::serve(listener, ClusterSecrets::random(), || async { 0 }.boxed()));
+    let secrets = ClusterSecrets::random();
+    host.spawn(kms::serve(listener, move |epoch| secrets.kms_key(epoch), || async { 0 }.boxed()));
     let _etcd = servers::etcd(&host, root, &pki, "etcd", address, &[]);
     let _api_server = servers::api_server(&host, root, &pki, address, &flags);
     host.block_on(async {

@@ -5,7 +5,7 @@ mod device;
 use std::collections::{BTreeMap, BTreeSet};
 use std::net::{IpAddr, Ipv4Addr, SocketAddr};
 
-use anyhow::{Result, bail};
+use anyhow::Result;
 use ipnet::{IpNet, Ipv4Net};
 use serde::{Deserialize, Serialize};
 use tracing::warn;
@@ -87,9 +87,12 @@ impl Mesh {
         Ok(())
     }
 
-    /// Adds or changes one peer. This node's own record is ignored.
-    ///
-    /// Fails with [`Invalid`], changing nothing, if the key is another node's or the addresses cannot be a peer's.
+    /// Refuses a key that is another node's, and addresses that cannot be a peer's.
+    pub fn check_peer(&self, node: NodeId, peer: &Peer) -> Result<(), Invalid> {
+        if peer.key == self.own_key { Ok(()) } else { self.check(node, peer, &self.holders) }
+    }
+
+    /// Adds or changes one peer, if [`Self::check_peer`] passes it. This node's own record is ignored.
     pub async fn set_peer(&mut self, node: NodeId, peer: Peer) -> Result<()> {
         if peer.key == self.own_key {
             return Ok(());
@@ -143,7 +146,7 @@ impl Mesh {
         Ok(())
     }
 
-    fn check(&self, node: NodeId, peer: &Peer, holders: &BTreeMap<WireguardKey, NodeId>) -> Result<()> {
+    fn check(&self, node: NodeId, peer: &Peer, holders: &BTreeMap<WireguardKey, NodeId>) -> Result<(), Invalid> {
         let Addresses { mesh, pods } = peer.addresses;
         let problem = if let Some(holder) = holders.get(&peer.key).filter(|holder| **holder != node) {
             format!("the WireGuard key of node {holder}")
@@ -154,7 +157,7 @@ impl Mesh {
         } else {
             return Ok(());
         };
-        bail!(Invalid(format!("node {node} claims {problem}; remove it from the cluster")))
+        Err(Invalid(format!("node {node} claims {problem}; remove it from the cluster")))
     }
 
     fn difference(&self, installed: &Entry, peer: &Peer) -> Option<Change> {

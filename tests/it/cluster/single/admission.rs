@@ -66,7 +66,11 @@ fn a_worker_that_poses_as_a_control_plane_gets_no_evidence() {
     let server = Server::new(attester, lab.owner().key.public()).unwrap();
     server.set_credentials(worker.credentials());
     let (refused, called) = (heard.clone(), heard.clone());
-    server.set_admission(lab.policy().into(), Arc::new(move |_, _| _ = refused.fetch_add(1, Ordering::Relaxed)));
+    let policy = Arc::new(lab.policy());
+    server.set_admission(
+        Arc::new(move || policy.clone()),
+        Arc::new(move |_, _| _ = refused.fetch_add(1, Ordering::Relaxed)),
+    );
     let service = tower::service_fn(move |_: http::Request<Body>| {
         called.fetch_add(1, Ordering::Relaxed);
         async { Ok::<_, Infallible>(http::Response::new(Body::empty())) }

@@ -19,7 +19,7 @@ fn a_pod_is_held_until_it_has_rules_and_a_restart_changes_nothing() {
         node.block_on(hold_new_pods()).unwrap();
         let rules = Arc::new(watch::Sender::default());
         let (root, followed) = (root.clone(), rules.clone());
-        (rules, node.spawn(async move { enforce(&root, &followed).await }))
+        (rules, node.spawn(async move { enforce(&root, &followed, || {}).await }))
     };
     let (rules, agent) = start_agent();
     let db = nodes.attach("db", "10.32.0.3");

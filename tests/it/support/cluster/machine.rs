@@ -117,6 +117,11 @@ impl Machine for Double {
         Ok(())
     }
 
+    /// This disk is a folder, which cannot fill up.
+    async fn keep_reserve(&self) -> Result<()> {
+        Ok(())
+    }
+
     async fn state_space(&self) -> Result<Space> {
         let files = fs::read_dir(self.root.join("var/lib/cairn/volumes")).into_iter().flatten().flatten();
         let used: u64 = files.filter_map(|file| file.metadata().ok()).map(|file| file.blocks() * 512).sum();

@@ -1,0 +1,21 @@
+//! Small helpers for asynchronous code.
+
+use anyhow::Result;
+use tokio::sync::watch;
+
+/// Runs work that blocks, such as a TPM command.
+pub async fn blocking<T: Send + 'static>(work: impl FnOnce() -> Result<T> + Send + 'static) -> Result<T> {
+    tokio::task::spawn_blocking(work).await?
+}
+
+/// The value in a slot, once there is one.
+pub async fn filled<T: Clone>(slot: &watch::Sender<Option<T>>) -> T {
+    let mut changes = slot.subscribe();
+    loop {
+        if let Some(value) = changes.borrow_and_update().clone() {
+            return value;
+        }
+        // It fails only without a sender, and `slot` is one.
+        let _ = changes.changed().await;
+    }
+}

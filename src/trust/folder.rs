@@ -1,0 +1,150 @@
+//! A folder of the agent's own files, each replaced as a whole.
+
+use std::path::PathBuf;
+
+use anyhow::{Result, anyhow};
+use cairn_api as api;
+use cairn_host::tags::Tags;
+use cairn_kube::kubeadm::Stage;
+use cairn_model::Secret;
+use cairn_os::files;
+use prost::Message;
+use serde::Serialize;
+use serde::de::DeserializeOwned;
+use zeroize::Zeroizing;
+
+/// A join bundle with the largest policy fits.
+const MAX_BYTES: usize = 4 << 20;
+const BUNDLE: &str = "ticket.pb";
+
+#[derive(Clone)]
+pub struct Folder {
+    pub path: PathBuf,
+    /// Absent where the host cannot write, such as in memory.
+    tags: Option<Tags>,
+    /// For the files that hold secrets, so that none can be read through a block that is replayed into another file.
+    key: Option<Secret>,
+}
+
+/// An empty file which says that something has happened.
+#[derive(Clone, Copy)]
+pub enum Mark {
+    ResetBegun,
+    /// The registry knows this boot.
+    BootReported,
+    /// This boot has met a cluster, and then its restored successor.
+    RestoreSeen,
+    /// etcd has the backup's data.
+    Restored,
+    /// This is the earlier of two copies of a machine.
+    Superseded,
+    CloudToldReady,
+    InstanceTagged,
+    AddonsInstalled,
+    Kubeadm(Stage),
+}
+
+impl Mark {
+    /// State disks hold these names, so they never change.
+    pub fn file(self) -> String {
+        let name = match self {
+            Self::ResetBegun => "reset",
+            Self::BootReported => "report",
+            Self::RestoreSeen => "restore-seen",
+            Self::Restored => "restore",
+            Self::Superseded => "superseded",
+            Self::CloudToldReady => "ready-report",
+            Self::InstanceTagged => "role-tag",
+            Self::AddonsInstalled => "addons",
+            Self::Kubeadm(stage) => stage.name(),
+        };
+        format!("{name}.done")
+    }
+}
+
+impl Folder {
+    pub(crate) fn plain(path: PathBuf) -> Self {
+        Self { path, tags: None, key: None }
+    }
+
+    /// On the state disk. With a `key`, the join bundle and the specifications are encrypted too.
+    pub(crate) fn tagged(path: PathBuf, tags: Tags, key: Option<Secret>) -> Self {
+        Self { path, tags: Some(tags), key }
+    }
+
+    pub(crate) fn bundle(&self) -> Result<Option<api::Ticket>> {
+        self.read_secret(BUNDLE)
+    }
+
+    pub(crate) fn save_bundle(&self, bundle: &api::Ticket) -> Result<()> {
+        // An agent that starts again saves it again, and must get past a disk that pods keep full.
+        if self.bundle().is_ok_and(|saved| saved.as_ref() == Some(bundle)) {
+            return Ok(());
+        }
+        self.write_secret(BUNDLE, bundle)
+    }
+
+    pub fn spec(&self, name: &str) -> Result<Option<api::VersionedSpec>> {
+        self.read_secret(name)
+    }
+
+    pub fn save_spec(&self, name: &str, spec: &api::VersionedSpec) -> Result<()> {
+        self.write_secret(name, spec)
+    }
+
+    /// A mark that cannot be read is an error, since some steps must not be taken twice.
+    pub fn has(&self, mark: Mark) -> Result<bool> {
+        Ok(self.read(&mark.file())?.is_some())
+    }
+
+    pub fn mark(&self, mark: Mark) -> Result<()> {
+        self.write(&mark.file(), Vec::new())
+    }
+
+    pub fn read_json<T: DeserializeOwned>(&self, name: &str) -> Result<Option<T>> {
+        // serde's error could quote a key.
+        let parsed = self.read(name)?.map(|bytes| serde_json::from_slice(&bytes)).transpose();
+        parsed.map_err(|_| self.damaged(name))
+    }
+
+    pub fn write_json(&self, name: &str, value: &(impl Serialize + ?Sized)) -> Result<()> {
+        self.write(name, serde_json::to_vec(value)?)
+    }
+
+    fn read_secret<M: Message + Default>(&self, name: &str) -> Result<Option<M>> {
+        let Some(mut bytes) = self.read(name)? else { return Ok(None) };
+        if let Some(key) = &self.key {
+            bytes = key.decrypt(name, &bytes).ok_or_else(|| self.damaged(name))?;
+        }
+        Ok(Some(M::decode(bytes.as_slice())?))
+    }
+
+    fn write_secret(&self, name: &str, message: &impl Message) -> Result<()> {
+        let bytes = message.encode_to_vec();
+        match &self.key {
+            Some(key) => self.write(name, key.encrypt(name, &Zeroizing::new(bytes))?),
+            None => self.write(name, bytes),
+        }
+    }
+
+    fn damaged(&self, name: &str) -> anyhow::Error {
+        anyhow!("{} is damaged", self.path.join(name).display())
+    }
+
+    fn read(&self, name: &str) -> Result<Option<Zeroizing<Vec<u8>>>> {
+        let path = self.path.join(name);
+        match &self.tags {
+            Some(tags) => tags.read(&path),
+            None => Ok(files::read_optional(&path, MAX_BYTES)?.map(Zeroizing::new)),
+        }
+    }
+
+    fn write(&self, name: &str, bytes: Vec<u8>) -> Result<()> {
+        let path = self.path.join(name);
+        let bytes = Zeroizing::new(bytes);
+        match &self.tags {
+            Some(tags) => tags.write(&path, &bytes),
+            None => files::write(&path, bytes, files::SECRET),
+        }
+    }
+}

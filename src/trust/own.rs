@@ -1,0 +1,44 @@
+//! A node's own keys, and what acts with them. A locked node has those that this boot made, until it gets its own back.
+
+use std::sync::Arc;
+
+use anyhow::Result;
+use cairn_attest::{Policy, Verdict};
+use cairn_channel::{self as channel, Server};
+
+use crate::attester::Attester;
+use crate::boot::Boot;
+use crate::calling::Hints;
+use crate::disk::Disk;
+use crate::keys::Keys;
+
+pub(crate) struct Own {
+    pub boot: Arc<Boot>,
+    pub keys: Arc<Keys>,
+    pub attester: Attester,
+    pub server: Server,
+    pub disk: Disk,
+    pub hints: Hints,
+}
+
+impl Own {
+    pub fn new(boot: Arc<Boot>, keys: Keys) -> Result<Self> {
+        let keys = Arc::new(keys);
+        let attester = boot.attester.for_keys(&keys);
+        Ok(Self {
+            server: Server::new(attester.clone(), boot.config.owner_key)?,
+            disk: Disk::new(boot.clone(), keys.clone()),
+            hints: Hints::new(boot.config.join.as_ref()),
+            attester,
+            keys,
+            boot,
+        })
+    }
+
+    /// Holds this node to a policy, as a verifier would.
+    pub async fn judge_self(&self, policy: Arc<Policy>) -> Result<Verdict, channel::Error> {
+        let attester = self.attester.clone();
+        let judged = tokio::task::spawn_blocking(move || attester.judge_self(&policy)).await;
+        judged.map_err(|error| channel::Error::Local(error.into()))?
+    }
+}
