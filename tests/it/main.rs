@@ -7,6 +7,7 @@ mod captures;
 mod cli;
 mod cloud_settings;
 mod cluster;
+mod controllers;
 mod doctor;
 mod formats;
 mod fuzz;

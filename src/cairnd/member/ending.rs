@@ -1,9 +1,12 @@
-//! What the end of a session tells a member.
+//! What the end of a session tells a member, and whom it tries next.
 
 use std::error::Error;
+use std::collections::VecDeque;
 
 use cairn_api::Reason;
 use tonic::{Code, Status};
+use cairn_model::{NodeId, Record};
+use cairn_trust::Route;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Ending {
@@ -46,9 +49,30 @@ impl From<anyhow::Error> for Ended {
     }
 }
 
+/// Every control plane on the underlay, and then through the mesh those that did not answer.
+pub struct Attempts {
+    own: NodeId,
+    waiting: VecDeque<(Record, Route)>,
+}
+
+impl Attempts {
+    pub fn new(own: NodeId, control_planes: Vec<Record>) -> Self {
+        Self { own, waiting: control_planes.into_iter().map(|record| (record, Route::Underlay)).collect() }
+    }
+
+    pub fn pop(&mut self) -> Option<(Record, Route)> {
+        self.waiting.pop_front()
+    }
+
+    pub fn note(&mut self, record: Record, route: Route, ending: Ending) {
+        if ending == Ending::Unanswered && route == Route::Underlay && record.id != self.own {
+            self.waiting.push_back((record, Route::Mesh));
+        }
+    }
+}
+
 #[cfg(test)]
 mod tests {
-    use cairn_model::NodeId;
     use cairn_registry::{View, membership};
 
     use super::*;
@@ -57,6 +81,22 @@ mod tests {
     fn ending(status: Status) -> Ending {
         let response = status.into_http::<()>();
         Ended::from(Status::from_header_map(response.headers()).unwrap()).ending
+    }
+
+    #[test]
+    fn only_another_control_plane_that_gave_no_answer_is_tried_through_the_mesh_and_last() {
+        let sample: Vec<Record> = serde_json::from_str(include_str!("../../../tests/samples/node-v1/state/control-planes.json")).unwrap();
+        let endings = [Ending::Unanswered, Ending::Unanswered, Ending::Failed, Ending::Deferred];
+        let planes = (0..4).map(|number| Record { id: NodeId([number; 16]), ..sample[0].clone() });
+        let mut attempts = Attempts::new(NodeId([0; 16]), planes.collect());
+        let mut tried = Vec::new();
+        while let Some((record, route)) = attempts.pop() {
+            let number = record.id.0[0];
+            tried.push((number, route));
+            attempts.note(record, route, endings[usize::from(number)]);
+        }
+        assert_eq!(tried[..4], [0, 1, 2, 3].map(|number| (number, Route::Underlay)));
+        assert_eq!(tried[4..], [(1, Route::Mesh)]);
     }
 
     #[test]

@@ -3,7 +3,6 @@
 //! It runs outside the mesh, which depends on it. Where the underlay gives no answer it runs through the mesh, so that
 //! a blocked port does not keep a member from hearing of a removal.
 
-use std::collections::VecDeque;
 use std::convert::Infallible;
 use std::future::pending;
 use std::sync::Arc;
@@ -25,7 +24,7 @@ use tonic::Code;
 use tonic::transport::Channel;
 
 use super::Link;
-use super::ending::{Ended, Ending};
+use super::ending::{Ended, Ending, Attempts};
 use super::follower::Follower;
 use super::report::Reports;
 use crate::controller::{self, Next, Reconcile, Runner};
@@ -73,14 +72,12 @@ impl Session {
         runner.controller("session").retry(round / 4, round / 2).start(keeper);
     }
 
-    /// Every control plane on the underlay, and then through the mesh those that did not answer.
-    ///
     /// It succeeds only when a session is to move from the mesh back to the underlay.
     async fn try_each(&self, follower: &mut Follower) -> Result<()> {
         let timing = self.peers.timing;
-        let mut tries: VecDeque<_> = self.peers.candidates().into_iter().map(|it| (it, Route::Underlay)).collect();
+        let mut attempts = Attempts::new(self.peers.id, self.peers.candidates());
         let mut causes = Vec::new();
-        while let Some((record, route)) = tries.pop_front() {
+        while let Some((record, route)) = attempts.pop() {
             let heard = *self.peers.heard.borrow();
             let Err(Ended { ending, cause }) = tokio::select! {
                 ended = self.serve(follower, &record, route) => ended,
@@ -103,14 +100,12 @@ impl Session {
                     pending().await
                 }
                 Ending::Deferred => sleep(timing.heartbeat).await,
-                Ending::Unanswered if route == Route::Underlay && record.id != self.peers.id => {
-                    tries.push_back((record, Route::Mesh));
-                }
                 Ending::Failed | Ending::Unanswered => {}
             }
             if route == Route::Underlay {
                 causes.push(cause);
             }
+            attempts.note(record, route, ending);
         }
         bail!("no control plane serves this node; {}", causes.join("; "))
     }
