@@ -9,7 +9,7 @@ use cairn_channel as channel;
 use cairn_cloud::Metadata;
 use cairn_host::hardware::{Devices, Hardware};
 use cairn_host::net::firewall::Firewall;
-use cairn_model::ports;
+use cairn_model::{Secret, SigningKey, ports};
 use cairn_os::tasks::blocking;
 use cairn_trust::{Attester, Boot, Booted, Exit, Grpc, Saved, Shutdown, Status};
 use futures::FutureExt;
@@ -35,15 +35,14 @@ const LAST_REPLY: Duration = Duration::from_millis(250);
 
 /// Runs the agent until the machine is to stop. After an error it can be run again in the same boot.
 pub async fn run(environment: Environment, machine: Arc<dyn Machine>, logs: Logs) -> Result<Exit> {
-    let runner = Runner::new(environment.timing);
-    let (boot, site) = start(environment, machine, &runner).boxed().await?;
+    // It outlives this future, however that ends: pods that stop still need the mesh, the API balancer and KMS.
+    let runner: &Runner = Box::leak(Box::new(Runner::new(environment.timing)));
+    let (boot, site) = start(environment, machine, runner).boxed().await?;
     let audit = Audit::new(&boot.saved)?;
     // A node that has been unlocked goes round again, with its own keys.
     while !boot.shutdown.is_requested() {
-        serve(&boot, &site, &logs, &audit, &runner).boxed().await?;
+        serve(&boot, &site, &logs, &audit, runner).boxed().await?;
     }
-    // While the pods stop, they still need the mesh, the API balancer and the KMS provider.
-    runner.detach();
     Ok(boot.shutdown.requested().await)
 }
 
@@ -79,7 +78,7 @@ async fn start(environment: Environment, machine: Arc<dyn Machine>, runner: &Run
         console::warn("ignoring `ntp` in the configuration, since this image keeps its time itself");
     }
 
-    let attester = Attester::for_boot(hardware.clone(), &saved)?
+    let attester = Attester::new(hardware.clone(), SigningKey::random(), Secret::random().wireguard_key())
         .with_cmdline(&std::fs::read_to_string(root.join("proc/cmdline")).unwrap_or_default())
         .with_quote_service(metadata.clone().map(endorsements::quote_service));
     let machine_id = watch::Sender::default();

@@ -13,7 +13,7 @@ use cairn_model::{Endpoint, Host, NodeConfig};
 use cairn_os::resolver::resolve_under;
 use cairn_os::tasks::blocking;
 use cairn_registry::now;
-use cairn_trust::{Folder, Stored};
+use cairn_trust::{Folder, Note, Stored};
 use futures::StreamExt;
 use futures::future::join_all;
 use tokio::sync::{Mutex, watch};
@@ -36,8 +36,6 @@ const REST_AFTER_DENY: Duration = Duration::from_hours(24);
 const STEP_ABOVE: Duration = Duration::from_millis(500);
 /// The start of 2025, for a node that has no saved time at hand.
 const EARLIEST: i64 = 1_735_689_600;
-/// What the machine's clock said before this boot's first step.
-const BEFORE_STEPS: &str = "clock-before-steps";
 
 /// The last word of the node's source of time.
 #[derive(Clone, Debug)]
@@ -123,8 +121,8 @@ impl Clock {
         let floor = stored.clock()?.unwrap_or(EARLIEST).max(EARLIEST);
         let short = floor - i64::try_from(sample.now().duration_since(SystemTime::UNIX_EPOCH)?.as_secs())?;
         ensure!(short <= 0, "{source} is {short} seconds behind a time that has passed; check its clock");
-        if self.this_boot.read_json::<i64>(BEFORE_STEPS)?.is_none() {
-            self.this_boot.write_json(BEFORE_STEPS, &now())?;
+        if self.this_boot.note::<i64>(Note::ClockBeforeSteps)?.is_none() {
+            self.this_boot.save_note(Note::ClockBeforeSteps, &now())?;
         }
         self.machine.set_clock(sample.now()).await?;
         tracing::warn!("stepped the clock by {offset:+.3} seconds, to the time of {source}");
@@ -185,7 +183,7 @@ impl Reconcile for Saver {
         let behind = self.clock.reading.borrow().as_ref().map_or(0.0, |reading| reading.offset_seconds.min(0.0));
         let passed = now().saturating_add(behind as i64);
         // A new disk's time never goes back, so no source may have put it forward. It is read last, to see a step.
-        let first = self.clock.this_boot.read_json::<i64>(BEFORE_STEPS)?.map_or(passed, |own| own.min(passed));
+        let first = self.clock.this_boot.note::<i64>(Note::ClockBeforeSteps)?.map_or(passed, |own| own.min(passed));
         let stored = self.stored.clone();
         let saved = blocking(move || {
             let saved = stored.clock()?.unwrap_or(first);

@@ -9,12 +9,11 @@ use cairn_cloud::Metadata;
 use cairn_model::{Endpoint, Identity, Instance, Tag, ports};
 use cairn_os::tasks::filled;
 use cairn_registry::Timing;
-use cairn_trust::{Folder, Mark, Status};
+use cairn_trust::{Folder, Mark, Note, Status};
 
 use crate::controller::{Next, Reconcile, Runner};
 use crate::environment::UnderlayState;
 
-const INSTANCE: &str = "instance.json";
 const READY_RETRY: Duration = Duration::from_secs(5);
 /// A new instance's permissions can take minutes to apply. The pauses double.
 const TAG_TRIES: u32 = 8;
@@ -40,12 +39,12 @@ impl Cloud {
         status: &Status,
         underlay: &UnderlayState,
     ) -> Result<Self> {
-        if let Some(instance) = this_boot.read_json(INSTANCE)? {
+        if let Some(instance) = this_boot.note(Note::Instance)? {
             return Ok(Self { metadata, instance });
         }
         filled(underlay).await;
         let instance = status.step("reading the instance's metadata", || metadata.instance()).await;
-        this_boot.write_json(INSTANCE, &instance)?;
+        this_boot.save_note(Note::Instance, &instance)?;
         Ok(Self { metadata, instance })
     }
 

@@ -12,7 +12,7 @@ use cairn_os::tasks::{blocking, filled};
 use cairn_trust::{Folder, Status};
 
 use crate::cloud::{self, Cloud};
-use crate::controller::{Next, Runner};
+use crate::controller::{self, Next, Runner};
 use crate::environment::{Environment, Network, UnderlayState};
 use crate::{console, name_servers};
 
@@ -86,9 +86,16 @@ impl Configuring<'_> {
         let inputs = (root, fixed, self.underlay.clone());
         runner.controller("underlay").on_console().start_with(inputs, move |(root, fixed, state)| async move {
             let resolv_conf = name_servers::of_network(&root);
-            let Err(error) = match network {
-                Network::Own => underlay::run(fixed, &resolv_conf, &state).await,
-                Network::System => observer::run(&root, &resolv_conf, &state).await,
+            let mut published = state.subscribe();
+            let working = async {
+                while published.changed().await.is_ok() {
+                    controller::working();
+                }
+            };
+            let Err(error) = tokio::select! {
+                ended = underlay::run(fixed, &resolv_conf, &state), if network == Network::Own => ended,
+                ended = observer::run(&root, &resolv_conf, &state), if network == Network::System => ended,
+                () = working => return Ok(Next::Never),
             };
             Err(error)
         });

@@ -91,11 +91,6 @@ impl Runner {
         let mut tasks = std::mem::take(&mut *lock(&self.tasks));
         tasks.shutdown().await;
     }
-
-    /// Lets its controllers go on until the process ends.
-    pub fn detach(&self) {
-        lock(&self.tasks).detach_all();
-    }
 }
 
 impl Controller<'_> {

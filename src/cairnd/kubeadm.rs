@@ -14,9 +14,6 @@ use tokio::sync::{Mutex, MutexGuard};
 use crate::environment::Image;
 use crate::machine::Machine;
 
-/// On the state disk.
-const PROVEN: &str = "api-server.pb";
-
 pub struct Kubeadm {
     pub machine: Arc<dyn Machine>,
     pub image: Arc<Image>,
@@ -71,7 +68,7 @@ impl Kubeadm {
     ///
     /// So not even a cold start gives untried settings to all API servers at once.
     pub fn proven(&self) -> Result<Arc<ClusterSpec>> {
-        if let Some(saved) = self.stored.folder.spec(PROVEN)? {
+        if let Some(saved) = self.stored.proven_spec()? {
             return Ok(Versioned::try_from(saved)?.spec);
         }
         let first = self.spec.held();
@@ -80,7 +77,7 @@ impl Kubeadm {
     }
 
     pub fn set_proven(&self, spec: &Versioned) -> Result<()> {
-        self.stored.folder.save_spec(PROVEN, &spec.message(Role::ControlPlane))
+        self.stored.save_proven_spec(&spec.message(Role::ControlPlane))
     }
 
     pub async fn lock(&self) -> Exclusive<'_> {

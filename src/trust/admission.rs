@@ -19,16 +19,16 @@ use crate::member::Member;
 use crate::revocations;
 
 /// A node that has its record. Kubernetes is to be made ready for it before it gets its join bundle.
-pub struct Admitted<'a> {
+pub struct Admitted {
     record: Arc<Record>,
     /// The digest of the Kubernetes programs that it runs.
     pub components: Digest,
-    authority: &'a Authority,
+    authority: Arc<Authority>,
     identity_key: PublicKey,
     kubelet_key: SubjectPublicKeyInfo,
 }
 
-impl Admitted<'_> {
+impl Admitted {
     pub fn record(&self) -> &Record {
         &self.record
     }
@@ -41,8 +41,11 @@ impl Admitted<'_> {
 }
 
 impl Authority {
-    /// `None` while the node waits for approval.
-    pub async fn admit(&self, candidate: &Pristine, request: api::JoinRequest) -> Result<Option<Admitted<'_>>, Status> {
+    pub(crate) async fn admit(
+        self: &Arc<Self>,
+        candidate: &Pristine,
+        request: api::JoinRequest,
+    ) -> Result<Option<Admitted>, Status> {
         let store = &self.store;
         let ranges = self.member.bundle.spec.get().ranges;
         let kubelet_key = kubelet::parse_public_key(&request.kubelet_key)?;
@@ -60,7 +63,7 @@ impl Authority {
         let components = application.node.components;
         match decision {
             Decision::Admitted(record) => {
-                Ok(Some(Admitted { record, components, authority: self, identity_key, kubelet_key }))
+                Ok(Some(Admitted { record, components, authority: self.clone(), identity_key, kubelet_key }))
             }
             Decision::Waiting => Ok(None),
             Decision::Refused(status) => Err(status),
@@ -174,8 +177,7 @@ pub(crate) async fn release_key(
     candidate: &Pristine,
     id: NodeId,
 ) -> Result<(api::DiskKey, Arc<Record>), Status> {
-    let no_issuer = || Status::failed_precondition("this node is not a control plane");
-    let issuer = member.bundle.issuer.as_ref().ok_or_else(no_issuer)?;
+    let issuer = member.bundle.require_issuer()?;
     let saved = &member.own.boot.saved;
     let in_registry = match authority {
         Some(Authority { store, .. }) => store.live(id).await.map(|record| (store, record)),

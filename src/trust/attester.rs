@@ -14,7 +14,6 @@ use cairn_model::{AgentEvent, Identity, NodeKeys, Platform, Secret, SigningKey, 
 use tokio::sync::watch;
 
 use crate::keys::Keys;
-use crate::saved::Saved;
 
 /// Turns a TDX report into a quote. It may block.
 pub type QuoteService = Arc<dyn Fn(&[u8]) -> Result<Vec<u8>> + Send + Sync>;
@@ -49,12 +48,6 @@ impl Attester {
             quote_service: None,
             vouchers: watch::Sender::default(),
         }
-    }
-
-    /// For the keys that this boot made.
-    pub fn for_boot(hardware: Hardware, saved: &Saved) -> Result<Self> {
-        let keys = saved.new_keys()?;
-        Ok(Self::new(hardware, keys.identity, keys.wireguard.wireguard_key()))
     }
 
     /// The same hardware and endorsements, for other keys.

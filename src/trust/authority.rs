@@ -130,7 +130,6 @@ impl Authority {
         if saved.as_ref() == Some(&valid) {
             return Ok(());
         }
-        // Neither waits for the other to succeed.
         let stored = self.member.stored.clone();
         let kept = blocking(move || policy.map_or(Ok(()), |policy| stored.save_policy(&policy))).await;
         self.settle_revocations().await.context("cannot keep the revocation counter")?;
@@ -154,7 +153,7 @@ impl Authority {
         revocations::first_of(&self.issuer).saturating_add(view.revocations)
     }
 
-    /// Raises the floor to the registry's count, in the TPM too if that unlocks this node.
+    /// Raises the floor to the registry's count, in the TPM too if that unlocks this node. It does not touch the disk.
     pub async fn settle_revocations(&self) -> Result<()> {
         let counter = self.counter_in(&self.store.view());
         if counter > self.settled.load(Ordering::Relaxed) {

@@ -30,7 +30,7 @@ pub struct Boot {
     pub saved: Saved,
     pub shutdown: Shutdown,
     pub hardware: Hardware,
-    /// For the keys that this boot made. A node that is unlocked derives another.
+    /// It has the hardware and the endorsements. Its keys are of no node: the lifecycle derives one with the node's.
     pub attester: Attester,
     /// Known once the hardware has been seen to work.
     pub machine: watch::Sender<Option<MachineId>>,

@@ -6,6 +6,7 @@ use anyhow::{Context, Result, ensure};
 use cairn_api::{self as api, field, missing, optional, required};
 use cairn_channel::{Chain, Credentials, Deed, Principal};
 use cairn_model::{Assurance, ClusterSpec, Digest, Identity, PublicKey, Record, Role, Secret};
+use tonic::Status;
 
 use crate::issuer::Issuer;
 use crate::keys::Keys;
@@ -74,6 +75,10 @@ impl JoinBundle {
 
     pub fn identity(&self) -> Identity {
         self.binding.identity
+    }
+
+    pub fn require_issuer(&self) -> Result<&Arc<Issuer>, Status> {
+        self.issuer.as_ref().ok_or_else(|| Status::failed_precondition("this node is not a control plane"))
     }
 
     /// Whether it came from Init: no other control plane was there.

@@ -44,6 +44,33 @@ pub enum Mark {
     Kubeadm(Stage),
 }
 
+/// A JSON file of the agent's that holds no key. Other crates can name no other.
+#[derive(Clone, Copy)]
+pub enum Note {
+    /// What the cloud says of this machine.
+    Instance,
+    /// What the machine's clock said before this boot's first step.
+    ClockBeforeSteps,
+    /// The settings that this boot has put in force.
+    Settings,
+    /// Whether the API server may be stopped, or have other settings than the proven ones.
+    ApiServerUnsettled,
+    /// What the state disk knows of the boot slots.
+    Images,
+}
+
+impl Note {
+    fn file(self) -> &'static str {
+        match self {
+            Self::Instance => "instance.json",
+            Self::ClockBeforeSteps => "clock-before-steps",
+            Self::Settings => "settings.json",
+            Self::ApiServerUnsettled => "api-server-unsettled.json",
+            Self::Images => "images.json",
+        }
+    }
+}
+
 impl Mark {
     /// State disks hold these names, so they never change.
     pub fn file(self) -> String {
@@ -84,11 +111,11 @@ impl Folder {
         self.write_secret(BUNDLE, bundle)
     }
 
-    pub fn spec(&self, name: &str) -> Result<Option<api::VersionedSpec>> {
+    pub(crate) fn spec(&self, name: &str) -> Result<Option<api::VersionedSpec>> {
         self.read_secret(name)
     }
 
-    pub fn save_spec(&self, name: &str, spec: &api::VersionedSpec) -> Result<()> {
+    pub(crate) fn save_spec(&self, name: &str, spec: &api::VersionedSpec) -> Result<()> {
         self.write_secret(name, spec)
     }
 
@@ -101,13 +128,21 @@ impl Folder {
         self.write(&mark.file(), Vec::new())
     }
 
-    pub fn read_json<T: DeserializeOwned>(&self, name: &str) -> Result<Option<T>> {
+    pub fn note<T: DeserializeOwned>(&self, note: Note) -> Result<Option<T>> {
+        self.read_json(note.file())
+    }
+
+    pub fn save_note(&self, note: Note, value: &impl Serialize) -> Result<()> {
+        self.write_json(note.file(), value)
+    }
+
+    pub(crate) fn read_json<T: DeserializeOwned>(&self, name: &str) -> Result<Option<T>> {
         // serde's error could quote a key.
         let parsed = self.read(name)?.map(|bytes| serde_json::from_slice(&bytes)).transpose();
         parsed.map_err(|_| self.damaged(name))
     }
 
-    pub fn write_json(&self, name: &str, value: &(impl Serialize + ?Sized)) -> Result<()> {
+    pub(crate) fn write_json(&self, name: &str, value: &(impl Serialize + ?Sized)) -> Result<()> {
         self.write(name, serde_json::to_vec(value)?)
     }
 

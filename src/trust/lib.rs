@@ -4,7 +4,11 @@
 //! [`Member`]. A control plane's member also has an [`Authority`], which decides in `admission` who gets a secret.
 //! Calls reach the node through the [`gate`] and [`Node`].
 //!
-//! No key is a public field. Other crates get narrow capabilities, such as [`Member::open_mesh`].
+//! No key is a public field, and controllers get only narrow capabilities, such as [`Member::open_mesh`]. Keys leave in
+//! three ways: in the replies of [`Node`], which only the RPC services hold; to the kernel, through [`Surroundings`];
+//! and to Kubernetes, through [`Issuer::write_pki`], [`Issuer::kms_keys`] and the kubelet's credentials.
+//!
+//! This stops a mistake, and not hostile code: all crates run in one process, which can read the node's files.
 
 mod admission;
 mod attester;
@@ -41,7 +45,7 @@ pub use authority::Authority;
 pub use boot::{Boot, Exit, Shutdown, Surroundings};
 pub use bundle::JoinBundle;
 pub use calling::{CallError, Grpc, Hints, Transport};
-pub use folder::{Folder, Mark};
+pub use folder::{Folder, Mark, Note};
 pub use header::Header;
 pub use issuer::Issuer;
 pub use lifecycle::{Booted, Enrolled, Found, Locked, Mounted, Unprovisioned};

@@ -256,10 +256,10 @@ impl Mounted {
             measured,
             stored,
         });
-        node.phase.send_replace(Phase::Member(member.clone()));
         boot.status
             .step("writing the disk's header", || member.write_header(member.peers.other_control_planes()))
             .await;
+        node.phase.send_replace(Phase::Member(member.clone()));
         Ok(member)
     }
 }

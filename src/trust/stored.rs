@@ -5,6 +5,7 @@ use std::os::unix::fs::DirBuilderExt;
 use std::path::Path;
 
 use anyhow::{Context, Result, ensure};
+use cairn_api as api;
 use cairn_attest::Policy;
 use cairn_host::tags::{self, Tags};
 use cairn_model::Record;
@@ -20,6 +21,7 @@ const CONTROL_PLANES: &str = "control-planes.json";
 const ETCD_MEMBERS: &str = "etcd-members.json";
 const POLICY: &str = "policy.json";
 pub(crate) const REVOCATIONS: &str = "revocations.json";
+const PROVEN_SPEC: &str = "api-server.pb";
 const CLOCK: &str = "clock";
 
 #[derive(Clone)]
@@ -99,6 +101,15 @@ impl Stored {
 
     pub(crate) fn save_policy(&self, policy: &Policy) -> Result<()> {
         self.folder.write_json(POLICY, &policy.to_toml())
+    }
+
+    /// The last specification that this control plane's API server came up with.
+    pub fn proven_spec(&self) -> Result<Option<api::VersionedSpec>> {
+        self.folder.spec(PROVEN_SPEC)
+    }
+
+    pub fn save_proven_spec(&self, spec: &api::VersionedSpec) -> Result<()> {
+        self.folder.save_spec(PROVEN_SPEC, spec)
     }
 
     /// A time that has passed, in Unix seconds.

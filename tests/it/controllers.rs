@@ -110,7 +110,7 @@ async fn health_has_the_last_error_until_a_round_works() {
 }
 
 #[tokio::test(start_paused = true)]
-async fn a_group_ends_alone_and_a_detached_controller_goes_on() {
+async fn a_group_ends_alone() {
     let runner = Runner::new(Timing::default());
     let (all, group) = (runner.health(), runner.group());
     let ticking = |controller| Rounds::of(controller, |_| async { Ok(Next::After(SECOND)) });
@@ -122,8 +122,6 @@ async fn a_group_ends_alone_and_a_detached_controller_goes_on() {
 
     group.stop().await;
     assert_eq!(names(), ["lasting"]);
-    runner.detach();
-    drop(runner);
     sleep(SECOND * 3).await;
     assert_eq!((lasting.count(), duty.count()), (4, 1));
 }

@@ -44,8 +44,7 @@ impl Restore {
     ) -> Result<(), Status> {
         let Member { bundle, stored, peers, .. } = member;
         let timing = peers.timing;
-        let issuer =
-            bundle.issuer.as_ref().ok_or_else(|| Status::failed_precondition("this node is not a control plane"))?;
+        let issuer = bundle.require_issuer()?;
         let _filling = self.filling.lock().await;
         if stored.folder.has(Mark::Restored).map_err(api::internal)? {
             return Ok(());

@@ -9,7 +9,7 @@ use cairn_kube::{api_server, client};
 use cairn_model::text::one_line;
 use cairn_model::{ClusterSpec, Settings, ports};
 use cairn_registry::restart::Restart;
-use cairn_trust::{Mark, Versioned};
+use cairn_trust::{Mark, Note, Versioned};
 use serde_json::{Value, json};
 use tokio::net::TcpStream;
 use tokio::time::{sleep, timeout};
@@ -19,8 +19,6 @@ use crate::controller::{Next, Reconcile, Runner};
 use crate::kubeadm::{Exclusive, Kubeadm};
 use crate::member::report::Reports;
 
-/// In this boot: whether the API server may be stopped, or have other settings than the proven ones.
-const UNSETTLED: &str = "api-server-unsettled.json";
 /// How many times `silence` an API server has to stop, and then to be ready.
 const PATIENCE: u32 = 6;
 
@@ -63,7 +61,7 @@ impl Server {
     async fn reach(&self, wanted: &Versioned) -> Result<bool> {
         let this_boot = &self.kubeadm.this_boot;
         let old = self.kubeadm.proven()?;
-        if this_boot.read_json::<bool>(UNSETTLED)? == Some(true) {
+        if this_boot.note::<bool>(Note::ApiServerUnsettled)? == Some(true) {
             self.go_back(&self.kubeadm.lock().await, &old).await?;
         }
         if self.settings(&old)? == self.settings(&wanted.spec)? {
@@ -77,14 +75,14 @@ impl Server {
         // Throughout, since another run of kubeadm would wait for the API server, and hold up its return.
         let exclusive = self.kubeadm.lock().await;
         tracing::info!("starting the API server with new settings");
-        this_boot.write_json(UNSETTLED, &true)?;
+        this_boot.save_note(Note::ApiServerUnsettled, &true)?;
         let trial = async {
             self.restart(&exclusive, &wanted.spec).await?;
             self.until_ready().await
         };
         let Err(error) = trial.await else {
             self.kubeadm.set_proven(wanted)?;
-            this_boot.write_json(UNSETTLED, &false)?;
+            this_boot.save_note(Note::ApiServerUnsettled, &false)?;
             self.end_turn(None).await?;
             return Ok(true);
         };
@@ -134,7 +132,7 @@ impl Server {
 
     async fn go_back(&self, exclusive: &Exclusive<'_>, old: &ClusterSpec) -> Result<()> {
         self.restart(exclusive, old).await?;
-        self.kubeadm.this_boot.write_json(UNSETTLED, &false)
+        self.kubeadm.this_boot.save_note(Note::ApiServerUnsettled, &false)
     }
 
     /// The old server is gone first, so that it cannot answer for the new one.

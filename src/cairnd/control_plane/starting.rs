@@ -108,7 +108,7 @@ impl Starting<'_> {
             network_rules: Default::default(),
             departures: Default::default(),
         });
-        runner.controller("registry").serve(mirror(plane.clone()));
+        runner.controller("registry-copy").serve(mirror(plane.clone()));
         kms::start(runner, plane.store.clone(), issuer.clone(), &self.kubeadm.paths)?;
         let enter = || async {
             let entered = plane.authority.enter().await.map_err(|status| anyhow!(api::explain(&status)));
@@ -128,12 +128,16 @@ impl Starting<'_> {
     async fn start_following(&self, plane: &Arc<ControlPlane>, audit: &Audit, refusals: Refusals) -> Result<()> {
         let Self { runner, member, .. } = *self;
         let ControlPlane { authority, store, .. } = &**plane;
-        // Apart from the save, which the host can hold up.
+        // These two are apart from the save, which the host can hold up.
         runner.controller("policy").input(store.subscribe()).start_with(authority.clone(), |authority| async move {
             authority.enforce();
             Ok(Next::OnChange)
         });
-        let saved = runner.controller("revocations").input(store.subscribe());
+        let counter = runner.controller("revocation-counter").input(store.subscribe());
+        counter.start_with(authority.clone(), |authority| async move {
+            authority.settle_revocations().await.map(|()| Next::OnChange)
+        });
+        let saved = runner.controller("saved-revocations").input(store.subscribe());
         saved
             .retry(store.timing.heartbeat, store.timing.silence)
             .start_with(authority.clone(), |authority| async move { authority.save().await.map(|()| Next::OnChange) });
@@ -154,6 +158,10 @@ impl Starting<'_> {
             Ok(Next::OnChange)
         });
         runner.controller("refused-joins").start(RefusedJoins { store: store.clone(), refusals });
+        runner.controller("etcd-quorum").start_with(store.clone(), |store| async move {
+            store.require_quorum()?;
+            Ok(Next::After(store.timing.round))
+        });
         spec::start(runner, plane.clone(), member.stored.clone());
         trial::start(runner, plane.clone());
         Ok(())

@@ -25,8 +25,6 @@ pub async fn enforce(plane: &ControlPlane, node: &NodeName) -> Result<()> {
 struct Sweeper {
     plane: Arc<ControlPlane>,
     own: NodeName,
-    /// The boot has just enforced it.
-    is_first: bool,
     /// Once in each boot, since this API server lets no Service gain any.
     may_have_addresses: bool,
 }
@@ -34,14 +32,12 @@ struct Sweeper {
 pub fn start(runner: &Runner, plane: Arc<ControlPlane>, own: NodeName) {
     let may_have_addresses = !plane.spec.get().conformance;
     let controller = runner.controller("tenancy").input(plane.spec.subscribe());
-    controller.start(Sweeper { plane, own, is_first: true, may_have_addresses });
+    controller.start(Sweeper { plane, own, may_have_addresses });
 }
 
 impl Reconcile for Sweeper {
     async fn reconcile(&mut self) -> Result<Next> {
-        if !std::mem::take(&mut self.is_first) {
-            enforce(&self.plane, &self.own).await?;
-        }
+        enforce(&self.plane, &self.own).await?;
         if self.may_have_addresses {
             tenancy::remove_external_addresses(&self.plane.kubernetes).await?;
             self.may_have_addresses = false;

@@ -1,12 +1,12 @@
 //! What the end of a session tells a member, and whom it tries next.
 
-use std::error::Error;
 use std::collections::VecDeque;
+use std::error::Error;
 
 use cairn_api::Reason;
-use tonic::{Code, Status};
 use cairn_model::{NodeId, Record};
 use cairn_trust::Route;
+use tonic::{Code, Status};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Ending {
@@ -85,7 +85,8 @@ mod tests {
 
     #[test]
     fn only_another_control_plane_that_gave_no_answer_is_tried_through_the_mesh_and_last() {
-        let sample: Vec<Record> = serde_json::from_str(include_str!("../../../tests/samples/node-v1/state/control-planes.json")).unwrap();
+        let sample: Vec<Record> =
+            serde_json::from_str(include_str!("../../../tests/samples/node-v1/state/control-planes.json")).unwrap();
         let endings = [Ending::Unanswered, Ending::Unanswered, Ending::Failed, Ending::Deferred];
         let planes = (0..4).map(|number| Record { id: NodeId([number; 16]), ..sample[0].clone() });
         let mut attempts = Attempts::new(NodeId([0; 16]), planes.collect());

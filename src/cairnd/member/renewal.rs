@@ -31,29 +31,29 @@ struct Timer {
     schedule: Schedule,
     /// Set until an attempt succeeds.
     is_owed: bool,
-    /// While something is wrong, when it asks next.
-    worried_until: Option<Instant>,
+    /// It asks again from then on, if something is wrong.
+    not_before: Instant,
     pauses: Backoff,
 }
 
 impl Reconcile for Timer {
     async fn reconcile(&mut self) -> Result<Next> {
-        let Self { renewer, schedule, is_owed, worried_until, pauses } = self;
+        let Self { renewer, schedule, is_owed, not_before, pauses } = self;
         let timing = renewer.member.peers.timing;
         let nodes = renewer.member.peers.node_cache.borrow().len();
         schedule.follow(&renewer.terms.borrow(), nodes);
-        if renewer.is_troubled() {
-            *is_owed |= *worried_until.get_or_insert_with(|| Instant::now() + pauses.next_pause()) <= Instant::now();
-        } else {
-            *worried_until = None;
+        let is_troubled = renewer.is_troubled();
+        if !is_troubled {
             pauses.reset();
+            *not_before = Instant::now().min(*not_before);
         }
+        *is_owed |= is_troubled && *not_before <= Instant::now();
         *is_owed |= renewer.announcements.borrow_and_update().has_changed() || schedule.is_due();
         if *is_owed {
             schedule.begin_again();
             renewer.renew().await?;
             *is_owed = false;
-            *worried_until = None;
+            *not_before = Instant::now() + pauses.next_pause();
         }
         Ok(Next::After(timing.heartbeat))
     }
@@ -68,7 +68,7 @@ impl Renewer {
             // A node that returns may have been off past its expiry.
             is_owed: self.member.is_returning,
             schedule: Schedule::new(),
-            worried_until: None,
+            not_before: Instant::now() + first,
             pauses: Backoff::new(first, last),
             renewer: self,
         });

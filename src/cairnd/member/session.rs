@@ -24,7 +24,7 @@ use tonic::Code;
 use tonic::transport::Channel;
 
 use super::Link;
-use super::ending::{Ended, Ending, Attempts};
+use super::ending::{Attempts, Ended, Ending};
 use super::follower::Follower;
 use super::report::Reports;
 use crate::controller::{self, Next, Reconcile, Runner};

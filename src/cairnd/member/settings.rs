@@ -11,7 +11,7 @@ use cairn_kube::{containerd, kubelet};
 use cairn_model::{ClusterSpec, Digest};
 use cairn_os::files;
 use cairn_os::tasks::filled;
-use cairn_trust::Folder;
+use cairn_trust::{Folder, Note};
 use serde::{Deserialize, Serialize};
 
 use super::probation::FAILURES;
@@ -19,8 +19,6 @@ use crate::environment::UnderlayState;
 use crate::machine::Machine;
 use crate::systemd::resolved;
 use crate::{console, name_servers};
-
-const IN_FORCE: &str = "settings.json";
 
 /// What has been done in this boot.
 #[derive(Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -122,19 +120,19 @@ impl Rescue {
 
 impl Applier {
     fn withhold(&self, launch: &Launch) -> Result<()> {
-        let in_force: InForce = self.this_boot.read_json(IN_FORCE)?.unwrap_or_default();
-        self.this_boot.write_json(IN_FORCE, &InForce { withheld: Some(digest(launch)?), ..in_force })
+        let in_force: InForce = self.this_boot.note(Note::Settings)?.unwrap_or_default();
+        self.this_boot.save_note(Note::Settings, &InForce { withheld: Some(digest(launch)?), ..in_force })
     }
 
     /// It fails only if the services have no settings to start with. Another fault must not keep the node out of the
     /// cluster, where it can be corrected.
     pub async fn apply(&self, spec: &ClusterSpec) -> Result<Applied> {
-        let before: InForce = self.this_boot.read_json(IN_FORCE)?.unwrap_or_default();
+        let before: InForce = self.this_boot.note(Note::Settings)?.unwrap_or_default();
         let mut now = InForce { sysctls: spec.settings.sysctls.clone(), ..before.clone() };
         let mut faults = self.set_sysctls(&now.sysctls, &mut now.originals).await;
         let configured = self.configure_services(spec, &mut now).await;
         if now != before {
-            self.this_boot.write_json(IN_FORCE, &now)?;
+            self.this_boot.save_note(Note::Settings, &now)?;
         }
         faults.extend(configured?);
         Ok(Applied { faults, disturbed: now.services != before.services || now.sysctls != before.sysctls })

@@ -20,14 +20,18 @@ use std::sync::{Arc, OnceLock};
 use anyhow::Result;
 use cairn_api as api;
 use cairn_api::keys_server::KeysServer;
+use cairn_api::network_policy_server::NetworkPolicyServer;
 use cairn_api::node_server::NodeServer;
+use cairn_api::operators_server::OperatorsServer;
 use cairn_api::registry_server::RegistryServer;
+use cairn_api::specification_server::SpecificationServer;
+use cairn_api::volumes_server::VolumesServer;
 use cairn_channel::{Caller, Principal, Who};
 use cairn_trust::{Boot, Node, gate};
 use quota::Quota;
 use tonic::body::Body;
 use tonic::service::Routes;
-use tonic::{Request, Status};
+use tonic::{Request, Response, Status};
 use tower::ServiceExt;
 use tower::util::BoxCloneService;
 
@@ -48,7 +52,10 @@ const MAX_REGISTRY_REQUEST: usize = 256 << 10;
 const MAX_KEYS_REQUEST: usize = 16 << 10;
 /// Health checks and reflection only name a service or a symbol.
 const MAX_STANDARD_REQUEST: usize = 4 << 10;
+/// For requests that hold a name and a number at most.
+const MAX_SHORT_REQUEST: usize = 1 << 10;
 
+type Reply<T> = Result<Response<T>, Status>;
 type Service = BoxCloneService<http::Request<Body>, http::Response<Body>, Infallible>;
 
 /// What the services call on, filled in as the node comes up.
@@ -61,7 +68,7 @@ pub struct Running {
     pub plane: OnceLock<Arc<ControlPlane>>,
 }
 
-/// What most services hold.
+/// What most services are.
 #[derive(Clone)]
 pub struct Target {
     node: Node,
@@ -97,21 +104,21 @@ pub fn routes(
         root: boot.root.clone(),
         timing: boot.timing,
     });
-    let registry = RegistryServer::new(registry::RegistryService(target.clone()));
-    let keys = KeysServer::new(keys::KeysService(target.clone()));
+    let registry = RegistryServer::new(target.clone());
     // Of all who may call the registry, only the owner may send as much as a policy.
     let roomy = registry.clone().max_decoding_message_size(MAX_NODE_REQUEST);
     let routes = Routes::new(own.max_decoding_message_size(MAX_NODE_REQUEST))
         .add_service(registry.max_decoding_message_size(MAX_REGISTRY_REQUEST))
         .add_service(upgrade::server(&target, &site.upgrader))
-        .add_service(spec::server(&target))
+        // No worker gets past the gate here, so requests may be as large as an Init.
+        .add_service(SpecificationServer::new(target.clone()).max_decoding_message_size(MAX_NODE_REQUEST))
         .add_service(diagnosis::server(node, audit, diagnosis))
         .add_service(audit::server(audit))
-        .add_service(operators::server(&target))
+        .add_service(OperatorsServer::new(target.clone()).max_decoding_message_size(MAX_SHORT_REQUEST))
         .add_service(public::server(&target))
-        .add_service(network_policy::server(&target))
-        .add_service(volumes::server(&target))
-        .add_service(keys.max_decoding_message_size(MAX_KEYS_REQUEST))
+        .add_service(NetworkPolicyServer::new(target.clone()).max_decoding_message_size(MAX_SHORT_REQUEST))
+        .add_service(VolumesServer::new(target.clone()).max_decoding_message_size(MAX_SHORT_REQUEST))
+        .add_service(KeysServer::new(target.clone()).max_decoding_message_size(MAX_KEYS_REQUEST))
         .add_service(tonic_health::server::health_reporter().1.max_decoding_message_size(MAX_STANDARD_REQUEST))
         .add_service(reflection().build_v1()?.max_decoding_message_size(MAX_STANDARD_REQUEST))
         .add_service(reflection().build_v1alpha()?.max_decoding_message_size(MAX_STANDARD_REQUEST))

@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use cairn_api as api;
-use cairn_api::network_policy_server::{NetworkPolicy, NetworkPolicyServer};
+use cairn_api::network_policy_server::NetworkPolicy;
 use cairn_channel::{Principal, Who};
 use cairn_kube::network_policy::{NodeRules, Resolved};
 use cairn_model::NodeName;
@@ -17,24 +17,15 @@ use tonic::{Request, Response, Status};
 
 use super::{Target, framed, open};
 
-/// Its one request is empty.
-const MAX_REQUEST: usize = 1 << 10;
-
-pub struct Service(Target);
-
-pub fn server(target: &Target) -> NetworkPolicyServer<Service> {
-    NetworkPolicyServer::new(Service(target.clone())).max_decoding_message_size(MAX_REQUEST)
-}
-
 #[tonic::async_trait]
-impl NetworkPolicy for Service {
+impl NetworkPolicy for Target {
     type WatchRulesStream = framed::Stream<api::WatchRulesResponse>;
 
     async fn watch_rules(
         &self,
         request: Request<api::WatchRulesRequest>,
     ) -> Result<Response<Self::WatchRulesStream>, Status> {
-        let (plane, (caller, _)) = (self.0.plane()?, open(request)?);
+        let (plane, (caller, _)) = (self.plane()?, open(request)?);
         // The certificate alone says whose rules they are.
         let Who::Certified { principal: Principal::Node { id, .. }, .. } = caller.who else {
             return Err(Status::permission_denied("only a node has pods"));

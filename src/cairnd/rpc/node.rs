@@ -14,12 +14,11 @@ use tokio::time::timeout;
 use tokio_util::io::StreamReader;
 use tonic::{Request, Response, Status, Streaming};
 
-use super::{Target, audit, finish, open};
+use super::{Reply, Target, audit, finish, open};
 use crate::machine::Machine;
 
 const ETCD_FILE: &str = "var/lib/etcd/member/snap/db";
 
-type Reply<T> = Result<Response<T>, Status>;
 type Replies<T> = BoxStream<'static, Result<T, Status>>;
 
 pub struct NodeService {

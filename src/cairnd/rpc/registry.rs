@@ -17,7 +17,7 @@ use futures::StreamExt;
 use tokio::time::timeout;
 use tonic::{Request, Response, Status};
 
-use super::{Target, audit, framed, open};
+use super::{Reply, Target, audit, framed, open};
 use crate::control_plane::{ControlPlane, policy, removal, roll_call, tenancy};
 
 const DEFAULT_DRAIN: Duration = Duration::from_secs(300);
@@ -25,19 +25,15 @@ const DEFAULT_DRAIN: Duration = Duration::from_secs(300);
 const REMOVAL_WAIT: Duration = Duration::from_secs(120);
 const SYNCS_AT_ONCE: usize = 64;
 
-pub struct RegistryService(pub Target);
-
-type Reply<T> = Result<Response<T>, Status>;
-
 #[tonic::async_trait]
-impl registry_server::Registry for RegistryService {
+impl registry_server::Registry for Target {
     type WatchStream = framed::Stream<api::WatchEvent>;
 
     async fn join(&self, request: Request<api::JoinRequest>) -> Reply<api::JoinResponse> {
         let (caller, request) = open(request)?;
         let Who::Candidate(candidate) = caller.who else { return Err(Status::permission_denied("no evidence")) };
-        let plane = self.0.plane()?;
-        let ticket = match plane.authority.admit(&candidate, request).await? {
+        let plane = self.plane()?;
+        let ticket = match self.node.admit(&candidate, request).await? {
             Some(admitted) => Some(welcome(plane, admitted).await?),
             None => None,
         };
@@ -47,7 +43,7 @@ impl registry_server::Registry for RegistryService {
     async fn rejoin(&self, request: Request<api::RejoinRequest>) -> Reply<api::DiskKey> {
         let (caller, request) = open(request)?;
         let Who::Candidate(candidate) = caller.who else { return Err(Status::permission_denied("no evidence")) };
-        let (key, record) = self.0.node.release_key(&candidate, request).await?;
+        let (key, record) = self.node.release_key(&candidate, request).await?;
         audit::about(format!("the disk key of {} ({})", record.name, record.id));
         Ok(Response::new(key))
     }
@@ -55,7 +51,7 @@ impl registry_server::Registry for RegistryService {
     async fn renew(&self, request: Request<api::RenewRequest>) -> Reply<api::Renewal> {
         let (caller, request) = open(request)?;
         let Who::Attested(verdict) = caller.who else { return Err(Status::permission_denied("no evidence")) };
-        self.0.plane()?.authority.renew(&verdict, request).await.map(Response::new)
+        self.plane()?.authority.renew(&verdict, request).await.map(Response::new)
     }
 
     async fn watch(&self, request: Request<api::WatchRequest>) -> Reply<Self::WatchStream> {
@@ -67,14 +63,14 @@ impl registry_server::Registry for RegistryService {
             Ok(api::WatchKind::Unspecified) => return Err(api::missing("kind").into()),
             Err(_) => return Err(Status::unimplemented(format!("this release has no watch of kind {}", request.kind))),
         };
-        Ok(framed::reply(self.0.plane()?.store.watch_frames(scope, request.after_revision).await?))
+        Ok(framed::reply(self.plane()?.store.watch_frames(scope, request.after_revision).await?))
     }
 
     async fn update_node_status(
         &self,
         request: Request<api::UpdateNodeStatusRequest>,
     ) -> Reply<api::UpdateNodeStatusResponse> {
-        let (plane, (caller, request)) = (self.0.plane()?, open(request)?);
+        let (plane, (caller, request)) = (self.plane()?, open(request)?);
         let id: NodeId = field("node_id", &request.node_id)?;
         if !matches!(caller.who, Who::Certified { principal: Principal::Node { id: own, .. }, .. } if own == id) {
             return Err(Status::permission_denied("a node reports only its own status"));
@@ -110,7 +106,7 @@ impl registry_server::Registry for RegistryService {
     }
 
     async fn list_heartbeats(&self, _: Request<api::ListHeartbeatsRequest>) -> Reply<api::ListHeartbeatsResponse> {
-        let plane = self.0.plane()?;
+        let plane = self.plane()?;
         let list = |heard: &Heartbeats, limit| {
             let ages = heard.ages(limit).into_iter();
             ages.map(|(id, age)| (id.to_string(), age.as_millis().try_into().unwrap_or(u64::MAX))).collect()
@@ -126,7 +122,7 @@ impl registry_server::Registry for RegistryService {
     }
 
     async fn get_cluster(&self, request: Request<api::GetClusterRequest>) -> Reply<api::GetClusterResponse> {
-        let plane = self.0.plane()?;
+        let plane = self.plane()?;
         let store = &plane.store;
         let listing = timeout(store.timing.etcd * 2, nodes::ready(&plane.kubernetes));
         let spec = plane.spec.get();
@@ -162,12 +158,12 @@ impl registry_server::Registry for RegistryService {
     }
 
     async fn approve_nodes(&self, request: Request<api::ApproveNodesRequest>) -> Reply<api::ApproveNodesResponse> {
-        change_all(self.0.plane()?, &request.get_ref().node_ids, admission::approve).await?;
+        change_all(self.plane()?, &request.get_ref().node_ids, admission::approve).await?;
         Ok(Response::new(api::ApproveNodesResponse {}))
     }
 
     async fn remove_node(&self, request: Request<api::RemoveNodeRequest>) -> Reply<api::RemoveNodeResponse> {
-        let (plane, (caller, request)) = (self.0.plane()?, open(request)?);
+        let (plane, (caller, request)) = (self.plane()?, open(request)?);
         let (store, id) = (&plane.store, field("node_id", &request.node_id)?);
         if let Some(record) = store.live(id).await?.or_else(|| store.view().restored(id)) {
             let volumes = if request.delete_volumes { ", with any volumes" } else { "" };
@@ -195,19 +191,19 @@ impl registry_server::Registry for RegistryService {
 
     async fn apply_policy(&self, request: Request<api::ApplyPolicyRequest>) -> Reply<api::ApplyPolicyResponse> {
         let (digest, dry_run) = (Digest::of(&request.get_ref().policy), request.get_ref().dry_run);
-        let outcome = policy::apply(self.0.plane()?, request.into_inner()).await;
+        let outcome = policy::apply(self.plane()?, request.into_inner()).await;
         let is_idle = outcome.as_ref().is_ok_and(|reply| dry_run || !reply.changed || !reply.refusals.is_empty());
         audit::about(format!("the policy {digest}{}", if is_idle { ", which changed nothing" } else { "" }));
         outcome.map(Response::new)
     }
 
     async fn pardon_nodes(&self, request: Request<api::PardonNodesRequest>) -> Reply<api::PardonNodesResponse> {
-        change_all(self.0.plane()?, &request.get_ref().node_ids, attestation::pardon).await?;
+        change_all(self.plane()?, &request.get_ref().node_ids, attestation::pardon).await?;
         Ok(Response::new(api::PardonNodesResponse {}))
     }
 
     async fn sync_nodes(&self, request: Request<api::SyncNodesRequest>) -> Reply<api::SyncNodesResponse> {
-        let plane = self.0.plane()?;
+        let plane = self.plane()?;
         let ids: Vec<NodeId> = fields("node_ids", &request.get_ref().node_ids)?;
         plane.store.catch_up().await?;
         let records: Vec<_> = if ids.is_empty() {
@@ -223,7 +219,7 @@ impl registry_server::Registry for RegistryService {
     }
 
     async fn enrol_peer(&self, request: Request<api::EnrolPeerRequest>) -> Reply<api::EnrolPeerResponse> {
-        let (plane, request) = (self.0.plane()?, request.into_inner());
+        let (plane, request) = (self.plane()?, request.into_inner());
         let (name, key) = (field("name", &request.name)?, field("wireguard_key", &request.wireguard_key)?);
         audit::about(request.name.clone());
         let ranges = &plane.spec.get().ranges;
@@ -241,7 +237,7 @@ impl registry_server::Registry for RegistryService {
 }
 
 /// Makes Kubernetes ready for a node that was admitted, and gives it its join bundle.
-async fn welcome(plane: &ControlPlane, admitted: Admitted<'_>) -> Result<api::Ticket, Status> {
+async fn welcome(plane: &ControlPlane, admitted: Admitted) -> Result<api::Ticket, Status> {
     let record = admitted.record();
     if let Phase::Joining { deadline } = record.phase {
         let creating = joining_node::create(&plane.kubernetes, &record.name, admitted.components, Some(deadline));

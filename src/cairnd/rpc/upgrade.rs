@@ -7,11 +7,9 @@ use cairn_api::{self as api, field};
 use cairn_model::{BootId, Digest, NodeId};
 use tonic::{Request, Response, Status, Streaming};
 
-use super::{MAX_NODE_REQUEST, Target, audit, finish};
+use super::{MAX_NODE_REQUEST, Reply, Target, audit, finish};
 use crate::control_plane::rollout;
 use crate::upgrade::Upgrader;
-
-type Reply<T> = Result<Response<T>, Status>;
 
 pub struct Service {
     target: Target,

@@ -1,30 +1,16 @@
 //! The Volumes service.
 
-use std::sync::Arc;
-
-use cairn_api::volumes_server::{self, VolumesServer};
-use cairn_api::{self as api, field};
+use cairn_api::{self as api, field, volumes_server};
 use cairn_kube::volumes::MIN_BYTES;
 use cairn_model::VolumeName;
 use tokio::sync::OwnedMutexGuard;
 use tonic::{Request, Response, Status};
 
-use super::{Running, Target, finish};
+use super::{Reply, Target, finish};
 use crate::member::volumes::{SharedVolumes, Volumes};
 
-/// A name and a number.
-const MAX_REQUEST: usize = 1 << 10;
-
-pub struct Service(Arc<Running>);
-
-type Reply<T> = Result<Response<T>, Status>;
-
-pub fn server(target: &Target) -> VolumesServer<Service> {
-    VolumesServer::new(Service(target.running.clone())).max_decoding_message_size(MAX_REQUEST)
-}
-
 #[tonic::async_trait]
-impl volumes_server::Volumes for Service {
+impl volumes_server::Volumes for Target {
     async fn get_room(&self, _: Request<api::GetRoomRequest>) -> Reply<api::GetRoomResponse> {
         let volumes = self.volumes()?;
         let bytes = volumes.room().await.map_err(api::internal)?;
@@ -56,9 +42,9 @@ impl volumes_server::Volumes for Service {
     }
 }
 
-impl Service {
+impl Target {
     fn shared(&self) -> Result<&SharedVolumes, Status> {
-        self.0.volumes.get().ok_or_else(|| Status::unavailable("this node has no state disk yet"))
+        self.running.volumes.get().ok_or_else(|| Status::unavailable("this node has no state disk yet"))
     }
 
     /// Calls do not queue, so none that was given up can take effect after a later one.

@@ -13,7 +13,7 @@ use cairn_model::Digest;
 use cairn_os::tasks::blocking;
 use cairn_registry::Timing;
 use cairn_slots::Slots;
-use cairn_trust::{Exit, Mounted, Observer, Shutdown, Status, Stored};
+use cairn_trust::{Exit, Mounted, Note, Observer, Shutdown, Status, Stored};
 use serde::{Deserialize, Serialize};
 use tokio::time::sleep;
 
@@ -22,7 +22,6 @@ use crate::controller::Runner;
 use crate::environment::Image;
 use crate::machine::Machine;
 
-const IMAGES: &str = "images.json";
 /// How many times `silence` a slot on trial has to be unlocked and to attest.
 const SILENCES_ON_TRIAL: u32 = 10;
 
@@ -40,11 +39,11 @@ struct Images {
 
 impl Images {
     fn load(stored: &Stored) -> Result<Self> {
-        Ok(stored.folder.read_json(IMAGES)?.unwrap_or_default())
+        Ok(stored.folder.note(Note::Images)?.unwrap_or_default())
     }
 
     fn save(&self, stored: &Stored) -> Result<()> {
-        stored.folder.write_json(IMAGES, self)
+        stored.folder.save_note(Note::Images, self)
     }
 
     /// Notes what this agent knows of its own image, and forgets those that are in neither slot.

@@ -88,7 +88,7 @@ impl Node {
         let phase = self.phase.borrow().clone();
         let status = &self.own.boot.status;
         let floor = key.revocations;
-        if phase.member().is_some() && floor > 0 {
+        if (self.is_returning || phase.member().is_some()) && floor > 0 {
             // A registry that is older goes out of service.
             if let Some(authority) = phase.authority() {
                 authority.store.raise_floor(floor.saturating_sub(revocations::first_of(&authority.issuer)));

@@ -15,11 +15,17 @@ use prost::bytes::Bytes;
 use tonic::Status;
 
 use super::Node;
-use crate::{admission, gate};
+use crate::admission::{self, Admitted};
+use crate::gate;
 
 const MAX_KUBECONFIG_SECONDS: u64 = 365 * 24 * 3600;
 
 impl Node {
+    /// Join. `None` while the candidate waits for approval.
+    pub async fn admit(&self, candidate: &Pristine, request: api::JoinRequest) -> Result<Option<Admitted>, Status> {
+        self.authority()?.admit(candidate, request).await
+    }
+
     /// Rejoin. Returns the record of the node whose key it is, too.
     pub async fn release_key(
         &self,
@@ -79,8 +85,7 @@ impl Node {
     /// What a backup holds besides etcd's data, and the way to that. It needs no registry, which may never have started in this boot.
     pub fn begin_backup(&self) -> Result<(api::BackupHeader, Etcd), Status> {
         let bundle = self.member()?.bundle.clone();
-        let no_issuer = || Status::failed_precondition("this node is not a control plane");
-        let issuer = bundle.issuer.as_ref().ok_or_else(no_issuer)?;
+        let issuer = bundle.require_issuer()?;
         let header = api::BackupHeader {
             spec: Some(bundle.spec.get().as_ref().into()),
             pki: Some((&issuer.pki).into()),

@@ -31,6 +31,8 @@ fn metrics_are_on_the_mesh_alone() {
         r#"cairn_node_state{state="member"} 1"#,
         r#"cairn_service_running{service="kubelet"} 1"#,
         "# TYPE cairn_service_restarts_total counter",
+        r#"cairn_controller_healthy{controller="metrics"} 1"#,
+        "# TYPE cairn_controller_failures_total counter",
         "cairn_mesh_peers 1",
         "cairn_mesh_active_peers 1",
         "cairn_report_gaps 0",
@@ -78,4 +80,14 @@ fn status_and_logs_need_no_registry() {
         }
     }
     assert!(!cluster.log("first", "kube-apiserver", "--tail 5").is_empty());
+
+    for (node, failing) in [(first, "etcd-quorum"), (worker, "session")] {
+        let controllers = || lab.cairn(&format!("status {}", node.name)).json()["controllers"].take();
+        eventually(&format!("{failing} fails"), || named(&controllers(), failing)["healthy"] == false);
+        assert_eq!(named(&controllers(), "underlay")["healthy"], true);
+    }
+    first.signal(Some("etcd"), Signal::SIGCONT);
+    let session = || named(&lab.cairn("status worker").json()["controllers"], "session").clone();
+    eventually("the session works again", || session()["healthy"] == true);
+    assert!(session()["failures"].as_u64() > Some(0));
 }
