@@ -1,6 +1,6 @@
 //! The parts of the reference that are written from the code.
 
-use std::fs;
+use std::{fs, process};
 
 use cairn::Cli;
 use cairn_attest::RefusalCode;
@@ -16,6 +16,8 @@ pub const PARTS: &[(&str, Writer)] = &[
     ("sysctls", sysctls),
     ("arguments", arguments),
     ("refusals", refusals),
+    ("metrics", metrics),
+    ("controllers", controllers),
 ];
 
 fn commands() -> String {
@@ -113,6 +115,40 @@ fn refusals() -> String {
         comment.clear();
     }
     text
+}
+
+/// Each metric that the agent puts on its page, from the call that has its name, its help and its label.
+fn metrics() -> String {
+    let source = fs::read_to_string(root().join("src/cairnd/diagnosis/metrics.rs")).unwrap();
+    let (_, rest) = source.split_once("fn render(").unwrap();
+    let (body, _) = rest.split_once("\n}").unwrap();
+    let (mut text, mut help) = (String::from("| Metric | Label | Meaning |\n|---|---|---|\n"), "");
+    for statement in body.split(';') {
+        let strings: Vec<&str> = statement.split('"').skip(1).step_by(2).collect();
+        if statement.contains("let help = ") {
+            help = strings[0];
+        } else if let Some(name) = strings.first().filter(|_| statement.contains("page.")) {
+            let suffix = if statement.contains("page.counters(") { "_total" } else { "" };
+            let label = strings.get(2).map(|label| format!("`{label}`")).unwrap_or_default();
+            text += &format!("| `cairn_{name}{suffix}` | {label} | {} |\n", strings.get(1).unwrap_or(&help));
+        }
+    }
+    assert!(text.contains("`cairn_node_state`"), "{text}");
+    text
+}
+
+fn controllers() -> String {
+    let mut grep = process::Command::new("grep");
+    grep.args(["-roE", r#"(\.controller|\bduty)\("[a-z-]+"\)"#, "src/cairnd", "--exclude=controller.rs"]);
+    let found = String::from_utf8(grep.current_dir(root()).output().unwrap().stdout).unwrap();
+    let link = |line: &str| {
+        let (file, call) = line.split_once(':').unwrap();
+        format!("[`{}`](../../{file})", call.split('"').nth(1).unwrap())
+    };
+    let mut links: Vec<String> = found.lines().map(link).collect();
+    assert!(links.len() > 20, "{found}");
+    links.sort();
+    links.join(",\n")
 }
 
 fn sysctls() -> String {

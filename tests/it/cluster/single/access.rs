@@ -176,7 +176,7 @@ pub fn declared_rpcs() -> BTreeSet<String> {
 fn grpcurl_lists_and_calls_with_a_certificate_only() {
     let Cluster { lab, first, .. } = &*CLUSTERS.shared();
     let mut as_documented = Command::new("sh");
-    as_documented.arg("-ec").arg(Page::read("docs/api.md").offline_script()).current_dir(lab.path(""));
+    as_documented.arg("-ec").arg(Page::read("docs/reference/api.md").offline_script()).current_dir(lab.path(""));
     Running::start(&mut as_documented, "").finish().text();
     let fetched = Path::new(env!("CARGO_MANIFEST_DIR")).join("build/bin/grpcurl");
     assert!(fetched.exists(), "grpcurl is missing; run `make setup`");
