@@ -13,13 +13,13 @@ use super::{View, Writes, membership};
 
 /// Twice the nodes that the default ranges hold.
 const MAX_WAITING: usize = 16_384;
-/// Strangers can cause refusals, so the oldest make room.
+/// Unauthenticated peers can cause refusals, so the oldest are dropped.
 const MAX_REFUSALS: usize = 256;
 const MAX_REASON_CHARS: usize = 1024;
 /// A machine that still wants in files a new attempt.
 const ATTEMPT_SECONDS: i64 = 24 * 3600;
 
-/// A pristine node that asks to join.
+/// An unprovisioned node that asks to join.
 pub struct Application {
     pub id: NodeId,
     pub name: NodeName,

@@ -1,4 +1,4 @@
-//! How a member's standing changes. Each function that takes [`Writes`] decides one transaction.
+//! How a member's attestation status changes. Each function that takes [`Writes`] decides one transaction.
 
 use std::time::Duration;
 
@@ -8,10 +8,10 @@ use tonic::Status;
 
 use super::{View, Writes, membership};
 
-/// Every member gets every record.
+/// Short, since every member gets every record.
 const MAX_REASON_CHARS: usize = 600;
 
-/// What a record fixes for life.
+/// Refuses evidence of another machine, another role or less assurance than the node was admitted with.
 pub fn check_fixed(record: &Record, verdict: &Verdict) -> Result<(), Status> {
     let Some(node) = record.node.as_ref().filter(|node| node.machine == verdict.machine()) else {
         return Err(Status::permission_denied(format!("node {} is on another machine than this", record.id)));
@@ -26,7 +26,7 @@ pub fn check_fixed(record: &Record, verdict: &Verdict) -> Result<(), Status> {
     verdict.image().check_role(node.role).map_err(|refusal| Status::permission_denied(refusal.cause))
 }
 
-/// The code is not one that a node takes for its removal.
+/// The error does not make the node take itself for removed.
 pub fn check_not_isolated(record: &Record) -> Result<(), Status> {
     record.failure().filter(|failure| failure.isolated).map_or(Ok(()), |failure| Err(failed(record, failure)))
 }

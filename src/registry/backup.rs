@@ -26,7 +26,7 @@ pub struct Snapshot {
 }
 
 impl Snapshot {
-    /// Takes the member's word with a quorum, then without one, and last reads its `file`.
+    /// Reads through a quorum if there is one, else from this member alone, else from its `file`.
     pub async fn take(etcd: Etcd, file: PathBuf) -> Result<Self, Status> {
         let client = etcd.client(std::net::Ipv4Addr::LOCALHOST).await?.kv_client();
         let mut client = client.max_decoding_message_size(api::MAX_REPLY_BYTES);

@@ -8,7 +8,7 @@ use cairn_api::{self as api, HeardCondition, NodeCondition};
 use cairn_model::text::printable;
 use cairn_model::{Invalid, NodeId, Record};
 
-/// Room for a kubelet's reason to end.
+/// Enough for the message with which a kubelet exits.
 const MAX_CAUSE_CHARS: usize = 600;
 
 /// What one control plane has heard.
@@ -32,7 +32,7 @@ pub struct Heard {
 
 impl Conditions {
     pub fn hear(&self, id: NodeId, spec_version: u64, mut condition: Option<NodeCondition>) {
-        // A worker may have been taken over.
+        // The text is untrusted: a worker may have been taken over.
         for text in condition.iter_mut().flat_map(|condition| [&mut condition.fault, &mut condition.unfinished]) {
             *text = printable(&format!("{text:.MAX_CAUSE_CHARS$}").replace(['\n', '\t'], " "));
         }

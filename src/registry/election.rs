@@ -1,7 +1,5 @@
 //! One leader at a time: whoever holds the leader key, under a lease.
 
-use std::convert::Infallible;
-
 use cairn_model::NodeId;
 use etcd_client::{Compare, CompareOp, PutOptions, Txn, TxnOp};
 use tokio::time::{Instant, sleep};
@@ -13,7 +11,7 @@ use super::view::LEADER;
 /// Renewals in each lease, so that one or two may fail.
 const RENEWALS: u32 = 4;
 
-/// One spell as leader. Nothing that is fenced by it takes effect once it has ended.
+/// One period as leader. A write that names it takes no effect once it has ended.
 #[derive(Clone, Copy, Debug)]
 pub struct Term {
     lease: i64,
@@ -46,11 +44,8 @@ impl Store {
     pub async fn hold(&self, term: &Term) {
         let renewing = async {
             let mut renewed = Instant::now();
-            while renewed.elapsed() < self.timing.lease {
-                match self.renew(term, &mut renewed).await {
-                    Err(Ended::Expired) => return,
-                    Err(Ended::Unreachable) => sleep(self.timing.round / 4).await,
-                }
+            while renewed.elapsed() < self.timing.lease && self.renew(term, &mut renewed).await.is_err() {
+                sleep(self.timing.round / 4).await;
             }
         };
         tokio::select! {
@@ -69,26 +64,17 @@ impl Store {
         Ok(())
     }
 
-    async fn renew(&self, term: &Term, renewed: &mut Instant) -> Result<Infallible, Ended> {
+    /// Returns once etcd says that the lease has expired, and fails when etcd cannot be reached.
+    async fn renew(&self, term: &Term, renewed: &mut Instant) -> Result<(), Status> {
         let (mut keeper, mut replies) = self.etcd.call(self.client.lease_client().keep_alive(term.lease)).await?;
         loop {
             self.etcd.call(keeper.keep_alive()).await?;
-            if self.etcd.call(replies.message()).await?.ok_or(Ended::Unreachable)?.ttl() <= 0 {
-                return Err(Ended::Expired);
+            let reply = self.etcd.call(replies.message()).await?;
+            if reply.ok_or_else(|| Status::unavailable("etcd closed the stream"))?.ttl() <= 0 {
+                return Ok(());
             }
             *renewed = Instant::now();
             sleep(self.timing.lease / RENEWALS).await;
         }
-    }
-}
-
-enum Ended {
-    Expired,
-    Unreachable,
-}
-
-impl From<Status> for Ended {
-    fn from(_: Status) -> Self {
-        Self::Unreachable
     }
 }

@@ -30,16 +30,12 @@ impl Etcd {
 
     /// Awaits a request. Whatever goes wrong is UNAVAILABLE: it may work later, or at another control plane.
     pub async fn call<T>(&self, request: impl Future<Output = Result<T, etcd_client::Error>>) -> Result<T, Status> {
-        match tokio::time::timeout(self.limit, request).await {
-            Ok(result) => result.map_err(unavailable),
-            Err(_) => Err(Status::unavailable("etcd does not answer; it may have lost quorum")),
-        }
+        let cause = match tokio::time::timeout(self.limit, request).await {
+            Ok(Ok(reply)) => return Ok(reply),
+            Ok(Err(etcd_client::Error::GRpcStatus(status))) => format!("etcd: {}", api::explain(&status)),
+            Ok(Err(other)) => format!("etcd: {other}"),
+            Err(_) => "etcd does not answer; it may have lost quorum".into(),
+        };
+        Err(Status::unavailable(cause))
     }
-}
-
-pub(super) fn unavailable(error: etcd_client::Error) -> Status {
-    Status::unavailable(match error {
-        etcd_client::Error::GRpcStatus(status) => format!("etcd: {}", api::explain(&status)),
-        other => format!("etcd: {other}"),
-    })
 }

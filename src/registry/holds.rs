@@ -11,6 +11,7 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use cairn_model::{NodeId, Record};
 use serde::{Deserialize, Serialize};
 
+use super::view::set;
 use super::{View, Writes};
 
 /// Stored under the mesh address that it holds, and with it the pod range.
@@ -21,13 +22,13 @@ pub(super) struct Hold {
     was_node: bool,
 }
 
-/// A [`View`]'s part in this.
+/// The holds that a [`View`] has.
 #[derive(Default)]
 pub struct Holds {
     /// Each with the revision of its removal.
     held: BTreeMap<Ipv4Addr, (Hold, i64)>,
     /// The revision at which each operator's machine was last enrolled.
-    enrolled: HashMap<NodeId, i64>,
+    enrolled: BTreeMap<NodeId, i64>,
 }
 
 impl Holds {
@@ -36,17 +37,12 @@ impl Holds {
     }
 
     pub(super) fn set(&mut self, address: Ipv4Addr, hold: Option<Hold>, revision: i64) {
-        match hold {
-            Some(hold) => self.held.insert(address, (hold, revision)),
-            None => self.held.remove(&address),
-        };
+        set(&mut self.held, address, hold.map(|hold| (hold, revision)));
     }
 
     pub(super) fn note_record(&mut self, id: NodeId, record: Option<&Record>, revision: i64) {
-        match record {
-            Some(Record { node: None, .. }) => self.enrolled.insert(id, revision),
-            _ => self.enrolled.remove(&id),
-        };
+        let is_operators_machine = record.is_some_and(|record| record.node.is_none());
+        set(&mut self.enrolled, id, is_operators_machine.then_some(revision));
     }
 }
 

@@ -80,7 +80,7 @@ pub fn dismiss(id: NodeId, view: &View, writes: &mut Writes) -> Result<(), Statu
     Ok(())
 }
 
-/// The owner's [`dismiss`]. A node that has not joined may never have got its ticket, and must not get another.
+/// The owner's [`dismiss`]. A node that has not joined may never have got its join bundle, and must not get another.
 pub fn remove(id: NodeId, now: i64, view: &View, writes: &mut Writes) -> Result<(), Status> {
     if let Some(record) = view.live(id).filter(|record| record.phase != Phase::Member)
         && let Some(node) = &record.node

@@ -88,7 +88,7 @@ impl Writes {
         self.0.insert(RESTART.into(), restart.map(json));
     }
 
-    pub fn put_attempt(&mut self, source: &str, attempt: &Attempt) {
+    pub(super) fn put_attempt(&mut self, source: &str, attempt: &Attempt) {
         self.0.insert(format!("{ATTEMPTS}{source}"), Some(json(attempt)));
     }
 
@@ -109,7 +109,7 @@ impl Writes {
         self.0.insert(OWNER_SERIES.into(), Some(series.to_string().into()));
     }
 
-    pub fn delete_attempt(&mut self, source: &str) {
+    pub(super) fn delete_attempt(&mut self, source: &str) {
         self.0.insert(format!("{ATTEMPTS}{source}"), None);
     }
 
@@ -224,13 +224,13 @@ impl Store {
     /// The record of a node whose credentials work. Only a copy that is known to be current says yes.
     pub async fn live(&self, id: NodeId) -> Result<Option<Arc<Record>>, Status> {
         if self.require_quorum().is_err() || !self.view().records.contains_key(&id) {
-            // Removed nodes can cause this at will.
+            // Removed nodes can cause this read at will, so callers share it.
             self.catch_up_together().await?;
         }
         Ok(self.view().live(id))
     }
 
-    /// Like [`Store::catch_up`], for a crowd: all who wait share one read, which began after they asked.
+    /// Like [`Store::catch_up`], for many callers: all who wait share one read, which began after they asked.
     pub async fn catch_up_together(&self) -> Result<i64, Status> {
         let asked = Instant::now();
         let mut last = self.lookup.lock().await;

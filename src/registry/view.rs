@@ -4,9 +4,10 @@ use std::collections::{BTreeMap, VecDeque};
 use std::net::Ipv4Addr;
 use std::sync::Arc;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, bail};
 use cairn_attest::Policy;
 use cairn_model::{Attempt, NodeId, Operator, Phase, Record, Role};
+use serde::de::DeserializeOwned;
 
 use super::holds::{Hold, Holds};
 use super::index::Index;
@@ -46,7 +47,7 @@ pub struct View {
     pub owner_series: Option<String>,
     pub leader: Option<NodeId>,
     pub kms: KmsState,
-    /// Until the owner applies one, the policy in the tickets holds.
+    /// Until the owner applies one, the policy in the join bundles holds.
     pub policy: Option<Arc<Policy>>,
     /// The specification, still encrypted. Absent until it first changes.
     pub spec: Option<Arc<[u8]>>,
@@ -100,43 +101,35 @@ impl Entry {
     /// A record that cannot be read is an error and never absent, or its addresses would be given again.
     pub fn parse(key: &[u8], value: Option<&[u8]>) -> Result<Self> {
         let key = String::from_utf8_lossy(key);
-        let parse = || {
-            anyhow::Ok(if let Some(id) = key.strip_prefix(NODES) {
-                Self::Record(id.parse()?, value.map(serde_json::from_slice).transpose()?.map(Arc::new))
-            } else if let Some(source) = key.strip_prefix(ATTEMPTS) {
-                Self::Attempt(source.to_owned(), value.map(serde_json::from_slice).transpose()?)
-            } else if let Some(address) = key.strip_prefix(HELD) {
-                Self::Hold(address.parse()?, value.map(serde_json::from_slice).transpose()?)
-            } else if key == OPERATORS {
-                Self::Operators(value.map(serde_json::from_slice).transpose()?)
-            } else if key == OWNER_SERIES {
-                Self::OwnerSeries(value.map(|series| String::from_utf8_lossy(series).into_owned()))
-            } else if key == LEADER {
-                Self::Leader(value.map(|id| String::from_utf8_lossy(id).parse()).transpose()?)
-            } else if key == KMS {
-                Self::Kms(value.map(serde_json::from_slice).transpose()?)
-            } else if key == REVOCATIONS {
-                Self::Revocations(value.map(serde_json::from_slice).transpose()?)
-            } else if key == SPEC {
-                Self::Spec(value.map(Arc::from))
-            } else if key == TRIAL {
-                Self::Trial(value.map(serde_json::from_slice).transpose()?)
-            } else if key == RESTART {
-                Self::Restart(value.map(serde_json::from_slice).transpose()?)
-            } else if key == POLICY {
-                Self::Policy(value.map(Policy::parse).transpose()?.map(Arc::new))
-            } else if key == VERSION {
-                let version = String::from_utf8_lossy(value.unwrap_or(b"1"));
-                ensure!(version == "1", "the records have version {version:.10}; boot the release that wrote them");
-                Self::Other
-            } else if key == HEAD {
-                Self::Head
-            } else {
-                Self::Other
-            })
-        };
-        parse().with_context(|| format!("cannot read {key} in etcd"))
+        Self::of(&key, value).with_context(|| format!("cannot read {key} in etcd"))
     }
+
+    fn of(key: &str, value: Option<&[u8]>) -> Result<Self> {
+        let text = || value.map(String::from_utf8_lossy);
+        Ok(match key {
+            HEAD => Self::Head,
+            OPERATORS => Self::Operators(json(value)?),
+            OWNER_SERIES => Self::OwnerSeries(text().map(String::from)),
+            LEADER => Self::Leader(text().map(|id| id.parse()).transpose()?),
+            KMS => Self::Kms(json(value)?),
+            REVOCATIONS => Self::Revocations(json(value)?),
+            SPEC => Self::Spec(value.map(Arc::from)),
+            TRIAL => Self::Trial(json(value)?),
+            RESTART => Self::Restart(json(value)?),
+            POLICY => Self::Policy(value.map(Policy::parse).transpose()?.map(Arc::new)),
+            VERSION if let Some(version) = text().filter(|version| version != "1") => {
+                bail!("the records have version {version:.10}; boot the release that wrote them")
+            }
+            _ if let Some(id) = key.strip_prefix(NODES) => Self::Record(id.parse()?, json(value)?.map(Arc::new)),
+            _ if let Some(source) = key.strip_prefix(ATTEMPTS) => Self::Attempt(source.to_owned(), json(value)?),
+            _ if let Some(address) = key.strip_prefix(HELD) => Self::Hold(address.parse()?, json(value)?),
+            _ => Self::Other,
+        })
+    }
+}
+
+fn json<T: DeserializeOwned>(value: Option<&[u8]>) -> serde_json::Result<Option<T>> {
+    value.map(serde_json::from_slice).transpose()
 }
 
 impl View {
@@ -199,7 +192,7 @@ impl View {
     }
 }
 
-fn set<K: Ord, V>(map: &mut BTreeMap<K, V>, key: K, value: Option<V>) {
+pub(super) fn set<K: Ord, V>(map: &mut BTreeMap<K, V>, key: K, value: Option<V>) {
     match value {
         Some(value) => map.insert(key, value),
         None => map.remove(&key),

@@ -5,8 +5,7 @@ use std::sync::Arc;
 use cairn_api as api;
 use cairn_api::watch_event::Event;
 use cairn_model::NodeId;
-use futures::stream::{self, BoxStream, StreamExt};
-use prost::Message;
+use futures::stream::{self, StreamExt};
 use prost::bytes::Bytes;
 use tokio::sync::watch::Receiver;
 use tonic::Status;
@@ -18,8 +17,6 @@ use super::{Store, View};
 
 /// Records in one event, at about 400 bytes each.
 pub const CHUNK: usize = 256;
-
-pub type Events = BoxStream<'static, Result<api::WatchEvent, Status>>;
 
 /// What a watcher wants to know.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -46,15 +43,6 @@ impl Scope {
 }
 
 impl Store {
-    /// Like [`Store::watch_frames`], for a watcher in this process.
-    pub async fn watch(&self, scope: Scope, after: i64) -> Result<Events, Status> {
-        let decode = |frame: Result<Bytes, Status>| -> Result<api::WatchEvent, Status> {
-            api::WatchEvent::decode(frame?.slice(api::FRAME_HEADER..))
-                .map_err(|error| Status::internal(format!("cannot read an event: {error}")))
-        };
-        Ok(self.watch_frames(scope, after).await?.map(decode).boxed())
-    }
-
     /// Watches from after a revision or from a snapshot.
     pub async fn watch_frames(&self, scope: Scope, after: i64) -> Result<api::Frames, Status> {
         let current = self.catch_up_together().await?;

@@ -3,11 +3,13 @@ use std::ops::Range;
 use std::sync::{Arc, Mutex};
 
 use cairn_api::watch_event::Event;
+use cairn_api::{Frames, WatchEvent};
 use cairn_model::{NodeId, Phase, Record};
-use cairn_registry::watch::{CHUNK, Events, Scope};
+use cairn_registry::watch::{CHUNK, Scope};
 use cairn_registry::{Store, Writes};
 use etcd_client::CompactionOptions;
 use futures::{FutureExt, StreamExt};
+use prost::Message;
 use tonic::{Code, Status};
 
 use super::lab::*;
@@ -126,7 +128,7 @@ fn loss_of_quorum_ends_watches_and_vouches_for_nobody() {
 
         lab.kill(1);
         assert_status(&watcher.next().await.unwrap_err(), Code::Unavailable, "quorum");
-        let (live, watch) = tokio::join!(store.live(id(0)), store.watch(Scope::All, 0));
+        let (live, watch) = tokio::join!(store.live(id(0)), store.watch_frames(Scope::All, 0));
         for status in [live.err(), watch.err(), store.require_quorum().err()] {
             assert_eq!(status.map(|status| status.code()), Some(Code::Unavailable));
         }
@@ -146,7 +148,7 @@ async fn put_all(store: &Store, numbers: Range<u32>) {
 
 /// Keeps a copy, as a node does.
 struct Watcher {
-    events: Events,
+    events: Frames,
     scope: Scope,
     records: BTreeMap<NodeId, Record>,
     snapshot: BTreeMap<NodeId, Record>,
@@ -155,13 +157,13 @@ struct Watcher {
 
 impl Watcher {
     async fn start(store: &Store, scope: Scope) -> Self {
-        let events = retried(|| store.watch(scope, 0)).await.unwrap();
+        let events = retried(|| store.watch_frames(scope, 0)).await.unwrap();
         Self { events, scope, records: BTreeMap::new(), snapshot: BTreeMap::new(), revision: 0 }
     }
 
     async fn resume(&mut self, store: &Store) {
         let (scope, after) = (self.scope, self.revision);
-        self.events = retried(|| store.watch(scope, after)).await.unwrap();
+        self.events = retried(|| store.watch_frames(scope, after)).await.unwrap();
     }
 
     async fn take(&mut self, count: usize) -> Vec<String> {
@@ -174,7 +176,9 @@ impl Watcher {
 
     /// Applies an event and sums it up.
     async fn next(&mut self) -> Result<String, Status> {
-        let event = self.events.next().await.expect("the watch ended without a status")?;
+        let frame = self.events.next().await.expect("the watch ended without a status")?;
+        // gRPC puts a flag and a length before each message.
+        let event = WatchEvent::decode(frame.slice(5..)).unwrap();
         let keyed = |node| Record::try_from(node).map(|record| (record.id, record)).unwrap();
         self.revision = event.revision;
         Ok(match event.event.unwrap() {
