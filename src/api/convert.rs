@@ -5,7 +5,7 @@ use cairn_model::changes::Change;
 use cairn_model::settings::Files;
 use cairn_model::{
     Addresses, Approval, Attempt, CloudCredential, ClusterSecrets, ClusterSpec, Components, Failure, Invalid, Node,
-    NodeStatus, Outcome, Phase, Ranges, Record, Role, Secret, Settings, Standing, text,
+    NodeStatus, Operator, Outcome, Phase, Ranges, Record, Role, Secret, Settings, Standing, text,
 };
 use serde::de::DeserializeOwned;
 
@@ -237,6 +237,42 @@ impl From<&Attempt> for api::JoinAttempt {
             Outcome::Removed => "it was removed while joining".clone_into(&mut message.refusal),
         }
         message
+    }
+}
+
+impl From<&Operator> for api::Operator {
+    fn from(Operator { id, name, level, expires, revoked }: &Operator) -> Self {
+        Self {
+            id: id.to_string(),
+            name: name.to_string(),
+            level: level.to_string(),
+            expires: *expires,
+            revoked: *revoked,
+        }
+    }
+}
+
+impl TryFrom<api::Operator> for Operator {
+    type Error = Invalid;
+
+    fn try_from(api::Operator { id, name, level, expires, revoked }: api::Operator) -> Result<Self, Invalid> {
+        Ok(Self {
+            id: field("id", &id)?,
+            name: field("name", &name)?,
+            level: field("level", &level)?,
+            expires,
+            revoked,
+        })
+    }
+}
+
+impl api::OperatorList {
+    pub fn new(operators: &[Operator]) -> Self {
+        Self { operators: operators.iter().map(Into::into).collect() }
+    }
+
+    pub fn check(self) -> Result<Vec<Operator>, Invalid> {
+        self.operators.into_iter().map(Operator::try_from).collect()
     }
 }
 

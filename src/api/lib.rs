@@ -1,7 +1,6 @@
 //! The gRPC API of `proto/`, and the checks that turn its messages into the model's types.
 
 mod convert;
-mod operators;
 mod reason;
 mod state;
 
@@ -27,13 +26,13 @@ pub const DESCRIPTORS: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/descrip
 /// The largest reply that a client takes: the whole registry of a full cluster fits several times.
 pub const MAX_REPLY_BYTES: usize = 32 << 20;
 
-/// What gRPC puts before a message: that it is not compressed, and its length.
-pub const FRAME_HEADER: usize = 5;
+/// The header in which a control plane tells the owner its revocation counter.
+pub const REVOCATIONS: &str = "cairn-revocations";
 
 /// A stream of replies, each made by [`frame`].
 pub type Frames = BoxStream<'static, Result<Bytes, Status>>;
 
-/// A message as it goes on the wire.
+/// A message as it goes on the wire: a byte that says that it is not compressed, its length, and itself.
 pub fn frame(message: &impl Message) -> Bytes {
     let message = message.encode_to_vec();
     let length = u32::try_from(message.len()).unwrap_or(u32::MAX).to_be_bytes();
@@ -84,6 +83,7 @@ pub fn is_transient(status: &Status) -> bool {
     matches!(status.code(), Code::Unavailable | Code::Unknown | Code::Cancelled) || status.source().is_some()
 }
 
+/// Gives messages that hold secrets a `Debug` that shows only their name.
 #[macro_export]
 macro_rules! opaque_debug {
     ($($name:ty),*) => {$(
@@ -94,8 +94,6 @@ macro_rules! opaque_debug {
         }
     )*};
 }
-/// The header in which a control plane tells the owner its revocation counter.
-pub const REVOCATIONS: &str = "cairn-revocations";
 
 opaque_debug!(ClusterSecrets, KubernetesPki, Authority, InitResult, IssuedKubeconfig, DiskKey, GetDataKeyResponse);
 opaque_debug!(SettingsFiles);
