@@ -35,10 +35,11 @@ pub fn flags(paths: &Paths, spec: &ClusterSpec) -> Vec<(&'static str, String)> {
 /// Writes the files that the flags name.
 pub fn write_files(paths: &Paths, spec: &ClusterSpec) -> Result<()> {
     audit::write_files(paths)?;
+    let authorizer = json!({ "server": format!("http://{}", client::loopback(ports::AUTHORIZER)) });
     let contents = [
         (ADMISSION, admission(spec)),
         (AUTHORIZATION, authorization(paths)),
-        (AUTHORIZER_KUBECONFIG, authorizer_kubeconfig()),
+        (AUTHORIZER_KUBECONFIG, client::one_context("cairn", authorizer, json!({}))),
         (ENCRYPTION, kms::configuration(paths)),
     ];
     contents
@@ -94,16 +95,5 @@ fn authorization(paths: &Paths) -> Value {
             { "type": "Node", "name": "node" },
             { "type": "RBAC", "name": "rbac" },
         ],
-    })
-}
-
-fn authorizer_kubeconfig() -> Value {
-    json!({
-        "apiVersion": "v1",
-        "kind": "Config",
-        "clusters": [{ "name": "cairn", "cluster": { "server": format!("http://{}", client::loopback(ports::AUTHORIZER)) } }],
-        "users": [{ "name": "cairn", "user": {} }],
-        "contexts": [{ "name": "cairn", "context": { "cluster": "cairn", "user": "cairn" } }],
-        "current-context": "cairn",
     })
 }

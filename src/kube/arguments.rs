@@ -14,7 +14,7 @@ pub fn extend<'a>(flags: &mut Vec<(&'a str, String)>, paths: &Paths, settings: &
     for (name, value) in &settings.api_server_args {
         match flags.iter().position(|(own, _)| *own == name.as_str()) {
             Some(index) if name == ADMISSION_PLUGINS => flags[index].1.push_str(&format!(",{value}")),
-            // Cairn's own stands.
+            // Cairn's own value wins.
             Some(_) => {}
             None if name == OIDC_CA_FILE => {
                 flags.push((OIDC_CA_FILE, oidc_ca(paths, settings.files.get(value)).display().to_string()));
@@ -25,12 +25,12 @@ pub fn extend<'a>(flags: &mut Vec<(&'a str, String)>, paths: &Paths, settings: &
 }
 
 /// Most features need the controller manager or the scheduler too.
-pub fn for_controllers(settings: &Settings) -> Option<(&str, &str)> {
+pub(super) fn for_controllers(settings: &Settings) -> Option<(&str, &str)> {
     settings.api_server_args.get(FEATURE_GATES).map(|gates| (FEATURE_GATES, gates.as_str()))
 }
 
 /// Writes the files that the arguments name.
-pub fn write_files(paths: &Paths, settings: &Settings) -> Result<()> {
+pub(super) fn write_files(paths: &Paths, settings: &Settings) -> Result<()> {
     let Some(name) = settings.api_server_args.get(OIDC_CA_FILE) else { return Ok(()) };
     let certificates = settings.files.get(name);
     files::write(&oidc_ca(paths, certificates), certificates, files::PUBLIC)

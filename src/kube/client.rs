@@ -8,7 +8,7 @@ use base64::prelude::{BASE64_STANDARD, Engine};
 use cairn_model::ports;
 use kube::Client;
 use kube::config::{Config, KubeConfigOptions, Kubeconfig};
-use serde_json::json;
+use serde_json::{Value, json};
 use zeroize::Zeroizing;
 
 use super::Paths;
@@ -24,21 +24,20 @@ const PROBE_TIMEOUT: Duration = Duration::from_secs(30);
 /// A kubeconfig, as the JSON subset of YAML.
 pub fn kubeconfig(name: &str, endpoint: &str, ca: &str, user: &Certified) -> Zeroizing<String> {
     let data = |pem: &str| BASE64_STANDARD.encode(pem);
-    let config = json!({
+    let cluster = json!({ "server": format!("https://{endpoint}"), "certificate-authority-data": data(ca) });
+    let user = json!({ "client-certificate-data": data(&user.certificate), "client-key-data": data(&user.key) });
+    format!("{:#}\n", one_context(name, cluster, user)).into()
+}
+
+pub(super) fn one_context(name: &str, cluster: Value, user: Value) -> Value {
+    json!({
         "apiVersion": "v1",
         "kind": "Config",
-        "clusters": [{
-            "name": name,
-            "cluster": { "server": format!("https://{endpoint}"), "certificate-authority-data": data(ca) },
-        }],
-        "users": [{
-            "name": name,
-            "user": { "client-certificate-data": data(&user.certificate), "client-key-data": data(&user.key) },
-        }],
+        "clusters": [{ "name": name, "cluster": cluster }],
+        "users": [{ "name": name, "user": user }],
         "contexts": [{ "name": name, "context": { "cluster": name, "user": name } }],
         "current-context": name,
-    });
-    format!("{config:#}\n").into()
+    })
 }
 
 pub fn loopback(port: u16) -> String {

@@ -2,32 +2,20 @@
 
 use std::path::Path;
 
-use anyhow::Result;
 use base64::prelude::{BASE64_STANDARD, Engine};
 use cairn_model::{ClusterSpec, Settings};
-use cairn_os::files;
 use ipnet::Ipv4Net;
 use percent_encoding::{NON_ALPHANUMERIC, utf8_percent_encode};
 use serde_json::json;
 
+use super::PAUSE_IMAGE;
 use super::launch::Launch;
-use super::{BASE_IMAGE, PAUSE_IMAGE};
 
 pub const SOCKET: &str = "/run/containerd/containerd.sock";
 pub(super) const ENDPOINT: &str = "unix:///run/containerd/containerd.sock";
 const CONFIGURATION: &str = "run/cairn/containerd.toml";
 /// Go reads this folder beside the image's bundle of public roots.
 const AUTHORITIES: &str = "run/cairn/authorities";
-/// The pause and base images.
-const SYSTEM_IMAGES: &str = "/usr/share/cairn/images.tar";
-/// What `cairn image build --oci` adds. A line has an archive's path, and the names of its images.
-const EXTRA_IMAGES: &str = "/usr/share/cairn/images.list";
-const MAX_LIST_BYTES: usize = 1 << 20;
-/// How each run of `ctr` on Kubernetes' images begins.
-pub const IMAGES: [&str; 3] = ["--namespace", "k8s.io", "images"];
-/// The kubelet collects no image with this label.
-const PINNED: &str = "io.cri-containerd.pinned=pinned";
-pub const PINNED_FILTER: &str = r#"labels."io.cri-containerd.pinned"==pinned"#;
 
 const SYSTEMD_RUNTIME: &str = r#"
 [plugins."io.containerd.grpc.v1.cri".containerd.runtimes.runc]
@@ -104,23 +92,6 @@ fn configuration(systemd: bool) -> String {
         bin_dir = "/usr/lib/cni"
     };
     format!("{common}{}", if systemd { SYSTEMD_RUNTIME } else { "" })
-}
-
-/// The arguments of `ctr` that import an archive, where `-` is standard input.
-pub fn import_arguments(archive: &str) -> Vec<&str> {
-    [&IMAGES[..], &["import", archive]].concat()
-}
-
-pub fn pin_arguments(image: &str) -> Vec<&str> {
-    [&IMAGES[..], &["label", image, PINNED]].concat()
-}
-
-/// The archives that come with the node's image, each with the names of the images in it.
-pub fn own_archives() -> Result<Vec<(String, Vec<String>)>> {
-    let extras = files::read_optional(EXTRA_IMAGES.as_ref(), MAX_LIST_BYTES)?.unwrap_or_default();
-    let list = format!("{SYSTEM_IMAGES} {PAUSE_IMAGE} {BASE_IMAGE}\n{}", String::from_utf8(extras)?);
-    let lines = list.lines().filter_map(|line| line.split_once(' '));
-    Ok(lines.map(|(archive, images)| (archive.into(), images.split(' ').map(String::from).collect())).collect())
 }
 
 #[cfg(test)]

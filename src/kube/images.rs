@@ -2,10 +2,19 @@
 //! pinned: the kubelet collects no image that is.
 
 use anyhow::Result;
+use cairn_os::files;
 use tokio::io::{AsyncRead, empty};
 use tokio::sync::Mutex;
 
-use super::containerd;
+use super::{BASE_IMAGE, PAUSE_IMAGE};
+
+/// The pause and base images.
+const SYSTEM_IMAGES: &str = "/usr/share/cairn/images.tar";
+/// What `cairn image build --oci` adds. A line has an archive's path, and the names of its images.
+const EXTRA_IMAGES: &str = "/usr/share/cairn/images.list";
+const MAX_LIST_BYTES: usize = 1 << 20;
+const PINNED: &str = "io.cri-containerd.pinned=pinned";
+const PINNED_FILTER: &str = r#"labels."io.cri-containerd.pinned"==pinned"#;
 
 /// Whoever can run containerd's `ctr`.
 pub trait Ctr: Sync {
@@ -18,20 +27,20 @@ pub trait Ctr: Sync {
 }
 
 /// Held to run `ctr`, whose runs share one log.
-static TURN: Mutex<()> = Mutex::const_new(());
+static CTR: Mutex<()> = Mutex::const_new(());
 
 /// `room` is how many bytes the disk has free.
 pub async fn import_own(runner: &impl Ctr, room: u64) -> Result<()> {
-    for (archive, names) in containerd::own_archives()? {
+    for (archive, names) in own_archives()? {
         // An import writes each blob before it finds that it has it already, so it would keep a full node down.
         if room / 2 < std::fs::metadata(&archive)?.len() {
-            let held = list(runner, containerd::PINNED_FILTER).await?;
+            let held = list(runner, PINNED_FILTER).await?;
             if names.iter().all(|name| held.iter().any(|image| image.name == *name)) {
                 tracing::warn!("the state disk has no room to import {archive} again, so its images stay as they are");
                 continue;
             }
         }
-        runner.ctr(&containerd::import_arguments(&archive), empty()).await?;
+        runner.ctr(&images(&["import", &archive]), empty()).await?;
         pin(runner, &names).await?;
     }
     Ok(())
@@ -39,8 +48,8 @@ pub async fn import_own(runner: &impl Ctr, room: u64) -> Result<()> {
 
 /// Imports an archive, and returns the names of its images.
 pub async fn load(runner: &impl Ctr, archive: impl AsyncRead + Unpin + Send) -> Result<Vec<String>> {
-    let _turn = TURN.lock().await;
-    let said = runner.ctr(&containerd::import_arguments("-"), archive).await?;
+    let _lock = CTR.lock().await;
+    let said = runner.ctr(&images(&["import", "-"]), archive).await?;
     // "unpacking NAME (DIGEST)...done"
     let name = |line: &str| Some(line.strip_prefix("unpacking ")?.split_once(' ')?.0.to_owned());
     let names: Vec<String> = said.lines().filter_map(name).collect();
@@ -51,26 +60,39 @@ pub async fn load(runner: &impl Ctr, archive: impl AsyncRead + Unpin + Send) -> 
 
 async fn pin(runner: &impl Ctr, names: &[String]) -> Result<()> {
     for name in names {
-        runner.ctr(&containerd::pin_arguments(name), empty()).await?;
+        runner.ctr(&images(&["label", name, PINNED]), empty()).await?;
     }
     Ok(())
 }
 
 /// Deletes a loaded image, if there is one of this name. Returns the names of all that were loaded before.
 pub async fn unload(runner: &impl Ctr, name: &str) -> Result<Vec<String>> {
-    let _turn = TURN.lock().await;
-    let own: Vec<_> = containerd::own_archives()?.into_iter().flat_map(|(_, names)| names).collect();
-    let mut loaded = list(runner, containerd::PINNED_FILTER).await?;
+    let _lock = CTR.lock().await;
+    let own: Vec<_> = own_archives()?.into_iter().flat_map(|(_, names)| names).collect();
+    let mut loaded = list(runner, PINNED_FILTER).await?;
     loaded.retain(|image| !image.is_id() && !own.contains(&image.name));
     if let Some(image) = loaded.iter().find(|image| image.name == name) {
         // containerd also files an image under its ID, which would keep the layers. Another name must keep them.
         let aliases = list(runner, &format!("target.digest==\"{}\"", image.digest)).await?;
         let is_last_name = aliases.iter().all(|alias| alias.name == name || alias.is_id());
         let doomed = aliases.iter().filter(|alias| alias.name == name || is_last_name).map(|alias| alias.name.as_str());
-        let arguments: Vec<_> = containerd::IMAGES.into_iter().chain(["delete", "--sync"]).chain(doomed).collect();
+        let arguments: Vec<_> = images(&["delete", "--sync"]).into_iter().chain(doomed).collect();
         runner.ctr(&arguments, empty()).await?;
     }
     Ok(loaded.into_iter().map(|image| image.name).collect())
+}
+
+/// The archives that come with the node's image, each with the names of the images in it.
+fn own_archives() -> Result<Vec<(String, Vec<String>)>> {
+    let extras = files::read_optional(EXTRA_IMAGES.as_ref(), MAX_LIST_BYTES)?.unwrap_or_default();
+    let list = format!("{SYSTEM_IMAGES} {PAUSE_IMAGE} {BASE_IMAGE}\n{}", String::from_utf8(extras)?);
+    let lines = list.lines().filter_map(|line| line.split_once(' '));
+    Ok(lines.map(|(archive, images)| (archive.into(), images.split(' ').map(String::from).collect())).collect())
+}
+
+/// The arguments of `ctr` for a command on Kubernetes' images.
+fn images<'a>(command: &[&'a str]) -> Vec<&'a str> {
+    [&["--namespace", "k8s.io", "images"], command].concat()
 }
 
 struct Image {
@@ -85,8 +107,7 @@ impl Image {
 }
 
 async fn list(runner: &impl Ctr, filter: &str) -> Result<Vec<Image>> {
-    let arguments: Vec<_> = containerd::IMAGES.into_iter().chain(["list", filter]).collect();
-    let table = runner.ctr(&arguments, empty()).await?;
+    let table = runner.ctr(&images(&["list", filter]), empty()).await?;
     // Among the rows are a heading, and any warnings.
     let row = |line: &str| match line.split_whitespace().collect::<Vec<_>>()[..] {
         [name, _, digest, ..] if digest.starts_with("sha256:") => {

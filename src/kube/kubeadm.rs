@@ -95,45 +95,35 @@ pub struct Setup<'a> {
 impl Setup<'_> {
     /// Writes the files for `stage`, and returns kubeadm's arguments.
     pub fn prepare(&self, stage: Stage) -> Result<Vec<OsString>> {
-        let (documents, mut arguments): (_, Vec<OsString>) = if stage == Stage::Join {
+        let skip = format!("--skip-phases={}", self.skipped(stage).join(","));
+        let (command, documents): (&[&str], _) = match stage {
             // The whole command would ask for a token. This phase is all that a worker needs of it.
-            (vec![self.join()], ["join", "phase", "kubelet-start"].map(Into::into).into())
-        } else if stage == Stage::Upgrade {
+            Stage::Join => (&["join", "phase", "kubelet-start"], vec![self.join()]),
             // The other phases would pull images, serve bootstrap tokens, or write what each boot makes anew.
-            let apply = json!({ "kubernetesVersion": self.kubernetes_version });
-            let document = json!({
-                "apiVersion": API_VERSION,
-                "kind": "UpgradeConfiguration",
-                "apply": apply,
-                "timeouts": timeouts(),
-            });
-            (vec![document], ["upgrade", "apply", "phase", "upload-config", "all"].map(Into::into).into())
-        } else {
-            self.write_patches()?;
-            arguments::write_files(self.paths, &self.spec.settings)?;
-            if stage == Stage::Controllers {
-                self.write_controller_certificate()?;
-            }
-            let documents = vec![self.init(), self.cluster(), kubelet::configuration(self.paths, self.spec)];
-            match stage {
-                Stage::ServingCertificate => {
-                    // kubeadm keeps a certificate that it finds.
-                    for name in ["apiserver.crt", "apiserver.key"] {
-                        files::remove(&self.paths.pki(name))?;
-                    }
-                    (documents, ["init", "phase", "certs", "apiserver"].map(Into::into).into())
-                }
-                Stage::Renew => (documents, ["certs", "renew", "all"].map(Into::into).into()),
-                _ => {
-                    (documents, vec!["init".into(), format!("--skip-phases={}", self.skipped(stage).join(",")).into()])
-                }
-            }
+            Stage::Upgrade => (&["upgrade", "apply", "phase", "upload-config", "all"], vec![self.upgrade()]),
+            Stage::ServingCertificate => (&["init", "phase", "certs", "apiserver"], self.prepare_init(stage)?),
+            Stage::Renew => (&["certs", "renew", "all"], self.prepare_init(stage)?),
+            Stage::Etcd | Stage::ApiServer | Stage::Controllers => (&["init", &skip], self.prepare_init(stage)?),
         };
         // JSON is YAML, and keeps every name a string.
         let text: Vec<String> = documents.iter().map(|document| format!("{document:#}\n")).collect();
         files::write(&self.paths.kubeadm_config(), text.join("---\n"), files::PUBLIC)?;
-        arguments.extend(["--config".into(), self.paths.kubeadm_config().into()]);
-        Ok(arguments)
+        Ok(command.iter().map(OsString::from).chain(["--config".into(), self.paths.kubeadm_config().into()]).collect())
+    }
+
+    /// Writes the files that a control plane's configuration names, and returns its documents.
+    fn prepare_init(&self, stage: Stage) -> Result<Vec<Value>> {
+        self.write_patches()?;
+        arguments::write_files(self.paths, &self.spec.settings)?;
+        if stage == Stage::Controllers {
+            self.write_controller_certificate()?;
+        }
+        if stage == Stage::ServingCertificate {
+            // kubeadm keeps a certificate that it finds.
+            files::remove(&self.paths.pki("apiserver.crt"))?;
+            files::remove(&self.paths.pki("apiserver.key"))?;
+        }
+        Ok(vec![self.init(), self.cluster(), kubelet::configuration(self.paths, self.spec)])
     }
 
     /// All that the specification decides of the API server. It must start again if this changes.
@@ -168,6 +158,11 @@ impl Setup<'_> {
     fn join(&self) -> Value {
         let discovery = json!({ "discovery": { "file": { "kubeConfigPath": self.paths.kubelet_kubeconfig() } } });
         merged(self.node("JoinConfiguration"), discovery)
+    }
+
+    fn upgrade(&self) -> Value {
+        let apply = json!({ "kubernetesVersion": self.kubernetes_version });
+        json!({ "apiVersion": API_VERSION, "kind": "UpgradeConfiguration", "apply": apply, "timeouts": timeouts() })
     }
 
     fn init(&self) -> Value {

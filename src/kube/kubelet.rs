@@ -1,4 +1,4 @@
-//! The kubelet's identity and settings. Its certificates come with the ticket, never from a token or a CSR.
+//! The kubelet's identity and settings. Its certificates come with the join bundle, never from a token or a CSR.
 
 use std::ffi::OsString;
 use std::time::Duration;
@@ -164,7 +164,7 @@ pub fn arguments(paths: &Paths, record: &Record, group_taints: &[Taint], emulate
     arguments
 }
 
-/// Its file has nothing that can change after Init.
+/// It names no file, since nothing in the kubelet's configuration file can change after Init.
 pub fn launch(spec: &ClusterSpec) -> Launch {
     let arguments = spec.settings.kubelet_args.iter().map(|(name, value)| format!("--{name}={value}")).collect();
     Launch { program: "kubelet", files: Vec::new(), arguments, environment: Vec::new() }

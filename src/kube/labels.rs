@@ -1,4 +1,5 @@
-//! What the leader keeps on each Node: the labels and the taint of its standing, its groups', and its volumes' shield.
+//! What the leader keeps on each Node: the labels and taints for its attestation status and its groups, and the
+//! annotation that keeps the autoscaler from its volumes.
 
 use std::collections::{BTreeMap, HashMap, HashSet};
 use std::sync::Arc;
@@ -42,7 +43,7 @@ pub struct Marks {
     has_volumes: Option<bool>,
 }
 
-/// As much of each Node as it takes, by name.
+/// The parts of each Node that the leader sets, by name.
 #[derive(Default)]
 pub struct Nodes(watch::Sender<HashMap<String, Seen>>);
 

@@ -117,7 +117,7 @@ impl FrontProxy {
         }
     }
 
-    /// An error is nearly always the client's, and any stranger can cause one, so none is logged.
+    /// An error is nearly always the client's, and anyone can cause one, so none is logged.
     async fn carry<F: Future<Output = ()>>(
         self: Arc<Self>,
         near: TcpStream,
@@ -139,7 +139,7 @@ impl FrontProxy {
             _ = &mut place => return Ok(()),
         };
         if let Some(client) = &client {
-            // From now on it shares no limit with the strangers at its address.
+            // From now on it shares no limit with unauthenticated peers at its address.
             drop(place);
             place = self.places.take(Holder::User(client.user.clone()));
         }

@@ -7,7 +7,6 @@ mod enforce;
 mod objects;
 mod resolve;
 mod rules;
-mod selector;
 mod watch;
 
 pub use compile::{TABLE, compile};

@@ -1,20 +1,19 @@
-//! As much of pods, namespaces and policies as it takes.
+//! The parts of pods, namespaces and policies that the rules depend on.
 //!
 //! Nothing else is even parsed: a pod's spec can hold secrets, and one odd date in a status would stop the watch.
 
-use std::borrow::Cow;
 use std::collections::BTreeMap;
 use std::fmt::Debug;
 use std::net::Ipv4Addr;
 
 use k8s_openapi::api::core::v1::{self as core, ContainerPort};
 use k8s_openapi::api::networking::v1::{NetworkPolicy, NetworkPolicySpec};
-use kube::Resource;
+use k8s_openapi::{Metadata, Resource};
 use kube::api::ObjectMeta;
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Deserializer};
 
-use super::selector::Labels;
+type Labels = BTreeMap<String, String>;
 
 #[derive(Default)]
 pub struct Cluster {
@@ -72,7 +71,7 @@ pub struct Object<K> {
 
 /// The spec of one kind of object.
 pub trait Kind: Clone + Debug + Default + DeserializeOwned + Send + Sync + 'static {
-    type Whole: Resource<DynamicType = ()>;
+    type Whole: Resource;
 
     fn update(space: &mut Space, object: Object<Self>, exists: bool) -> bool;
 }
@@ -169,30 +168,22 @@ fn identity_and_labels<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Obj
 }
 
 impl<K: Kind> Resource for Object<K> {
-    type DynamicType = ();
+    const API_VERSION: &'static str = K::Whole::API_VERSION;
+    const GROUP: &'static str = K::Whole::GROUP;
+    const KIND: &'static str = K::Whole::KIND;
+    const VERSION: &'static str = K::Whole::VERSION;
+    const URL_PATH_SEGMENT: &'static str = K::Whole::URL_PATH_SEGMENT;
     type Scope = <K::Whole as Resource>::Scope;
+}
 
-    fn kind(unit: &()) -> Cow<'_, str> {
-        K::Whole::kind(unit)
-    }
+impl<K: Kind> Metadata for Object<K> {
+    type Ty = ObjectMeta;
 
-    fn group(unit: &()) -> Cow<'_, str> {
-        K::Whole::group(unit)
-    }
-
-    fn version(unit: &()) -> Cow<'_, str> {
-        K::Whole::version(unit)
-    }
-
-    fn plural(unit: &()) -> Cow<'_, str> {
-        K::Whole::plural(unit)
-    }
-
-    fn meta(&self) -> &ObjectMeta {
+    fn metadata(&self) -> &ObjectMeta {
         &self.metadata
     }
 
-    fn meta_mut(&mut self) -> &mut ObjectMeta {
+    fn metadata_mut(&mut self) -> &mut ObjectMeta {
         &mut self.metadata
     }
 }

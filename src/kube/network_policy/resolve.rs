@@ -8,11 +8,11 @@ use ipnet::Ipv4Net;
 use k8s_openapi::api::networking::v1::{NetworkPolicyPeer, NetworkPolicyPort, NetworkPolicySpec};
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::LabelSelector;
 use k8s_openapi::apimachinery::pkg::util::intstr::IntOrString;
+use kube::core::{Selector, SelectorExt};
 
 use super::addresses::Addresses;
 use super::objects::{Cluster, Endpoint};
 use super::rules::{Grant, NodeRules, PodRules, Ports};
-use super::selector::selects;
 
 /// For all pods of a namespace. Policies multiply with pods, so a few large ones could fill a control plane's memory.
 const MAX_GRANTS: usize = 1 << 21;
@@ -40,7 +40,7 @@ impl Resolved {
             for pod in space.pods.values() {
                 let address = resolver.address(pod).filter(|_| has_policies);
                 let mut rules = PodRules { uid: pod.uid.clone(), address, ingress: None, egress: None };
-                for policy in policies.iter().filter(|policy| selects(policy.subjects, &pod.labels)) {
+                for policy in policies.iter().filter(|policy| selects(&policy.subjects, &pod.labels)) {
                     if let Some(permits) = &policy.ingress {
                         isolate(&mut rules.ingress, permits.iter().flat_map(|permit| permit.to(pod)), &mut room);
                     }
@@ -64,7 +64,7 @@ impl Resolved {
 }
 
 struct Policy<'a> {
-    subjects: Option<&'a LabelSelector>,
+    subjects: Option<Selector>,
     /// `None` for a direction that the policy does not isolate.
     ingress: Option<Vec<Permit<'a>>>,
     egress: Option<Vec<Grant>>,
@@ -118,7 +118,7 @@ impl<'a> Resolver<'a> {
             let permits: Vec<_> = permits.collect();
             permits.into_iter().flat_map(|permit| self.outward(permit)).collect()
         });
-        Policy { subjects: spec.pod_selector.as_ref(), ingress, egress }
+        Policy { subjects: selector(&spec.pod_selector), ingress, egress }
     }
 
     fn permits(
@@ -172,18 +172,19 @@ impl<'a> Resolver<'a> {
 
     fn peer(&self, namespace: &str, peer: &NetworkPolicyPeer) -> Vec<(u32, u32)> {
         let all = &self.cluster.namespaces;
+        let [of_spaces, of_pods] = [&peer.namespace_selector, &peer.pod_selector].map(selector);
         let spaces: Vec<_> = match (&peer.ip_block, &peer.namespace_selector, &peer.pod_selector) {
             (Some(block), ..) => return Addresses::of_block(block).ranges().into(),
-            (None, Some(selector), _) => all
+            (None, Some(_), _) => all
                 .values()
-                .filter(|space| space.labels.as_ref().is_some_and(|labels| selects(Some(selector), labels)))
+                .filter(|space| space.labels.as_ref().is_some_and(|labels| selects(&of_spaces, labels)))
                 .collect(),
             (None, None, Some(_)) => all.get(namespace).into_iter().collect(),
             // A later release's kind of peer.
             (None, None, None) => Vec::new(),
         };
         let pods = spaces.into_iter().flat_map(|space| space.pods.values());
-        let chosen = pods.filter(|pod| selects(peer.pod_selector.as_ref(), &pod.labels));
+        let chosen = pods.filter(|pod| selects(&of_pods, &pod.labels));
         chosen.filter_map(|pod| self.address(pod)).map(|address| (address.to_bits(), address.to_bits())).collect()
     }
 
@@ -206,6 +207,15 @@ fn isolate(filter: &mut Option<Vec<Grant>>, grants: impl Iterator<Item = Grant>,
     let before = filter.len();
     filter.extend(grants.take(*room));
     *room -= filter.len() - before;
+}
+
+/// An absent selector is an empty one, which selects everything. One with an unknown operator gives `None`.
+fn selector(written: &Option<LabelSelector>) -> Option<Selector> {
+    written.clone().unwrap_or_default().try_into().ok()
+}
+
+fn selects(selector: &Option<Selector>, labels: &BTreeMap<String, String>) -> bool {
+    selector.as_ref().is_some_and(|selector| selector.matches(labels))
 }
 
 fn listed<T>(list: &Option<Vec<T>>) -> &[T] {
