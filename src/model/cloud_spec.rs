@@ -103,12 +103,12 @@ impl CloudSpec {
             return Err(outside("on no cloud"));
         }
         let id: ProviderId = claimed.parse()?;
-        let inside = match id.scope().strip_prefix(&self.scope().1) {
+        let inside = match id.scope.strip_prefix(&self.scope().1) {
             // A zone's name is its region's, and then more than digits.
             Some(rest) if self.provider == Cloud::Aws => rest.starts_with(|c: char| !c.is_ascii_digit()),
             rest => rest == Some(""),
         };
-        if id.cloud() != self.provider || !inside {
+        if id.cloud != self.provider || !inside {
             return Err(outside(claimed));
         }
         Ok(id)

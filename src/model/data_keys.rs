@@ -33,7 +33,10 @@ impl ClusterSecrets {
             KeyScope::Owner => [&[0], id.0.as_bytes()].concat(),
             KeyScope::Node(node) => [&[1], node.0.as_slice(), id.0.as_bytes()].concat(),
         };
-        self.derive_bytes("data key", 0, &context, length.0)
+        let mut key = Zeroizing::new(vec![0; length.0.into()]);
+        // The length is part of the derivation, so a short key is no prefix of a long one.
+        self.fill("data key", 0, &[&length.0.to_be_bytes(), context.as_slice()].concat(), &mut key)?;
+        Ok(key)
     }
 
     /// Wraps the seeds with which API servers encrypt Secrets.

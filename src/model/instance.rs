@@ -5,6 +5,7 @@ use std::net::Ipv4Addr;
 use serde::{Deserialize, Serialize};
 
 use super::names::is_label;
+use super::provider_id::is_word;
 use super::{Invalid, NodeName};
 
 const MAX_NAME: usize = 80;
@@ -36,10 +37,6 @@ pub struct Instance {
 impl Instance {
     /// Once this holds, each field is safe in a URL, an argument and a terminal.
     pub fn check(&self) -> Result<(), Invalid> {
-        let is_word = |text: &str, others: &str| {
-            text.chars().all(|c| c.is_ascii_alphanumeric() || others.contains(c))
-                && text.chars().any(|c| c.is_ascii_alphanumeric())
-        };
         let is_name = |text: &str| text.len() <= MAX_NAME && !text.starts_with('-') && is_word(text, "-_.");
         let (scheme, lengths): (_, &[usize]) = match self.cloud {
             Cloud::Aws => ("aws:///", &[2]),

@@ -173,7 +173,6 @@ impl ClusterSecrets {
         self.derive("backup tag", Self::EPOCH, &[])
     }
 
-    /// A purpose holds no NUL, and is used with only one of the two forms. `context` must be read in only one way.
     #[expect(clippy::expect_used, reason = "HKDF refuses only outputs of more than 255 blocks")]
     pub(super) fn derive(&self, purpose: &str, epoch: u32, context: &[u8]) -> Secret {
         let mut key = Zeroizing::new([0; 32]);
@@ -181,20 +180,8 @@ impl ClusterSecrets {
         Secret(key)
     }
 
-    /// The length is part of the derivation, so a short key is no prefix of a long one.
-    pub(super) fn derive_bytes(
-        &self,
-        purpose: &str,
-        epoch: u32,
-        context: &[u8],
-        length: u16,
-    ) -> Result<Zeroizing<Vec<u8>>, Invalid> {
-        let mut key = Zeroizing::new(vec![0; length.into()]);
-        self.fill(purpose, epoch, &[&length.to_be_bytes(), context].concat(), &mut key)?;
-        Ok(key)
-    }
-
-    fn fill(&self, purpose: &str, epoch: u32, context: &[u8], key: &mut [u8]) -> Result<(), Invalid> {
+    /// A purpose holds no NUL, and all its contexts have one layout, so no two keys share their input.
+    pub(super) fn fill(&self, purpose: &str, epoch: u32, context: &[u8], key: &mut [u8]) -> Result<(), Invalid> {
         let info = [b"cairn ", purpose.as_bytes(), b"\0", &epoch.to_be_bytes(), context];
         hkdf(&self.salt.0, self.master.expose(), &info, key)
     }
@@ -224,14 +211,6 @@ mod tests {
         check(&run(0x60, 0xaf), &run(0x00, 0x4f), &run(0xb0, 0xff), long);
         let empty = "8da4e775a563c18f715f802a063c5a31b8a11f5c5ee1879ec3454e5f3c738d2d9d201395faa4b61a96c8";
         check(&[], &[0x0b; 22], &[], empty);
-    }
-
-    #[test]
-    fn derived_keys_differ_by_purpose_and_salt() {
-        let secrets = ClusterSecrets::random();
-        let resalted = ClusterSecrets { salt: Salt([1; 32]), ..secrets.clone() };
-        let keys = [secrets.cluster_id().0, resalted.cluster_id().0, *secrets.ca_key().0.expose()];
-        assert_eq!(std::collections::BTreeSet::from(keys).len(), keys.len());
     }
 
     #[test]

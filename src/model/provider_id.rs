@@ -12,22 +12,14 @@ const MAX_BYTES: usize = 400;
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct ProviderId {
     text: String,
-    cloud: Cloud,
+    pub(super) cloud: Cloud,
     /// EC2's zone, Compute Engine's project, or Azure's `SUBSCRIPTION/GROUP`, in lower case.
-    scope: String,
+    pub(super) scope: String,
     /// The part that the controllers look up, in lower case.
     key: String,
 }
 
 impl ProviderId {
-    pub fn cloud(&self) -> Cloud {
-        self.cloud
-    }
-
-    pub(super) fn scope(&self) -> &str {
-        &self.scope
-    }
-
     /// The controllers ignore EC2's zone, Compute Engine's project and Azure's capitals.
     pub fn is_same_instance(&self, other: &Self) -> bool {
         (self.cloud, &self.key) == (other.cloud, &other.key)

@@ -36,7 +36,7 @@ pub enum Phase {
     Restored,
 }
 
-/// All but the image, the status, the boot and the standing is fixed for life.
+/// All but the image, the status, the boot and the attestation status is fixed for life.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Node {
     pub role: Role,
@@ -94,7 +94,7 @@ impl Record {
         self.node.as_ref()?.standing.failure()
     }
 
-    /// It is still a member, but nobody deals with it.
+    /// It is still a member, but is out of the mesh, and its calls are refused.
     pub fn is_isolated(&self) -> bool {
         self.failure().is_some_and(|failure| failure.isolated)
     }
@@ -143,6 +143,6 @@ pub enum Outcome {
     Waiting,
     Approved,
     Refused(String),
-    /// The owner removed it before it had joined. It may still be pristine, and hold an approval.
+    /// The owner removed it before it had joined. It may still be unprovisioned, and hold an approval.
     Removed,
 }

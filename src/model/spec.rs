@@ -126,32 +126,18 @@ impl ClusterFile {
 
     /// Where the file names no endpoint, the first control plane is it.
     pub fn into_spec(self, first_node: &Host) -> ClusterSpec {
-        let Self {
-            name,
-            endpoint,
-            api_server_sans,
-            conformance,
-            control_plane_namespaces,
-            unlock,
-            ranges,
-            kubernetes,
-            cloud,
-            settings,
-            traffic,
-        } = self;
-        let endpoint = endpoint.unwrap_or_else(|| Endpoint { host: first_node.clone(), port: None });
         ClusterSpec {
-            name,
-            endpoint,
-            api_server_sans,
-            conformance,
-            control_plane_namespaces,
-            unlock,
-            ranges,
-            kubernetes,
-            cloud: cloud.map(|cloud| *cloud),
-            settings,
-            traffic,
+            name: self.name,
+            endpoint: self.endpoint.unwrap_or_else(|| Endpoint { host: first_node.clone(), port: None }),
+            api_server_sans: self.api_server_sans,
+            conformance: self.conformance,
+            control_plane_namespaces: self.control_plane_namespaces,
+            unlock: self.unlock,
+            ranges: self.ranges,
+            kubernetes: self.kubernetes,
+            cloud: self.cloud.map(|cloud| *cloud),
+            settings: self.settings,
+            traffic: self.traffic,
         }
     }
 }

@@ -22,7 +22,7 @@ enum Kind {
 }
 
 impl Files {
-    /// With the largest policy this fits an Init and a ticket, and by itself one value in etcd.
+    /// With the largest policy this fits an Init and a join bundle, and by itself one value in etcd.
     pub const MAX_BYTES: usize = 512 << 10;
 
     /// Checked settings have every file that they name.
@@ -61,7 +61,7 @@ impl Settings {
         self.check_files()
     }
 
-    pub fn check_files(&self) -> Result<(), Invalid> {
+    pub(crate) fn check_files(&self) -> Result<(), Invalid> {
         let (named, files) = (self.named_files(), &self.files.0);
         let size: usize = files.values().map(String::len).sum();
         if size > Files::MAX_BYTES {

@@ -90,7 +90,7 @@ impl Settings {
     }
 
     /// Without the manifests, which may hold Secrets.
-    pub fn for_workers(&self) -> Self {
+    pub(super) fn for_workers(&self) -> Self {
         let mut settings = self.clone();
         for name in std::mem::take(&mut settings.manifests) {
             settings.files.0.remove(&name);

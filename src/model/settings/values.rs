@@ -4,7 +4,7 @@ use super::{allowed, is_listed};
 
 /// Times are in seconds.
 pub const MILLISECOND: f64 = 1e-3;
-pub const HOUR: f64 = 3600.0;
+const HOUR: f64 = 3600.0;
 /// Go counts nanoseconds in 64 bits.
 pub const LONGEST: f64 = 9e9;
 
