@@ -29,10 +29,13 @@ pub const MAX_REPLY_BYTES: usize = 32 << 20;
 /// The header in which a control plane tells the owner its revocation counter.
 pub const REVOCATIONS: &str = "cairn-revocations";
 
+/// What gRPC puts before a message: that it is not compressed, and its length.
+pub const FRAME_HEADER: usize = 5;
+
 /// A stream of replies, each made by [`frame`].
 pub type Frames = BoxStream<'static, Result<Bytes, Status>>;
 
-/// A message as it goes on the wire: a byte that says that it is not compressed, its length, and itself.
+/// A message as it goes on the wire.
 pub fn frame(message: &impl Message) -> Bytes {
     let message = message.encode_to_vec();
     let length = u32::try_from(message.len()).unwrap_or(u32::MAX).to_be_bytes();

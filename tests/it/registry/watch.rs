@@ -3,7 +3,7 @@ use std::ops::Range;
 use std::sync::{Arc, Mutex};
 
 use cairn_api::watch_event::Event;
-use cairn_api::{Frames, WatchEvent};
+use cairn_api::{FRAME_HEADER, Frames, WatchEvent};
 use cairn_model::{NodeId, Phase, Record};
 use cairn_registry::watch::{CHUNK, Scope};
 use cairn_registry::{Store, Writes};
@@ -177,8 +177,7 @@ impl Watcher {
     /// Applies an event and sums it up.
     async fn next(&mut self) -> Result<String, Status> {
         let frame = self.events.next().await.expect("the watch ended without a status")?;
-        // gRPC puts a flag and a length before each message.
-        let event = WatchEvent::decode(frame.slice(5..)).unwrap();
+        let event = WatchEvent::decode(frame.slice(FRAME_HEADER..)).unwrap();
         let keyed = |node| Record::try_from(node).map(|record| (record.id, record)).unwrap();
         self.revision = event.revision;
         Ok(match event.event.unwrap() {
