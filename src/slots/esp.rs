@@ -6,6 +6,7 @@ use std::fs::File;
 use std::io::{self, ErrorKind, Read, Seek, SeekFrom, Write};
 use std::ops::Range;
 use std::os::unix::fs::FileExt;
+use std::rc::Rc;
 
 use anyhow::{Context, Result};
 use fatfs::{Date, DateTime, Dir, FileSystem, FsOptions, Time, TimeProvider};
@@ -15,12 +16,12 @@ use super::{Disk, MAX_UKI_BYTES};
 const FOLDER: &str = "EFI/Linux";
 const SECTOR: usize = 512;
 const MAX_NAMES: usize = 64;
-/// Enough for the largest UKI. It ends a chain of clusters that loops.
+/// Enough for the largest UKI in the smallest clusters. It ends a chain of clusters that loops.
 const MAX_STEPS: u64 = 3 << 20;
 /// Ends it sooner in a small partition. An entry of 32 bytes takes a dozen steps, and a change passes it four times.
 const STEPS_PER_BYTE: u64 = 2;
 
-/// By their offset on the disk.
+/// Changed sectors, by their offset on the disk.
 type Sectors = BTreeMap<u64, [u8; SECTOR]>;
 
 pub struct Esp<'a> {
@@ -73,12 +74,10 @@ impl Esp<'_> {
     }
 
     fn open<T>(&self, work: impl FnOnce(&Dir<Window>) -> io::Result<T>) -> Result<(T, Sectors)> {
-        let changed = RefCell::new(Sectors::new());
-        let (file, range) = (self.disk.file(), self.range.clone());
-        let steps_left = MAX_STEPS.min((range.end - range.start) * STEPS_PER_BYTE);
-        let window = Window { file, range, changed: &changed, position: 0, steps_left };
+        let window = Window::new(self.disk.file(), self.range.clone(), self.range.end - self.range.start);
+        let changed = window.changed.clone();
         let value = in_folder(window, work).context("cannot use the EFI system partition")?;
-        Ok((value, changed.into_inner()))
+        Ok((value, changed.take()))
     }
 }
 
@@ -105,16 +104,22 @@ impl TimeProvider for FirstDay {
     }
 }
 
-/// The partition as it would be after the changes.
-struct Window<'a> {
+/// A partition as a stream for fatfs. What is written to it stays in memory.
+pub struct Window<'a> {
     file: &'a File,
     range: Range<u64>,
-    changed: &'a RefCell<Sectors>,
+    changed: Rc<RefCell<Sectors>>,
     position: u64,
     steps_left: u64,
 }
 
-impl Window<'_> {
+impl<'a> Window<'a> {
+    /// `present` is how many of the partition's bytes the file really has. It bounds the work on a damaged one.
+    pub fn new(file: &'a File, range: Range<u64>, present: u64) -> Self {
+        let steps_left = MAX_STEPS.min(present.saturating_add(1).saturating_mul(STEPS_PER_BYTE));
+        Self { file, range, changed: Rc::default(), position: 0, steps_left }
+    }
+
     /// Moves on within one sector. Returns where that is, what it holds, and the part that was passed.
     fn step(&mut self, wanted: usize) -> io::Result<(u64, [u8; SECTOR], Range<usize>)> {
         self.steps_left = self.steps_left.checked_sub(1).ok_or_else(|| io::Error::other("its clusters form a loop"))?;
@@ -126,7 +131,10 @@ impl Window<'_> {
         let mut sector = [0; SECTOR];
         match self.changed.borrow().get(&offset) {
             Some(changed) => sector = *changed,
-            None => self.file.read_exact_at(&mut sector, offset)?,
+            None => self.file.read_exact_at(&mut sector, offset).map_err(|error| match error.kind() {
+                ErrorKind::UnexpectedEof => io::Error::other("the image is cut short"),
+                _ => error,
+            })?,
         }
         let length = wanted.min(SECTOR - within);
         self.position += length as u64;
@@ -162,7 +170,7 @@ impl Seek for Window<'_> {
         let position = match to {
             SeekFrom::Start(position) => Some(position),
             SeekFrom::Current(step) => self.position.checked_add_signed(step),
-            SeekFrom::End(step) => (self.range.end - self.range.start).checked_add_signed(step),
+            SeekFrom::End(step) => self.range.end.saturating_sub(self.range.start).checked_add_signed(step),
         };
         self.position = position.ok_or(ErrorKind::InvalidInput)?;
         Ok(self.position)

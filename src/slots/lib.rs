@@ -17,6 +17,7 @@ use anyhow::{Context, Result, ensure};
 use cairn_model::{Digest, Invalid};
 use entry::{Entry, Stage};
 use esp::Esp;
+pub use esp::Window;
 use sha2::{Digest as _, Sha256};
 
 use crate::table::Table;
@@ -48,7 +49,7 @@ pub struct Manifest {
     pub root_hash: Digest,
     /// The zeros that end a partition are left out.
     pub lengths: [u64; 3],
-    /// Of all three.
+    /// The digest of all three together.
     pub digest: Digest,
 }
 

@@ -1,17 +1,14 @@
 //! Where the slots lie, and the UUIDs by which a UKI finds its own.
 
 use std::ops::Range;
-use std::os::unix::fs::FileExt;
 
 use anyhow::{Context, Result, ensure};
 use cairn_model::{Digest, Invalid};
 
 use super::{Disk, Slot};
-use crate::table::Table;
+use crate::table::{ENTRY_BYTES, Table};
 
 const FOREIGN: &str = "the disk lacks the two slots that `cairn image build` lays out";
-const ENTRY_BYTES: usize = 128;
-const HEADER_BYTES: usize = 92;
 /// Where tools expect the first copy of the entries.
 const USUAL_BLOCK: u64 = 2;
 /// From this size a FAT has room for the reserved cluster numbers, and fatfs panics when it frees one. Ours has 260 MiB.
@@ -38,11 +35,7 @@ pub fn layout(table: &Table) -> Result<(Range<u64>, [Slot; 2])> {
 /// Its header is one sector and says where the entries are, so they are written aside and then named.
 pub fn set_uuids(disk: &dyn Disk, table: &Table, slot: &Slot, root_hash: Digest) -> Result<()> {
     let (block, header) = (table.block_bytes, &table.header);
-    let read = |at: u64, length: usize| {
-        let mut bytes = vec![0; length];
-        disk.file().read_exact_at(&mut bytes, at.saturating_mul(block)).map(|()| bytes)
-    };
-    let mut entries = read(header.part_start, header.num_parts as usize * ENTRY_BYTES)?;
+    let (first, mut entries) = table.raw(disk.file())?;
     for (extent, half) in slot.extents.iter().zip(root_hash.0.chunks(16)) {
         let first_block = (extent.start / block).to_le_bytes();
         let entry = entries.chunks_mut(ENTRY_BYTES).find(|entry| entry[32..40] == first_block).context(FOREIGN)?;
@@ -60,7 +53,6 @@ pub fn set_uuids(disk: &dyn Disk, table: &Table, slot: &Slot, root_hash: Digest)
     let has_room = aside + blocks <= first_used && header.backup_lba.saturating_sub(blocks) > last_used;
     ensure!(has_room && [USUAL_BLOCK, aside].contains(&header.part_start), FOREIGN);
 
-    let first = read(1, HEADER_BYTES)?;
     let install = |own: u64, twin: u64, place: u64| {
         let mut bytes = first.clone();
         for (offset, number) in [(24, own), (32, twin), (72, place)] {

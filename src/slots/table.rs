@@ -12,7 +12,7 @@ use gpt::header::Header;
 use gpt::partition::Partition;
 
 /// Partitioning tools write 128 entries of 128 bytes. The gpt crate panics on any other size.
-const ENTRY_BYTES: u32 = 128;
+pub(super) const ENTRY_BYTES: usize = 128;
 const MAX_ENTRIES: u32 = 1024;
 const HEADER_BYTES: usize = 92;
 /// An entry begins with its type, which is zero if it is unused.
@@ -30,7 +30,7 @@ impl Table {
         let found = [Lb512, Lb4096].into_iter().find_map(with_header);
         let (block, header) =
             found.ok_or_else(|| Invalid("this is neither a raw disk image with a GPT nor a UKI".into()))?;
-        if header.part_size != ENTRY_BYTES || header.num_parts > MAX_ENTRIES {
+        if header.part_size as usize != ENTRY_BYTES || header.num_parts > MAX_ENTRIES {
             return Err(damaged(format!("it claims {} entries of {} bytes", header.num_parts, header.part_size)));
         }
         let partitions = gpt::partition::file_read_partitions(disk, &header, block).map_err(damaged)?;
@@ -46,16 +46,18 @@ impl Table {
 
     /// What firmware measures of the table: its first header, and the count and the bytes of the entries in use.
     pub fn event(&self, disk: &File) -> Result<Vec<u8>, Invalid> {
+        let (header, entries) = self.raw(disk).map_err(damaged)?;
+        let used: Vec<&[u8]> = entries.chunks(ENTRY_BYTES).filter(|entry| !entry.starts_with(&UNUSED)).collect();
+        Ok([header, (used.len() as u64).to_le_bytes().into(), used.concat()].concat())
+    }
+
+    /// The first header and its entries, as they are on the disk.
+    pub(super) fn raw(&self, disk: &File) -> io::Result<(Vec<u8>, Vec<u8>)> {
         let read = |block: u64, length: usize| {
             let mut bytes = vec![0; length];
-            disk.read_exact_at(&mut bytes, block.saturating_mul(self.block_bytes))?;
-            io::Result::Ok(bytes)
+            disk.read_exact_at(&mut bytes, block.saturating_mul(self.block_bytes)).map(|()| bytes)
         };
-        let header = read(1, HEADER_BYTES).map_err(damaged)?;
-        let entries = read(self.header.part_start, (self.header.num_parts * ENTRY_BYTES) as usize).map_err(damaged)?;
-        let used: Vec<&[u8]> =
-            entries.chunks(ENTRY_BYTES as usize).filter(|entry| !entry.starts_with(&UNUSED)).collect();
-        Ok([header, (used.len() as u64).to_le_bytes().into(), used.concat()].concat())
+        Ok((read(1, HEADER_BYTES)?, read(self.header.part_start, self.header.num_parts as usize * ENTRY_BYTES)?))
     }
 }
 

@@ -88,7 +88,7 @@ fn measure_file(path: &Path) -> Result<MeasuredImage> {
     }
     let table = Table::read(&mut file)?;
     let table_event = table.event(&file)?;
-    let boot = esp::boot_files(file, &table)?;
+    let boot = esp::boot_files(&file, &table)?;
     Ok(predict(boot.loader.as_deref(), &boot.uki, Some(&table_event))?)
 }
 
