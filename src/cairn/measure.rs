@@ -6,8 +6,8 @@ use std::path::PathBuf;
 use anyhow::{Context as _, Result};
 use cairn_attest::AcceptedImage;
 use cairn_cloud::user_data;
-use cairn_image::measure::{Rtmrs, agent_sha384, image_file, measure};
-use cairn_model::{AgentEvent, ClusterId, Identity, Invalid, NodeConfig, NodeId, Role};
+use cairn_image::measure::{Rtmrs, image_file, measure};
+use cairn_model::{AgentEvent, ClusterId, Digest384, Identity, Invalid, NodeConfig, NodeId, Role};
 use clap::Args;
 use serde::Serialize;
 use serde_json::json;
@@ -94,9 +94,10 @@ fn agent_events(arguments: &Arguments) -> Result<Vec<AgentEvent>> {
 
 impl Pcrs {
     fn after(events: &[AgentEvent]) -> Self {
+        let sha384 = Digest384::replay(events.iter().map(|event| Digest384::of(event.encode())));
         Self {
             sha256: [(AgentEvent::PCR, AgentEvent::replay(events).to_string())].into(),
-            sha384: [(AgentEvent::PCR, hex::encode(agent_sha384(events)))].into(),
+            sha384: [(AgentEvent::PCR, sha384.to_string())].into(),
         }
     }
 

@@ -6,9 +6,8 @@ use anyhow::{Context, Result};
 use cairn_model::Invalid;
 use cairn_os::files;
 
-use super::{checks, elf};
 use crate::pins::{self, Fetcher, Pin};
-use crate::source;
+use crate::{elf, source};
 
 /// Far above an agent's size even with debug information, and small enough for two UKIs on the ESP.
 const MAX_BYTES: usize = 256 << 20;
@@ -32,7 +31,7 @@ impl Agent {
         let beside = std::env::current_exe().context("cannot find cairnd; name it with --agent")?;
         let beside = beside.with_file_name("cairnd");
         // The one that cargo puts there is not static.
-        let is_static = || files::read(&beside, MAX_BYTES).is_ok_and(|file| checks::static_program(&file).is_ok());
+        let is_static = || files::read(&beside, MAX_BYTES).is_ok_and(|file| elf::static_program(&file).is_ok());
         if !source::is_carried() || is_static() {
             return Self::read(&beside, locked).map(Some);
         }
@@ -45,7 +44,7 @@ impl Agent {
 
     fn read(path: &Path, locked: bool) -> Result<Self> {
         let bytes = files::read(path, MAX_BYTES).map_err(|error| Invalid(format!("{error:#}; {ADVICE}")))?;
-        checks::static_program(&bytes)
+        elf::static_program(&bytes)
             .map_err(|cause| Invalid(format!("the agent {} {cause}; {ADVICE}", path.display())))?;
         let inputs = elf::section(&bytes, INPUTS_SECTION).map(|text| Pin::parse_all(&String::from_utf8_lossy(text)));
         let inputs = inputs.unwrap_or_default();
@@ -58,7 +57,7 @@ impl Agent {
     }
 }
 
-/// Crates are left to `Cargo.lock`.
+/// How the inputs differ from `image.lock`. Crates are left to `Cargo.lock`.
 pub(super) fn departures(inputs: &[Pin]) -> Vec<String> {
     if inputs.is_empty() {
         return vec!["agent: it has no record of its inputs".into()];

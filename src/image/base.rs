@@ -46,15 +46,20 @@ impl Base {
 
     /// Whether the kernel has this module, built in or as a file.
     pub fn has_module(&self, name: &str) -> Result<bool> {
-        let kernel = fs::read_dir(self.root().join("usr/lib/modules"))?.next().context("the image has no kernel")??;
-        let list = |file| fs::read_to_string(kernel.path().join(file));
-        Ok((list("modules.order")? + &list("modules.builtin")?).contains(&format!("/{name}.")))
+        Ok(kernel_modules(&self.root())?.1.contains(&format!("/{name}.")))
     }
 
     pub fn etcd_version(&self) -> Result<&str> {
         let etcd = self.pins.iter().find(|pin| pin.name == "etcd-server");
         etcd.and_then(|pin| pin.version.split(['-', '+']).next()).context("mkosi installed no etcd-server")
     }
+}
+
+/// The kernel's release, and the paths of its modules, built in or not, one on each line.
+pub fn kernel_modules(root: &Path) -> Result<(String, String)> {
+    let kernel = fs::read_dir(root.join("usr/lib/modules"))?.next().context("the image has no kernel")??;
+    let list = |file| fs::read_to_string(kernel.path().join(file));
+    Ok((kernel.file_name().display().to_string(), list("modules.order")? + &list("modules.builtin")?))
 }
 
 fn run_mkosi(tools: &Tools, pins: &str, base: &Path) -> Result<()> {

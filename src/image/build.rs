@@ -23,7 +23,7 @@ use crate::{cache, readiness};
 
 pub const DISK_FILE: &str = "cairn.raw";
 pub const UKI_FILE: &str = "cairn.efi";
-pub const SBOM_FILE: &str = "cairn.cdx.json";
+const SBOM_FILE: &str = "cairn.cdx.json";
 /// Says what the disk and the UKI were made from.
 pub const STAMP_FILE: &str = "cairn.stamp";
 
@@ -58,7 +58,7 @@ pub struct Built {
     pub rebuilt: bool,
     /// Whether anyone with this commit and these extras gets the same bytes.
     pub locked: bool,
-    /// Why not.
+    /// The inputs that differ from `image.lock`.
     pub departures: Vec<String>,
 }
 

@@ -1,12 +1,24 @@
 //! What x86-64 programs and kernel modules say of themselves. Nothing is run.
 
 use object::LittleEndian as LE;
-use object::elf::{DT_NEEDED, EM_X86_64, FileHeader64};
-use object::read::elf::{Dyn, FileHeader, SectionHeader, SectionTable};
+use object::elf::{DT_NEEDED, EM_X86_64, FileHeader64, PT_INTERP};
+use object::read::elf::{Dyn, FileHeader, ProgramHeader, SectionHeader, SectionTable};
+
+fn header(file: &[u8]) -> Option<&FileHeader64<LE>> {
+    FileHeader64::<LE>::parse(file).ok().filter(|header| header.e_machine(LE) == EM_X86_64)
+}
 
 fn sections(file: &[u8]) -> Option<SectionTable<'_, FileHeader64<LE>>> {
-    let header = FileHeader64::<LE>::parse(file).ok().filter(|header| header.e_machine(LE) == EM_X86_64)?;
-    header.sections(LE, file).ok()
+    header(file)?.sections(LE, file).ok()
+}
+
+/// The agent runs in the initramfs, which has no libraries. An error completes the sentence "the agent ...".
+pub fn static_program(file: &[u8]) -> Result<(), &'static str> {
+    match header(file).and_then(|header| header.program_headers(LE, file).ok()) {
+        None | Some([]) => Err("is not an x86-64 Linux program"),
+        Some(segments) if segments.iter().any(|it| it.p_type(LE) == PT_INTERP) => Err("is not statically linked"),
+        Some(_) => Ok(()),
+    }
 }
 
 pub fn section<'a>(file: &'a [u8], name: &str) -> Option<&'a [u8]> {
@@ -58,5 +70,14 @@ pub mod tests {
         let shell = std::fs::read("/bin/sh").unwrap();
         assert!(libraries(&shell).unwrap().contains(&"libc.so.6".into()));
         assert!((0..shell.len()).step_by(997).all(|length| libraries(&shell[..length]).is_none()));
+    }
+
+    #[test]
+    fn only_a_whole_static_program_is_an_agent() {
+        let dynamic = std::fs::read("/bin/sh").unwrap();
+        assert_eq!(static_program(&dynamic), Err("is not statically linked"));
+        for length in 0..200 {
+            assert_eq!(static_program(&dynamic[..length]), Err("is not an x86-64 Linux program"));
+        }
     }
 }

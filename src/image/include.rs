@@ -15,8 +15,8 @@ use super::overlay::Overlay;
 use super::platform::Kernel;
 use super::{kubernetes, recipe};
 use crate::pins::Fetcher;
-use crate::readiness;
 use crate::tools::Tools;
+use crate::{readiness, tree};
 
 const MODULES: &str = include_str!("../../initramfs/root-modules");
 
@@ -58,13 +58,10 @@ pub fn write(
 }
 
 /// mkosi gives their modes to the image's `/usr` and its folders, so the user's umask must not show.
-fn open_folders(folder: &Path) -> std::io::Result<()> {
-    fs::set_permissions(folder, Permissions::from_mode(0o755))?;
-    for entry in fs::read_dir(folder)? {
-        let entry = entry?;
-        if entry.file_type()?.is_dir() {
-            open_folders(&entry.path())?;
-        }
+fn open_folders(top: &Path) -> Result<()> {
+    let folders = tree::list(top)?.into_iter().filter(|(_, found)| found.is_dir()).map(|(path, _)| top.join(path));
+    for folder in folders.chain([top.into()]) {
+        fs::set_permissions(folder, Permissions::from_mode(0o755))?;
     }
     Ok(())
 }

@@ -24,4 +24,4 @@ pub mod source;
 pub mod tools;
 mod tree;
 
-pub use checks::static_program;
+pub use elf::static_program;

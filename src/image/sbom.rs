@@ -11,7 +11,7 @@ use crate::pins::Pin;
 /// The packages of the compiler's root whose code ends up in the agent: glibc, libgcc and Mbed TLS.
 const STATIC_LIBRARIES: [&str; 3] = ["libc6-dev", "libgcc-", "libmbedtls-dev"];
 
-/// By reference.
+/// The components, by their `bom-ref`.
 #[derive(Default)]
 pub struct Sbom(BTreeMap<String, Value>);
 

@@ -6,7 +6,7 @@ use std::process::Command;
 
 use anyhow::{Context, Result};
 
-pub use super::cache::dir as cache_dir;
+use super::cache;
 use super::pins::Fetcher;
 
 /// The folders of the root that a command sees. The rest of its `/` is empty and writable, to take mount points.
@@ -30,7 +30,7 @@ impl Tools {
 
     pub fn fetch(fetcher: Fetcher) -> Result<Self> {
         let said = fetcher.run("debian-root", &["tools".as_ref()]).context("cannot make the Debian 13 tools root")?;
-        Ok(Self { root: cache_dir().join(said.trim_end().rsplit('/').next().unwrap_or_default()) })
+        Ok(Self { root: cache::dir().join(said.trim_end().rsplit('/').next().unwrap_or_default()) })
     }
 
     /// Where a file of the root, such as `usr/share/OVMF/OVMF_CODE_4M.fd`, is on the host.

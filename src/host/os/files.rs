@@ -33,6 +33,12 @@ pub fn read_optional(path: &Path, limit: usize) -> Result<Option<Vec<u8>>> {
     }
 }
 
+pub fn starts_with(path: &Path, magic: &[u8]) -> io::Result<bool> {
+    let mut start = Vec::new();
+    File::open(path)?.take(magic.len() as u64).read_to_end(&mut start)?;
+    Ok(start == magic)
+}
+
 /// Replaces a file so that a crash leaves the old content or the new. Makes its folder if need be.
 pub fn write(path: &Path, content: impl AsRef<[u8]>, mode: u32) -> Result<()> {
     place(path, content.as_ref(), mode, |file| file.persist(path))

@@ -4,8 +4,6 @@ mod disk;
 mod unpack;
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::fs::File;
-use std::io::Read;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
@@ -16,11 +14,8 @@ use object::read::pe::PeFile64;
 use serde::Serialize;
 use unpack::{Format, Unpacker};
 
-use super::measure::image_file;
+use super::measure::{MAX_PROGRAM_BYTES, MAX_SECTIONS, image_file};
 
-const MAX_UKI_BYTES: usize = 512 << 20;
-/// The PE format's own limit.
-const MAX_SECTIONS: usize = 96;
 /// Sections that are shown as they are.
 const TEXT_SECTIONS: [&str; 2] = [".cmdline", ".uname"];
 /// Stands for a difference that no section or file explains.
@@ -73,14 +68,10 @@ pub fn compare(a: &Path, b: &Path, progress: &dyn Fn(&str)) -> Result<Comparison
 fn open(path: &Path) -> Result<Image, Invalid> {
     let path = image_file(path)?;
     let attempt = || {
-        let mut magic = Vec::new();
-        File::open(&path)?.take(2).read_to_end(&mut magic)?;
-        if magic != b"MZ" {
+        if !files::starts_with(&path, b"MZ")? {
             return Disk::open(&path).map(Image::Disk);
         }
-        let uki = files::read(&path, MAX_UKI_BYTES)?;
-        sections(&uki)?;
-        Ok(Image::Uki(uki))
+        read_uki(&path).map(Image::Uki)
     };
     attempt().map_err(|error| Invalid(format!("cannot compare {}: {error:#}", path.display())))
 }
@@ -194,7 +185,11 @@ fn uki_in(esp: &Path) -> Result<Vec<u8>> {
         listed.iter().find(|(path, found)| found.is_file() && is_it(&path.to_string_lossy().to_lowercase()))
     };
     let (path, _) = find("efi/linux/").or_else(|| find("efi/boot/bootx64")).context("the ESP has no UKI")?;
-    let uki = files::read(&esp.join(path), MAX_UKI_BYTES)?;
+    read_uki(&esp.join(path))
+}
+
+fn read_uki(path: &Path) -> Result<Vec<u8>> {
+    let uki = files::read(path, MAX_PROGRAM_BYTES)?;
     sections(&uki)?;
     Ok(uki)
 }

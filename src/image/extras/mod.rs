@@ -20,7 +20,7 @@ use super::sbom::Sbom;
 /// All of it is held in memory. Twice the root partition, which is compressed.
 const MAX_TOTAL_BYTES: usize = 2 * MAX_FILE_BYTES;
 
-/// As the user names them.
+/// The extras as the command line gives them, not yet read.
 #[derive(Clone, Debug, Default)]
 pub struct Extras {
     /// Folders that are laid out like the root.

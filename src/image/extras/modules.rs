@@ -1,17 +1,16 @@
 //! Kernel modules that a node loads at boot.
 
 use std::collections::BTreeSet;
-use std::fs;
 use std::path::Path;
 
-use anyhow::{Context, Result};
+use anyhow::Result;
 use cairn_model::{Digest, Invalid};
 use cairn_os::files;
 
 use super::Reader;
-use crate::elf;
 use crate::overlay::Overlay;
 use crate::sbom::Sbom;
+use crate::{base, elf};
 
 /// PID 1 reads it.
 const LIST: &str = "usr/share/cairn/modules";
@@ -44,10 +43,7 @@ pub(super) fn add(modules: Vec<Module>, root: &Path, overlay: &mut Overlay, sbom
     if modules.is_empty() {
         return Ok(());
     }
-    let folder = fs::read_dir(root.join("usr/lib/modules"))?.next().context("the image has no kernel")??;
-    let kernel = folder.file_name().display().to_string();
-    let paths = fs::read_to_string(folder.path().join("modules.order"))?
-        + &fs::read_to_string(folder.path().join("modules.builtin"))?;
+    let (kernel, paths) = base::kernel_modules(root)?;
     let name = |path: &str| Some(path.rsplit('/').next()?.split('.').next()?.replace('-', "_"));
     let mut known: BTreeSet<String> = paths.lines().filter_map(name).collect();
     for Module { name, .. } in modules.iter().filter(|module| module.file.is_some()) {
@@ -86,7 +82,7 @@ mod tests {
         let root = tempfile::tempdir()?;
         files::write(&root.path().join("usr/lib/modules/6.1/modules.order"), "kernel/net/ip-vs.ko\n", 0o644)?;
         files::write(&root.path().join("usr/lib/modules/6.1/modules.builtin"), "kernel/tpm.ko\n", 0o644)?;
-        fs::write(root.path().join("any.ko"), elf::tests::file(&[(".modinfo", information)]))?;
+        std::fs::write(root.path().join("any.ko"), elf::tests::file(&[(".modinfo", information)]))?;
         let word = word.replace("DIR", root.path().to_str().unwrap());
         let module = Module::read(&word, &mut Reader { bytes_left: 1 << 20 })?;
         let mut overlay = Overlay::on(root.path().into());

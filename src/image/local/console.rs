@@ -35,7 +35,7 @@ pub struct Watch<'a> {
 }
 
 impl<'a> Watch<'a> {
-    /// Comes before power-on. What the consoles of the `running` nodes hold by now is no news.
+    /// Call it before power-on. What the `running` nodes have printed so far is not reported.
     pub fn new(cluster: &Cluster, nodes: &[Node], running: &[Node], progress: Progress<'a>) -> Self {
         let boot = |node: &Node| match running.contains(node) {
             true => Boot::under_way(&fs::read(cluster.console(node)).unwrap_or_default()),

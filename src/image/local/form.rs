@@ -1,5 +1,6 @@
 //! From machines that have power to a cluster that serves.
 
+use std::ffi::OsStr;
 use std::path::Path;
 use std::time::Duration;
 
@@ -29,7 +30,7 @@ struct Listed {
     ready: bool,
 }
 
-/// Where a node stands that was admitted once.
+/// What has become of a node that was once admitted.
 #[derive(Debug, PartialEq, Eq)]
 enum Return {
     Member,
@@ -82,7 +83,7 @@ async fn resume(cairn: &Cairn, cluster: &mut Cluster, progress: Progress<'_>) ->
         let planes = states.iter().filter(|(node, _)| node.role == Role::ControlPlane);
         let planes: Vec<&str> = planes.map(|(_, state)| state.as_str()).filter(|state| !is_out(state)).collect();
         let registry = match planes.contains(&"member") {
-            true => ask(cairn, cluster, &["node", "list"]).await.ok(),
+            true => ask(cairn, cluster, &[&"node", &"list"]).await.ok(),
             false => None,
         };
 
@@ -143,7 +144,7 @@ async fn until_serving(cairn: &Cairn, cluster: &Cluster, progress: Progress<'_>)
     progress("Waiting until every node is Ready, and DNS answers");
     let deadline = Instant::now() + READY_TIME;
     loop {
-        let status = ask(cairn, cluster, &["status"]).await;
+        let status = ask(cairn, cluster, &[&"status"]).await;
         let Err(cause) = status.and_then(|status| status.check_serving(&cluster.plan.nodes)) else { return Ok(()) };
         if Instant::now() > deadline {
             let advice = "see the nodes' console.log, and resume it with `cairn local up`";
@@ -153,9 +154,8 @@ async fn until_serving(cairn: &Cairn, cluster: &Cluster, progress: Progress<'_>)
     }
 }
 
-async fn ask(cairn: &Cairn, cluster: &Cluster, words: &[&str]) -> Result<Status> {
-    let arguments: Vec<_> = words.iter().map(|word| word as &dyn AsRef<std::ffi::OsStr>).collect();
-    Ok(serde_json::from_value(cairn.run(cluster.workspace(), &arguments, &|_| ()).await?)?)
+async fn ask(cairn: &Cairn, cluster: &Cluster, arguments: &[&dyn AsRef<OsStr>]) -> Result<Status> {
+    Ok(serde_json::from_value(cairn.run(cluster.workspace(), arguments, &|_| ()).await?)?)
 }
 
 impl Status {

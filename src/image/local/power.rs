@@ -6,7 +6,6 @@ use std::time::Duration;
 
 use anyhow::{Result, anyhow, bail};
 use cairn_model::Invalid;
-use serde_json::Value;
 use tokio::signal::unix::{SignalKind, signal};
 use tokio::time::{Instant, sleep};
 
@@ -82,7 +81,7 @@ async fn on_members(
     let endpoints: Vec<String> = nodes.iter().map(|node| node.endpoint().to_string()).collect();
     let mut arguments: Vec<&dyn AsRef<OsStr>> = vec![&"node", &command, &"--", &argument];
     arguments.extend(endpoints.iter().map(|endpoint| endpoint as &dyn AsRef<OsStr>));
-    let _: Value = cairn.run(cluster.workspace(), &arguments, progress).await?;
+    cairn.run(cluster.workspace(), &arguments, progress).await?;
     Ok(nodes)
 }
 

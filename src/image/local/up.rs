@@ -1,6 +1,7 @@
 //! From an empty folder to a cluster that serves. Each step is skipped once it is done.
 
 use std::collections::BTreeMap;
+use std::ffi::OsStr;
 use std::fs::{self, File};
 use std::path::{Path, PathBuf};
 
@@ -77,7 +78,9 @@ pub async fn prepare(
         }
     })?;
     if image.is_none() && existing.as_ref().is_none_or(|cluster| cluster.plan.image.is_none()) {
-        image = Some(disk_image(cairn, workspace, &build_image(cairn, workspace, progress).await?).await?);
+        let folder = cache::dir().join("image");
+        cairn.run(workspace, &[&"image", &"build", &"--output", &folder], progress).await?;
+        image = Some(disk_image(cairn, workspace, &folder).await?);
     }
     let tools = Tools::ensure(progress)?;
     let accelerator = Accelerator::choose(&tools, progress)?;
@@ -133,12 +136,6 @@ async fn disk_image(cairn: &Cairn, workspace: &Path, path: &Path) -> Result<(Pat
     Ok((file, measurements))
 }
 
-async fn build_image(cairn: &Cairn, workspace: &Path, progress: Progress<'_>) -> Result<PathBuf> {
-    let folder = cache::dir().join("image");
-    cairn.run(workspace, &[&"image", &"build", &"--output", &folder], progress).await?;
-    Ok(folder)
-}
-
 fn check_unchanged(cluster: &Cluster, options: &Options, [image, workers]: [Option<Digest>; 2]) -> Result<(), Invalid> {
     let planned = cluster.plan.worker_image.as_ref().map(|image| image.uki);
     let difference = if cluster.plan.image.zip(image).is_some_and(|(ours, given)| ours != given) {
@@ -176,24 +173,10 @@ async fn new_workspace(cairn: &Cairn, cluster: &mut Cluster, unlock: Unlock, pro
     cluster.claim_workspace_files()?;
     let (workspace, image, ca) = (cluster.workspace(), cluster.image(), machine::endorsement_ca(cluster));
     let api = format!("127.0.0.1:{}", cluster.plan.api_port);
-    cairn
-        .run(
-            workspace,
-            &[
-                &"new",
-                &"local",
-                &"--image",
-                &image,
-                &"--endpoint",
-                &api,
-                &"--endorsement-ca",
-                &ca,
-                &"--unlock",
-                &unlock.as_str(),
-            ],
-            progress,
-        )
-        .await?;
+    let unlock = unlock.as_str();
+    let new: &[&dyn AsRef<OsStr>] =
+        &[&"new", &"local", &"--image", &image, &"--endpoint", &api, &"--endorsement-ca", &ca, &"--unlock", &unlock];
+    cairn.run(workspace, new, progress).await?;
     if let Some(image) = cluster.plan.worker_image.clone().filter(|image| Some(image.uki) != cluster.plan.image) {
         let file = workspace.join("policy.toml");
         let entry = BTreeMap::from([("images", [AcceptedImage { control_plane: false, ..AcceptedImage::new(image) }])]);

@@ -8,23 +8,23 @@ mod uki;
 
 use std::collections::BTreeMap;
 use std::fs::File;
-use std::io::Read;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
-use cairn_model::{AgentEvent, Components, Digest, Digest384, ImageMeasurements, Invalid, Sha384Measurements};
+use cairn_model::{Components, Digest, Digest384, ImageMeasurements, Invalid, Sha384Measurements};
 use cairn_os::files;
 use cairn_slots::table::Table;
+pub(crate) use pe::MAX_SECTIONS;
 use pe::Program;
 use sha2::digest::{Output, Update};
 use sha2::{Sha256, Sha384};
 pub use tdx::Rtmrs;
 use uki::Uki;
 
-/// The disk image in a folder that `cairn image build` wrote.
-const DISK_IN_FOLDER: &str = "cairn.raw";
+use crate::build::DISK_FILE;
+
 /// A loader or UKI is held in memory. Ours are a tenth of this.
-const MAX_PROGRAM_BYTES: usize = 512 << 20;
+pub(crate) const MAX_PROGRAM_BYTES: usize = 512 << 20;
 /// What firmware measures when it turns to its first boot option.
 const BEFORE_LOADER: [&[u8]; 2] = [b"Calling EFI Application from Boot Option", &[0; 4]];
 
@@ -65,14 +65,9 @@ pub fn measure(path: &Path) -> Result<MeasuredImage> {
     measure_file(&path).with_context(|| format!("cannot measure {}", path.display()))
 }
 
-/// The agent's register in the SHA-384 bank, after these events.
-pub fn agent_sha384(events: &[AgentEvent]) -> Vec<u8> {
-    replay::<Sha384>(events.iter().map(|event| <Sha384 as sha2::Digest>::digest(event.encode()))).to_vec()
-}
-
 /// The file that a user means by `path`: itself, or the disk image in it.
 pub fn image_file(path: &Path) -> Result<PathBuf, Invalid> {
-    let file = if path.is_dir() { path.join(DISK_IN_FOLDER) } else { path.to_owned() };
+    let file = if path.is_dir() { path.join(DISK_FILE) } else { path.to_owned() };
     if !file.is_file() {
         return Err(Invalid(format!("there is no image file {}; make one with `cairn image build`", file.display())));
     }
@@ -80,12 +75,10 @@ pub fn image_file(path: &Path) -> Result<PathBuf, Invalid> {
 }
 
 fn measure_file(path: &Path) -> Result<MeasuredImage> {
-    let mut file = File::open(path)?;
-    let mut magic = Vec::new();
-    file.by_ref().take(2).read_to_end(&mut magic)?;
-    if magic == b"MZ" {
+    if files::starts_with(path, b"MZ")? {
         return Ok(predict(None, &files::read(path, MAX_PROGRAM_BYTES)?, None)?);
     }
+    let mut file = File::open(path)?;
     let table = Table::read(&mut file)?;
     let table_event = table.event(&file)?;
     let boot = esp::boot_files(&file, &table)?;

@@ -9,7 +9,7 @@ use sha2::digest::Output;
 use super::Hash;
 
 /// The PE format's own limit. Sections may overlap, so without it a small file could take hours to hash.
-const MAX_SECTIONS: usize = 96;
+pub const MAX_SECTIONS: usize = 96;
 
 pub struct Program<'a> {
     /// What errors call it.
