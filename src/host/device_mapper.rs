@@ -33,7 +33,7 @@ enum Operation {
 pub struct Target<'a> {
     /// Such as `verity`.
     pub kind: &'a str,
-    /// Of 512 bytes.
+    /// The size, in sectors of 512 bytes.
     pub sectors: u64,
     pub parameters: &'a str,
     pub read_only: bool,

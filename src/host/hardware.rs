@@ -106,7 +106,7 @@ impl Hardware {
     /// Ends the node's pristine state until the next boot. Repeating it with the same identity changes nothing.
     pub fn measure_identity(&self, identity: Identity) -> Result<Measured> {
         self.measure(AgentEvent::Identity(identity)).context("cannot measure the identity")?;
-        Ok(Measured::new(identity))
+        Ok(Measured(identity))
     }
 
     /// TPMs sign `value`, and processors `report_data`. Neither must ever be a peer's choice.

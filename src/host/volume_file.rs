@@ -1,7 +1,6 @@
 //! A file that holds an ext4 of its own. Unlike a project quota, its size is a limit that no file's owner can lift.
 
 use std::fs::{self, File};
-use std::io::ErrorKind;
 use std::os::unix::fs::{MetadataExt, OpenOptionsExt};
 use std::path::Path;
 use std::process::Command;
@@ -18,7 +17,7 @@ const FORMAT_OPTIONS: [&str; 8] = ["-q", "-F", "-b", "4096", "-m", "0", "-E", "n
 /// With `loop`, the kernel frees the device at the last unmount, so that the state disk can be closed.
 const MOUNT_OPTIONS: &str = "loop,nosuid,nodev,noatime,errors=remount-ro";
 
-/// Of a file system, in bytes.
+/// A file system's room, in bytes.
 #[derive(Clone, Copy, Debug)]
 pub struct Space {
     pub total: u64,
@@ -59,14 +58,6 @@ pub fn unmount(place: &Path) -> Result<()> {
         nix::mount::umount(place).with_context(|| format!("cannot unmount {}", place.display()))?;
     }
     Ok(fs::remove_dir(place)?)
-}
-
-/// It is no error if there is none.
-pub fn delete(path: &Path) -> Result<()> {
-    match fs::remove_file(path) {
-        Err(error) if error.kind() == ErrorKind::NotFound => Ok(()),
-        other => other.with_context(|| format!("cannot delete {}", path.display())),
-    }
 }
 
 fn is_mounted(place: &Path) -> Result<bool> {

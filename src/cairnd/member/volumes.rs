@@ -12,6 +12,7 @@ use cairn_host::tpm::Measured;
 use cairn_host::volume_file::{self, Space};
 use cairn_kube::volumes::{DATA, MIB, MOUNTS};
 use cairn_model::VolumeName;
+use cairn_os::files;
 use cairn_os::tasks::blocking;
 use tokio::sync::Mutex;
 
@@ -69,8 +70,8 @@ impl Volumes {
             ensure!(bytes <= room, "it has room for {} MiB, not {}", room / MIB, bytes / MIB);
             let made = blocking(move || {
                 fs::create_dir_all(&folder)?;
-                volume_file::delete(&draft)?;
-                volume_file::format(&draft, bytes).inspect_err(|_| drop(volume_file::delete(&draft)))?;
+                files::remove(&draft)?;
+                volume_file::format(&draft, bytes).inspect_err(|_| drop(files::remove(&draft)))?;
                 fs::rename(&draft, file)?;
                 Ok(File::open(folder)?.sync_all()?)
             });
@@ -85,7 +86,7 @@ impl Volumes {
         let (folder, file) = (self.files.clone(), self.file(name));
         let deleted = blocking(move || {
             fs::create_dir_all(&folder)?;
-            volume_file::delete(&file)?;
+            files::remove(&file)?;
             Ok(File::open(folder)?.sync_all()?)
         });
         deleted.await?;
@@ -94,7 +95,7 @@ impl Volumes {
     }
 
     async fn mount_all(&self) -> Result<()> {
-        let mut outcome = volume_file::delete(&self.files.join(DRAFT));
+        let mut outcome = files::remove(&self.files.join(DRAFT));
         for name in self.names()? {
             let mounted = self.mount(&name).await;
             outcome = outcome.and(mounted);

@@ -45,7 +45,7 @@ impl Firewall {
     }
 
     /// The script for `nft -f`.
-    pub fn ruleset(&self) -> String {
+    fn ruleset(&self) -> String {
         let Self { mesh_link, .. } = self;
         let definitions = [
             ("mesh_link", format!("{mesh_link:?}")),

@@ -4,6 +4,7 @@ use std::fs;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail};
+use cairn_os::files;
 
 use super::nvme::{self, Identify};
 
@@ -88,9 +89,8 @@ impl Disk {
 
     /// The root file system's verity device holds its partitions. The state disk has none.
     fn is_boot_disk(&self) -> bool {
-        let is_held = |part: &Path| fs::read_dir(part.join("holders")).is_ok_and(|mut held| held.next().is_some());
-        let mut parts = fs::read_dir(&self.folder).into_iter().flatten().flatten().map(|entry| entry.path());
-        parts.any(|part| part.join("partition").exists() && is_held(&part))
+        let is_held = |part: &Path| !files::children(&part.join("holders")).is_empty();
+        files::children(&self.folder).iter().any(|part| part.join("partition").exists() && is_held(part))
     }
 
     /// A SCSI device's folder is named HOST:CHANNEL:TARGET:LUN, and lies below its controller's.
@@ -113,8 +113,6 @@ fn text(bytes: &[u8]) -> String {
 
 #[cfg(test)]
 mod tests {
-    use cairn_os::files;
-
     use super::*;
 
     fn find_among(entries: &[(&str, &str)]) -> Result<PathBuf> {

@@ -13,7 +13,7 @@ use cairn_model::Digest;
 use super::VOLUME_OFFSET;
 
 const MAGIC: &[u8; 8] = b"CAIRNDSK";
-/// Of all that is on the disk, the volume included.
+/// The format of the whole disk, the volume included.
 const VERSION: u32 = 1;
 const LABEL_BYTES: usize = 512;
 /// Every file system and partition table leaves a mark this near the start. The slots lie beyond.

@@ -7,7 +7,7 @@ use std::os::fd::AsRawFd;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
-/// Of a file system's room.
+/// An amount of room on a file system.
 #[derive(Clone, Copy, Default)]
 pub struct Amount {
     pub bytes: u64,

@@ -49,7 +49,7 @@ pub fn mount_within_var(_: &Measured, device: &Path, key: &Secret, volume: Volum
     let (aside, none) = (Path::new(ASIDE), None::<&str>);
     fs::create_dir_all(aside)?;
     mount_at(aside, device, key, volume)?;
-    // Or each of the pods' mounts would appear a second time here.
+    // Otherwise each of the pods' mounts would appear a second time here.
     nix::mount::mount(none, aside, none, MsFlags::MS_PRIVATE, none).context("cannot make the state disk private")?;
     for (folder, mode) in OWN_FOLDERS {
         let (source, target) = (aside.join(folder), Path::new(MOUNT_POINT).join(folder));

@@ -22,7 +22,7 @@ impl Tpm {
         self.sequence(|context| {
             let input = match Index::find(context, INPUT_INDEX, Access::Owner)? {
                 Some(input) => input,
-                None => Index::define(context, INPUT_INDEX, INPUT_BYTES, Access::Owner)?,
+                None => Index::define(context, INPUT_INDEX, INPUT_BYTES, Access::Owner, None)?,
             };
             input.write(context, data)?;
             for _ in 0..ATTEMPTS {

@@ -8,7 +8,7 @@ use tss_esapi::constants::SessionType;
 use tss_esapi::interface_types::session_handles::AuthSession;
 
 use super::Tpm;
-use super::nv::{Access, Index};
+use super::nv::{self, Access, Index};
 
 /// In the owner's range.
 const INDEX: u32 = 0x0180_ca12;
@@ -33,12 +33,10 @@ impl Tpm {
                 Some((_, held)) if held >= counter => return Ok(held),
                 Some((index, _)) => index,
                 None => {
-                    // Such as that of a node that this machine once was.
-                    if let Some(foreign) = Index::find(context, INDEX, Access::Index)? {
-                        foreign.undefine(context)?;
-                    }
+                    // An earlier node on this machine may have left one, with another password.
+                    nv::delete(context, INDEX)?;
                     let encrypting = self.salted_session(context, SessionType::Hmac)?;
-                    let index = Index::define_with_password(context, INDEX, BYTES, &password, encrypting)?;
+                    let index = Index::define(context, INDEX, BYTES, Access::Index, Some((&password, encrypting)))?;
                     index.with_password(context, &password, session)?
                 }
             };

@@ -21,6 +21,7 @@ use tss_esapi::utils::TpmsContext;
 use zeroize::Zeroizing;
 
 use super::nv::{self, Access};
+use super::with_password;
 
 /// Where the TCG puts the RSA-2048 endorsement key and its certificate.
 const EK_HANDLE: u32 = 0x8101_0001;
@@ -44,11 +45,11 @@ pub struct PublicKeys {
 
 pub struct Keys {
     pub public: PublicKeys,
-    endorsement_key: Kept,
-    attestation_key: Kept,
+    pub endorsement_key: Kept,
+    pub attestation_key: Kept,
 }
 
-enum Kept {
+pub enum Kept {
     /// A saved context loads far faster than a key is made.
     Saved(TpmsContext),
     Persistent(u32),
@@ -77,18 +78,10 @@ impl Keys {
         Ok(Self { public, endorsement_key, attestation_key })
     }
 
-    pub fn load_attestation_key(&self, context: &mut Context) -> Result<KeyHandle> {
-        self.attestation_key.load(context)
-    }
-
-    pub fn load_endorsement_key(&self, context: &mut Context) -> Result<KeyHandle> {
-        self.endorsement_key.load(context)
-    }
-
     pub fn activate(&self, context: &mut Context, credential: &[u8], seed: &[u8]) -> Result<Zeroizing<Vec<u8>>> {
         let (credential, seed) = (credential.try_into()?, seed.try_into()?);
-        let attestation_key = self.load_attestation_key(context)?;
-        let endorsement_key = self.load_endorsement_key(context)?;
+        let attestation_key = self.attestation_key.load(context)?;
+        let endorsement_key = self.endorsement_key.load(context)?;
         let sessions = (Some(AuthSession::Password), Some(endorsement_session(context)?), None);
         let secret = context.execute_with_sessions(sessions, |context| {
             context.activate_credential(attestation_key, endorsement_key, credential, seed)
@@ -98,7 +91,7 @@ impl Keys {
 }
 
 impl Kept {
-    fn load(&self, context: &mut Context) -> Result<KeyHandle> {
+    pub fn load(&self, context: &mut Context) -> Result<KeyHandle> {
         Ok(match self {
             Self::Saved(saved) => context.context_load(saved.clone())?.into(),
             Self::Persistent(handle) => context.tr_from_tpm_public((*handle).try_into()?)?.into(),
@@ -125,10 +118,8 @@ fn gcp_template(context: &mut Context) -> Result<(Vec<u8>, Public)> {
         if let Some(certificate) = nv::read(context, certificate, Access::Owner)?
             && let Some(template) = nv::read(context, template, Access::Owner)?
         {
-            return Ok((
-                unpadded(certificate),
-                Public::unmarshall(&template).context("Google's key template is malformed")?,
-            ));
+            let template = Public::unmarshall(&template).context("Google's key template is malformed")?;
+            return Ok((unpadded(certificate), template));
         }
     }
     bail!("the TPM has no attestation key that Google certified; on GCP a node must be a Confidential VM")
@@ -151,7 +142,7 @@ pub fn find(context: &mut Context, handle: u32) -> Result<Option<ObjectHandle>> 
 }
 
 fn create(context: &mut Context, template: Public) -> Result<(Kept, Public)> {
-    let created = context.execute_with_session(Some(AuthSession::Password), |context| {
+    let created = with_password(context, |context| {
         context.create_primary(Hierarchy::Endorsement, template, None, None, None, None)
     })?;
     let saved = context.context_save(created.key_handle.into())?;
@@ -192,7 +183,7 @@ fn endorsement_session(context: &mut Context) -> Result<AuthSession> {
     let session = context.start_auth_session(None, None, None, kind, cipher, hash)?;
     let session = session.context("the TPM started no session")?;
     let policy = session.try_into()?;
-    context.execute_with_session(Some(AuthSession::Password), |context| {
+    with_password(context, |context| {
         let (nonce, command, reference) = Default::default();
         context.policy_secret(policy, AuthHandle::Endorsement, nonce, command, reference, None)
     })?;

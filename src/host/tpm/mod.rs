@@ -50,7 +50,7 @@ struct Shared {
 
 /// Proof that the identity is in every register and bank. Only measuring it makes one.
 #[derive(Clone, Debug)]
-pub struct Measured(Identity);
+pub struct Measured(pub(super) Identity);
 
 /// A signed statement of the PCRs, with the logs that explain them.
 #[derive(Default)]
@@ -115,7 +115,7 @@ impl Tpm {
     /// Quotes PCRs 0 to 15. `value` must never be a peer's choice.
     pub fn quote(&self, value: Digest) -> Result<Quoted> {
         self.sequence(|context| {
-            let key = self.0.keys.load_attestation_key(context)?;
+            let key = self.0.keys.attestation_key.load(context)?;
             for _ in 0..QUOTE_ATTEMPTS {
                 let pcrs = pcrs::read_quoted(context)?;
                 if let Some((attest, signature)) = pcrs::quote(context, key, value, &pcrs)? {
@@ -140,10 +140,6 @@ impl Tpm {
 }
 
 impl Measured {
-    pub(super) fn new(identity: Identity) -> Self {
-        Self(identity)
-    }
-
     pub fn identity(&self) -> Identity {
         self.0
     }

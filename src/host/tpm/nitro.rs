@@ -8,7 +8,7 @@ use cairn_model::Digest;
 use minicbor::{Decoder, Encoder};
 
 use super::Tpm;
-use super::nv::{Access, Index};
+use super::nv::{self, Access, Index};
 
 const VENDOR_COMMAND: u32 = 0x2000_0001;
 /// In the owner's range. It holds the request, and then the reply.
@@ -25,10 +25,8 @@ impl Tpm {
     pub fn nitro_document(&self, nonce: Digest) -> Result<Vec<u8>> {
         self.sequence(|context| {
             // An agent that died may have left it.
-            if let Some(left) = Index::find(context, BUFFER_INDEX, Access::Index)? {
-                left.undefine(context)?;
-            }
-            let buffer = Index::define(context, BUFFER_INDEX, BUFFER_BYTES, Access::Index)?;
+            nv::delete(context, BUFFER_INDEX)?;
+            let buffer = Index::define(context, BUFFER_INDEX, BUFFER_BYTES, Access::Index, None)?;
             buffer.write(context, &request(&nonce.0, &self.public_keys().attestation_key)?)?;
             let reply = run_vendor_command(&self.0.tcti).and_then(|()| buffer.read(context, BUFFER_BYTES));
             buffer.undefine(context)?;

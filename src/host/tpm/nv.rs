@@ -40,6 +40,11 @@ pub fn read(context: &mut Context, number: u32, access: Access) -> Result<Option
     whole().with_context(|| format!("cannot read the TPM's index {number:#010x}"))
 }
 
+/// It is no error if the index is not there.
+pub fn delete(context: &mut Context, number: u32) -> Result<()> {
+    Index::find(context, number, Access::Index)?.map_or(Ok(()), |index| index.undefine(context))
+}
+
 fn auth_of(password: &Secret) -> Result<Auth> {
     Ok(password.expose().as_slice().try_into()?)
 }
@@ -53,35 +58,24 @@ impl Index {
         }))
     }
 
-    pub fn define(context: &mut Context, number: u32, size: u16, access: Access) -> Result<Self> {
-        Self::define_as(context, number, size, access, None, AuthSession::Password)
-    }
-
-    /// Only who knows `password` reads or writes it. `session` must encrypt the command's first parameter.
-    pub fn define_with_password(
-        context: &mut Context,
-        number: u32,
-        size: u16,
-        password: &Secret,
-        session: AuthSession,
-    ) -> Result<Self> {
-        Self::define_as(context, number, size, Access::Index, Some(auth_of(password)?), session)
-    }
-
     /// With an HMAC `session`, the password does not cross the bus.
     pub fn with_password(self, context: &mut Context, password: &Secret, session: AuthSession) -> Result<Self> {
         context.tr_set_auth(self.handle.into(), auth_of(password)?)?;
         Ok(Self { session, ..self })
     }
 
-    fn define_as(
+    /// With a password, only who knows it reads or writes the index. Its session must encrypt the first parameter.
+    pub fn define(
         context: &mut Context,
         number: u32,
         size: u16,
         access: Access,
-        auth: Option<Auth>,
-        session: AuthSession,
+        password: Option<(&Secret, AuthSession)>,
     ) -> Result<Self> {
+        let (auth, session) = match password {
+            Some((password, session)) => (Some(auth_of(password)?), session),
+            None => (None, AuthSession::Password),
+        };
         let by_owner = access == Access::Owner;
         let attributes = NvIndexAttributesBuilder::new()
             .with_owner_read(by_owner)

@@ -9,7 +9,6 @@ use tss_esapi::Context;
 use tss_esapi::constants::CapabilityType;
 use tss_esapi::handles::{KeyHandle, PcrHandle};
 use tss_esapi::interface_types::algorithm::HashingAlgorithm;
-use tss_esapi::interface_types::session_handles::AuthSession;
 use tss_esapi::structures::{AttestInfo, CapabilityData, DigestValues, PcrSelectionList, PcrSlot, SignatureScheme};
 use tss_esapi::traits::Marshall;
 
@@ -22,26 +21,17 @@ const QUOTED: [u8; 16] = [0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15];
 const PCRS_PER_READ: usize = 8;
 
 /// A bank that has the agent's register.
-pub struct Bank {
+struct Bank {
     id: HashingAlgorithm,
     hash: &'static digest::Algorithm,
-}
-
-impl Bank {
-    pub fn read_register(&self, context: &mut Context) -> Result<Vec<u8>> {
-        Ok(read(context, self.id, &[AgentEvent::PCR])?.concat())
-    }
-
-    pub fn replay(&self, events: &[AgentEvent]) -> Vec<u8> {
-        AgentEvent::replay_with(self.hash, events)
-    }
 }
 
 /// The agent's PCR, in every bank.
 impl Register for Context {
     fn difference(&mut self, events: &[AgentEvent]) -> Result<Option<String>> {
         for bank in active_banks(self)? {
-            let (held, replayed) = (hex::encode(bank.read_register(self)?), hex::encode(bank.replay(events)));
+            let held = hex::encode(read(self, bank.id, &[AgentEvent::PCR])?.concat());
+            let replayed = hex::encode(AgentEvent::replay_with(bank.hash, events));
             if held != replayed {
                 return Ok(Some(format!("PCR {} is {held}, and the log gives {replayed}", AgentEvent::PCR)));
             }
@@ -62,7 +52,7 @@ impl Register for Context {
 }
 
 /// Fails on a bank that cannot be extended, since it would go on showing a pristine node.
-pub fn active_banks(context: &mut Context) -> Result<Vec<Bank>> {
+fn active_banks(context: &mut Context) -> Result<Vec<Bank>> {
     let assigned = context.get_capability(CapabilityType::AssignedPcr, 0, 1).context("cannot list the PCR banks")?;
     let (CapabilityData::AssignedPcr(assigned), false) = assigned else { bail!("the TPM did not list its PCR banks") };
     let register = slot(AgentEvent::PCR)?;
@@ -101,9 +91,8 @@ pub fn quote(
     expected: &BTreeMap<u8, Digest>,
 ) -> Result<Option<(Vec<u8>, Vec<u8>)>> {
     let (value, selection) = (value.0.to_vec().try_into()?, select(HashingAlgorithm::Sha256, &QUOTED)?);
-    let (attest, signature) = context.execute_with_session(Some(AuthSession::Password), |context| {
-        context.quote(key, value, SignatureScheme::Null, selection)
-    })?;
+    let (attest, signature) =
+        with_password(context, |context| context.quote(key, value, SignatureScheme::Null, selection))?;
     let AttestInfo::Quote { info } = attest.attested() else { bail!("the TPM's reply is not a quote") };
     if info.pcr_digest().value() != Digest::of(expected.values().flat_map(|pcr| pcr.0).collect::<Vec<_>>()).0 {
         return Ok(None);

@@ -31,7 +31,7 @@ const SHA256: HashingAlgorithm = HashingAlgorithm::Sha256;
 const VERSION: u8 = 1;
 /// Begins two seals under one parent. The length of the first follows it.
 const PAIR: &[u8] = b"pair";
-/// Thrice what a TPM makes of a key.
+/// Three times the size of a sealed key's private part.
 const MAX_PRIVATE: usize = 512;
 /// Follows the key inside the seal, where a host cannot strip it. A pair has none, since its slots may be of any release.
 const COUNTED: &[u8] = b"counted";
@@ -53,23 +53,17 @@ impl Tpm {
         self.sequence(|context| {
             let policy = self.pristine_policy(context, assurance, &[])?;
             let session = self.salted_session(context, SessionType::Hmac)?;
-            let (template, unique) = (parent_template()?, Default::default());
+            let template = parent_template()?;
             let parent = with_password(context, |context| {
                 context.create_primary(Hierarchy::Owner, template, None, None, None, None)
             })
             .context("the TPM makes no storage key; its owner hierarchy must be on and have no password")?;
-
-            let (template, key) = (object_template(policy, unique)?, marked.as_slice().try_into()?);
-            let object = context.execute_with_session(Some(session), |context| {
-                context.create(parent.key_handle, template, None, Some(key), None, None)
-            })?;
-            let Public::KeyedHash { unique, .. } = object.out_public else { bail!("the TPM made another object") };
+            let (unique, private) = create_object(context, session, parent.key_handle, policy, &marked)?;
 
             // Last, so that a failure above leaves the earlier seal working.
             delete_parent(context)?;
             toggle_persistence(context, parent.key_handle.into()).context("the TPM does not keep the storage key")?;
-            let (parent, unique) = (Digest::of(parent.out_public.marshall()?), Digest(unique.value().try_into()?));
-            Ok(Sealed { parent, policy, unique, private: object.out_private }.encode())
+            Ok(Sealed { parent: Digest::of(parent.out_public.marshall()?), policy, unique, private }.encode())
         })
         .context("cannot seal the disk key")
     }
@@ -89,14 +83,8 @@ impl Tpm {
             self.sequence(|context| {
                 let (policy, parent) = (self.pristine_policy(context, assurance, changed)?, held.find_parent(context)?);
                 let session = self.salted_session(context, SessionType::Hmac)?;
-                let (template, key) =
-                    (object_template(policy, Default::default())?, key.expose().as_slice().try_into()?);
-                let object = context.execute_with_session(Some(session), |context| {
-                    context.create(parent, template, None, Some(key), None, None)
-                })?;
-                let Public::KeyedHash { unique, .. } = object.out_public else { bail!("the TPM made another object") };
-                let unique = Digest(unique.value().try_into()?);
-                Ok(Sealed { parent: held.parent, policy, unique, private: object.out_private }.encode())
+                let (unique, private) = create_object(context, session, parent, policy, key.expose())?;
+                Ok(Sealed { parent: held.parent, policy, unique, private }.encode())
             })
             .context("cannot seal the disk key for both slots")
         };
@@ -170,7 +158,7 @@ impl Tpm {
 
     /// A session that encrypts the first parameter on the bus: a command's if it is an HMAC session, else a reply's.
     pub(super) fn salted_session(&self, context: &mut Context, kind: SessionType) -> Result<AuthSession> {
-        let salt_key = self.0.keys.load_endorsement_key(context)?;
+        let salt_key = self.0.keys.endorsement_key.load(context)?;
         let session = start_session(context, Some(salt_key), kind)?;
         let (attributes, mask) = SessionAttributesBuilder::new()
             .with_continue_session(true)
@@ -212,6 +200,22 @@ impl Sealed {
             _ => error.into(),
         })
     }
+}
+
+/// Has the TPM seal `data` under `parent`. Returns the object's unique field and its private part.
+fn create_object(
+    context: &mut Context,
+    session: AuthSession,
+    parent: KeyHandle,
+    policy: Digest,
+    data: &[u8],
+) -> Result<(Digest, Private)> {
+    let (template, data) = (object_template(policy, Default::default())?, data.try_into()?);
+    let object = context.execute_with_session(Some(session), |context| {
+        context.create(parent, template, None, Some(data), None, None)
+    })?;
+    let Public::KeyedHash { unique, .. } = object.out_public else { bail!("the TPM made another object") };
+    Ok((Digest(unique.value().try_into()?), object.out_private))
 }
 
 fn split(blob: &[u8]) -> Result<(&[u8], Option<&[u8]>)> {
