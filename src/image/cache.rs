@@ -21,12 +21,12 @@ pub fn folder(name: &str, inputs: impl AsRef<[u8]>, fill: impl FnOnce(&Path) -> 
 }
 
 /// Where [`folder`] is, once it is made.
-pub fn path(name: &str, inputs: impl AsRef<[u8]>) -> PathBuf {
+pub(super) fn path(name: &str, inputs: impl AsRef<[u8]>) -> PathBuf {
     path_in(&dir(), name, inputs.as_ref())
 }
 
 /// Whether a folder of this name was made, from any inputs.
-pub fn has_any(name: &str) -> bool {
+pub(super) fn has_any(name: &str) -> bool {
     let (prefix, entries) = (format!("{name}-"), fs::read_dir(dir()).into_iter().flatten().flatten());
     let mut names = entries.filter_map(|entry| entry.file_name().into_string().ok());
     names.any(|found| found.starts_with(&prefix) && !found.ends_with(".partial"))

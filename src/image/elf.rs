@@ -37,7 +37,7 @@ pub fn libraries(file: &[u8]) -> Option<Vec<String>> {
 }
 
 /// The import path of a Go program's main package.
-pub fn go_package(file: &[u8]) -> Option<String> {
+pub(super) fn go_package(file: &[u8]) -> Option<String> {
     let information = String::from_utf8_lossy(section(file, ".go.buildinfo")?);
     Some(information.split_once("path\t")?.1.lines().next()?.into())
 }

@@ -57,7 +57,7 @@ impl Pin {
     }
 
     /// What a fetched folder holds.
-    pub fn of_folder(folder: &Path) -> Result<Vec<Self>> {
+    pub(super) fn of_folder(folder: &Path) -> Result<Vec<Self>> {
         let path = folder.join("pins");
         Ok(Self::parse_all(&fs::read_to_string(&path).with_context(|| format!("cannot read {}", path.display()))?))
     }
@@ -68,7 +68,7 @@ impl Pin {
 }
 
 /// Names each of `used` that is not as the lock has it.
-pub fn departures<'a>(used: impl IntoIterator<Item = &'a Pin>) -> Vec<String> {
+pub(super) fn departures<'a>(used: impl IntoIterator<Item = &'a Pin>) -> Vec<String> {
     let lock = Pin::locked();
     let describe = |pin: &Pin| {
         let Pin { set, name, version, .. } = pin;

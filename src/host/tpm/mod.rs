@@ -52,7 +52,7 @@ struct Shared {
 #[derive(Clone, Debug)]
 pub struct Measured(pub(super) Identity);
 
-/// A signed statement of the PCRs, with the logs that explain them.
+/// A signed statement of the PCRs, with the firmware's log.
 #[derive(Default)]
 pub struct Quoted {
     /// A TPMS_ATTEST.
@@ -61,7 +61,6 @@ pub struct Quoted {
     pub signature: Vec<u8>,
     pub pcrs: BTreeMap<u8, Digest>,
     pub firmware_log: Vec<u8>,
-    pub events: Vec<AgentEvent>,
 }
 
 impl Tpm {
@@ -120,7 +119,7 @@ impl Tpm {
                 let pcrs = pcrs::read_quoted(context)?;
                 if let Some((attest, signature)) = pcrs::quote(context, key, value, &pcrs)? {
                     let firmware_log = self.0.firmware_log.clone();
-                    return Ok(Quoted { attest, signature, pcrs, firmware_log, events: self.events() });
+                    return Ok(Quoted { attest, signature, pcrs, firmware_log });
                 }
             }
             bail!("the PCRs changed during each of {QUOTE_ATTEMPTS} attempts")

@@ -17,8 +17,8 @@ use tokio::time::{sleep, timeout};
 use super::accelerator::Accelerator;
 use super::{Cairn, Cluster, Node, cluster, console};
 
-pub const SOCKET: &str = "supervisor.sock";
-pub const POLL: Duration = Duration::from_millis(250);
+pub(super) const SOCKET: &str = "supervisor.sock";
+pub(super) const POLL: Duration = Duration::from_millis(250);
 /// The supervisor only starts and kills processes, but the host may be very busy.
 const PATIENCE: Duration = Duration::from_secs(120);
 const MAX_MESSAGE: u64 = 64 << 10;
@@ -35,7 +35,7 @@ pub enum Request {
 }
 
 /// The names of the nodes that have power.
-pub type Reply = Result<Vec<String>, String>;
+pub(super) type Reply = Result<Vec<String>, String>;
 
 pub async fn call(cluster: &Cluster, request: Request) -> Result<Vec<String>> {
     let exchange = async {
@@ -104,19 +104,19 @@ impl Tether {
     }
 }
 
-pub async fn send(stream: &mut UnixStream, message: &impl Serialize) -> Result<()> {
+pub(super) async fn send(stream: &mut UnixStream, message: &impl Serialize) -> Result<()> {
     stream.write_all(&serde_json::to_vec(message)?).await?;
     Ok(stream.shutdown().await?)
 }
 
-pub async fn receive<T: DeserializeOwned>(stream: &mut UnixStream) -> Result<T> {
+pub(super) async fn receive<T: DeserializeOwned>(stream: &mut UnixStream) -> Result<T> {
     let mut bytes = Vec::new();
     stream.take(MAX_MESSAGE).read_to_end(&mut bytes).await?;
     Ok(serde_json::from_slice(&bytes)?)
 }
 
 /// A socket's path has at most 107 bytes, so this names its folder by a descriptor.
-pub async fn with_short_path<T>(
+pub(super) async fn with_short_path<T>(
     folder: &Path,
     name: &str,
     open: impl AsyncFnOnce(PathBuf) -> std::io::Result<T>,

@@ -77,7 +77,7 @@ impl Survey {
 }
 
 /// Fails unless this host can build an image. What only a download needs is passed over once the cache has its result.
-pub fn require_for_images(compiles_agent: bool, progress: &dyn Fn(&str)) -> Result<()> {
+pub(crate) fn require_for_images(compiles_agent: bool, progress: &dyn Fn(&str)) -> Result<()> {
     let mut checks = [common(), images(compiles_agent)].concat();
     checks.extend((!cache::has_any("tools")).then(programs::apt_sources));
     checks.extend((!cache::has_any("kubernetes")).then(programs::conda));
@@ -85,7 +85,7 @@ pub fn require_for_images(compiles_agent: bool, progress: &dyn Fn(&str)) -> Resu
 }
 
 /// Fails unless this host can run a local cluster from an image.
-pub fn require_for_clusters(workspace: &Path, progress: &dyn Fn(&str)) -> Result<()> {
+pub(crate) fn require_for_clusters(workspace: &Path, progress: &dyn Fn(&str)) -> Result<()> {
     let mut checks = [common(), clusters(workspace)].concat();
     checks.extend((!cache::has_any("tools")).then(programs::apt_sources));
     require("run a local cluster", &checks, progress)

@@ -16,17 +16,17 @@ static FILES: &[(&str, &[u8])] = include!(concat!(env!("OUT_DIR"), "/source.rs")
 
 const AGENT: &str = "cairnd";
 
-pub fn is_carried() -> bool {
+pub(super) fn is_carried() -> bool {
     !FILES.is_empty()
 }
 
 /// The static agent of this source, if the cache has it.
-pub fn compiled_agent(locked: bool) -> Option<PathBuf> {
+pub(super) fn compiled_agent(locked: bool) -> Option<PathBuf> {
     Some(cache::path("agent", key(locked)).join(AGENT)).filter(|agent| agent.exists())
 }
 
 /// Compiles the static agent into the cache, unless it is there.
-pub fn compile_agent(fetcher: Fetcher) -> Result<PathBuf> {
+pub(super) fn compile_agent(fetcher: Fetcher) -> Result<PathBuf> {
     let fill = |folder: &Path| {
         (fetcher.progress)(&format!(
             "There is no static cairnd beside this program, so one is compiled in {}. That takes minutes, once",
