@@ -9,6 +9,7 @@ CARGO := scripts/cargo
 WITH_BUILD := CAIRN_IMAGE="$$PWD/build/image" CAIRN_DIST="$$PWD/build/dist" PATH="$$PWD/build/bin:$$PATH:/usr/sbin"
 TEST := $(WITH_BUILD) $(CARGO) test --locked --workspace
 VM_TEST := $(TEST) --test it -- --ignored --test-threads 1
+ORACLES := CARGO_TARGET_DIR="$$CAIRN_CACHE/oracles" $(CARGO)
 
 # The tests of tests/it that need root, swtpm, a server or a download, and that `make check` therefore leaves out.
 NOT_PURE := cluster:: image_formats:: measure:: platform::joining platform::moto registry:: room:: \
@@ -19,10 +20,10 @@ NOT_PURE := cluster:: image_formats:: measure:: platform::joining platform::moto
 # Every other test binary is pure.
 PURE_BINARIES := $(filter-out it,$(patsubst tests/%/main.rs,%,$(wildcard tests/*/main.rs)))
 
-.PHONY: help up down check test test-long test-vm bench fuzz lint reference image programs dist repro lock setup
+.PHONY: help up down check test test-oracles test-long test-vm bench fuzz lint reference image programs dist repro lock setup
 
 help: ## list these targets
-	@sed -n 's/^\([a-z-]*\):.*## /\1\t/p' Makefile | expand -t 10
+	@sed -n 's/^\([a-z-]*\):.*## /\1\t/p' Makefile | expand -t 14
 
 up: image ## boot a local cluster, with its workspace in build/local
 	$(CAIRN) local up --workspace build/local --image build/image
@@ -37,10 +38,13 @@ check: ## run the tests that need no root, VM, server or download
 	$(CARGO) test --locked --workspace --quiet --test it -- $(addprefix --skip ,$(NOT_PURE))
 
 # The second command runs the tests that are ignored because they need the build or, if it is set, CAIRN_EVIDENCE.
-test: image dist ## run the tests, with one cluster in VMs
+test: image dist test-oracles ## run the tests, with one cluster in VMs
 	$(TEST)
 	$(TEST) --test it -- --ignored --skip cluster:: --skip vm:: $(if $(CAIRN_EVIDENCE),,--skip capture)
 	$(VM_TEST) vm::boot vm::cluster
+
+test-oracles: setup ## compare the SEV-SNP and TDX verifiers with the crates sev and dcap-qvl; needs CAIRN_EVIDENCE
+	$(ORACLES) test --locked --manifest-path tests/oracles/Cargo.toml -- $(if $(CAIRN_EVIDENCE),--ignored)
 
 test-long: setup ## run the namespace scenarios that are too long for `make test`
 	$(TEST) --test it -- --ignored cluster:: --skip vm::
@@ -59,7 +63,9 @@ fuzz: setup ## run every fuzz target, or only TARGET=name
 lint: setup ## run rustfmt, clippy, cargo-deny and shellcheck
 	cargo fmt --check --all
 	cargo fmt --check --manifest-path fuzz/Cargo.toml
+	cargo fmt --check --manifest-path tests/oracles/Cargo.toml
 	$(CARGO) clippy --locked --workspace --all-targets -- -D warnings
+	$(ORACLES) clippy --locked --manifest-path tests/oracles/Cargo.toml --all-targets -- -D warnings
 	scripts/deny
 	shellcheck .ci/run docs/examples/hello/make-image scripts/* mkosi/assemble mkosi/make-base mkosi/mkosi.finalize mkosi/include/mkosi.postinst \
 		benches/baseline/idle-init benches/baseline/systemd/mkosi.[fp]* benches/baseline/systemd/mkosi.extra/usr/local/bin/*

@@ -6,6 +6,7 @@ use std::str::FromStr;
 use cairn_model::{Invalid, text};
 use serde::{Deserialize, Deserializer, Serialize, Serializer};
 
+/// `N` bytes, which are shown, parsed and serialised as hex.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub struct Bytes<const N: usize>(pub [u8; N]);
 
@@ -13,7 +14,14 @@ pub struct Bytes<const N: usize>(pub [u8; N]);
 pub type Measurement = Bytes<48>;
 
 impl<const N: usize> Bytes<N> {
+    /// What hardware puts in a field that is not in use.
     pub const ZERO: Self = Self([0; N]);
+
+    /// For an attester's text. [`FromStr`] is for what people write, and forgives more.
+    pub(crate) fn from_plain_hex(text: &str) -> Result<Self, hex::FromHexError> {
+        let mut bytes = [0; N];
+        hex::decode_to_slice(text, &mut bytes).map(|()| Self(bytes))
+    }
 }
 
 impl<const N: usize> FromStr for Bytes<N> {

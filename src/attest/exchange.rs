@@ -10,8 +10,10 @@ use super::{Collateral, Refusal, refusal, refuse};
 /// The attester's claims. None is believed until the evidence is verified.
 #[derive(Clone, PartialEq, prost::Message)]
 pub struct Hello {
+    /// An Ed25519 key, which must be the one that signed the TLS handshake.
     #[prost(bytes = "vec", tag = "1")]
     pub identity_key: Vec<u8>,
+    /// An X25519 key.
     #[prost(bytes = "vec", tag = "2")]
     pub wireguard_key: Vec<u8>,
     /// A TPMT_PUBLIC.
@@ -23,6 +25,7 @@ pub struct Hello {
     /// A TPMT_PUBLIC.
     #[prost(bytes = "vec", tag = "5")]
     pub attestation_key: Vec<u8>,
+    /// Decides which fields of the evidence are read.
     #[prost(enumeration = "Platform", tag = "6")]
     pub platform: i32,
 }
@@ -39,6 +42,7 @@ pub struct Challenge {
     pub seed: Vec<u8>,
 }
 
+/// The attester's answer to a [`Challenge`]. Each field has one form, and no other is read.
 #[derive(Clone, PartialEq, prost::Message)]
 pub struct Evidence {
     /// See [`Binding::activation_proof`].
@@ -53,6 +57,7 @@ pub struct Evidence {
     /// The quoted PCRs of the SHA-256 bank.
     #[prost(btree_map = "uint32, bytes", tag = "4")]
     pub pcrs: BTreeMap<u32, Vec<u8>>,
+    /// The TCG's binary log, in the crypto-agile format.
     #[prost(bytes = "vec", tag = "5")]
     pub firmware_log: Vec<u8>,
     /// Encoded [`AgentEvent`](cairn_model::AgentEvent)s.
@@ -61,20 +66,25 @@ pub struct Evidence {
     /// The kernel command line, to explain a refusal. It is shown only if the TPM has measured just this text.
     #[prost(string, tag = "7")]
     pub cmdline: String,
-    /// The rest is empty where the platform has no such thing.
+    /// As the processor wrote it. This and the rest are empty where the platform has no such thing.
     #[prost(bytes = "vec", tag = "8")]
     pub snp_report: Vec<u8>,
+    /// Of version 4 or 5, with its PCK chain.
     #[prost(bytes = "vec", tag = "9")]
     pub tdx_quote: Vec<u8>,
+    /// The data of a TDX guest's firmware log.
     #[prost(bytes = "vec", tag = "10")]
     pub ccel: Vec<u8>,
+    /// On Azure: what the paravisor left in the TPM.
     #[prost(bytes = "vec", tag = "11")]
     pub paravisor_report: Vec<u8>,
+    /// On AWS: a COSE_Sign1 whose `public_key` is the attestation key's TPMT_PUBLIC.
     #[prost(bytes = "vec", tag = "12")]
     pub nitro_document: Vec<u8>,
-    /// The cloud's signed word on the instance and its account.
+    /// The cloud's signed word on the instance and its account: binary PKCS#7.
     #[prost(bytes = "vec", tag = "13")]
     pub identity_document: Vec<u8>,
+    /// Vendors' items that the verifier may lack. They are verified like its own.
     #[prost(message, optional, tag = "14")]
     pub collateral: Option<Collateral>,
 }
@@ -85,15 +95,19 @@ pub struct Transcript {
     /// Unix seconds.
     #[prost(uint64, tag = "1")]
     pub time: u64,
+    /// The connection's TLS exporter value.
     #[prost(bytes = "vec", tag = "2")]
     pub exporter: Vec<u8>,
+    /// The key with which the attester signed the handshake.
     #[prost(bytes = "vec", tag = "3")]
     pub tls_key: Vec<u8>,
+    /// Absent if the attester sent none.
     #[prost(message, optional, tag = "4")]
     pub hello: Option<Hello>,
     /// What the challenge held.
     #[prost(bytes = "vec", tag = "5")]
     pub activation_secret: Vec<u8>,
+    /// Absent if the exchange ended before it.
     #[prost(message, optional, tag = "6")]
     pub evidence: Option<Evidence>,
 }
@@ -114,11 +128,12 @@ pub enum Purpose {
 pub struct Binding {
     /// The TLS exporter value.
     pub exporter: [u8; 32],
+    /// Evidence for one purpose is refused for any other.
     pub purpose: Purpose,
 }
 
 impl Hello {
-    pub fn checked_platform(&self) -> Result<Platform, Refusal> {
+    pub(crate) fn checked_platform(&self) -> Result<Platform, Refusal> {
         let unknown =
             |_| refusal!(Unsupported, "this release does not know platform {}; use a newer one", self.platform);
         Platform::try_from(self.platform).map_err(unknown)
@@ -179,6 +194,7 @@ impl Binding {
 impl Purpose {
     const ALL: [Self; 3] = [Self::Attest, Self::Join, Self::Renew];
 
+    /// The word that goes into the quoted value.
     pub fn as_str(self) -> &'static str {
         match self {
             Self::Attest => "attest",

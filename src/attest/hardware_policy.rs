@@ -7,6 +7,7 @@ use super::cloud::{aws, azure, gcp, nitro};
 use super::pki::listed_certificates;
 use super::{Measurement, Refusal, Roots, snp, tdx};
 
+/// The table `[hardware]` of a policy. The default accepts no platform but endorsed TPMs.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 pub struct HardwarePolicy {
@@ -20,12 +21,19 @@ pub struct HardwarePolicy {
     pub roots: Vec<String>,
     /// PEM text. They only help to build a chain.
     pub intermediates: Vec<String>,
+    /// SEV-SNP guests whose TPM runs in an SVSM.
     pub svsm: Svsm,
+    /// Every SEV-SNP report.
     pub snp: snp::Policy,
+    /// Every TDX quote.
     pub tdx: tdx::Policy,
+    /// Azure's paravisors and subscriptions.
     pub azure: azure::Policy,
+    /// Google's projects.
     pub gcp: gcp::Policy,
+    /// Single EC2 instances.
     pub nitro: nitro::Policy,
+    /// AWS's accounts.
     pub aws: aws::Policy,
 }
 
@@ -33,11 +41,12 @@ pub struct HardwarePolicy {
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 pub struct Svsm {
+    /// The launch measurements of the accepted SVSMs.
     pub measurements: Vec<Measurement>,
 }
 
 impl HardwarePolicy {
-    pub fn is_default(&self) -> bool {
+    pub(crate) fn is_default(&self) -> bool {
         *self == Self::default()
     }
 
@@ -46,6 +55,7 @@ impl HardwarePolicy {
         self.platforms.iter().copied().map(Platform::best_assurance).max().unwrap_or(Assurance::Tpm)
     }
 
+    /// The vendors' roots or those listed, with the listed intermediates. Fails if an entry is no certificate.
     pub fn trusted_roots(&self) -> Result<Roots, Refusal> {
         let named = listed_certificates("hardware.roots", &self.roots)?;
         let roots = if self.roots.is_empty() { Roots::built_in() } else { Roots::only(&named) };

@@ -1,4 +1,24 @@
-//! Verifiers and policy. No I/O, and the caller supplies the clock.
+//! Verifies what a machine booted, from its TPM, AMD SEV-SNP or Intel TDX evidence. It does no I/O, and the caller
+//! supplies the clock.
+//!
+//! To attest a Cairn node:
+//!
+//! 1. Read a [`Policy`], which lists the accepted images and machines.
+//! 2. Give the node's [`Hello`] to [`Verifier::challenge`], with the [`Binding`] of the TLS connection, and send the
+//!    [`Challenge`] back.
+//! 3. Give the node's [`Evidence`] to [`Verifier::verify`]. A [`Verdict`] exists only if every check passed.
+//!
+//! A check that fails gives a [`Refusal`], whose [`RefusalCode`] a program can act on. [`Verifier::replay`] repeats
+//! the checks on a saved [`Transcript`]. The crate `cairn-channel` runs the exchange over the network, and its example
+//! `verify_node` is a whole verifier.
+//!
+//! The parts also stand alone, for evidence of any guest: [`snp::verify`], [`tdx::verify`], [`tpm::Quote`],
+//! [`EventLog`] and the modules of [`cloud`]. They do not know the caller's nonce, so the caller compares it.
+//!
+//! Evidence is read in one form, and no input makes a verifier panic. Only the readers of files, such as
+//! [`parse_certificates`] and [`tpm::Key::parse`], take several encodings.
+
+#![deny(missing_docs)]
 
 mod anchor;
 mod boot;

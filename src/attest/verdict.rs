@@ -11,10 +11,15 @@ use super::{AcceptedImage, Measurement, Refusal, refusal, refuse};
 /// What evidence that passed a policy says. These are plain facts: a [`Verdict`] or a [`Replayed`] is the proof.
 #[derive(Clone, Debug)]
 pub struct Findings {
+    /// The keys that the evidence is for.
     pub keys: NodeKeys,
+    /// What stays the same across the machine's boots.
     pub machine: MachineId,
+    /// Whether signed evidence shows a key, CA, chip or cloud account that the policy calls ours.
     pub ours: bool,
+    /// Who could have forged the evidence.
     pub assurance: Assurance,
+    /// The kind of machine, which the evidence has proved.
     pub platform: Platform,
     /// Present if a report of the processor's was verified.
     pub processor: Option<Processor>,
@@ -22,8 +27,11 @@ pub struct Findings {
     pub chip: Option<MachineId>,
     /// How its provider ID must end, where the cloud signed that.
     pub instance: Option<String>,
+    /// The policy's entry for what booted.
     pub image: AcceptedImage,
+    /// The measured bytes, which need not parse.
     pub configuration: Vec<u8>,
+    /// Absent until the node has joined or unlocked in this boot.
     pub identity: Option<Identity>,
     /// Empty on the platform `tdx`.
     pub pcrs: BTreeMap<u8, Digest>,
@@ -49,18 +57,22 @@ pub struct Pristine {
 }
 
 impl Verdict {
+    /// All that the evidence says.
     pub fn findings(&self) -> &Findings {
         &self.0
     }
 
+    /// The keys that the evidence is for.
     pub fn keys(&self) -> NodeKeys {
         self.0.keys
     }
 
+    /// The ID of the identity key, which is a member's only if [`Self::identity`] says so.
     pub fn node_id(&self) -> NodeId {
         self.0.keys.identity.node_id()
     }
 
+    /// What stays the same across the machine's boots.
     pub fn machine(&self) -> MachineId {
         self.0.machine
     }
@@ -70,10 +82,12 @@ impl Verdict {
         self.0.ours
     }
 
+    /// Who could have forged the evidence.
     pub fn assurance(&self) -> Assurance {
         self.0.assurance
     }
 
+    /// The policy's entry for what booted.
     pub fn image(&self) -> &AcceptedImage {
         &self.0.image
     }
@@ -83,6 +97,7 @@ impl Verdict {
         &self.0.configuration
     }
 
+    /// Absent until the node has joined or unlocked in this boot.
     pub fn identity(&self) -> Option<Identity> {
         self.0.identity
     }
@@ -105,6 +120,7 @@ impl Verdict {
         }
     }
 
+    /// Refuses a node that has an identity, or whose configuration names another owner.
     pub fn pristine(&self, owner: &PublicKey) -> Result<Pristine, Refusal> {
         if let Some(Identity { cluster, node, role, .. }) = self.0.identity {
             refuse!(HasIdentity, "the node is not pristine: it is already {role} {node} of cluster {cluster}");
@@ -139,16 +155,19 @@ impl Replayed {
         "that the TPMs' certificates are still valid: they are judged at the saved time",
     ];
 
+    /// What the evidence said, within [`Self::LIMITS`].
     pub fn findings(&self) -> &Findings {
         &self.0
     }
 }
 
 impl Pristine {
+    /// The evidence that showed it.
     pub fn verdict(&self) -> &Verdict {
         &self.verdict
     }
 
+    /// The node's measured configuration.
     pub fn config(&self) -> &NodeConfig {
         &self.config
     }

@@ -67,6 +67,7 @@ impl<'a> Verifier<'a> {
         Ok((verifier, challenge))
     }
 
+    /// Judges the answer to this verifier's challenge. It consumes the verifier, so a challenge counts once.
     pub fn verify(self, evidence: &Evidence) -> Result<Verdict, Unverified> {
         self.examine(evidence).map(Verdict)
     }

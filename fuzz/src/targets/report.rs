@@ -118,7 +118,7 @@ fn account_document(input: &[u8]) -> bool {
 fn account_documents() -> Vec<Vec<u8>> {
     let text = AWS.document("i-1", "7");
     let decoded = pem::parse(format!("-----BEGIN PKCS7-----\n{text}\n-----END PKCS7-----\n")).unwrap().into_contents();
-    vec![text.into_bytes(), decoded, in_the_present(|| AZURE.signed("vm", "7", &[&AZURE.ca]))]
+    vec![decoded, in_the_present(|| AZURE.signed("vm", "7", &[&AZURE.ca]))]
 }
 
 /// AMD's and Google's extensions are read here.

@@ -224,6 +224,6 @@ fn sha256(event: &Event) -> Option<Digest> {
 
 /// An event's data as text, where that data is what was hashed.
 fn measured_text(event: &Event) -> Option<String> {
-    let decoded = text::decode(event.data).ok().filter(|_| sha256(event) == Some(Digest::of(event.data)))?;
+    let decoded = event.text().filter(|_| sha256(event) == Some(Digest::of(event.data)))?;
     Some(text::printable(&decoded.trim_end_matches('\0').replace('\n', " ")))
 }

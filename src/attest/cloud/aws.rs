@@ -8,6 +8,7 @@ use crate::{Refusal, refusal, refuse};
 
 const WHAT: &str = "the instance identity document";
 
+/// The section `aws`: the owner's accounts, and whose word on them counts.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 pub struct Policy {
@@ -35,7 +36,7 @@ struct Written {
     region: String,
 }
 
-/// Takes `instance-identity/rsa2048` as it is served, or decoded.
+/// Accepts the bytes that `instance-identity/rsa2048` serves in base64, if a listed certificate signed them.
 pub fn verify(document: &[u8], policy: &Policy) -> Result<Verified, Refusal> {
     let document = SignedData::parse(WHAT, document)?;
     let signed_by = |der: &Vec<u8>| document.signed_by(&x509_parser::parse_x509_certificate(der).ok()?.1);
@@ -54,10 +55,12 @@ pub fn verify(document: &[u8], policy: &Policy) -> Result<Verified, Refusal> {
 }
 
 impl Verified {
+    /// Such as `i-0123456789abcdef0`.
     pub fn instance_id(&self) -> &str {
         &self.instance_id
     }
 
+    /// Twelve digits, with no hyphens.
     pub fn account(&self) -> &str {
         &self.account
     }

@@ -15,6 +15,7 @@ const INSTANCE_EXTENSION: &str = "1.3.6.1.4.1.11129.2.1.21";
 const PROPERTIES: u32 = 0;
 const IS_PRODUCTION: u32 = 1;
 
+/// The section `gcp`: the owner's projects.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 pub struct Policy {
@@ -33,17 +34,21 @@ pub struct Verified {
     ours: bool,
 }
 
+/// The instance as the certificate names it.
 #[derive(Clone, Debug, Serialize)]
 pub struct Instance {
+    /// Such as `us-central1-a`.
     pub zone: String,
     #[serde(serialize_with = "in_quotes")]
-    pub project_number: u64,
-    pub project_id: String,
+    pub(crate) project_number: u64,
+    pub(crate) project_id: String,
+    /// Google never gives it to another instance.
     #[serde(serialize_with = "in_quotes")]
     pub instance_id: u64,
-    pub instance_name: String,
+    pub(crate) instance_name: String,
 }
 
+/// Accepts a certificate that leads to Google's root at `now`, for a signing key of a production instance.
 pub fn verify(
     certificates: &Certificates,
     policy: &Policy,
@@ -93,10 +98,12 @@ impl Instance {
 }
 
 impl Verified {
+    /// The certified key, with which the instance's quotes are verified.
     pub fn attestation_key(&self) -> &Key {
         &self.key
     }
 
+    /// The instance whose TPM holds the key.
     pub fn instance(&self) -> &Instance {
         &self.instance
     }

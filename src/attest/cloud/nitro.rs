@@ -21,6 +21,7 @@ const ES384: &[u8] = &[0xa1, 0x01, 0x38, 0x22];
 /// AWS allows a payload of 16 KiB.
 const MAX_PAYLOAD_BYTES: usize = 16 * 1024;
 
+/// The section `nitro`: the owner's instances.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 pub struct Policy {
@@ -36,15 +37,20 @@ pub struct Verified {
     ours: bool,
 }
 
+/// The signed fields of a document.
 #[derive(Clone, Debug, Default)]
 pub struct Document {
+    /// The instance ID, then `-tpm` and a number.
     pub module_id: String,
+    /// When the hypervisor made it, in Unix milliseconds.
     pub timestamp_ms: u64,
     /// The SHA-384 bank.
     pub pcrs: BTreeMap<u32, Measurement>,
-    /// The guest chooses these three.
+    /// Any bytes of the guest's choice. A Cairn node gives its attestation key's TPMT_PUBLIC.
     pub public_key: Option<Vec<u8>>,
+    /// Any bytes of the guest's choice.
     pub user_data: Option<Vec<u8>>,
+    /// The caller must compare it with its own.
     pub nonce: Option<Vec<u8>>,
 }
 
@@ -88,10 +94,12 @@ impl Document {
 }
 
 impl Verified {
+    /// What was signed. Its nonce and PCRs are not judged.
     pub fn document(&self) -> &Document {
         &self.document
     }
 
+    /// Such as `i-0123456789abcdef0`.
     pub fn instance_id(&self) -> &str {
         &self.instance_id
     }
@@ -106,12 +114,9 @@ impl Verified {
         self.ours
     }
 
-    /// The key that the guest named. Only software that the document's PCRs vouch for makes it a TPM's.
+    /// The key whose TPMT_PUBLIC the guest gave. Only software that the document's PCRs vouch for makes it a TPM's.
     pub fn named_key(&self) -> Option<Key> {
-        match self.document.public_key.as_deref()? {
-            point @ [4, ..] if point.len() == 65 => Some(Key::P256 { point: point.to_vec() }),
-            other => Key::parse(other).ok(),
-        }
+        Key::from_public_area(self.document.public_key.as_deref()?)
     }
 }
 

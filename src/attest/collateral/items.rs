@@ -10,11 +10,14 @@ use crate::pki::{Chain, ListFacts, check_list_signature, date, system_time, unix
 use crate::snp::KeyFacts;
 use crate::{Refusal, Roots};
 
+/// One entry of a [`Collateral`], described for a person.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize)]
 pub struct Item {
+    /// What the entry says that it is, on one line.
     pub name: String,
     /// Absent if the item cannot be read.
     pub expires: Option<String>,
+    /// Also true of an entry that cannot be read.
     pub expired: bool,
 }
 

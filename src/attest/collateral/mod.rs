@@ -24,6 +24,7 @@ pub struct Collateral {
     #[prost(bytes = "vec", repeated, tag = "1")]
     #[serde(with = "encoding::many", skip_serializing_if = "Vec::is_empty")]
     pub amd_certificates: Vec<Vec<u8>>,
+    /// In DER, one for each of AMD's roots.
     #[prost(bytes = "vec", repeated, tag = "2")]
     #[serde(with = "encoding::many", skip_serializing_if = "Vec::is_empty")]
     pub amd_revocation_lists: Vec<Vec<u8>>,
@@ -36,6 +37,7 @@ pub struct Collateral {
 /// Why hardware's evidence did not pass.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
 pub enum Unverified {
+    /// The evidence was judged, and is not accepted.
     #[error(transparent)]
     Refused(#[from] Refusal),
     /// No current item of the vendor's is at hand, so nothing is known against the machine.
@@ -100,14 +102,17 @@ pub fn verify_azure(
 
 impl Collateral {
     /// A full cache of either vendor's takes under half of a policy's bytes.
-    pub const MAX_AMD_CERTIFICATES: usize = 256;
+    pub(crate) const MAX_AMD_CERTIFICATES: usize = 256;
+    /// A verifier looks at no more of Intel's sets.
     pub const MAX_INTEL_SETS: usize = 16;
     /// Of AMD's, and in each of Intel's sets.
     pub const MAX_LISTS: usize = 8;
+    /// The longest certificate, list or document.
     pub const MAX_ITEM_BYTES: usize = 64 * 1024;
     /// A host that has been updated has had a few keys.
     const MAX_PRESENTED: usize = 3;
 
+    /// Whether it has no item of either vendor's.
     pub fn is_empty(&self) -> bool {
         *self == Self::default()
     }
@@ -152,6 +157,7 @@ impl Collateral {
         Ok(())
     }
 
+    /// Takes a list in DER or PEM, unverified, and keeps the newest of each issuer.
     pub fn add_amd_revocation_list(&mut self, der: impl AsRef<[u8]>) -> Result<(), Invalid> {
         let list = parse_revocation_list(bounded(der.as_ref())?)?;
         if ListFacts::read(&list).is_none() {
@@ -163,7 +169,7 @@ impl Collateral {
     }
 
     /// Refuses more items than a verifier looks at.
-    pub fn check_bounds(&self) -> Result<(), Invalid> {
+    pub(crate) fn check_bounds(&self) -> Result<(), Invalid> {
         let lists =
             self.intel.iter().map(|set| ("intel.revocation_lists", set.revocation_lists.len(), Self::MAX_LISTS));
         let counts = [

@@ -8,20 +8,28 @@ use crate::pki::ListFacts;
 use crate::snp::{Claimed, KeyFacts, Product, SigningKey, Tcb};
 use crate::{Bytes, Evidence, Refusal, refuse, tdx};
 
+/// An item to fetch, so that a machine's evidence can be judged.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Wanted {
     /// A chip's certificate. A report of version 2 does not say whether its product is Milan or Genoa.
     Vcek {
+        /// The products that the chip may be.
         products: Vec<Product>,
+        /// As AMD's service takes it.
         chip: Vec<u8>,
+        /// The report's reported TCB.
         tcb: Tcb,
     },
     /// The revocation list of a product's root.
     AmdList {
+        /// Whose root signs it.
         product: Product,
     },
+    /// The TCB info, QE identity and revocation lists for a kind of platform.
     Intel {
+        /// The kind of platform.
         fmspc: Bytes<6>,
+        /// Whose revocation list is needed.
         ca: PckCa,
     },
 }
@@ -29,7 +37,9 @@ pub enum Wanted {
 /// Which of Intel's CAs issued a platform's certificate.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum PckCa {
+    /// For platforms that may have several processors.
     Platform,
+    /// For single processors.
     Processor,
 }
 

@@ -16,13 +16,18 @@ pub type Banks = BTreeMap<Bank, BTreeMap<u32, Vec<u8>>>;
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
 pub enum Bank {
+    /// Read only for inspection; it admits no node.
     Sha1,
+    /// The bank by which a TPM's boot is judged.
     Sha256,
+    /// Also the hash of RTMRs, and of a NitroTPM's documents.
     Sha384,
+    /// Read only for inspection.
     Sha512,
 }
 
 impl Bank {
+    /// In lower case, as in JSON.
     pub fn name(self) -> &'static str {
         match self {
             Self::Sha1 => "sha1",
@@ -37,6 +42,7 @@ impl Bank {
         self.algorithm().output_len()
     }
 
+    /// The digest of `bytes` under this bank's algorithm.
     pub fn hash(self, bytes: &[u8]) -> Vec<u8> {
         digest::digest(self.algorithm(), bytes).as_ref().to_vec()
     }

@@ -12,22 +12,26 @@ const GRUB_PREFIXES: [&[u8]; 5] =
 /// Data that is not text is shown in hex up to this length.
 const SHORT_DATA: usize = 16;
 
+/// One record of an [`EventLog`](super::EventLog).
 #[derive(Debug)]
 pub struct Event<'a> {
     /// Its place in the log, from 0.
     pub number: usize,
     /// In a CCEL, one more than the RTMR's number.
     pub pcr: u32,
+    /// The log's own claim, unless [`Self::data_matches`].
     pub data: &'a [u8],
     pub(super) kind: u32,
     pub(super) digests: Vec<(Bank, &'a [u8])>,
 }
 
 impl<'a> Event<'a> {
+    /// What was extended in this bank, if the record has it.
     pub fn digest(&self, bank: Bank) -> Option<&'a [u8]> {
         self.digests.iter().find(|(other, _)| *other == bank).map(|(_, digest)| *digest)
     }
 
+    /// False for a record that only informs.
     pub fn is_extended(&self) -> bool {
         self.kind != kind::NO_ACTION
     }
@@ -75,6 +79,11 @@ impl<'a> Event<'a> {
             | kind::EFI_VARIABLE_BOOT2 => Some(false),
             _ => None,
         }
+    }
+
+    /// The data, if it is in one of the firmware's two encodings of text.
+    pub(crate) fn text(&self) -> Option<String> {
+        uefi::decode(self.data)
     }
 
     fn decode(&self) -> Option<String> {

@@ -24,6 +24,7 @@ const PCRS: u32 = 24;
 /// A CCEL's index 0 stands for MRTD, and these for the RTMRs.
 const RTMR_INDEXES: [u32; 4] = [1, 2, 3, 4];
 
+/// A parsed firmware log. Only its digests can be proved, by replaying them to a signed register.
 #[derive(Debug)]
 pub struct EventLog<'a> {
     /// Each algorithm's digest size, from the header. The SHA-1 format has no header.
@@ -54,6 +55,7 @@ impl<'a> EventLog<'a> {
         Ok(log)
     }
 
+    /// Takes the SHA-1 format too. Padding of zeros or 0xff after the last record is ignored.
     pub fn parse_any_format(bytes: &'a [u8]) -> Result<Self, Refusal> {
         let mut reader = Reader::new(bytes, "the firmware log");
         let banks = vec![Bank::Sha1];
@@ -98,6 +100,7 @@ impl<'a> EventLog<'a> {
         Ok(())
     }
 
+    /// False for the older format, which has only SHA-1 digests.
     pub fn is_crypto_agile(&self) -> bool {
         self.sizes.is_some()
     }
@@ -109,6 +112,7 @@ impl<'a> EventLog<'a> {
         self.rtmrs().is_ok() && (header_names_rtmr || !uses(0))
     }
 
+    /// The known algorithms among those that the header lists.
     pub fn banks(&self) -> &[Bank] {
         &self.banks
     }
@@ -152,6 +156,7 @@ impl<'a> EventLog<'a> {
         self.banks.iter().copied().map(predict).collect()
     }
 
+    /// Replays the log against each quoted PCR.
     pub fn compare(&self, quoted: &Banks) -> Comparison {
         let mut comparison = Comparison::default();
         for (&bank, values) in quoted {

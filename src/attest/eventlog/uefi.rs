@@ -32,12 +32,17 @@ impl<'a> Variable<'a> {
     }
 }
 
-/// Data that is text and nothing else, in UTF-8 or UTF-16.
+/// Firmware writes UTF-16 or UTF-8, and the log does not say which.
+pub fn decode(data: &[u8]) -> Option<String> {
+    match data {
+        [b' '..=b'~', 0, ..] => String::from_utf16(&units(data).collect::<Vec<_>>()).ok(),
+        _ => String::from_utf8(data.to_vec()).ok(),
+    }
+}
+
+/// Data that is text and nothing else.
 pub fn text(data: &[u8]) -> Option<String> {
-    let decoded = match data {
-        [b' '..=b'~', 0, ..] => units(data).map(|unit| char::from_u32(unit.into())).collect::<Option<String>>()?,
-        _ => String::from_utf8(data.to_vec()).ok()?,
-    };
+    let decoded = decode(data)?;
     let trimmed = decoded.trim_end_matches('\0').trim();
     let is_text = trimmed.chars().all(|c| !c.is_control() || c.is_whitespace());
     (is_text && !trimmed.is_empty()).then(|| trimmed.into())

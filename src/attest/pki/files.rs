@@ -16,12 +16,18 @@ pub fn listed_certificates(key: &str, entries: &[String]) -> Result<Vec<Vec<u8>>
     Ok(certificates)
 }
 
+/// Takes a user's or a vendor's file in DER or PEM, and returns DER.
 pub fn parse_revocation_list(bytes: &[u8]) -> Result<Vec<u8>, Invalid> {
     if let Ok((_, list)) = x509_parser::parse_x509_crl(bytes) {
         return Ok(list.as_raw().to_vec());
     }
     let one = <[_; 1]>::try_from(der::labelled(bytes, "X509 CRL"));
     one.map(|[list]| list).map_err(|_| Invalid("this is not one revocation list in PEM or DER form".into()))
+}
+
+pub fn to_pem(certificate: &[u8]) -> String {
+    let unix = pem::EncodeConfig::new().set_line_ending(pem::LineEnding::LF);
+    pem::encode_config(&pem::Pem::new("CERTIFICATE", certificate), unix)
 }
 
 /// Where a certificate says that its issuer's is, unverified.

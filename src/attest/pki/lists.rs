@@ -6,7 +6,7 @@ use std::time::SystemTime;
 use cairn_model::text;
 use x509_parser::prelude::{CertificateRevocationList, X509Certificate};
 
-use super::{Chain, common_name, unix_time};
+use super::{Chain, common_name, der_value, der_values, unix_time};
 use crate::{Refusal, refuse};
 
 /// What a list says of itself, unverified.
@@ -20,7 +20,7 @@ pub struct ListFacts {
 
 impl ListFacts {
     pub fn read(der: &[u8]) -> Option<Self> {
-        Self::of(&x509_parser::parse_x509_crl(der).ok()?.1)
+        Self::of(&parse_list(der).ok()?)
     }
 
     fn of(list: &CertificateRevocationList) -> Option<Self> {
@@ -33,7 +33,7 @@ impl Chain<'_> {
     /// For each of `issuers`, the newest of its complete lists that are valid now. Forged lists are passed over.
     /// A certificate that any true list names is refused, however old that list is.
     pub fn current_lists(&self, lists: &[&Vec<u8>], now: SystemTime) -> Result<Vec<Option<Vec<u8>>>, Refusal> {
-        let lists: Vec<_> = lists.iter().filter_map(|der| Some(x509_parser::parse_x509_crl(der).ok()?.1)).collect();
+        let lists: Vec<_> = lists.iter().filter_map(|der| parse_list(der).ok()).collect();
         let is_current = |list: &&CertificateRevocationList| {
             let is_complete = !list.extensions().iter().any(|extension| extension.critical);
             is_complete && ListFacts::of(list).is_some_and(|it| (it.issued..=it.expires).contains(&unix_time(now)))
@@ -49,15 +49,29 @@ impl Chain<'_> {
     }
 }
 
+pub(super) fn parse_list(der: &[u8]) -> Result<CertificateRevocationList<'_>, Refusal> {
+    match x509_parser::parse_x509_crl(der) {
+        Ok((_, list)) if has_exact_envelope(der) == Some(true) => Ok(list),
+        _ => refuse!(MalformedEvidence, "a revocation list is malformed"),
+    }
+}
+
+/// Whether the bytes that the signature does not cover are as RFC 5280 has them. The parser lets them vary.
+fn has_exact_envelope(der: &[u8]) -> Option<bool> {
+    const SEQUENCE: u8 = 0x30;
+    const BIT_STRING: u8 = 0x03;
+    let [signed, algorithm, signature] = <[_; 3]>::try_from(der_values(der_value(der)?.data)?).ok()?;
+    let is_whole_bytes = signature.header.raw_tag() == Some(&[BIT_STRING]) && signature.data.starts_with(&[0]);
+    Some(der.starts_with(&[SEQUENCE]) && der_values(signed.data)?.contains(&algorithm) && is_whole_bytes)
+}
+
 /// Refuses a list unless one of the vendor's certificates signed it, or a CA in `sent` that one of those issued.
 pub fn check_list_signature(der: &[u8], vendor: &[Vec<u8>], sent: &[Vec<u8>]) -> Result<(), Refusal> {
     fn parsed(certificates: &[Vec<u8>]) -> Vec<X509Certificate<'_>> {
         certificates.iter().filter_map(|der| Some(x509_parser::parse_x509_certificate(der).ok()?.1)).collect()
     }
 
-    let Ok((_, list)) = x509_parser::parse_x509_crl(der) else {
-        refuse!(MalformedEvidence, "a revocation list is malformed")
-    };
+    let list = parse_list(der)?;
     let (vendor, sent) = (parsed(vendor), parsed(sent));
     let is_vendors = |ca: &&X509Certificate| {
         ca.is_ca() && vendor.iter().any(|issuer| ca.verify_signature(Some(issuer.public_key())).is_ok())

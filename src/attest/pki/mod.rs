@@ -16,8 +16,8 @@ use x509_parser::prelude::{X509Certificate, X509Name};
 
 use super::{Refusal, refuse};
 pub(super) use chain::{Chain, date_code};
-pub(super) use files::listed_certificates;
 pub use files::{issuer_url, parse_certificates, parse_revocation_list};
+pub(super) use files::{listed_certificates, to_pem};
 pub(super) use lists::{ListFacts, check_list_signature, keep_newer_list};
 pub(super) use pkcs7::SignedData;
 
@@ -26,6 +26,7 @@ pub(super) use pkcs7::SignedData;
 pub struct Certificates {
     /// The key's own certificate, then its issuers in any order.
     pub chain: Vec<Vec<u8>>,
+    /// Of any of those issuers.
     pub revocation_lists: Vec<Vec<u8>>,
 }
 
@@ -40,6 +41,7 @@ pub struct Roots {
 }
 
 impl Roots {
+    /// The roots and intermediates of AMD, Intel, Microsoft, Google and AWS that this release ships.
     pub fn built_in() -> Self {
         static PARSED: LazyLock<Roots> = LazyLock::new(Roots::parse_built_in);
         PARSED.clone()
@@ -57,7 +59,7 @@ impl Roots {
     }
 
     /// A root among them is left out.
-    pub fn with_intermediates(mut self, mut certificates: Vec<Vec<u8>>) -> Self {
+    pub(crate) fn with_intermediates(mut self, mut certificates: Vec<Vec<u8>>) -> Self {
         certificates.retain(|der| !chain::is_root(der));
         for vendor in [&mut self.amd, &mut self.intel, &mut self.azure, &mut self.google, &mut self.aws] {
             vendor.extend(certificates.clone());

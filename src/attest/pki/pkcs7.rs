@@ -1,7 +1,5 @@
 //! PKCS#7 signed data with one RSA signer and SHA-256, as EC2's and Azure's metadata services write it.
 
-use base64::Engine;
-use base64::engine::general_purpose::STANDARD;
 use cairn_model::Digest;
 use ring::signature::{RSA_PKCS1_2048_8192_SHA256, UnparsedPublicKey};
 use x509_parser::prelude::X509Certificate;
@@ -39,14 +37,13 @@ struct Value<'a> {
 }
 
 impl SignedData {
-    /// Takes BER, or its base64 text.
+    /// Takes BER, with nothing after it.
     pub fn parse(what: &str, bytes: &[u8]) -> Result<Self, Refusal> {
         if bytes.len() > MAX_BYTES {
             refuse!(MalformedEvidence, "{what} has more than {MAX_BYTES} bytes");
         }
-        let decoded = STANDARD.decode(Vec::from_iter(bytes.iter().copied().filter(|byte| !byte.is_ascii_whitespace())));
-        let parsed = Self::read(decoded.as_deref().unwrap_or(bytes));
-        parsed.ok_or_else(|| refusal!(MalformedEvidence, "{what} is not PKCS#7 with its content and one signer"))
+        Self::read(bytes)
+            .ok_or_else(|| refusal!(MalformedEvidence, "{what} is not PKCS#7 with its content and one signer"))
     }
 
     /// The content, if this certificate's key signed it.
@@ -61,7 +58,8 @@ impl SignedData {
     }
 
     fn read(bytes: &[u8]) -> Option<Self> {
-        let [kind, wrapped] = Value::read(bytes, 0)?.0.exactly()?;
+        let (whole, []) = Value::read(bytes, 0)? else { return None };
+        let [kind, wrapped] = whole.exactly()?;
         if (kind.tag, kind.content) != (OID, SIGNED_DATA) {
             return None;
         }

@@ -6,6 +6,7 @@ use std::time::SystemTime;
 use cairn_model::text;
 use x509_parser::prelude::{CertificateRevocationList, X509Certificate};
 
+use super::lists::parse_list;
 use super::{Chain, check_dates};
 use crate::{Refusal, refuse};
 
@@ -21,9 +22,7 @@ impl Chain<'_> {
         }
         let mut covered = vec![false; self.issuers.len()];
         for der in lists {
-            let Ok((_, list)) = x509_parser::parse_x509_crl(der) else {
-                refuse!(MalformedEvidence, "a revocation list is malformed")
-            };
+            let list = parse_list(der)?;
             let links = iter::once(&self.leaf).chain(&self.issuers).zip(&self.issuers);
             for ((certificate, issuer), covered) in links.zip(&mut covered) {
                 if list.issuer().as_raw() == issuer.subject().as_raw() {

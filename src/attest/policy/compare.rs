@@ -7,10 +7,12 @@ use serde::Serialize;
 
 use super::{AcceptedImage, Admission, EndorsementCa, Policy};
 
+/// One way in which two policies differ.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize)]
 pub struct Difference {
     /// Whether the enforced policy lets in, or keeps, a node that the given one does not.
     pub accepts_more: bool,
+    /// A sentence that says which policy has what.
     pub text: String,
 }
 

@@ -21,6 +21,7 @@ const CONTENTS: [&str; 8] = [
     "the Secure Boot state",
 ];
 
+/// The table `[firmware]` of a policy. The default accepts any firmware, and no program beside the image.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 pub struct Firmware {

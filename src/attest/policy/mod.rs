@@ -9,6 +9,7 @@ use cairn_model::{Assurance, ClusterId, ImageMeasurements, Invalid, MachineId, P
 use rustls_pki_types::CertificateDer;
 use serde::{Deserialize, Serialize};
 
+use super::pki::to_pem;
 use super::{Collateral, HardwarePolicy, Refusal, parse_certificates, refuse};
 pub use compare::Difference;
 pub use firmware::{Firmware, FirmwarePcr};
@@ -18,6 +19,7 @@ pub use reattestation::{OnFailure, Reattestation};
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct Policy {
+    /// Always [`Self::VERSION`].
     #[serde(deserialize_with = "known_version")]
     pub version: u32,
     /// With it, only this owner's nodes pass.
@@ -26,19 +28,25 @@ pub struct Policy {
     /// With it, no member of another cluster passes.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub cluster_id: Option<ClusterId>,
+    /// The verifier does not read it; a control plane does.
     #[serde(default)]
     pub admission: Admission,
     /// Where a file leaves it out, [`Self::parse`] sets the best that the listed platforms can give.
     #[serde(default = "least_assurance")]
     pub minimum_assurance: Assurance,
+    /// A node must have booted one of these.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub images: Vec<AcceptedImage>,
+    /// On the platform `tpm`, a node's TPM must be one of these.
     #[serde(default)]
     pub endorsement: Endorsement,
+    /// What may run before the image.
     #[serde(default)]
     pub firmware: Firmware,
+    /// The verifier does not read it; a control plane does.
     #[serde(default)]
     pub reattestation: Reattestation,
+    /// Which confidential machines and clouds are accepted.
     #[serde(default, skip_serializing_if = "HardwarePolicy::is_default")]
     pub hardware: HardwarePolicy,
     /// `cairn collateral fetch` writes it.
@@ -57,13 +65,16 @@ pub enum Admission {
     Approval,
 }
 
+/// One entry of a policy's `images`.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct AcceptedImage {
+    /// For people. It decides nothing.
     pub name: String,
     /// Whether a node with this image may be a control plane.
     #[serde(default)]
     pub control_plane: bool,
+    /// What its boot leaves in the registers.
     pub measurements: ImageMeasurements,
 }
 
@@ -73,6 +84,7 @@ pub struct AcceptedImage {
 pub struct Endorsement {
     /// Pinned endorsement keys. Their machines count as ours.
     pub keys: Vec<MachineId>,
+    /// CAs whose certificates for endorsement keys are accepted.
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub cas: Vec<EndorsementCa>,
 }
@@ -89,10 +101,12 @@ pub struct EndorsementCa {
 }
 
 impl Policy {
+    /// The one version of the format that this release reads.
     pub const VERSION: u32 = 1;
     /// Room for some 14,000 pinned keys.
     pub const MAX_BYTES: usize = 1024 * 1024;
 
+    /// Reads a `policy.toml`. An unknown key or an unreadable root is an error.
     pub fn parse(bytes: &[u8]) -> Result<Self, Invalid> {
         /// Read first, since a newer policy's unknown fields would hide the real cause.
         #[derive(Deserialize)]
@@ -119,11 +133,13 @@ impl Policy {
         Ok(policy)
     }
 
+    /// Text that [`Self::parse`] reads as an equal policy.
     #[expect(clippy::expect_used, reason = "TOML can hold every field of a policy")]
     pub fn to_toml(&self) -> String {
         toml::to_string_pretty(self).expect("a policy is a TOML table")
     }
 
+    /// Refuses any cluster but the one that the policy names, if it names one.
     pub fn check_cluster(&self, cluster: ClusterId) -> Result<(), Refusal> {
         if let Some(named) = self.cluster_id.filter(|named| *named != cluster) {
             refuse!(OtherCluster, "this is another cluster: {cluster}, and the policy's cluster_id is {named}");
@@ -200,6 +216,7 @@ impl AcceptedImage {
         Self { name: format!("cairn-{:.12}", measurements.uki), control_plane: true, measurements }
     }
 
+    /// Refuses a control plane, unless this image may be one.
     pub fn check_role(&self, role: Role) -> Result<(), Refusal> {
         if role == Role::ControlPlane && !self.control_plane {
             refuse!(WrongRole, "the policy does not let the image {:?} be a control plane", self.name);
@@ -209,10 +226,9 @@ impl AcceptedImage {
 }
 
 impl EndorsementCa {
+    /// Takes exactly one certificate, which must be a CA's.
     pub fn new(pem_or_der: &[u8], ours: bool) -> Result<Self, Invalid> {
-        let der = only_certificate(pem_or_der)?.to_vec();
-        let unix = pem::EncodeConfig::new().set_line_ending(pem::LineEnding::LF);
-        let ca = Self { certificate: pem::encode_config(&pem::Pem::new("CERTIFICATE", der), unix), ours };
+        let ca = Self { certificate: to_pem(&only_certificate(pem_or_der)?), ours };
         ca.der()?;
         Ok(ca)
     }

@@ -4,12 +4,14 @@ use std::time::Duration;
 
 use serde::{Deserialize, Deserializer, Serialize, Serializer};
 
+/// The table `[reattestation]` of a policy. By default members attest each hour.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 pub struct Reattestation {
     /// Whole seconds in the file, and at least one.
     #[serde(serialize_with = "write_seconds", deserialize_with = "read_seconds")]
     pub interval: Duration,
+    /// By default the member is only tainted.
     pub on_failure: OnFailure,
 }
 
@@ -17,6 +19,7 @@ pub struct Reattestation {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 #[serde(rename_all = "kebab-case")]
 pub enum OnFailure {
+    /// Its Kubernetes node is tainted.
     Taint,
     /// It is also cut from the mesh.
     Isolate,
@@ -29,6 +32,7 @@ impl Default for Reattestation {
 }
 
 impl OnFailure {
+    /// As a policy spells it.
     pub fn as_str(self) -> &'static str {
         match self {
             Self::Taint => "taint",

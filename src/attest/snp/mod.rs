@@ -16,7 +16,8 @@ use super::pki::{self, Chain, der_value};
 use super::{Bytes, Certificates, Refusal, Roots, refusal, refuse};
 pub(super) use choose::{Claimed, KeyFacts, choose};
 pub use policy::Policy;
-pub use report::{Cpuid, Report, SigningKey};
+pub use report::Report;
+pub(super) use report::{Cpuid, SigningKey};
 pub use tcb::{MinimumTcb, Product, Tcb};
 
 /// AMD's extensions lie under this OID.
@@ -93,10 +94,12 @@ pub(super) fn claimed_guest(report: &[u8]) -> Result<MachineId, Refusal> {
 }
 
 impl Verified {
+    /// What was signed. The caller must compare its report data with its own.
     pub fn report(&self) -> &Report {
         &self.report
     }
 
+    /// As the certificate names it.
     pub fn product(&self) -> Product {
         self.product
     }

@@ -9,6 +9,7 @@ use crate::{Measurement, Refusal, refuse};
 /// The least privileged level of a guest. A report that the host asked for has a higher number.
 const LAST_VMPL: u8 = 3;
 
+/// The section `snp`. The default refuses debug guests, migration, and firmware with known holes.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 pub struct Policy {
@@ -16,10 +17,15 @@ pub struct Policy {
     pub measurements: Vec<Measurement>,
     /// Chips that count as ours.
     pub machines: Vec<MachineId>,
+    /// The least privileged level that may have asked for the report.
     pub max_vmpl: u8,
+    /// Accepts a guest whose memory the host can read and change.
     pub allow_debug: bool,
+    /// Accepts a guest whose memory a migration agent can export.
     pub allow_migration: bool,
+    /// Refuses a report unless a current list from AMD's root is at hand.
     pub require_revocation_list: bool,
+    /// Each of a report's four TCBs must reach it.
     pub minimum_tcb: MinimumTcb,
 }
 

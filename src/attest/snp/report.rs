@@ -14,45 +14,50 @@ const SMT: u64 = 1 << 16;
 const MIGRATION_AGENT: u64 = 1 << 18;
 const DEBUG: u64 = 1 << 19;
 
+/// The signed fields of a report. Serialising it shows all of them.
 #[derive(Clone, Debug, Serialize)]
 pub struct Report {
+    /// At least 2. A later version than this release knows is read as far as it is known.
     pub version: u32,
-    pub guest_svn: u32,
-    pub guest_policy: u64,
-    pub debug: bool,
-    pub migration_agent: bool,
-    pub smt_allowed: bool,
-    pub family_id: Bytes<16>,
-    pub image_id: Bytes<16>,
-    pub vmpl: u32,
-    pub platform_info: u64,
-    pub signing_key: SigningKey,
+    pub(crate) guest_svn: u32,
+    pub(crate) guest_policy: u64,
+    pub(crate) debug: bool,
+    pub(crate) migration_agent: bool,
+    pub(crate) smt_allowed: bool,
+    pub(crate) family_id: Bytes<16>,
+    pub(crate) image_id: Bytes<16>,
+    pub(crate) vmpl: u32,
+    pub(crate) platform_info: u64,
+    pub(crate) signing_key: SigningKey,
+    /// What the guest asked to have signed.
     pub report_data: Bytes<64>,
+    /// Of the guest's memory at launch.
     pub measurement: Measurement,
+    /// What the host gave the guest at launch.
     pub host_data: Bytes<32>,
     /// Zero without an ID block.
-    pub id_key_digest: Measurement,
-    pub author_key_digest: Measurement,
+    pub(crate) id_key_digest: Measurement,
+    pub(crate) author_key_digest: Measurement,
     /// Names the guest until it is powered off.
-    pub report_id: Bytes<32>,
+    pub(crate) report_id: Bytes<32>,
     /// Zero if the host masks it.
     pub chip_id: Bytes<64>,
-    pub current_tcb: Tcb,
+    pub(crate) current_tcb: Tcb,
     /// The one that the signing key was derived for.
     pub reported_tcb: Tcb,
-    pub committed_tcb: Tcb,
-    pub launch_tcb: Tcb,
-    pub current_firmware: String,
+    pub(crate) committed_tcb: Tcb,
+    pub(crate) launch_tcb: Tcb,
+    pub(crate) current_firmware: String,
     /// From version 3.
-    pub cpuid: Option<Cpuid>,
+    pub(crate) cpuid: Option<Cpuid>,
     /// From version 5.
-    pub launch_mit_vector: Option<u64>,
-    pub current_mit_vector: Option<u64>,
+    pub(crate) launch_mit_vector: Option<u64>,
+    pub(crate) current_mit_vector: Option<u64>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
 #[serde(rename_all = "UPPERCASE")]
-pub enum SigningKey {
+pub(crate) enum SigningKey {
     /// One chip's.
     Vcek,
     /// Shared by a cloud provider's machines.
@@ -60,7 +65,7 @@ pub enum SigningKey {
 }
 
 #[derive(Clone, Copy, Debug, Serialize)]
-pub struct Cpuid {
+pub(crate) struct Cpuid {
     pub family: u8,
     pub model: u8,
     pub stepping: u8,

@@ -8,27 +8,39 @@ use serde::{Deserialize, Serialize};
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
 #[serde(rename_all = "lowercase")]
 pub enum Product {
+    /// The third generation of EPYC.
     Milan,
+    /// The fourth, with Bergamo and Siena.
     Genoa,
+    /// The fifth.
     Turin,
 }
 
+/// The patch level of each part of a processor's firmware.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 pub struct Tcb {
     /// Zero before Turin.
     pub fmc: u8,
+    /// Of the secure processor's boot loader.
     pub bootloader: u8,
+    /// Of the secure processor's operating system.
     pub tee: u8,
+    /// Of the SNP firmware.
     pub snp: u8,
+    /// The lowest of all cores.
     pub microcode: u8,
 }
 
+/// The oldest accepted TCB of each product.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 pub struct MinimumTcb {
+    /// By default, SNP firmware 24.
     pub milan: Tcb,
+    /// By default, SNP firmware 23.
     pub genoa: Tcb,
+    /// By default, any.
     pub turin: Tcb,
 }
 
@@ -60,7 +72,7 @@ impl Tcb {
     const ZERO: Self = Self { fmc: 0, bootloader: 0, tee: 0, snp: 0, microcode: 0 };
 
     /// Each part counts by itself: a newer one does not make up for an older one.
-    pub fn is_at_least(self, minimum: Self) -> bool {
+    pub(crate) fn is_at_least(self, minimum: Self) -> bool {
         self.parts().into_iter().zip(minimum.parts()).all(|(level, least)| level >= least)
     }
 
@@ -77,9 +89,10 @@ impl fmt::Display for Tcb {
 }
 
 impl MinimumTcb {
+    /// Accepts any TCB.
     pub const NONE: Self = Self { milan: Tcb::ZERO, genoa: Tcb::ZERO, turin: Tcb::ZERO };
 
-    pub fn of(&self, product: Product) -> Tcb {
+    pub(crate) fn of(&self, product: Product) -> Tcb {
         match product {
             Product::Milan => self.milan,
             Product::Genoa => self.genoa,

@@ -26,6 +26,7 @@ pub struct Collateral {
     #[prost(bytes = "vec", tag = "1")]
     #[serde(with = "encoding::one")]
     pub tcb_info: Vec<u8>,
+    /// JSON, byte for byte as served.
     #[prost(bytes = "vec", tag = "2")]
     #[serde(with = "encoding::one")]
     pub qe_identity: Vec<u8>,
@@ -148,7 +149,7 @@ impl Document {
     fn check_signature(&self, set: &Collateral, signer: &Chain) -> Result<Header, Refusal> {
         #[derive(Deserialize)]
         struct Signed {
-            signature: Bytes<64>,
+            signature: String,
         }
 
         // Each platform's PCK has the same root, and must not judge its own TCB.
@@ -156,6 +157,7 @@ impl Document {
             refuse!(UntrustedCertificate, "the collateral's signer is not \"{SIGNER}\", directly under the root");
         }
         let (what, Signed { signature }) = (self.what, self.parse((self.reply)(set))?);
+        let signature = Bytes::<64>::from_plain_hex(&signature).map_err(|cause| self.malformed(&cause.to_string()))?;
         if !signer.signed(&ECDSA_P256_SHA256_FIXED, self.signed(set)?, &signature.0) {
             refuse!(
                 BadSignature,

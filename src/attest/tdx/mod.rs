@@ -41,6 +41,7 @@ pub struct Verified {
     firmware_pinned: bool,
 }
 
+/// Accepts a quote that leads to Intel's root, if its collateral is current at `now` and the policy agrees.
 pub fn verify(
     quote: &[u8],
     collateral: &Collateral,
@@ -90,10 +91,12 @@ pub(super) fn claimed_guest(quote: &[u8]) -> Result<MachineId, Refusal> {
 }
 
 impl Verified {
+    /// What was signed. The caller must compare its report data with its own.
     pub fn report(&self) -> &Report {
         &self.report
     }
 
+    /// Intel's judgement of the platform, by the collateral that was given.
     pub fn tcb(&self) -> &Assessment {
         &self.tcb
     }

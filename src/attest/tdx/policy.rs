@@ -6,6 +6,7 @@ use serde::{Deserialize, Serialize};
 use super::{Assessment, Report, TcbStatus};
 use crate::{Measurement, Refusal, RefusalCode, refuse};
 
+/// The section `tdx`. The default accepts only an up-to-date platform, and a guest that is closed to its host.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 pub struct Policy {
@@ -17,7 +18,9 @@ pub struct Policy {
     pub tcb_statuses: Vec<TcbStatus>,
     /// Intel serves an older, kinder evaluation beside the newest, and the attester may choose the collateral.
     pub minimum_tcb_evaluation: u32,
+    /// Accepts a guest that the host can debug or profile.
     pub allow_debug: bool,
+    /// Accepts a guest whose memory a service TD can export.
     pub allow_migration: bool,
     /// Accepts a guest whose SEPT_VE_DISABLE is clear.
     pub allow_sept_ve: bool,

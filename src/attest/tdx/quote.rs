@@ -5,9 +5,9 @@ use ring::signature::{ECDSA_P256_SHA256_FIXED, UnparsedPublicKey};
 use serde::Serialize;
 use x509_parser::prelude::X509Certificate;
 
-use crate::pki::Chain;
+use crate::pki::{Chain, to_pem};
 use crate::reader::Reader;
-use crate::{Bytes, Measurement, Refusal, parse_certificates, refusal, refuse};
+use crate::{Bytes, Measurement, Refusal, refusal, refuse};
 
 const ECDSA_P256: u16 = 2;
 const TEE_TDX: u32 = 0x81;
@@ -40,27 +40,31 @@ pub(super) struct Quote<'a> {
 #[derive(Clone, Debug, Serialize)]
 pub struct Report {
     /// The quote's.
-    pub version: u16,
-    pub tee_tcb_svn: Bytes<16>,
-    pub mr_seam: Measurement,
-    pub mr_signer_seam: Measurement,
-    pub seam_attributes: Bytes<8>,
-    pub td_attributes: Bytes<8>,
-    pub debug: bool,
-    pub sept_ve_disable: bool,
+    pub(crate) version: u16,
+    pub(crate) tee_tcb_svn: Bytes<16>,
+    pub(crate) mr_seam: Measurement,
+    pub(crate) mr_signer_seam: Measurement,
+    pub(crate) seam_attributes: Bytes<8>,
+    pub(crate) td_attributes: Bytes<8>,
+    pub(crate) debug: bool,
+    pub(crate) sept_ve_disable: bool,
     /// Migratable, or bound to a service TD.
-    pub migratable: bool,
-    pub xfam: Bytes<8>,
+    pub(crate) migratable: bool,
+    pub(crate) xfam: Bytes<8>,
+    /// Of the guest's memory at launch.
     pub mr_td: Measurement,
+    /// What the host gave the guest at launch.
     pub mr_config_id: Measurement,
-    pub mr_owner: Measurement,
-    pub mr_owner_config: Measurement,
+    pub(crate) mr_owner: Measurement,
+    pub(crate) mr_owner_config: Measurement,
+    /// The registers that the firmware and the guest extend.
     #[serde(serialize_with = "by_name")]
     pub rtmrs: [Measurement; 4],
+    /// What the guest asked to have signed.
     pub report_data: Bytes<64>,
     /// From TDX 1.5: the module's levels after an update, where `tee_tcb_svn` has those at launch.
-    pub tee_tcb_svn2: Option<Bytes<16>>,
-    pub mr_servicetd: Option<Measurement>,
+    pub(crate) tee_tcb_svn2: Option<Bytes<16>>,
+    pub(crate) mr_servicetd: Option<Measurement>,
 }
 
 /// The SGX enclave that signs quotes.
@@ -97,7 +101,7 @@ impl<'a> Quote<'a> {
         let (enclave_report, enclave_signature) = (reader.take(ENCLAVE_REPORT_BYTES)?, reader.take(64)?);
         let length = reader.le16()?;
         let authentication = reader.take(length.into())?;
-        let Ok(pck_chain) = parse_certificates(certification(reader, PCK_CHAIN)?) else {
+        let Some(pck_chain) = pck_chain(certification(reader, PCK_CHAIN)?) else {
             refuse!(MalformedEvidence, "the TDX quote's PCK certificates are malformed");
         };
         let (report, enclave) = (Report::parse(version, body)?, Enclave::parse(enclave_report)?);
@@ -148,6 +152,14 @@ fn certification<'a>(mut reader: Reader<'a>, wanted: u16) -> Result<&'a [u8], Re
     }
     reader.finish()?;
     Ok(data)
+}
+
+/// The DER of each certificate. Intel writes PEM with lines of 64 characters, and may end it with a NUL.
+fn pck_chain(text: &[u8]) -> Option<Vec<Vec<u8>>> {
+    let text = text.strip_suffix(&[0]).unwrap_or(text);
+    let chain: Vec<_> = pem::parse_many(text).ok()?.into_iter().map(pem::Pem::into_contents).collect();
+    let written: String = chain.iter().map(|der| to_pem(der)).collect();
+    (written.as_bytes() == text).then_some(chain)
 }
 
 impl Report {

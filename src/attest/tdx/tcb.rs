@@ -13,25 +13,34 @@ use crate::{Bytes, Measurement, Refusal, refusal, refuse};
 /// Under Intel's names.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum TcbStatus {
+    /// No advisory applies.
     UpToDate,
+    /// Software must mitigate an advisory.
     #[serde(rename = "SWHardeningNeeded")]
     SwHardeningNeeded,
+    /// The platform's settings must change.
     ConfigurationNeeded,
+    /// Both of those.
     #[serde(rename = "ConfigurationAndSWHardeningNeeded")]
     ConfigurationAndSwHardeningNeeded,
+    /// The firmware or microcode has an update that closes a hole.
     OutOfDate,
+    /// It is out of date, and its settings must change too.
     OutOfDateConfigurationNeeded,
+    /// Intel no longer vouches for it.
     Revoked,
 }
 
+/// The statuses that Intel's collateral gives to a quote's parts.
 #[derive(Clone, Debug, Serialize)]
 pub struct Assessment {
     /// The three below, taken together.
     pub tcb_status: TcbStatus,
-    pub platform_status: TcbStatus,
+    pub(crate) platform_status: TcbStatus,
     /// The first modules have no status of their own.
-    pub tdx_module_status: Option<TcbStatus>,
-    pub qe_status: TcbStatus,
+    pub(crate) tdx_module_status: Option<TcbStatus>,
+    pub(crate) qe_status: TcbStatus,
+    /// Intel's advisories that apply to any part.
     pub advisory_ids: BTreeSet<String>,
 }
 

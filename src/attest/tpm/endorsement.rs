@@ -25,12 +25,14 @@ const MAX_CERTIFICATES: usize = 6;
 /// A virtual TPM is certified moments before it boots, by a host whose clock may be ahead.
 const CLOCK_SKEW: Duration = Duration::from_secs(24 * 60 * 60);
 
+/// The RSA-2048 key that names a TPM. Nothing about it is trusted before a policy has judged it.
 pub struct EndorsementKey {
     pub(super) key: RsaPublicKey,
     machine: MachineId,
 }
 
 impl EndorsementKey {
+    /// Takes a TPMT_PUBLIC.
     pub fn parse(public_area: &[u8]) -> Result<Self, Refusal> {
         let unfit = || refusal!(Unsupported, "the endorsement key is not an RSA-{KEY_BITS} key");
         let Key::Rsa { modulus, exponent } = PublicArea::parse(public_area, "the endorsement key")?.key else {
@@ -42,6 +44,7 @@ impl EndorsementKey {
         Ok(Self { key, machine })
     }
 
+    /// The SHA-256 of the key's SubjectPublicKeyInfo, which a policy pins.
     pub fn machine(&self) -> MachineId {
         self.machine
     }

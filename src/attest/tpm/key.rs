@@ -14,23 +14,37 @@ use crate::{Bank, Refusal, refusal, refuse};
 /// A bare key. Nothing about it shows that a TPM holds it.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Key {
-    Rsa { modulus: Vec<u8>, exponent: u32 },
-    P256 { point: Vec<u8> },
+    /// It signs with RSASSA.
+    Rsa {
+        /// Big-endian.
+        modulus: Vec<u8>,
+        /// The public one.
+        exponent: u32,
+    },
+    /// It signs with ECDSA and SHA-256.
+    P256 {
+        /// Uncompressed.
+        point: Vec<u8>,
+    },
 }
 
 impl Key {
-    /// Takes a public key or a certificate in PEM or DER, a TPMT_PUBLIC or a TPM2B_PUBLIC.
+    /// For a user's file: a public key or a certificate in PEM or DER, a TPMT_PUBLIC or a TPM2B_PUBLIC.
     pub fn parse(bytes: &[u8]) -> Result<Self, Invalid> {
         let item = der::first(bytes);
         let bytes = item.as_slice();
-        let area = |bytes| PublicArea::parse(bytes, "the key").ok().map(|area| area.key);
         let key = Self::from_der(bytes)
             .or_else(|| Self::from_der(x509_parser::parse_x509_certificate(bytes).ok()?.1.public_key().raw))
-            .or_else(|| area(bytes))
-            .or_else(|| area(Reader::new(bytes, "the key").sized().ok()?));
+            .or_else(|| Self::from_public_area(bytes))
+            .or_else(|| Self::from_public_area(Reader::new(bytes, "the key").sized().ok()?));
         key.ok_or_else(|| {
             Invalid("this is not an RSA or P-256 key; give a public key, a certificate or a TPM's public area".into())
         })
+    }
+
+    /// Takes a TPMT_PUBLIC.
+    pub(crate) fn from_public_area(bytes: &[u8]) -> Option<Self> {
+        PublicArea::parse(bytes, "the key").ok().map(|area| area.key)
     }
 
     /// Takes a SubjectPublicKeyInfo.

@@ -34,6 +34,7 @@ pub(super) struct PublicArea {
 }
 
 impl AttestationKey {
+    /// Takes a TPMT_PUBLIC. Refuses a key that could leave its TPM, decrypt, or sign a forged quote.
     pub fn parse(public_area: &[u8]) -> Result<Self, Refusal> {
         let PublicArea { key, attributes } = PublicArea::parse(public_area, "the attestation key")?;
         if let Some((_, name)) = REQUIRED.iter().find(|(bit, _)| attributes & bit == 0) {

@@ -93,6 +93,7 @@ impl<'a> AnyQuote<'a> {
         &self.selections
     }
 
+    /// The signed hash of the selected PCRs' values.
     pub fn pcr_digest(&self) -> &[u8] {
         self.pcr_digest
     }

@@ -138,7 +138,12 @@ impl Nitro {
         let pcrs = json!({ Bank::Sha384.name(): document.pcrs });
         let mut quote = Value::Null;
         if let Some(path) = &self.tpm.quote {
-            let Some(key) = verified.named_key() else {
+            // Guests other than Cairn's name their keys in other forms.
+            let named = match document.public_key.as_deref().unwrap_or_default() {
+                point @ [4, ..] if point.len() == 65 => Some(Key::P256 { point: point.to_vec() }),
+                other => Key::parse(other).ok(),
+            };
+            let Some(key) = named else {
                 refuse!(MalformedEvidence, "the document names no key that could sign a quote")
             };
             let signed = document.pcrs.iter().map(|(index, value)| (*index, value.0.to_vec())).collect();

@@ -3,7 +3,9 @@
 use std::sync::Arc;
 use std::time::{Duration, SystemTime};
 
-use cairn_attest::{Binding, Bytes, Collateral, Evidence, Hello, Policy, Purpose, Unverified, Verdict, Verifier};
+use cairn_attest::{
+    Binding, Bytes, Collateral, Evidence, Hello, Policy, Purpose, Refusal, Unverified, Verdict, Verifier,
+};
 use cairn_channel::Attest;
 use cairn_host::hardware::Hardware;
 use cairn_model::Cloud::{Aws, Azure, Gcp};
@@ -388,4 +390,23 @@ fn laxer_hardware_settings_show_as_differences() {
         );
     }
     assert_eq!(Policy::parse(given.to_toml().as_bytes()).unwrap(), given);
+}
+
+#[test]
+fn a_refusals_code_tells_its_kind() {
+    let code = |outcome: Result<Verdict, Unverified>| Refusal::from(outcome.unwrap_err()).code.to_string();
+    let node = Machine::new(Kind::Snp);
+    let other_image = node.world.ek_ca.policy(&[&Image::new("v0")]).images;
+    assert_eq!(code(node.verify_under(|policy| policy.images = other_image)), "wrong-image");
+    assert_eq!(code(node.verify_under(|policy| policy.hardware.snp.minimum_tcb.milan.snp = 31)), "old-tcb");
+    assert_eq!(code(node.verify_under(|policy| policy.endorsement.cas.clear())), "unknown-endorsement");
+    assert_eq!(code(node.verify_under(|policy| policy.owner_key = Some(SigningKey::random().public()))), "other-owner");
+    assert_eq!(code(node.verify_changed(|evidence, other| *evidence = other())), "wrong-binding");
+    assert_eq!(code(node.verify_changed(|evidence, _| evidence.snp_report.truncate(9))), "malformed-evidence");
+    let without_vcek = node.verify_changed(|evidence, _| evidence.collateral = None);
+    assert_eq!(code(without_vcek), "missing-collateral");
+
+    node.hardware.measure_identity(node.world.identity(&node.key, Role::Worker)).unwrap();
+    let refusal = node.verify().unwrap().pristine(&node.world.owner.public()).unwrap_err();
+    assert_eq!(refusal.code.to_string(), "has-identity");
 }

@@ -1,12 +1,14 @@
 //! What only the clouds' verifiers guard against.
 
 use cairn_attest::cloud::{azure, gcp, nitro};
+use cairn_attest::tpm::Key;
 use cairn_attest::{Bytes, Certificates, HardwarePolicy, Refusal};
 use cairn_model::Digest;
 use rcgen::KeyUsagePurpose::{DigitalSignature, KeyEncipherment};
 
 use crate::support::assert_refusal;
 use crate::support::damage::for_any_damage;
+use crate::support::vendor::account::pem_of;
 use crate::support::vendor::nitro::document;
 use crate::support::vendor::snp::{Amd, MEASUREMENT, REPORT_DATA, VMPL};
 use crate::support::vendor::{Curve, Party, der, extension, now};
@@ -99,4 +101,22 @@ fn an_enclaves_document_is_not_a_tpms() {
             assert_eq!(verified.document().pcrs, [(4, Bytes([4; 48]))].into());
         }
     });
+}
+
+#[test]
+fn a_nitro_document_names_its_key_only_as_a_public_area() {
+    let root = Party::root();
+    let signer = root.issue("i-1", Curve::P384, |_| {});
+    let named = |key: &[u8]| {
+        let made = document(&signer, "i-1-tpm0", "nitrotpm_pcrs", key).unwrap();
+        nitro::verify(&made, &nitro::Policy::default(), &root.as_roots(), now()).unwrap().named_key()
+    };
+    let point = root.public_key();
+    // A P-256 key named with SHA-256, with no attributes, policy or schemes.
+    let start = hex::decode("0023000b0000000000000010001000030010").unwrap();
+    let area = [&start, [0, 32].as_slice(), &point[1..33], &[0, 32], &point[33..]].concat();
+    assert_eq!(named(&area), Some(Key::P256 { point: point.into() }));
+    for form in [point, &root.der, pem_of(&root.der).as_bytes()] {
+        assert_eq!(named(form), None);
+    }
 }

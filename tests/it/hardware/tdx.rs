@@ -141,3 +141,38 @@ fn no_damaged_quote_or_collateral_panics() {
         }
     });
 }
+
+#[test]
+fn a_pck_chain_or_a_signature_in_another_form_is_refused() {
+    let intel = Intel::new();
+    let verify = |quote: Vec<u8>, collateral: &Collateral| {
+        tdx::verify(&quote, collateral, &Policy::default(), &intel.root.as_roots(), now())
+    };
+    verify(intel.quote_with_chain(|text| (text + "\0").into()), &intel.collateral()).unwrap();
+    let forms: [fn(String) -> Vec<u8>; _] = [
+        |text| pem::parse_many(text).unwrap().into_iter().flat_map(pem::Pem::into_contents).collect(),
+        |text| "\u{feff}".encode_utf16().chain(text.encode_utf16()).flat_map(u16::to_le_bytes).collect(),
+        |text| text.replace('\n', "\r\n").into(),
+        |text| text.replace('\n', "\n  ").into(),
+        |text| format!("# The chain\n{text}").into(),
+    ];
+    for form in forms {
+        assert_refusal(verify(intel.quote_with_chain(form), &intel.collateral()), "PCK certificates are malformed");
+    }
+
+    let mut collateral = intel.collateral();
+    let served = String::from_utf8(collateral.tcb_info).unwrap();
+    let reply: Value = serde_json::from_str(&served).unwrap();
+    let signature = reply["signature"].as_str().unwrap();
+    collateral.tcb_info = served.replace(signature, &format!("0x{signature}")).into();
+    assert_refusal(verify(intel.quote(), &collateral), "the TCB info is malformed");
+}
+
+#[test]
+fn a_revocation_list_with_bytes_after_it_is_refused() {
+    let intel = Intel::new();
+    let mut collateral = intel.collateral();
+    collateral.revocation_lists[0].push(0);
+    let verified = tdx::verify(&intel.quote(), &collateral, &Policy::default(), &intel.root.as_roots(), now());
+    assert_refusal(verified, "a revocation list is malformed");
+}

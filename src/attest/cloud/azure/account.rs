@@ -29,11 +29,6 @@ pub struct Verified {
 }
 
 #[derive(Deserialize)]
-struct Reply {
-    signature: String,
-}
-
-#[derive(Deserialize)]
 #[serde(rename_all = "camelCase")]
 struct Written {
     vm_id: String,
@@ -48,10 +43,9 @@ struct Lifetime {
     expires_on: String,
 }
 
-/// Takes the service's JSON reply, or its `signature` as text or decoded.
+/// Accepts the bytes that the service's `signature` holds in base64, if they are current and the service signed them.
 pub fn verify(document: &[u8], policy: &Policy, now: SystemTime) -> Result<Verified, Refusal> {
-    let reply = serde_json::from_slice::<Reply>(document).ok();
-    let document = SignedData::parse(WHAT, reply.as_ref().map_or(document, |reply| reply.signature.as_bytes()))?;
+    let document = SignedData::parse(WHAT, document)?;
     let trusted = listed_certificates("azure.certificates", &policy.certificates)?;
     let mut sent = document.certificates.clone();
     // The signer's certificate need not come first.

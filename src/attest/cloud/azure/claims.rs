@@ -86,7 +86,7 @@ impl<'a> Envelope<'a> {
             serde_json::from_slice(self.claims).map_err(|cause| malformed(&cause.to_string()))?;
         let attestation_key = keys.iter().find(|key| key.kid == "HCLAkPub").and_then(WebKey::rsa);
         let vm_id = vm_configuration.get("vmUniqueId").and_then(Value::as_str);
-        let user_data = user_data.filter(|data| !data.is_empty()).map(|data| data.parse()).transpose();
+        let user_data = user_data.filter(|data| !data.is_empty()).map(|data| Bytes::from_plain_hex(&data)).transpose();
         Ok(Claims {
             attestation_key: attestation_key.ok_or_else(|| malformed("they have no RSA key HCLAkPub"))?,
             vm_id: vm_id.ok_or_else(|| malformed("they have no vmUniqueId"))?.to_ascii_lowercase(),

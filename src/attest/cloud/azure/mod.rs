@@ -38,14 +38,24 @@ pub struct Policy {
 /// What must come with the paravisor's report.
 #[derive(Clone, Copy)]
 pub enum Support<'a> {
+    /// The VCEK, with any revocation lists.
     Snp(&'a Certificates),
-    Tdx { quote: &'a [u8], collateral: &'a tdx::Collateral },
+    /// A quote of the TDX report inside the paravisor's.
+    Tdx {
+        /// As Azure's metadata service made it.
+        quote: &'a [u8],
+        /// For the quote's FMSPC.
+        collateral: &'a tdx::Collateral,
+    },
 }
 
+/// The processor's verified word on the paravisor.
 #[derive(Clone, Debug, Serialize)]
 #[serde(rename_all = "lowercase")]
 pub enum Hardware {
+    /// From AMD SEV-SNP.
     Snp(Box<snp::Verified>),
+    /// From Intel TDX.
     Tdx(Box<tdx::Verified>),
 }
 
@@ -163,7 +173,7 @@ impl Verified {
     }
 
     /// Whether the paravisor made its TPM anew at this boot, and took no state of it from the host.
-    pub fn is_stateless(&self) -> bool {
+    pub(crate) fn is_stateless(&self) -> bool {
         self.vm_configuration.get("tpm-persisted") == Some(&Value::Bool(false))
     }
 
@@ -172,6 +182,7 @@ impl Verified {
         &self.key
     }
 
+    /// The report or quote that signed the claims.
     pub fn hardware(&self) -> &Hardware {
         &self.hardware
     }
