@@ -15,7 +15,7 @@ use kube::runtime::reflector::ObjectRef;
 use kube::runtime::watcher;
 use kube::{Client, ResourceExt};
 use serde::{Deserialize, Serialize};
-use serde_json::{Value, json};
+use serde_json::json;
 use time::OffsetDateTime;
 use time::format_description::well_known::Rfc3339;
 
@@ -47,39 +47,6 @@ pub type Fence = Arc<dyn Fn() -> BoxFuture<'static, Result<()>> + Send + Sync>;
 #[derive(Debug, thiserror::Error)]
 #[error("{0:#}")]
 struct Failed(anyhow::Error);
-
-pub(super) fn definition() -> Value {
-    let column = |name: &str, path: &str| json!({ "name": name, "type": "string", "jsonPath": path });
-    json!({
-        "apiVersion": "apiextensions.k8s.io/v1",
-        "kind": "CustomResourceDefinition",
-        "metadata": { "name": format!("{}.{GROUP}", resource().plural) },
-        "spec": {
-            "group": GROUP,
-            "scope": "Cluster",
-            "names": { "kind": KIND, "plural": resource().plural },
-            "versions": [{
-                "name": VERSION,
-                "served": true,
-                "storage": true,
-                "additionalPrinterColumns": [column("Node", ".spec.name"), column("Deadline", ".spec.deadline")],
-                "schema": { "openAPIV3Schema": {
-                    "type": "object",
-                    "required": ["spec"],
-                    "properties": { "spec": {
-                        "type": "object",
-                        "required": ["name", "componentsReference"],
-                        "properties": {
-                            "name": { "type": "string" },
-                            "componentsReference": { "type": "string" },
-                            "deadline": { "type": "string", "format": "date-time" },
-                        },
-                    } },
-                } },
-            }],
-        },
-    })
-}
 
 /// Creates or replaces the resource for a node. The deadline is in Unix seconds.
 pub async fn create(client: &Client, name: &NodeName, components: Digest, deadline: Option<i64>) -> Result<()> {

@@ -23,6 +23,7 @@ pub mod network_policy;
 pub mod node_groups;
 pub mod nodes;
 pub mod operators;
+mod pages;
 mod paths;
 pub mod pki;
 pub mod reserve;

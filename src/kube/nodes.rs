@@ -15,10 +15,9 @@ use serde_json::json;
 use tokio::time::{Instant, sleep};
 
 use super::joining_node::Fence;
+use super::pages::Pages;
 use super::volumes::Inventory;
 
-/// Nodes are listed in pages, so that a large cluster is never in memory at once.
-const PAGE: u32 = 250;
 const DRAIN_POLL: Duration = Duration::from_secs(1);
 const MIRROR_POD: &str = "kubernetes.io/config.mirror";
 
@@ -44,15 +43,12 @@ pub async fn present_or_with_volumes(client: &Client, records: &[Arc<Record>]) -
 }
 
 pub(super) async fn names(client: &Client, wanted: impl Fn(&Node) -> bool) -> Result<Vec<String>> {
-    let (mut names, mut params) = (Vec::new(), ListParams::default().limit(PAGE));
-    loop {
-        let page = Api::<Node>::all(client.clone()).list(&params).await?;
-        names.extend(page.items.iter().filter(|node| wanted(node)).map(ResourceExt::name_any));
-        match page.metadata.continue_.filter(|token| !token.is_empty()) {
-            Some(token) => params = params.continue_token(&token),
-            None => return Ok(names),
-        }
+    let mut names = Vec::new();
+    let mut pages = Pages::of(Api::<Node>::all(client.clone()));
+    while let Some(nodes) = pages.next().await? {
+        names.extend(nodes.iter().filter(|node| wanted(node)).map(ResourceExt::name_any));
     }
+    Ok(names)
 }
 
 pub async fn check_registered(client: &Client, name: &NodeName) -> Result<()> {

@@ -4,10 +4,8 @@ use std::time::Duration;
 
 use anyhow::Result;
 use cairn_model::{ClusterSpec, Level, Operator, OperatorId, ports};
-use serde_json::{Value, json};
 use zeroize::Zeroizing;
 
-use super::addons::{RBAC, binding, object};
 use super::client::{self, ADMIN_GROUP, OWNER_USER};
 use super::pki::{Pki, Subject};
 
@@ -64,23 +62,4 @@ pub fn kubeconfig(pki: &Pki, spec: &ClusterSpec, holder: &Holder, lifetime: Dura
         Subject { second_group: identity.as_deref(), lifetime: Some(lifetime), ..Subject::client(&name, group) };
     let (user, endpoint) = (pki.kubernetes.issue(&subject)?, spec.endpoint.or_port(ports::KUBERNETES_API).to_string());
     Ok(client::kubeconfig(spec.name.as_str(), &endpoint, pki.kubernetes.certificate(), &user))
-}
-
-/// Not `view` itself, to which any chart can add rules.
-pub(super) fn reader_rights() -> Vec<Value> {
-    let read = |group: &str, resources: &[&str]| {
-        let verbs = ["get", "list", "watch"];
-        json!({ "apiGroups": [group], "resources": resources, "verbs": verbs })
-    };
-    let rules = [
-        read("", &["nodes", "persistentvolumes"]),
-        read("storage.k8s.io", &["storageclasses", "csidrivers", "csinodes", "volumeattachments"]),
-        read("apiextensions.k8s.io", &["customresourcedefinitions"]),
-    ];
-    let readers = json!({ "kind": "Group", "name": READER_GROUP });
-    vec![
-        object(RBAC, "ClusterRole", READER_GROUP, json!({ "rules": rules })),
-        binding(READER_GROUP, READER_GROUP, readers.clone()),
-        binding("cairn:readers:view", "system:aggregate-to-view", readers),
-    ]
 }

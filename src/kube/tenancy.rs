@@ -12,8 +12,9 @@ use kube::{Client, ResourceExt};
 use serde_json::{Value, json};
 use tokio::time::{sleep, timeout};
 
-use super::addons::{NAMESPACE, admission_policy, apply_all};
+use super::addons::{NAMESPACE, apply_manifest, manifest};
 use super::nodes::found;
+use super::pages::Pages;
 
 pub const REFUSAL: &str =
     "only kube-system and the control_plane_namespaces of cluster.toml may run pods on a control plane";
@@ -22,7 +23,6 @@ const REMOVED_ADDRESSES: &str = "cairn.io/removed-external-ips";
 /// An API server compiles its policies once a second.
 const POLICY_LIMIT: Duration = Duration::from_secs(60);
 const POLL: Duration = Duration::from_millis(200);
-const PAGE: u32 = 250;
 
 /// The namespaces whose pods may run on a control plane.
 pub fn allowed(listed: &[Namespace]) -> Vec<&str> {
@@ -35,14 +35,12 @@ pub fn allowed(listed: &[Namespace]) -> Vec<&str> {
 pub async fn refuse_pods(client: &Client, control_planes: &[NodeName], listed: &[Namespace]) -> Result<()> {
     // The scheduler places a pod with a Binding, by either of two resources.
     let node = "(request.kind.kind == 'Binding' ? object.?target.?name : object.?spec.?nodeName).orValue('')";
-    let policy = admission_policy(
-        "cairn-control-planes",
-        json!({ "operations": ["CREATE"], "resources": ["pods", "pods/binding", "bindings"] }),
-        &format!("!(request.namespace in {})", json!(allowed(listed))),
-        &format!("!({node} in {})", json!(control_planes)),
-        REFUSAL,
-    );
-    apply_all(client, policy).await
+    let values = json!({
+        "isTenant": format!("!(request.namespace in {})", json!(allowed(listed))),
+        "isElsewhere": format!("!({node} in {})", json!(control_planes)),
+        "refusal": REFUSAL,
+    });
+    apply_manifest(client, manifest!("tenancy.yaml"), &values).await
 }
 
 /// Deletes the pods that are on this control plane already, once [`refuse_pods`] keeps new ones out.
@@ -77,9 +75,8 @@ async fn until_refused(client: &Client, node: &NodeName) {
 
 /// The API server refuses only new `externalIPs`. Those from a backup or an earlier release move to an annotation.
 pub async fn remove_external_addresses(client: &Client) -> Result<()> {
-    let mut page = ListParams::default().limit(PAGE);
-    loop {
-        let services = Api::<Service>::all(client.clone()).list(&page).await?;
+    let mut pages = Pages::of(Api::<Service>::all(client.clone()));
+    while let Some(services) = pages.next().await? {
         for service in &services {
             let addresses = service.spec.as_ref().and_then(|spec| spec.external_ips.as_ref());
             let Some(addresses) = addresses.map(|addresses| addresses.join(",")) else { continue };
@@ -96,9 +93,6 @@ pub async fn remove_external_addresses(client: &Client) -> Result<()> {
             }
             tracing::warn!("took the externalIPs {addresses} from the Service {namespace}/{name}");
         }
-        match services.metadata.continue_.filter(|token| !token.is_empty()) {
-            Some(token) => page = page.continue_token(&token),
-            None => return Ok(()),
-        }
     }
+    Ok(())
 }

@@ -4,10 +4,9 @@ use base64::prelude::{BASE64_STANDARD, Engine};
 use cairn_model::{Cloud, CloudCredential, CloudSpec, ClusterName};
 use serde_json::{Map, Value, json};
 
-use crate::addons::namespaced;
-
-/// Of both the ConfigMap and the Secret.
+/// Of the ConfigMap and the Secret in `addons/cloud-settings.yaml`.
 const NAME: &str = "cairn-cloud";
+/// Where the controllers mount both.
 const FOLDER: &str = "/etc/cloud";
 const INI_FILE: &str = "cloud.conf";
 const AZURE_FILE: &str = "azure.json";
@@ -17,8 +16,8 @@ const GCP_KEY_FILE: &str = "key.json";
 pub struct Settings {
     pub environment: Vec<Value>,
     file: &'static str,
-    public: Map<String, Value>,
-    secret: Map<String, Value>,
+    pub public: Map<String, Value>,
+    pub secret: Map<String, Value>,
 }
 
 impl Settings {
@@ -34,23 +33,6 @@ impl Settings {
 
     pub fn flag(&self) -> String {
         format!("--cloud-config={FOLDER}/{}", self.file)
-    }
-
-    /// Both are there even when empty, so that a restore takes away a credential that is no longer given.
-    pub fn objects(&self) -> Vec<Value> {
-        vec![
-            namespaced("v1", "ConfigMap", NAME, json!({ "data": self.public })),
-            namespaced("v1", "Secret", NAME, json!({ "data": self.secret })),
-        ]
-    }
-
-    /// The part of a pod spec that brings the files.
-    pub fn mounted() -> Value {
-        let sources = json!([{ "configMap": { "name": NAME } }, { "secret": { "name": NAME } }]);
-        json!({
-            "containers": [{ "volumeMounts": [{ "name": "cloud", "mountPath": FOLDER, "readOnly": true }] }],
-            "volumes": [{ "name": "cloud", "projected": { "sources": sources } }],
-        })
     }
 
     fn aws(&mut self, cluster: &ClusterName, cloud: &CloudSpec, credential: Option<&CloudCredential>) {
@@ -93,7 +75,7 @@ impl Settings {
             "securityGroupName": cloud.firewall,
             // It also covers VMs that are in no scale set.
             "vmType": "vmss",
-        "enableVmssFlexNodes": true,
+            "enableVmssFlexNodes": true,
             "loadBalancerSku": "standard",
             "useInstanceMetadata": true,
             "useManagedIdentityExtension": credential.is_none(),

@@ -7,7 +7,6 @@ use anyhow::{Context, Result};
 use cairn_model::{NodeId, Record, VolumeName};
 use futures::StreamExt;
 use kube::Client;
-use kube::api::ListParams;
 use kube::runtime::WatchStreamExt;
 use kube::runtime::watcher::{self, Event};
 use serde_json::Value;
@@ -15,9 +14,9 @@ use tokio::sync::watch;
 
 use super::watch::objects;
 use super::{HOSTNAME, Job, NODE_ID};
+use crate::pages::Pages;
 
 const KIND: &str = "PersistentVolume";
-const PAGE: u32 = 250;
 
 /// By the PersistentVolume's name.
 #[derive(Default)]
@@ -39,13 +38,12 @@ enum Place {
 impl Inventory {
     /// As it stands now.
     pub async fn read(client: &Client) -> Result<Self> {
-        let (mut inventory, mut params) = (Self::default(), ListParams::default().limit(PAGE));
-        loop {
-            let page = objects(client, KIND).list(&params).await.context("cannot list the PersistentVolumes")?;
-            page.items.iter().for_each(|object| inventory.insert(&object.whole));
-            let Some(token) = page.metadata.continue_.filter(|token| !token.is_empty()) else { return Ok(inventory) };
-            params = params.continue_token(&token);
+        let mut inventory = Self::default();
+        let mut pages = Pages::of(objects(client, KIND));
+        while let Some(page) = pages.next().await.context("cannot list the PersistentVolumes")? {
+            page.iter().for_each(|object| inventory.insert(&object.whole));
         }
+        Ok(inventory)
     }
 
     /// Keeps `copy` current until it is dropped. The copy is filled only once it is whole.

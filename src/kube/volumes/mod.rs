@@ -6,9 +6,6 @@ mod requests;
 mod shield;
 mod watch;
 
-use serde_json::{Value, json};
-
-use super::addons;
 pub use inventory::Inventory;
 pub use jobs::{Claim, Job, Volume};
 pub use requests::Requests;
@@ -23,7 +20,6 @@ pub const MIB: u64 = 1 << 20;
 /// An ext4 with a journal fits.
 pub const MIN_BYTES: u64 = 16 * MIB;
 
-const CLASS: &str = "cairn-local";
 const PROVISIONER: &str = "cairn.io/local";
 /// On a claim, from the scheduler. Removing it has the scheduler choose again.
 const SELECTED_NODE: &str = "volume.kubernetes.io/selected-node";
@@ -36,13 +32,3 @@ const UNMADE: &str = "cairn.io/unmade";
 /// The label by which a PersistentVolume names its node to the scheduler.
 const HOSTNAME: &str = "kubernetes.io/hostname";
 const FINALIZER: &str = "cairn.io/volume-data";
-
-pub(super) fn storage_class() -> Value {
-    let class = json!({
-        "metadata": { "annotations": { "storageclass.kubernetes.io/is-default-class": "true" } },
-        "provisioner": PROVISIONER,
-        "reclaimPolicy": "Delete",
-        "volumeBindingMode": "WaitForFirstConsumer",
-    });
-    addons::object("storage.k8s.io/v1", "StorageClass", CLASS, class)
-}
