@@ -12,14 +12,11 @@ use cairn_api::{self as api, missing, required};
 use cairn_channel::{self as channel, Expect, Unreachable};
 use cairn_model::text::some_of;
 use cairn_model::{ClusterSecrets, ClusterSpec, Digest, Invalid, Record, Role};
+use cairn_os::race::first_success;
 use clap::Args;
-use futures::StreamExt;
-use futures::stream::FuturesUnordered;
 use prost::Message;
 use serde_json::json;
 use tempfile::NamedTempFile;
-use time::OffsetDateTime;
-use time::format_description::well_known::Rfc3339;
 use tokio::time::timeout;
 use tonic::Streaming;
 
@@ -126,13 +123,19 @@ pub async fn take(path: &Path, workspace: &Workspace, owner: &Owner, context: &C
 async fn choose(workspace: &Workspace, owner: &Owner) -> Result<Source> {
     let contacts = workspace.contacts()?;
     let planes = contacts.iter().filter(|contact| contact.role == Role::ControlPlane);
-    let mut asked: FuturesUnordered<_> =
-        planes.map(async |contact| ask(contact, owner).await.with_context(|| contact.name.to_string())).collect();
+    let with_quorum = async |contact: &Contact| match ask(contact, owner).await {
+        Ok(source) if source.header.quorum => Ok(source),
+        outcome => Err(outcome.with_context(|| contact.name.to_string())),
+    };
+    let asked: Vec<_> = planes.map(with_quorum).collect();
     ensure!(!asked.is_empty(), Invalid(NO_CONTROL_PLANE.into()));
+    let others = match first_success(asked, Duration::ZERO).await {
+        Ok(source) => return Ok(source),
+        Err(others) => others,
+    };
     let (mut behind, mut failures) = (Vec::new(), Vec::new());
-    while let Some(outcome) = asked.next().await {
+    for outcome in others {
         match outcome {
-            Ok(source) if source.header.quorum => return Ok(source),
             Ok(source) => behind.push(source),
             Err(error) => failures.push(error),
         }
@@ -199,8 +202,7 @@ impl Backup {
     }
 
     pub fn time(&self) -> String {
-        let time = OffsetDateTime::from_unix_timestamp(self.header.time).ok();
-        time.and_then(|time| time.format(&Rfc3339).ok()).unwrap_or_else(|| "an unknown time".into())
+        super::times::date(self.header.time).unwrap_or_else(|| "an unknown time".into())
     }
 
     pub fn warn_if_behind(&self, context: &Context) {

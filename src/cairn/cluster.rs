@@ -8,9 +8,10 @@ use cairn_api::node_client::NodeClient;
 use cairn_api::registry_client::RegistryClient;
 use cairn_channel::{self as channel, Expect, Unreachable};
 use cairn_model::{Endpoint, Invalid, NodeId, NodeName, Record, Role};
+use cairn_os::backoff::Backoff;
 use futures::StreamExt;
 use futures::stream::FuturesUnordered;
-use tokio::time::{sleep, timeout};
+use tokio::time::timeout;
 use tonic::metadata::MetadataMap;
 use tonic::transport::Channel;
 use tonic::{Code, Response, Status};
@@ -24,7 +25,8 @@ use super::workspace::{NO_CONTROL_PLANE, Workspace};
 pub const CALL_LIMIT: Duration = Duration::from_secs(90);
 /// Rounds over all control planes, for the case that they answer and are between two leaders.
 const ROUNDS: usize = 3;
-const ROUND_PAUSE: Duration = Duration::from_secs(2);
+const FIRST_PAUSE: Duration = Duration::from_secs(3);
+const LONGEST_PAUSE: Duration = Duration::from_secs(5);
 
 pub struct Cluster {
     pub workspace: Workspace,
@@ -68,9 +70,10 @@ impl Cluster {
         rpc: impl AsyncFn(C) -> Result<Response<T>, Status>,
     ) -> Result<T> {
         let (mut failures, revocations) = (Vec::new(), self.workspace.revocations()?);
+        let mut backoff = Backoff::new(FIRST_PAUSE, LONGEST_PAUSE);
         for round in 0..ROUNDS {
             if round > 0 {
-                sleep(ROUND_PAUSE).await;
+                backoff.wait().await;
             }
             failures.clear();
             let dial = |endpoint| channel::dial_member(endpoint, &self.user.credentials, Expect::ControlPlane);

@@ -9,11 +9,11 @@ use cairn_model::{Endpoint, NodeId};
 use indicatif::HumanBytes;
 use serde_json::{Value, json};
 use time::OffsetDateTime;
-use time::format_description::well_known::Rfc3339;
 use tonic::transport::Channel;
 
 use super::cluster::address_of;
 use super::status::table;
+use super::times::date;
 use super::workspace::Workspace;
 use super::{Context, direct};
 
@@ -193,10 +193,6 @@ impl Report {
     fn ago(&self, time: i64) -> String {
         format!("{} ago", span(self.until(time).min(0).unsigned_abs()))
     }
-}
-
-pub fn date(unix_seconds: i64) -> Option<String> {
-    OffsetDateTime::from_unix_timestamp(unix_seconds).ok()?.format(&Rfc3339).ok()
 }
 
 fn span(seconds: u64) -> String {

@@ -9,13 +9,11 @@ use cairn_channel::Unreachable;
 use clap::Args;
 use prost::Message;
 use serde_json::json;
-use time::OffsetDateTime;
-use time::format_description::well_known::Rfc3339;
 use tokio::time::timeout;
 
 use super::cluster::{CALL_LIMIT, error_of};
 use super::inspect::{self, Client};
-use super::{Context, Output, direct};
+use super::{Context, Output, direct, times};
 
 #[derive(Args)]
 pub struct Arguments {
@@ -69,7 +67,7 @@ async fn print_as_they_come(client: &mut Client, request: api::ReadLogsRequest, 
     let mut chunks = direct::reply(client.read_logs(request)).await?;
     while let Some(api::LogChunk { service, lines }) = chunks.message().await.map_err(|status| error_of(&status))? {
         for api::LogLine { time_micros, text, .. } in lines {
-            let value = json!({ "service": service, "time": inspect::date(time_micros / 1_000_000), "text": text });
+            let value = json!({ "service": service, "time": times::date(time_micros / 1_000_000), "text": text });
             if !output.item(&value, format!("{service}: {text}"))? {
                 return Ok(());
             }
@@ -82,12 +80,10 @@ pub fn concatenate(logs: &BTreeMap<String, String>) -> String {
     logs.iter().map(|(service, text)| format!("==> {service} <==\n{}\n\n", text.trim_end())).collect()
 }
 
-fn parse_since(text: &str) -> Result<Since, String> {
-    let span = [("s", 1), ("m", 60), ("h", 3600), ("d", 86_400)]
-        .into_iter()
-        .find_map(|(unit, seconds)| text.strip_suffix(unit)?.parse::<u32>().ok()?.checked_mul(seconds));
-    let time = OffsetDateTime::parse(text, &Rfc3339).ok();
-    let micros = time.and_then(|time| i64::try_from(time.unix_timestamp_nanos() / 1000).ok());
-    let since = span.map(Since::LastSeconds).or(micros.map(Since::SinceMicros));
-    since.ok_or_else(|| "write a span such as 30s, 10m, 2h or 1d, or a time such as 2026-01-31T08:00:00Z".to_owned())
+/// A span is counted on the node's clock.
+fn parse_since(text: &str) -> Result<Since> {
+    Ok(match times::since(text)? {
+        times::Since::Last(span) => Since::LastSeconds(span.as_secs().try_into()?),
+        times::Since::Moment(moment) => Since::SinceMicros((moment.unix_timestamp_nanos() / 1000).try_into()?),
+    })
 }

@@ -89,7 +89,7 @@ pub async fn run(arguments: Arguments, context: &Context) -> Result<()> {
 
     let mut summary = json!({
         "version": env!("CARGO_PKG_VERSION"),
-        "time": inspect::date(now),
+        "time": super::times::date(now),
         "nodes": reached,
         "unreachable": unreachable,
         "missing": archive.missing,

@@ -1,26 +1,26 @@
 //! A small HTTP/1.1 client. It uses no proxy, follows no redirect, and bounds each reply's size and time.
 
+use std::convert::Infallible;
 use std::fmt;
+use std::future::ready;
 use std::net::SocketAddr;
 use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::{Duration, SystemTime};
 
-use anyhow::{Context, Result, anyhow, bail, ensure};
-use cairn_model::{Endpoint, text};
+use anyhow::{Context, Result, anyhow, bail};
+use cairn_model::text;
+use cairn_os::backoff::Backoff;
 use cairn_os::resolver::resolve_under;
 use http::header::{CONTENT_LENGTH, HOST, RETRY_AFTER, USER_AGENT};
 use http::{HeaderMap, Method, StatusCode, Uri};
-use http_body_util::{BodyExt, Full};
+use http_body_util::{BodyExt, Full, LengthLimitError, Limited};
 use hyper::body::Bytes;
-use hyper_util::rt::TokioIo;
-use rand_core::{OsRng, RngCore};
+use hyper_rustls::HttpsConnector;
+use hyper_util::client::legacy::connect::{Connect, HttpConnector};
+use hyper_util::rt::TokioExecutor;
 use rustls::{ClientConfig, RootCertStore};
-use rustls_pki_types::ServerName;
-use tokio::io::{AsyncRead, AsyncWrite};
-use tokio::net::TcpStream;
 use tokio::time::{sleep, timeout};
-use tokio_rustls::TlsConnector;
 
 /// For each address of a name, so that a dead one leaves time for the next.
 const CONNECT_LIMIT: Duration = Duration::from_secs(5);
@@ -52,7 +52,7 @@ pub struct Reply {
     pub body: Vec<u8>,
 }
 
-/// How often to try. The pause doubles from the first to the longest, which also bounds a server's `Retry-After`.
+/// How often to try. The pauses are a [`Backoff`], and the longest also bounds a server's `Retry-After`.
 #[derive(Clone, Copy, Debug)]
 pub struct Retry {
     pub tries: u32,
@@ -87,35 +87,28 @@ impl Client {
         retry: Retry,
         again: impl Fn(&Reply) -> bool,
     ) -> Result<Reply> {
-        let mut pause = retry.first_pause;
+        let mut backoff = Backoff::new(retry.first_pause, retry.longest_pause);
         for _ in 1..retry.tries {
             let asked = match self.send(request).await {
                 Ok(reply) if !again(&reply) => return Ok(reply),
                 Ok(reply) => reply.retry_after(),
                 Err(_) => None,
             };
-            // Machines that were started together should not come back together.
-            let spread = pause + pause / 512 * (OsRng.next_u32() % 256);
-            sleep(spread.max(asked.unwrap_or_default()).min(retry.longest_pause)).await;
-            pause = (pause * 2).min(retry.longest_pause);
+            sleep(backoff.next_pause().max(asked.unwrap_or_default()).min(retry.longest_pause)).await;
         }
         self.send(request).await
     }
 
     async fn connect_and_send(&self, request: &Request) -> Result<Reply> {
         let url: Uri = request.url.parse().context("the URL is not valid")?;
-        let (is_tls, default_port) = match url.scheme_str() {
-            Some("http") => (false, 80),
-            Some("https") => (true, 443),
+        let default_port = match url.scheme_str() {
+            Some("http") => 80,
+            Some("https") => 443,
             _ => bail!("the URL starts with neither http:// nor https://"),
         };
         let authority = url.authority().context("the URL names no host")?.as_str();
-        let endpoint: Endpoint = authority.parse()?;
-        let mut message = http::Request::builder()
-            .method(request.method.clone())
-            .uri(url.path_and_query().map_or("/", |path| path.as_str()))
-            .header(HOST, authority)
-            .header(USER_AGENT, "cairn");
+        let mut message = http::Request::builder().method(&request.method).uri(&url);
+        message = message.header(HOST, authority).header(USER_AGENT, "cairn");
         if request.method != Method::GET {
             message = message.header(CONTENT_LENGTH, request.body.len());
         }
@@ -124,64 +117,37 @@ impl Client {
         }
         let message = message.body(Full::new(Bytes::from(request.body.clone()))).context("a header is not valid")?;
 
-        let stream = connect(resolve_under(&self.root, &endpoint, default_port).await?).await?;
-        if !is_tls {
-            return self.exchange(stream, message).await;
-        }
-        let name = ServerName::try_from(endpoint.host.to_string())?;
-        self.exchange(connector(&request.authorities)?.connect(name, stream).await.context("TLS failed")?, message)
-            .await
-    }
-
-    async fn exchange<S>(&self, stream: S, message: http::Request<Full<Bytes>>) -> Result<Reply>
-    where
-        S: AsyncRead + AsyncWrite + Unpin + Send + 'static,
-    {
-        let mut builder = hyper::client::conn::http1::Builder::new();
-        builder.max_buf_size(MAX_HEAD_BYTES);
-        let (mut sender, connection) = builder.handshake(TokioIo::new(stream)).await?;
-        let reading = async {
-            let (head, mut frames) = sender.send_request(message).await?.into_parts();
-            let (mut body, limit) = (Vec::new(), self.max_reply_bytes);
-            while let Some(frame) = frames.frame().await {
-                let Ok(data) = frame?.into_data() else { continue };
-                ensure!(body.len() + data.len() <= limit, "the reply is over the limit of {limit} bytes");
-                body.extend_from_slice(&data);
-            }
-            Ok(Reply { status: head.status, headers: head.headers, body })
-        };
-        // A connection that ends tells the reader why.
-        let driving = async {
-            let _ = connection.await;
-            std::future::pending().await
-        };
-        tokio::select! {
-            reply = reading => reply,
-            never = driving => never,
+        let addresses = resolve_under(&self.root, &authority.parse()?, default_port).await?;
+        let client = hyper_util::client::legacy::Client::builder(TokioExecutor::new())
+            .pool_max_idle_per_host(0)
+            .http1_max_buf_size(MAX_HEAD_BYTES)
+            .build(connector(addresses, &request.authorities)?);
+        let (head, body) = client.request(message).await?.into_parts();
+        let limit = self.max_reply_bytes;
+        match Limited::new(body, limit).collect().await {
+            Ok(body) => Ok(Reply { status: head.status, headers: head.headers, body: body.to_bytes().into() }),
+            Err(error) if error.is::<LengthLimitError>() => bail!("the reply is over the limit of {limit} bytes"),
+            Err(error) => Err(anyhow!(error)),
         }
     }
-}
-
-async fn connect(addresses: Vec<SocketAddr>) -> Result<TcpStream> {
-    let mut first_failure = None;
-    for address in addresses {
-        match timeout(CONNECT_LIMIT, TcpStream::connect(address)).await.unwrap_or_else(|late| Err(late.into())) {
-            Ok(stream) => return Ok(stream),
-            Err(error) => first_failure = first_failure.or(Some(anyhow!("cannot connect to {address}: {error}"))),
-        }
-    }
-    Err(first_failure.unwrap_or_else(|| anyhow!("the host has no address")))
 }
 
 #[expect(deprecated, reason = "ring is the one provider in this build")]
-fn connector(authorities: &[Vec<u8>]) -> Result<TlsConnector> {
+fn connector(addresses: Vec<SocketAddr>, authorities: &[Vec<u8>]) -> Result<impl Connect + Clone + use<>> {
+    // hyper shares it out among the addresses.
+    let time_limit = CONNECT_LIMIT * u32::try_from(addresses.len())?;
+    let resolver = tower::service_fn(move |_| ready(Ok::<_, Infallible>(addresses.clone().into_iter())));
+    let mut tcp = HttpConnector::new_with_resolver(resolver);
+    tcp.enforce_http(false);
+    tcp.set_connect_timeout(Some(time_limit));
+
     let mut roots = RootCertStore { roots: webpki_roots::TLS_SERVER_ROOTS.to_vec() };
     roots.add_parsable_certificates(authorities.iter().map(|der| der.as_slice().into()));
-    let config = ClientConfig::builder_with_provider(Arc::new(rustls::crypto::ring::default_provider()))
+    let tls = ClientConfig::builder_with_provider(Arc::new(rustls::crypto::ring::default_provider()))
         .with_safe_default_protocol_versions()?
         .with_root_certificates(roots)
         .with_no_client_auth();
-    Ok(Arc::new(config).into())
+    Ok(HttpsConnector::from((tcp, tls)))
 }
 
 impl Request {

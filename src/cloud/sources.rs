@@ -5,10 +5,8 @@ use std::io::ErrorKind;
 use std::path::Path;
 use std::{fmt, fs};
 
-use anyhow::{Context, Result, bail, ensure};
-use base64::Engine;
-use base64::engine::general_purpose::STANDARD;
-use cairn_model::{Invalid, NodeConfig};
+use anyhow::{Context, Result, ensure};
+use cairn_model::{Invalid, NodeConfig, text};
 use cairn_os::files;
 
 use super::{FW_CFG_NAME, SMBIOS_PREFIX, user_data};
@@ -79,17 +77,8 @@ fn read_smbios(entries: &Path) -> Result<Option<Vec<u8>>> {
         }
     }
     ensure!(found.len() <= 1, Invalid("there are several that differ; pass only one".into()));
-    found.first().map(|encoded| decode(encoded)).transpose()
-}
-
-fn decode(encoded: &[u8]) -> Result<Vec<u8>> {
-    // `base64` wraps its lines unless told not to.
-    let unwrapped: Vec<u8> = encoded.iter().copied().filter(|b| !b.is_ascii_whitespace()).collect();
-    match STANDARD.decode(unwrapped) {
-        Ok(bytes) if bytes.len() <= NodeConfig::MAX_BYTES => Ok(bytes),
-        Ok(_) => bail!(Invalid(format!("it is over the limit of {} bytes", NodeConfig::MAX_BYTES))),
-        Err(error) => bail!(Invalid(format!("it is not base64 ({error}); encode the file with `base64 -w0`"))),
-    }
+    let not_base64 = || Invalid("it is not base64; encode the file with `base64 -w0`".into());
+    Ok(found.first().map(|encoded| text::from_base64(encoded).ok_or_else(not_base64)).transpose()?)
 }
 
 /// A broken link, or a path that cannot be examined, counts as present: reading it then names the fault.
@@ -99,6 +88,8 @@ fn exists(path: &Path) -> bool {
 
 #[cfg(test)]
 mod tests {
+    use base64::Engine;
+    use base64::engine::general_purpose::STANDARD;
     use tempfile::{TempDir, tempdir};
 
     use super::*;

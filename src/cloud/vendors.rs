@@ -6,6 +6,7 @@ use anyhow::{Context, Result, anyhow, bail, ensure};
 use cairn_attest::collateral::PckCa;
 use cairn_attest::snp::{Product, Tcb};
 use cairn_attest::{Bytes, Collateral, Wanted, parse_certificates, parse_revocation_list, tdx};
+use percent_encoding::percent_decode_str;
 use tokio::time::{sleep, timeout};
 
 use super::http::{Client, Reply, Request, Retry};
@@ -121,13 +122,7 @@ impl Vendors {
 /// The first certificate of the percent-encoded PEM text in a header. The root after it is of no use.
 fn signer(reply: &Reply, header: &str) -> Result<Vec<u8>> {
     let Some(value) = reply.header(header) else { bail!("the reply lacks the header {header}") };
-    let mut parts = value.as_bytes().split(|byte| *byte == b'%');
-    let mut pem = parts.next().unwrap_or_default().to_vec();
-    for part in parts {
-        let (digits, rest) = part.split_at_checked(2).unwrap_or((b"?", part));
-        pem.extend(hex::decode(digits).with_context(|| format!("the header {header} is not percent-encoded"))?);
-        pem.extend(rest);
-    }
+    let pem: Vec<u8> = percent_decode_str(value).collect();
     let chain = parse_certificates(&pem).with_context(|| format!("the header {header}"))?;
     Ok(chain.into_iter().next().unwrap_or_default())
 }

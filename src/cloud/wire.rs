@@ -2,10 +2,8 @@
 
 use std::net::Ipv4Addr;
 
-use anyhow::{Result, anyhow, bail, ensure};
-use base64::Engine;
-use base64::engine::general_purpose::STANDARD;
-use cairn_model::{Instance, JoinConfig};
+use anyhow::{Context, Result, anyhow, bail, ensure};
+use cairn_model::{Instance, JoinConfig, text};
 use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, utf8_percent_encode};
 use roxmltree::Node;
 use serde::Deserialize;
@@ -26,10 +24,8 @@ pub fn from_json<T: DeserializeOwned>(bytes: &[u8]) -> Result<T> {
     serde_json::from_slice(bytes).map_err(|error| anyhow!("the reply is not as expected, at column {}", error.column()))
 }
 
-/// Lines may be wrapped.
-pub fn from_base64(text: &[u8]) -> Result<Vec<u8>> {
-    let unwrapped: Vec<u8> = text.iter().copied().filter(|b| !b.is_ascii_whitespace()).collect();
-    STANDARD.decode(unwrapped).map_err(|_| anyhow!("the reply is not base64"))
+pub fn from_base64(reply: &[u8]) -> Result<Vec<u8>> {
+    text::from_base64(reply).context("the reply is not base64")
 }
 
 pub fn query(pairs: &[(&str, &str)]) -> String {

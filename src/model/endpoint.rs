@@ -1,6 +1,8 @@
 //! Where something can be reached.
 
+use std::cmp::Ordering;
 use std::fmt;
+use std::hash::{Hash, Hasher};
 use std::net::{IpAddr, SocketAddr};
 use std::str::FromStr;
 
@@ -10,8 +12,49 @@ use super::{Invalid, serde_as_text};
 /// A DNS name or an IP address.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub enum Host {
-    Name(String),
+    Name(DnsName),
     Ip(IpAddr),
+}
+
+/// A trailing dot says only how a name is looked up. So it is not shown, compared or stored: a specification, a
+/// certificate and a node's configuration have one spelling of each name.
+#[derive(Clone, Debug)]
+pub struct DnsName {
+    text: String,
+    /// Whether it was written with the dot, which keeps it out of the search domains.
+    pub is_absolute: bool,
+}
+
+impl DnsName {
+    pub fn as_str(&self) -> &str {
+        &self.text
+    }
+}
+
+impl PartialEq for DnsName {
+    fn eq(&self, other: &Self) -> bool {
+        self.text == other.text
+    }
+}
+
+impl Eq for DnsName {}
+
+impl Ord for DnsName {
+    fn cmp(&self, other: &Self) -> Ordering {
+        self.text.cmp(&other.text)
+    }
+}
+
+impl PartialOrd for DnsName {
+    fn partial_cmp(&self, other: &Self) -> Option<Ordering> {
+        Some(self.cmp(other))
+    }
+}
+
+impl Hash for DnsName {
+    fn hash<H: Hasher>(&self, state: &mut H) {
+        self.text.hash(state);
+    }
 }
 
 impl FromStr for Host {
@@ -28,14 +71,14 @@ impl FromStr for Host {
         if name.len() > 253 || mistyped_address || !name.split('.').all(is_label) {
             return Err(Invalid(format!("{text:.80?} is neither a DNS name nor an IP address")));
         }
-        Ok(Self::Name(name))
+        Ok(Self::Name(DnsName { text: name, is_absolute: text.ends_with('.') }))
     }
 }
 
 impl fmt::Display for Host {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
-            Self::Name(name) => name.fmt(f),
+            Self::Name(name) => name.text.fmt(f),
             Self::Ip(address) => address.fmt(f),
         }
     }
@@ -54,6 +97,15 @@ impl Endpoint {
     /// This endpoint, with `port` unless it names its own.
     pub fn or_port(&self, port: u16) -> Self {
         Self { host: self.host.clone(), port: self.port.or(Some(port)) }
+    }
+
+    /// With a name's trailing dot, for the machine that will look it up again.
+    pub fn as_written(&self) -> String {
+        match (&self.host, self.port) {
+            (Host::Name(name), None) if name.is_absolute => format!("{}.", name.text),
+            (Host::Name(name), Some(port)) if name.is_absolute => format!("{}.:{port}", name.text),
+            _ => self.to_string(),
+        }
     }
 }
 
@@ -85,7 +137,7 @@ impl fmt::Display for Endpoint {
         match (&self.host, self.port) {
             (host, None) => host.fmt(f),
             (Host::Ip(address), Some(port)) => SocketAddr::new(*address, port).fmt(f),
-            (Host::Name(name), Some(port)) => write!(f, "{name}:{port}"),
+            (Host::Name(name), Some(port)) => write!(f, "{}:{port}", name.text),
         }
     }
 }
@@ -95,6 +147,16 @@ serde_as_text!(Endpoint);
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn a_trailing_dot_makes_no_other_endpoint() {
+        for (dotted, plain) in [("a.example.", "a.example"), ("a.example.:1", "a.example:1")] {
+            let endpoint: Endpoint = dotted.parse().unwrap();
+            assert_eq!(endpoint, plain.parse().unwrap());
+            assert_eq!(serde_json::to_value(&endpoint).unwrap(), plain);
+            assert_eq!(endpoint.as_written(), dotted);
+        }
+    }
 
     #[test]
     fn endpoints_are_read_with_and_without_a_port() {

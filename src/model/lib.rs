@@ -41,7 +41,7 @@ pub use cloud_images::Controller;
 pub use cloud_spec::{CloudImages, CloudSpec, NodeGroup};
 pub use components::Components;
 pub use data_keys::{DataKeyId, DataKeyLength, KeyScope};
-pub use endpoint::{Endpoint, Host};
+pub use endpoint::{DnsName, Endpoint, Host};
 pub use identity::{AgentEvent, Assurance, Identity, NodeKeys, Role};
 pub use ids::{
     BootId, ClusterId, Digest, Digest384, MachineId, NodeId, OperatorId, OwnerId, PublicKey, Salt, WireguardKey,

@@ -72,7 +72,8 @@ impl NodeConfig {
         if bytes.len() > Self::MAX_BYTES {
             return Err(Invalid(format!("a node configuration has at most {} bytes", Self::MAX_BYTES)));
         }
-        let config: Self = text::parse_toml(bytes)?;
+        // The file is measured, so a running node cannot be given one with its spaces corrected.
+        let config: Self = text::parse_pasted_toml(bytes)?;
         if let Some(join) = &config.join {
             join.check()?;
         }

@@ -5,25 +5,16 @@ use base64::engine::general_purpose::STANDARD;
 use zeroize::Zeroizing;
 
 use super::Invalid;
-pub use super::toml_file::parse_toml;
+pub use super::toml_file::{parse_pasted_toml, parse_toml};
 
-/// Decodes UTF-8 or UTF-16, with or without a byte order mark, and turns line ends into `\n`.
+/// Decodes UTF-8, or UTF-16 that has a byte order mark, and turns line ends into `\n`.
 pub fn decode(bytes: &[u8]) -> Result<String, Invalid> {
-    let text = match bytes {
-        [0xef, 0xbb, 0xbf, rest @ ..] => String::from_utf8(rest.to_vec()).ok(),
-        [0xff, 0xfe, rest @ ..] => utf16(rest, u16::from_le_bytes),
-        [0xfe, 0xff, rest @ ..] => utf16(rest, u16::from_be_bytes),
-        [1..=0xff, 0, ..] => utf16(bytes, u16::from_le_bytes),
-        [0, 1..=0xff, ..] => utf16(bytes, u16::from_be_bytes),
-        _ => String::from_utf8(bytes.to_vec()).ok(),
-    };
-    let text = text.ok_or_else(|| Invalid("this is not UTF-8 or UTF-16 text; save it as UTF-8".into()))?;
+    let (text, _, is_malformed) = encoding_rs::UTF_8.decode(bytes);
+    // Without its mark, UTF-16 passes for UTF-8 that is full of NULs. Those at the end are a C string's, or padding.
+    if is_malformed || text.trim_end_matches('\0').contains('\0') {
+        return Err(Invalid("this is neither UTF-8 nor UTF-16 with a byte order mark; save it as UTF-8".into()));
+    }
     Ok(text.replace("\r\n", "\n").replace('\r', "\n"))
-}
-
-fn utf16(bytes: &[u8], unit: fn([u8; 2]) -> u16) -> Option<String> {
-    let (pairs, []) = bytes.as_chunks() else { return None };
-    char::decode_utf16(pairs.iter().copied().map(unit)).collect::<Result<_, _>>().ok()
 }
 
 /// Text as UEFI passes it: UTF-16 with a final NUL.
@@ -32,13 +23,16 @@ pub fn uefi_string(text: &str) -> Vec<u8> {
 }
 
 /// Undoes what pasting from a web page adds: every kind of space becomes the plain one, and what has no width goes.
-pub fn plain_spaces(text: &str) -> String {
-    let is_odd = |c: char| c.is_whitespace() && !matches!(c, '\t' | '\n' | '\r');
-    text.chars().filter(|c| !is_invisible(*c)).map(|c| if is_odd(c) { ' ' } else { c }).collect()
+pub(super) fn plain_spaces(text: &str) -> String {
+    text.chars().filter(|c| !is_invisible(*c)).map(|c| if is_odd_space(c) { ' ' } else { c }).collect()
+}
+
+pub(super) fn is_odd_space(c: char) -> bool {
+    is_invisible(c) || (c.is_whitespace() && !matches!(c, ' ' | '\t' | '\n' | '\r'))
 }
 
 /// With plain spaces, and none at either end of a line.
-pub fn tidy(text: &str) -> String {
+pub(super) fn tidy(text: &str) -> String {
     let plain = Zeroizing::new(plain_spaces(text));
     plain.split('\n').map(|line| line.trim_matches([' ', '\t'])).collect::<Vec<_>>().join("\n")
 }
@@ -145,12 +139,13 @@ mod tests {
 
     #[test]
     fn encodings_and_line_ends_give_the_same_text() {
-        let le: Vec<u8> = "a = 1\r\n".encode_utf16().flat_map(u16::to_le_bytes).collect();
+        let le: Vec<u8> = "\u{feff}a = 1\r\n".encode_utf16().flat_map(u16::to_le_bytes).collect();
         let be: Vec<u8> = "\u{feff}a = 1\n".encode_utf16().flat_map(u16::to_be_bytes).collect();
         for bytes in [b"\xef\xbb\xbfa = 1\r\n".as_slice(), &le, &be] {
             assert_eq!(decode(bytes).unwrap(), "a = 1\n");
         }
         assert!(decode(b"\xff\xfea").is_err());
+        assert!(decode(&le[2..]).is_err());
     }
 
     #[test]

@@ -7,7 +7,7 @@ use toml::Spanned;
 use toml::de::{DeTable, DeValue, Deserializer};
 
 use super::Invalid;
-use super::text::{closest, decode, plain_spaces, printable, tidy};
+use super::text::{closest, decode, is_odd_space, plain_spaces, printable, tidy};
 
 /// Spaces count in the values of these keys: a measured command line, and a program's arguments.
 const VERBATIM: [&str; 2] = ["cmdline", "command"];
@@ -15,17 +15,22 @@ const CURLY_QUOTES: [char; 4] = ['\u{2018}', '\u{2019}', '\u{201c}', '\u{201d}']
 
 /// Parses a TOML file. An error names the line, but does not show it: the wrong file may hold a secret.
 pub fn parse_toml<T: DeserializeOwned>(bytes: &[u8]) -> Result<T, Invalid> {
-    let text = source(bytes)?;
+    let text = decode(bytes)?;
     T::deserialize(Deserializer::from(root(&text)?)).map_err(|error| {
         let cause = error.message();
         located(&error, &text, &with_advice(cause).unwrap_or_else(|| cause.to_owned()))
     })
 }
 
+/// Like [`parse_toml`], with any kind of space taken for the plain one. It is for files that have no verbatim value.
+pub fn parse_pasted_toml<T: DeserializeOwned>(bytes: &[u8]) -> Result<T, Invalid> {
+    parse_toml(plain_spaces(&decode(bytes)?).as_bytes())
+}
+
 /// Adds the line of the key at `path` to what a later check found wrong with it.
 pub(super) fn at_key(bytes: &[u8], path: &[&str], cause: Invalid) -> Invalid {
     let find = || {
-        let (text, (first, rest)) = (source(bytes).ok()?, path.split_first()?);
+        let (text, (first, rest)) = (decode(bytes).ok()?, path.split_first()?);
         let top = DeValue::Table(root(&text).ok()?.into_inner());
         let value = rest.iter().try_fold(top.get(*first)?, |value, key| value.get_ref().get(*key))?;
         Some(line_at(&text, value.span().start))
@@ -36,23 +41,23 @@ pub(super) fn at_key(bytes: &[u8], path: &[&str], cause: Invalid) -> Invalid {
     }
 }
 
-/// Odd spaces are replaced only where TOML trips over them, so a valid file keeps its verbatim values.
-fn source(bytes: &[u8]) -> Result<String, Invalid> {
-    let text = decode(bytes)?;
-    let plain = plain_spaces(&text);
-    let is_valid = plain == text || DeTable::parse(&text).is_ok();
-    Ok(if is_valid { text } else { plain })
-}
-
 fn root(text: &str) -> Result<Spanned<DeTable<'_>>, Invalid> {
     let mut root = DeTable::parse(text).map_err(|error| {
         let line = error.span().and_then(|span| text.lines().nth(line_at(text, span.start) - 1));
-        let is_curly = line.is_some_and(|line| line.contains(CURLY_QUOTES));
-        let advice = if is_curly { "; replace its curly quotes with straight ones" } else { "" };
+        let advice = line.and_then(look_alike).unwrap_or_default();
         located(&error, text, &format!("{}{advice}", error.message()))
     })?;
     tidy_table(root.get_mut(), text)?;
     Ok(root)
+}
+
+/// Advice on a character that an editor shows like one of TOML's own, or not at all.
+fn look_alike(line: &str) -> Option<String> {
+    if line.contains(CURLY_QUOTES) {
+        return Some("; replace its curly quotes with straight ones".into());
+    }
+    let odd = line.chars().find(|c| is_odd_space(*c))?;
+    Some(format!("; it has U+{:04X}, a blank that is no plain space, so type the line again", u32::from(odd)))
 }
 
 fn tidy_table(table: &mut DeTable<'_>, text: &str) -> Result<(), Invalid> {

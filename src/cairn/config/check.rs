@@ -98,12 +98,12 @@ fn is_workspace_of(config: &NodeConfig, folder: &Path) -> bool {
 }
 
 fn parse(bytes: &[u8], folder: &Path) -> Result<File, Invalid> {
-    if user_data::is_wrapped(bytes) {
-        return Ok(File::Node(parse_node(&user_data::unwrap(bytes.to_vec())?)?.into()));
-    }
+    // Only a node's configuration may be wrapped, so the other kinds are read from `bytes`.
+    let content = user_data::content(bytes.to_vec())?;
+    let table = text::parse_pasted_toml(&content)?;
     let check_certificates =
         |policy: &HardwarePolicy| policy.check_certificates().map_err(|refusal| Invalid(refusal.cause));
-    Ok(match kind_of(&text::parse_toml(bytes)?)? {
+    Ok(match kind_of(&table)? {
         Kind::Cluster => {
             let cluster = parse_cluster(bytes, folder)?;
             cluster.check_endpoint()?;
@@ -120,7 +120,7 @@ fn parse(bytes: &[u8], folder: &Path) -> Result<File, Invalid> {
             check_certificates(&policy)?;
             File::Hardware(policy.into())
         }
-        Kind::Node => File::Node(parse_node(bytes)?.into()),
+        Kind::Node => File::Node(parse_node(&content)?.into()),
     })
 }
 

@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 use anyhow::Result;
 use cairn_attest::tpm::{AnyQuote, Key};
 use cairn_attest::{Bank, Banks, EventLog, Refusal, refusal, refuse};
-use cairn_model::{Invalid, text};
+use cairn_model::Invalid;
 use clap::Args;
 use serde_json::{Value, json};
 
@@ -105,8 +105,7 @@ fn check_log(log: &EventLog, quoted: &Banks) -> Result<Vec<String>, Refusal> {
 }
 
 fn parse_pcrs(bytes: &[u8]) -> Result<Banks, Invalid> {
-    encoding::require_json(bytes)?;
-    let written: BTreeMap<Bank, BTreeMap<u32, String>> = serde_json::from_str(&text::decode(bytes)?)
+    let written: BTreeMap<Bank, BTreeMap<u32, String>> = serde_json::from_str(&encoding::json_object(bytes)?)
         .map_err(|cause| Invalid(format!(r#"{cause}; write PCR values as {{"sha256": {{"0": "HEX"}}}}"#)))?;
     let mut banks = Banks::new();
     for (bank, pcrs) in written {

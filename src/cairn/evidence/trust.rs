@@ -1,22 +1,20 @@
 //! The policy, roots and time against which hardware evidence is judged.
 
 use std::path::{Path, PathBuf};
-use std::time::{Duration, SystemTime};
+use std::time::SystemTime;
 
 use anyhow::Result;
 use cairn_attest::{Certificates, HardwarePolicy, Refusal, Roots, parse_certificates, parse_revocation_list, tdx};
-use cairn_model::{Invalid, text};
+use cairn_model::text;
 use clap::Args;
-use time::OffsetDateTime;
-use time::format_description::well_known::Rfc3339;
 
 use super::{encoding, input};
-use crate::Context;
+use crate::{Context, times};
 
 #[derive(Args)]
 pub struct Arguments {
     /// Judge dates as of this time: 2026-03-17T22:34:05Z, 2026-03-17 or Unix seconds [default: now]
-    #[arg(long, value_name = "TIME", value_parser = parse_time)]
+    #[arg(long, value_name = "TIME", value_parser = times::at)]
     at: Option<SystemTime>,
     /// A TOML file with the sections snp, tdx, azure, gcp and nitro
     #[arg(long, value_name = "FILE")]
@@ -64,13 +62,7 @@ pub fn read_certificates<'a>(
 }
 
 pub fn read_collateral(folder: &Path) -> Result<tdx::Collateral> {
-    // What is no text goes to the verifier as it is, to be refused there.
-    let json = |name: &str| {
-        input::parsed(&folder.join(name), |bytes| {
-            encoding::require_json(bytes)?;
-            Ok(text::decode(bytes).map_or_else(|_| bytes.to_vec(), String::into_bytes))
-        })
-    };
+    let json = |name: &str| input::parsed(&folder.join(name), encoding::json_object).map(String::into_bytes);
     let either = |name: &str| {
         let usual = folder.join(name);
         let others = ["pem", "der"].map(|extension| usual.with_extension(extension));
@@ -91,15 +83,4 @@ fn read_chain<'a>(files: impl IntoIterator<Item = &'a PathBuf>) -> Result<Vec<Ve
 
 fn read_lists(files: &[PathBuf]) -> Result<Vec<Vec<u8>>> {
     files.iter().map(|path| input::pem_or_der(path, parse_revocation_list)).collect()
-}
-
-fn parse_time(text: &str) -> Result<SystemTime, Invalid> {
-    let text = text.trim();
-    let written = |text: &str| OffsetDateTime::parse(text, &Rfc3339).ok();
-    let time = written(text)
-        .or_else(|| written(&format!("{text}T00:00:00Z")))
-        .or_else(|| OffsetDateTime::from_unix_timestamp(text.parse().ok()?).ok());
-    let seconds = time.and_then(|time| time.unix_timestamp().try_into().ok());
-    let time = seconds.map(|seconds| SystemTime::UNIX_EPOCH + Duration::from_secs(seconds));
-    time.ok_or_else(|| Invalid("give a time from 1970 on, as 2026-03-17T22:34:05Z, 2026-03-17 or Unix seconds".into()))
 }

@@ -1,55 +1,17 @@
 //! Keeps the workspace's files in step with the cluster.
 
-use std::path::Path;
-
-use anyhow::{Result, ensure};
+use anyhow::Result;
 use cairn_attest::Policy;
-use cairn_model::{ClusterFile, Components, text};
-use cairn_os::files;
+use cairn_model::{ClusterFile, Components};
 
-use crate::workspace::{CLUSTER_FILE, POLICY_FILE, Workspace, read};
+use crate::workspace::{CLUSTER_FILE, POLICY_FILE, Workspace, edit};
 
-/// Of the comments, only those at the top are kept.
 pub fn set_policy(workspace: &Workspace, policy: &Policy) -> Result<()> {
-    if workspace.policy()? == *policy {
-        return Ok(());
-    }
-    let path = workspace.path(POLICY_FILE);
-    let (old, line_end) = read_text(&path)?;
-    let top = old.split_inclusive('\n').take_while(|line| line.trim_start().starts_with('#') || line.trim().is_empty());
-    files::write(&path, (top.collect::<String>() + &policy.to_toml()).replace('\n', line_end), files::PUBLIC)
+    edit(&workspace.path(POLICY_FILE), Policy::parse, |written| written.clone_from(policy))
 }
 
-/// Replaces the `[kubernetes]` tables, and leaves every other line as it is.
 pub fn set_kubernetes(workspace: &Workspace, kubernetes: &Components) -> Result<()> {
-    let old = workspace.cluster_alone()?;
-    if old.kubernetes == *kubernetes {
-        return Ok(());
-    }
-    let (version, components) =
-        (toml::Value::from(kubernetes.version.as_str()), toml::to_string(&kubernetes.components)?);
-    let mut tables = Some(format!("[kubernetes]\nversion = {version}\n\n[kubernetes.components]\n{components}\n"));
-    let (path, mut text, mut is_inside) = (workspace.path(CLUSTER_FILE), String::new(), false);
-    let (before, line_end) = read_text(&path)?;
-    for line in before.split_inclusive('\n') {
-        let bare = text::plain_spaces(line).replace([' ', '\t', '"', '\''], "");
-        if bare.starts_with('[') {
-            is_inside = bare.starts_with("[kubernetes]") || bare.starts_with("[kubernetes.components]");
-        }
-        if !is_inside || bare.starts_with('#') {
-            text.push_str(line);
-        } else if let Some(tables) = tables.take() {
-            text.push_str(&tables);
-        }
-    }
-    let wanted = ClusterFile { kubernetes: kubernetes.clone(), ..old };
-    ensure!(ClusterFile::parse(text.as_bytes())? == wanted, "its [kubernetes] table is not laid out as usual");
-    files::write(&path, text.replace('\n', line_end), files::PUBLIC)
-}
-
-/// A file's text, and the line end to write it back with.
-fn read_text(path: &Path) -> Result<(String, &'static str)> {
-    read(path, |bytes| Ok((text::decode(bytes)?, if bytes.contains(&b'\r') { "\r\n" } else { "\n" })))
+    edit(&workspace.path(CLUSTER_FILE), ClusterFile::parse, |file| file.kubernetes.clone_from(kubernetes))
 }
 
 #[cfg(test)]
@@ -66,5 +28,64 @@ mod tests {
         set_kubernetes(&workspace, &new).unwrap();
         assert_eq!(workspace.cluster_alone().unwrap().kubernetes, new);
         assert!(std::fs::read_to_string(&path).unwrap().starts_with("# Ours\r\n"));
+    }
+
+    fn image(name: &str) -> String {
+        let digests = ["uki", "kernel", "pcr9", "pcr11"].map(|key| format!("{key} = '0x{}'\n", "AB".repeat(32)));
+        format!(
+            "\n# About {name}.\n[[images]]\nname = '{name}' # kept\n[images.measurements]\ncmdline = ''\n{}",
+            digests.concat()
+        )
+    }
+
+    #[test]
+    fn a_policy_keeps_its_comments_and_layout_as_images_come_move_and_go() {
+        let folder = tempfile::tempdir().unwrap();
+        let (path, workspace) = (folder.path().join(POLICY_FILE), Workspace::at(folder.path()).unwrap());
+        let change = |images: fn(&mut Vec<cairn_attest::AcceptedImage>)| {
+            let mut policy = workspace.policy().unwrap();
+            images(&mut policy.images);
+            set_policy(&workspace, &policy).unwrap();
+            assert_eq!(workspace.policy().unwrap(), policy);
+            std::fs::read_to_string(&path).unwrap()
+        };
+        let (top, rest) = ("# Ours.\n\nversion = 1\n", "\n# Audited.\n[hardware]\nplatforms = [\n  'gcp', # only\n]\n");
+        let (a, b) = (image("a"), image("b"));
+        std::fs::write(&path, format!("{top}{a}{rest}{b}# The end.\n")).unwrap();
+
+        let added = change(|images| images.push(cairn_attest::AcceptedImage::new(images[0].measurements.clone())));
+        assert!(
+            added.starts_with(&format!("{top}{a}{rest}{b}\n[[images]]\n")) && added.ends_with("# The end.\n"),
+            "{added}"
+        );
+        assert_eq!(change(|images| images.truncate(2)), format!("{top}{a}{rest}{b}# The end.\n"));
+        assert_eq!(change(|images| images.swap(0, 1)), format!("{top}{rest}{b}{a}# The end.\n"));
+        assert_eq!(change(|images| drop(images.remove(0))), format!("{top}{rest}{a}# The end.\n"));
+    }
+
+    #[test]
+    fn a_new_version_changes_only_its_values_in_any_layout() {
+        let folder = tempfile::tempdir().unwrap();
+        let (path, workspace) = (folder.path().join(CLUSTER_FILE), Workspace::at(folder.path()).unwrap());
+        let [old, new] = ["old", "new"].map(cairn_model::Digest::of);
+        for layout in [
+            "[kubernetes] # pinned\n# By the board.\nversion = VERSION # LTS\n[kubernetes.components]\nkubelet = DIGEST # ok\n",
+            "kubernetes.version = VERSION # LTS\nkubernetes.components.kubelet = DIGEST\n",
+            "kubernetes = { version = VERSION, components = { kubelet = DIGEST } } # LTS\n",
+        ] {
+            let file = |version: &str, digest| {
+                format!(
+                    "name = 'a'\n{}",
+                    layout.replace("VERSION", &format!("{version:?}")).replace("DIGEST", &format!("\"{digest}\""))
+                )
+            };
+            std::fs::write(&path, file("v1", old)).unwrap();
+            set_kubernetes(
+                &workspace,
+                &Components { version: "v2".into(), components: [("kubelet".into(), new)].into() },
+            )
+            .unwrap();
+            assert_eq!(std::fs::read_to_string(&path).unwrap(), file("v2", new));
+        }
     }
 }

@@ -7,8 +7,6 @@ use cairn_channel::archive::Visit;
 use cairn_channel::statement::{Member, Vouched};
 use cairn_model::{Digest, NodeId, PublicKey};
 use serde_json::{Value, json};
-use time::OffsetDateTime;
-use time::format_description::well_known::Rfc3339;
 
 use crate::{Context, status};
 
@@ -145,8 +143,7 @@ impl Report {
         lines.extend(self.rows.iter().find_map(Row::caveat).map(String::from));
         if let Some(seconds) = self.saved_at {
             let time = i64::try_from(seconds).ok().filter(|seconds| *seconds > 0);
-            let time =
-                time.and_then(|seconds| OffsetDateTime::from_unix_timestamp(seconds).ok()?.format(&Rfc3339).ok());
+            let time = time.and_then(crate::times::date);
             lines.push(format!(
                 "\nThis evidence was saved at {}. It cannot prove:",
                 time.as_deref().unwrap_or("an unknown time")

@@ -1,6 +1,7 @@
 //! The owner's folder: `cluster.toml`, the policy, the secrets, and where the nodes were reached.
 //! An operator's has a credential in place of the secrets.
 
+mod edit;
 mod revocations;
 
 use std::fs::{self, File};
@@ -22,6 +23,7 @@ use super::Context;
 use super::init::cloud_images;
 use super::manifest::{self, Facts};
 use super::secrets::{Folder, Form, Secrets};
+pub use edit::edit;
 
 pub const CLUSTER_FILE: &str = "cluster.toml";
 pub const POLICY_FILE: &str = "policy.toml";
@@ -55,6 +57,7 @@ pub struct Contact {
     pub name: NodeName,
     pub id: NodeId,
     pub role: Role,
+    #[serde(serialize_with = "as_written")]
     pub endpoint: Endpoint,
     /// What it was admitted with, on a platform that can be confidential. `cairn recover` takes no less.
     pub assurance: Option<Assurance>,
@@ -65,6 +68,7 @@ pub struct Contact {
 #[serde(deny_unknown_fields)]
 pub struct Founding {
     pub machine: MachineId,
+    #[serde(serialize_with = "as_written")]
     pub endpoint: Endpoint,
     /// If that Init began a restore.
     pub backup: Option<Digest>,
@@ -219,10 +223,13 @@ impl Workspace {
     fn change_contacts(&self, change: impl FnOnce(&mut Contacts)) -> Result<()> {
         // Several nodes may be added at once.
         let _lock = self.lock()?;
-        let mut contacts = self.read_contacts()?;
-        change(&mut contacts);
-        let header = "# Where `cairn` reaches each node from this machine. Correct an endpoint here if it changes.\n\n";
-        files::write(&self.path(NODES_FILE), format!("{header}{}", toml::to_string(&contacts)?), files::PUBLIC)
+        let path = self.path(NODES_FILE);
+        if !path.exists() {
+            let header =
+                "# Where `cairn` reaches each node from this machine. Correct an endpoint here if it changes.\n\n";
+            files::write(&path, header, files::PUBLIC)?;
+        }
+        edit(&path, text::parse_toml, change)
     }
 
     fn lock(&self) -> Result<File> {
@@ -263,6 +270,10 @@ impl Workspace {
     }
 }
 
+fn as_written<S: serde::Serializer>(endpoint: &Endpoint, serializer: S) -> Result<S::Ok, S::Error> {
+    serializer.serialize_str(&endpoint.as_written())
+}
+
 /// Parses a `cluster.toml`, and reads the files that it names from `folder`.
 pub fn parse_cluster(bytes: &[u8], folder: &Path) -> Result<ClusterFile, Invalid> {
     let mut file = ClusterFile::parse(bytes)?;
@@ -288,4 +299,29 @@ fn files_in(path: &Path) -> Result<Option<Vec<String>>, Invalid> {
 pub fn read<T>(path: &Path, parse: impl FnOnce(&[u8]) -> Result<T, Invalid>) -> Result<T> {
     let bytes = Zeroizing::new(files::read(path, MAX_FILE_BYTES).map_err(|error| Invalid(format!("{error:#}")))?);
     parse(&bytes).with_context(|| path.display().to_string())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_list_of_nodes_keeps_comments_and_trailing_dots() {
+        let folder = tempfile::tempdir().unwrap();
+        let (path, workspace) = (folder.path().join(NODES_FILE), Workspace::at(folder.path()).unwrap());
+        let contact = |name: &str| Contact {
+            name: name.parse().unwrap(),
+            id: NodeId([name.as_bytes()[0]; 16]),
+            role: Role::Worker,
+            endpoint: format!("{name}.example.").parse().unwrap(),
+            assurance: None,
+        };
+        workspace.remember(contact("a")).unwrap();
+        workspace.remember(contact("b")).unwrap();
+        fs::write(&path, fs::read_to_string(&path).unwrap().replace("\"b\"", "\"b\" # rack 7")).unwrap();
+        workspace.forget(contact("a").id).unwrap();
+        let text = fs::read_to_string(&path).unwrap();
+        assert!(text.starts_with("# Where") && text.contains("# rack 7") && !text.contains("a.example"), "{text}");
+        assert_eq!(workspace.contact("b.example").unwrap().unwrap().endpoint.as_written(), "b.example.");
+    }
 }

@@ -88,10 +88,9 @@ pub async fn instance(metadata: &Metadata) -> Result<Instance> {
     Ok(Instance { cloud: Cloud::Azure, id: compute.vm_id, name, region, zone, provider_id, address })
 }
 
-/// In base64.
 pub async fn user_data(metadata: &Metadata) -> Result<Option<Vec<u8>>> {
     let path = format!("metadata/instance/compute/userData?{API_VERSION}&format=text");
-    optional(metadata.ask(&request(metadata, Method::GET, &path)).await?)
+    optional(metadata.ask(&request(metadata, Method::GET, &path)).await?)?.as_deref().map(from_base64).transpose()
 }
 
 pub async fn identity_document(metadata: &Metadata) -> Result<Vec<u8>> {

@@ -8,6 +8,7 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, bail, ensure};
 use cairn_model::{Digest, Processor, Secret};
+use cairn_os::backoff::Backoff;
 
 use super::KernelFiles;
 
@@ -19,7 +20,9 @@ const VTPM_SERVICE: &str = "c476f1eb-0123-45a5-9641-b4e7dde5bfe3";
 const SNP_INTERVAL: Duration = Duration::from_secs(2);
 const SNP_BURST: u32 = 12;
 /// After the host was busy, or someone else wrote to the entry. Together they fit in one exchange.
-const PAUSES: [Duration; 3] = [Duration::from_millis(250), Duration::from_secs(2), Duration::from_secs(6)];
+const RETRIES: usize = 3;
+const FIRST_PAUSE: Duration = Duration::from_secs(2);
+const LONGEST_PAUSE: Duration = Duration::from_secs(4);
 
 pub struct Tsm {
     files: Arc<dyn KernelFiles>,
@@ -70,7 +73,8 @@ impl Tsm {
     }
 
     fn request(&mut self, data: &[u8; 64], of_vtpm: bool) -> Result<Report> {
-        let mut pauses = PAUSES.into_iter();
+        let mut backoff = Backoff::new(FIRST_PAUSE, LONGEST_PAUSE);
+        let mut pauses = (0..RETRIES).map(|_| backoff.next_pause());
         loop {
             self.keep_pace();
             let error = match self.request_once(data, of_vtpm) {

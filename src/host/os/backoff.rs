@@ -31,3 +31,33 @@ impl Backoff {
         self.pauses = self.builder.build();
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use tokio::time::Instant;
+
+    use super::*;
+
+    fn backoff() -> Backoff {
+        Backoff::new(Duration::from_secs(2), Duration::from_secs(10))
+    }
+
+    #[tokio::test(start_paused = true)]
+    async fn pauses_double_up_to_the_last_and_begin_again() {
+        let mut backoff = backoff();
+        for _ in 0..2 {
+            for bound in [2, 4, 8, 10, 10, 10].map(Duration::from_secs) {
+                let start = Instant::now();
+                backoff.wait().await;
+                assert!((bound / 2..=bound).contains(&start.elapsed()), "{:?} for {bound:?}", start.elapsed());
+            }
+            backoff.reset();
+        }
+    }
+
+    #[test]
+    fn two_that_fail_together_do_not_retry_together() {
+        let pauses = |mut backoff: Backoff| [(); 8].map(|()| backoff.next_pause());
+        assert_ne!(pauses(backoff()), pauses(backoff()));
+    }
+}

@@ -137,8 +137,13 @@ fn fetch_fills_and_refreshes_the_policy_and_keeps_the_owners_text() {
 
     owner.service.serve_intel(FMSPC, &newer);
     owner.write("policy.toml", "version = 1\ncollateral = {}\n");
+    accepted(owner.fetch(&format!("--fmspc {FMSPC} --root roots.pem --json")));
+    assert_eq!(owner.cache().intel[0].tcb_info, newer.tcb_info);
+
+    let full = format!("version = 1\n#{}\n", "x".repeat(Policy::MAX_BYTES - 100));
+    owner.write("policy.toml", &full);
     assert_failed(owner.fetch(&format!("--fmspc {FMSPC} --root roots.pem")), 2, "was left as it is");
-    assert_eq!(owner.text(), "version = 1\ncollateral = {}\n");
+    assert_eq!(owner.text(), full);
 }
 
 #[test]

@@ -72,7 +72,7 @@ fn a_tag_is_looked_up_over_tls_with_the_clusters_login_and_mirrors() {
         server.start(&host, json!({ "htpasswd": { "realm": "r", "path": server.write("users", HTPASSWD) } }));
     assert_eq!(look_up(&host, &server, &image, &login(ADDRESS)), Ok(digest));
     for (image, lines, cause) in [
-        (image.as_str(), "", "TLS failed"),
+        (image.as_str(), "", "invalid peer certificate"),
         (&image, TRUST, "wants a login"),
         (&image.replace("v1", "v2"), &login(ADDRESS), "404"),
     ] {

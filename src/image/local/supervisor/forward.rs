@@ -6,8 +6,7 @@ use std::time::Duration;
 
 use anyhow::{Context, Result};
 use cairn_os::namespace::HostNetwork;
-use futures::StreamExt;
-use futures::stream::FuturesUnordered;
+use cairn_os::race::first_success;
 use tokio::net::{TcpListener, TcpStream};
 use tokio::sync::{Semaphore, watch};
 use tokio::time::{sleep, timeout};
@@ -72,16 +71,7 @@ async fn relay(mut client: TcpStream, mut targets: watch::Receiver<Vec<SocketAdd
 }
 
 async fn connect(targets: Vec<SocketAddr>) -> Option<TcpStream> {
-    let attempt = async |(place, target)| {
-        sleep(HEAD_START * place).await;
-        TcpStream::connect(target).await
-    };
-    let mut attempts: FuturesUnordered<_> = (0..).zip(targets).map(attempt).collect();
-    loop {
-        if let Ok(stream) = attempts.next().await? {
-            return Some(stream);
-        }
-    }
+    first_success(targets.into_iter().map(TcpStream::connect).collect(), HEAD_START).await.ok()
 }
 
 #[cfg(test)]

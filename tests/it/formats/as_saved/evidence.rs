@@ -10,17 +10,17 @@ use crate::support::vendor::snp::Amd;
 use crate::support::vendor::tdx::Intel;
 
 const AT: &str = "--at 2030-01-15";
+const ADVICE: &str = "decode hex with `xxd -r -p` and base64 with `base64 -d`, or take a field out with `jq -r`";
 
-/// Each with the start of what the error says.
-fn encoded(bytes: &[u8]) -> Vec<(Vec<u8>, &'static str)> {
+fn encoded(bytes: &[u8]) -> Vec<Vec<u8>> {
     let spaced: Vec<_> = bytes.iter().map(|byte| format!("{byte:02X}")).collect();
     vec![
-        (format!("0x{}\n", hex::encode(bytes)).into(), "this is hex"),
-        (spaced.join(" ").into(), "this is hex"),
-        (BASE64_URL_SAFE_NO_PAD.encode(bytes).into(), "this is base64"),
-        (encodings(&base64_lines(bytes)).remove(4), "this is base64,"),
-        (json!({ "quote": BASE64_STANDARD.encode(bytes) }).to_string().into(), "this is JSON"),
-        (json!(bytes).to_string().into(), "this is JSON"),
+        format!("0x{}\n", hex::encode(bytes)).into(),
+        spaced.join(" ").into(),
+        BASE64_URL_SAFE_NO_PAD.encode(bytes).into(),
+        encodings(&base64_lines(bytes)).remove(1),
+        json!({ "quote": BASE64_STANDARD.encode(bytes) }).to_string().into(),
+        json!(bytes).to_string().into(),
     ]
 }
 
@@ -43,11 +43,13 @@ fn desk() -> (Desk, Vec<u8>) {
 }
 
 #[test]
-fn every_input_names_the_encoding_that_it_was_saved_in() {
+fn every_input_that_was_saved_as_text_is_refused_with_the_way_back() {
     let (desk, report) = desk();
     desk.write("key", &crate::support::vendor::Party::root().der);
     let mut forms = encoded(&report);
-    forms.push((b"00000000: 0300 0000 0000 0000  ........\n".into(), "this is text"));
+    forms.push(b"00000000: 0300 0000 0000 0000  ........\n".into());
+    let is_text = format!("this is text, and not binary evidence; {ADVICE}");
+    let mut forms: Vec<_> = forms.into_iter().map(|form| (form, is_text.as_str())).collect();
     forms.push((Vec::new(), "the file is empty"));
     for (form, cause) in forms {
         desk.write("given", form);
@@ -75,7 +77,7 @@ fn every_input_names_the_encoding_that_it_was_saved_in() {
 fn so_do_certificates_collateral_and_saved_evidence() {
     let (desk, report) = desk();
     desk.write("policy.toml", filled(POLICY));
-    for (form, cause) in encoded(&report) {
+    for form in encoded(&report) {
         desk.write("given", form);
         for line in [
             "evidence snp report --cert given",
@@ -83,20 +85,17 @@ fn so_do_certificates_collateral_and_saved_evidence() {
             "evidence gcp given",
             "evidence quote report --signature report --key given",
         ] {
-            assert_bad_input(desk.run(line), cause);
+            assert_bad_input(desk.run(line), ADVICE);
         }
     }
-    for (form, cause) in encoded(&archive::write(&[Visit::default()]).unwrap()) {
+    for form in encoded(&archive::write(&[Visit::default()]).unwrap()) {
         desk.write("given", form);
-        assert_bad_input(desk.run("verify --saved given"), cause);
+        assert_bad_input(desk.run("verify --saved given"), ADVICE);
     }
     let tcb_info = desk.read("tcb-info.json");
-    for (form, cause) in [
-        (hex::encode(&tcb_info), "tcb-info.json: this is hex"),
-        (base64_lines(tcb_info.as_bytes()), "tcb-info.json: this is base64"),
-        (json!(tcb_info).to_string(), "tcb-info.json: this is a JSON string"),
-    ] {
+    for form in [hex::encode(&tcb_info), base64_lines(tcb_info.as_bytes()), json!(tcb_info).to_string()] {
         desk.write("tcb-info.json", form);
-        assert_bad_input(desk.run(&format!("evidence tdx quote --collateral . --root roots {AT}")), cause);
+        let output = desk.run(&format!("evidence tdx quote --collateral . --root roots {AT}"));
+        assert_bad_input(output, &format!("tcb-info.json: this is not a JSON object; {ADVICE}"));
     }
 }

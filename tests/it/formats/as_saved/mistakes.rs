@@ -1,6 +1,6 @@
-//! Misspelt keys, and ranges that collide.
+//! Misspelt keys, forms that no editor or cloud produces, and ranges that collide.
 
-use super::{CLUSTER, Desk, HARDWARE, NODE, POLICY, encodings, filled};
+use super::{CLUSTER, Desk, HARDWARE, NODE, POLICY, base64_lines, encodings, filled, gzip};
 use crate::cli::{assert_bad_input, json};
 
 #[test]
@@ -43,6 +43,8 @@ fn other_slips_get_their_line_and_what_to_write() {
     for (right, wrong, line, advice) in [
         ("unlock", "colour", 4, "expected one of `name`"),
         ("\"demo\"", "\u{201c}demo\u{201d}", 2, "curly quotes"),
+        ("unlock = ", "unlock\u{a0}= ", 4, "U+00A0"),
+        ("[ranges]", "\u{200b}[ranges]", 5, "U+200B"),
         ("\"200\"", "200", 26, "put the value in quotes"),
     ] {
         let output = desk.check(filled(CLUSTER).replace(right, wrong));
@@ -51,6 +53,31 @@ fn other_slips_get_their_line_and_what_to_write() {
     }
     desk.write("workspace.toml", desk.read("workspace.toml").replace("cluster_id", "clusterid"));
     assert_bad_input(desk.run("config node"), "line 4: unknown field `clusterid`; did you mean `cluster_id`?");
+}
+
+#[test]
+fn text_in_another_encoding_is_refused_with_the_one_to_use() {
+    let (desk, text) = (Desk::new(), filled(CLUSTER));
+    let latin1 = text.chars().map(|c| c as u8).collect();
+    let unmarked = |order: fn(u16) -> [u8; 2]| filled(POLICY).encode_utf16().flat_map(order).collect::<Vec<_>>();
+    for form in [latin1, unmarked(u16::to_le_bytes), unmarked(u16::to_be_bytes)] {
+        assert_bad_input(desk.check(form), "save it as UTF-8");
+    }
+}
+
+#[test]
+fn a_configuration_that_is_wrapped_twice_is_refused_here_and_on_a_node() {
+    let (desk, file) = (Desk::new(), encodings(&filled(NODE)).remove(1));
+    let base64 = |bytes: &[u8]| base64_lines(bytes).into_bytes();
+    std::fs::create_dir_all(desk.0.path().join("etc/cairn")).unwrap();
+    for form in [base64(&base64(&gzip(&file))), base64(&base64(&file)), gzip(&gzip(&file)), gzip(&base64(&file))] {
+        assert_bad_input(desk.check(&form), "still in base64 or gzip");
+        desk.write("etc/cairn/node.toml", form);
+        let error = format!("{:#}", cairn_cloud::configuration(desk.0.path()).unwrap_err());
+        assert!(error.contains("still in base64 or gzip"), "{error}");
+    }
+    // Only a node unwraps its file.
+    assert_bad_input(desk.check(gzip(filled(POLICY).as_bytes())), "save it as UTF-8");
 }
 
 #[test]

@@ -128,28 +128,24 @@ fn filled(sample: &str) -> String {
 fn encodings(text: &str) -> Vec<Vec<u8>> {
     let windows = text.replace('\n', "\r\n");
     let marked = format!("\u{feff}{windows}");
-    let mut all = vec![text.replace('\n', "\r").into_bytes()];
-    for text in [windows, marked] {
-        all.push(text.encode_utf16().flat_map(u16::to_le_bytes).collect());
-        all.push(text.encode_utf16().flat_map(u16::to_be_bytes).collect());
-        all.push(text.into_bytes());
-    }
-    all
+    let utf16 = |order: fn(u16) -> [u8; 2]| marked.encode_utf16().flat_map(order).collect();
+    let old_mac = text.replace('\n', "\r");
+    vec![old_mac.into(), utf16(u16::to_le_bytes), utf16(u16::to_be_bytes), windows.into(), marked.into()]
 }
 
 fn base64_lines(bytes: &[u8]) -> String {
     bytes.chunks(48).map(|chunk| BASE64_STANDARD.encode(chunk) + "\n").collect()
 }
 
+fn gzip(bytes: &[u8]) -> Vec<u8> {
+    let mut encoder = GzEncoder::new(Vec::new(), flate2::Compression::fast());
+    encoder.write_all(bytes).unwrap();
+    encoder.finish().unwrap()
+}
+
 /// The same bytes as user data.
 pub fn wrappings(bytes: &[u8]) -> Vec<Vec<u8>> {
-    let gzip = |bytes: &[u8]| {
-        let mut encoder = GzEncoder::new(Vec::new(), flate2::Compression::fast());
-        encoder.write_all(bytes).unwrap();
-        encoder.finish().unwrap()
-    };
     let mut all = vec![bytes.to_vec(), gzip(bytes), BASE64_STANDARD.encode(bytes).into_bytes()];
-    all.push(gzip(base64_lines(bytes).as_bytes()));
     all.extend(encodings(&base64_lines(&gzip(bytes))));
     all
 }

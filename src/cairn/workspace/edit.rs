@@ -1,0 +1,142 @@
+//! Changes a TOML file that its owner edits too. What does not change keeps its spelling, its place and its comments.
+
+use std::collections::HashMap;
+use std::fs;
+use std::os::unix::fs::PermissionsExt;
+use std::path::Path;
+
+use anyhow::{Context, Result};
+use cairn_model::{Invalid, text};
+use cairn_os::files;
+use serde::Serialize;
+use toml_edit::visit_mut::{VisitMut, visit_table_mut};
+use toml_edit::{DocumentMut, Item, Table, TableLike};
+
+use super::read;
+
+/// Writes the file only if `change` makes a difference, and only if it then reads as it should. It is saved as UTF-8.
+pub fn edit<T: Serialize>(
+    path: &Path,
+    parse: impl Fn(&[u8]) -> Result<T, Invalid>,
+    change: impl FnOnce(&mut T),
+) -> Result<()> {
+    // A link stays a link.
+    let path = fs::canonicalize(path).with_context(|| format!("cannot read {}", path.display()))?;
+    let (mut value, old, is_crlf) =
+        read(&path, |bytes| Ok((parse(bytes)?, text::decode(bytes)?, bytes.contains(&b'\r'))))?;
+    let before = toml::to_string_pretty(&value)?;
+    change(&mut value);
+    let after = toml::to_string_pretty(&value)?;
+    if before == after {
+        return Ok(());
+    }
+    let new = rewritten(&old, &before, &after)?.replace('\n', if is_crlf { "\r\n" } else { "\n" });
+    let refusal = |cause: &str| Invalid(format!("{} was left as it is: {cause}", path.display()));
+    let reread =
+        parse(new.as_bytes()).map_err(|cause| refusal(&format!("the change would make it invalid ({cause})")))?;
+    if toml::to_string_pretty(&reread)? != after {
+        return Err(refusal("its layout cannot take the change; write it as `cairn config check` prints it").into());
+    }
+    files::write(&path, new, fs::metadata(&path)?.permissions().mode() & 0o777)
+}
+
+/// `before` is what `old` means, as this program would write it. `after` is what it is to mean.
+fn rewritten(old: &str, before: &str, after: &str) -> Result<String> {
+    // toml_edit ties a comment to what follows it. The file's heading must stay on top, whatever goes or comes.
+    let is_heading = |line: &&str| line.starts_with('#') || *line == "\n";
+    let comments: String = old.split_inclusive('\n').take_while(is_heading).collect();
+    let (heading, body) = old.split_at(comments.rfind("\n\n").map_or(0, |at| at + 2));
+    let mut written: DocumentMut = body.parse()?;
+    let before: DocumentMut = before.parse()?;
+    let mut after: DocumentMut = after.parse()?;
+    Unplace.visit_document_mut(&mut after);
+    update(written.as_item_mut(), before.as_item(), after.as_item());
+    Ok(format!("{heading}{written}"))
+}
+
+fn update(written: &mut Item, before: &Item, after: &Item) {
+    if inline(before) == inline(after) {
+        return;
+    }
+    if let (Some(written), Some(before), Some(after)) =
+        (written.as_table_like_mut(), before.as_table(), after.as_table())
+    {
+        update_table(written, before, after);
+    } else if written.is_array() || written.is_array_of_tables() {
+        update_list(written, before, after);
+    } else if let (Some(written), Some(after)) = (written.as_value_mut(), after.as_value()) {
+        let comments = written.decor().clone();
+        *written = after.clone();
+        *written.decor_mut() = comments;
+    }
+}
+
+fn update_table(written: &mut dyn TableLike, before: &Table, after: &Table) {
+    for (key, _) in before.iter().filter(|(key, _)| !after.contains_key(key)) {
+        written.remove(key);
+    }
+    for (key, new) in after {
+        let old = before.get(key).unwrap_or(&Item::None);
+        match written.get_mut(key) {
+            Some(item) if item.is_table_like() && old.is_none() => update(item, &toml_edit::table(), new),
+            Some(item) => update(item, old, new),
+            // A default that the owner left out stays out.
+            None if inline(old) == inline(new) => {}
+            None => drop(written.insert(key, new.clone())),
+        }
+    }
+}
+
+/// An entry that moves takes its comments along.
+fn update_list(written: &mut Item, before: &Item, after: &Item) {
+    let mut known: HashMap<_, _> =
+        entries(before).enumerate().map(|(at, old)| (identity(old, at), (at, old))).collect();
+    let mut list = Vec::new();
+    let mut furthest = 0;
+    for (place, new) in entries(after).enumerate() {
+        let found = known.remove(&identity(new, place));
+        let Some((at, old, mut entry)) = found.and_then(|(at, old)| Some((at, old, written.get(at)?.clone()))) else {
+            list.push(new.clone());
+            continue;
+        };
+        update(&mut entry, old, new);
+        if at < furthest {
+            Unplace.visit_item_mut(&mut entry);
+        }
+        furthest = furthest.max(at);
+        list.push(entry);
+    }
+    if let Some(array) = written.as_array_mut() {
+        array.clear();
+        list.into_iter().flat_map(Item::into_value).for_each(|value| array.push_formatted(value));
+    } else {
+        *written = Item::ArrayOfTables(list.into_iter().flat_map(Item::into_table).collect());
+    }
+}
+
+fn entries(list: &Item) -> impl Iterator<Item = &Item> {
+    (0..).map_while(|at: usize| list.get(at))
+}
+
+/// An image or a node is known by its name, any other table by its place, and a value by itself.
+fn identity(entry: &Item, place: usize) -> String {
+    match entry.as_table() {
+        Some(table) => table.get("name").map_or(place.to_string(), inline),
+        None => inline(entry),
+    }
+}
+
+/// For comparing what one serializer wrote.
+fn inline(item: &Item) -> String {
+    item.clone().into_value().map(|value| value.decorated("", "").to_string()).unwrap_or_default()
+}
+
+/// Has each table follow the one before it, wherever it stood in its own file.
+struct Unplace;
+
+impl VisitMut for Unplace {
+    fn visit_table_mut(&mut self, table: &mut Table) {
+        table.set_position(None);
+        visit_table_mut(self, table);
+    }
+}
