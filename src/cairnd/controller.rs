@@ -211,10 +211,12 @@ impl Entry {
         let Some(report) = reports.get_mut(self.name) else { return };
         report.failures += 1;
         if report.error != cause {
-            let line = format!("{}: {cause}", self.name);
-            report.error = cause;
+            report.error.clone_from(&cause);
             drop(reports);
-            if is_on_console { console::warn(&line) } else { tracing::warn!("{line}") }
+            tracing::warn!("{}: {cause}", self.name);
+            if is_on_console {
+                console::say(&format!("warning: {cause}"));
+            }
         }
     }
 }
