@@ -143,7 +143,7 @@ mod tests {
             assert_eq!(pin.path.starts_with("pool/"), !["rust", "conda"].contains(&pin.set.as_str()), "{pin:?}");
         }
         assert!(!LOCK.contains("://"));
-        for list in fs::read_dir("mkosi/packages").unwrap().flatten() {
+        for list in fs::read_dir("../../mkosi/packages").unwrap().flatten() {
             let text = fs::read_to_string(list.path()).unwrap();
             for wanted in text.lines().filter(|line| !line.is_empty() && !line.starts_with('#')) {
                 let is_it = |pin: &Pin| pin.name == wanted || format!("{}=={}", pin.name, pin.version) == wanted;
