@@ -20,7 +20,7 @@ NOT_PURE := cluster:: image_formats:: measure:: platform::joining platform::moto
 # Every other test binary is pure.
 PURE_BINARIES := $(filter-out it,$(patsubst tests/%/main.rs,%,$(wildcard tests/*/main.rs)))
 
-.PHONY: help up down check test test-oracles test-long test-vm bench fuzz lint reference image programs dist repro lock setup
+.PHONY: help up down check test test-oracles test-long test-vm schedules bench fuzz lint reference image programs dist repro lock setup
 
 help: ## list these targets
 	@sed -n 's/^\([a-z-]*\):.*## /\1\t/p' Makefile | expand -t 14
@@ -34,7 +34,7 @@ down: ## remove that cluster
 
 check: ## run the tests that need no root, VM, server or download
 	$(CARGO) test --locked --workspace --tests --no-run
-	$(CARGO) test --locked --workspace --quiet --lib $(addprefix --test ,$(PURE_BINARIES))
+	CAIRN_SCHEDULES=$${CAIRN_SCHEDULES:-20} $(CARGO) test --locked --workspace --quiet --lib $(addprefix --test ,$(PURE_BINARIES))
 	$(CARGO) test --locked --workspace --quiet --test it -- $(addprefix --skip ,$(NOT_PURE))
 
 # The second command runs the tests that are ignored because they need the build or, if it is set, CAIRN_EVIDENCE.
@@ -53,6 +53,10 @@ test-vm: image dist ## run every VM scenario, or only SCENARIO=name
 	@$(VM_TEST) --list "vm::$$SCENARIO" | grep -q ': test$$' || \
 		{ echo "error: no VM test matches vm::$$SCENARIO; the scenarios are in tests/it/vm" >&2; exit 2; }
 	$(VM_TEST) "vm::$$SCENARIO"
+
+schedules: ## run 100,000 seeded schedules of faults on all cores, or only CAIRN_SCHEDULES=N
+	CAIRN_SCHEDULES=$${CAIRN_SCHEDULES:-100000} \
+		$(CARGO) test --locked --workspace --profile schedules --test schedules -- --nocapture schedule::
 
 bench: image ## write build/bench.json from every benchmark, or only ONLY=name,name
 	$(WITH_BUILD) $(CARGO) bench --locked --profile measure --bench bench -- "$$ONLY"

@@ -18,7 +18,7 @@ pub struct Caller {
 }
 
 /// Unique within one server. Later connections have greater IDs.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct ConnectionId(pub(super) u64);
 
 /// The protocol that the client chose by ALPN.
