@@ -8,15 +8,17 @@ use std::time::Duration;
 use anyhow::{Context as _, Result, bail, ensure};
 use cairn_api::specification_client::SpecificationClient;
 use cairn_api::{self as api, GetSpecProgressResponse as Progress};
+use cairn_channel::Error;
 use cairn_model::Host;
 use cairn_model::changes::Change;
+use cairn_model::text::some_of;
 use clap::Args;
 use serde::Serialize;
 use tokio::time::{Instant, sleep};
 
-use super::Context;
 use super::cluster::{CALL_LIMIT, Cluster};
-use super::policy::{self, some_of};
+use super::context::Context;
+use super::policy::{self, listed};
 use super::workspace::{CLUSTER_FILE, POLICY_FILE};
 
 const POLL: Duration = Duration::from_secs(1);
@@ -92,7 +94,7 @@ pub async fn run(Arguments { dry_run, yes, timeout }: Arguments, context: &Conte
     // With no difference too, since that resumes what an earlier run began.
     let request = api::ApplySpecRequest { dry_run: false, replaces: planned.version, ..trial.clone() };
     let sent = send(&cluster, &request).await;
-    let sent = if checked.changed { sent.context("only the policy is known to have changed") } else { sent };
+    let sent = if checked.changed { sent.context("only the policy is known to have changed") } else { Ok(sent?) };
     let progress = wait(&cluster, sent?.version, deadline, context).await;
     let progress = progress.context("the cluster has taken the change, but cannot say how far it is")?;
     report(applied.with(&progress), &progress, context)?;
@@ -117,12 +119,7 @@ impl Applied {
     }
 }
 
-pub fn listed(file: &str, changes: &[Change]) -> String {
-    let lines: Vec<_> = changes.iter().map(|change| format!("  {change}\n")).collect();
-    if lines.is_empty() { String::new() } else { format!("{file}\n{}", lines.concat()) }
-}
-
-async fn send(cluster: &Cluster, request: &api::ApplySpecRequest) -> Result<api::ApplySpecResponse> {
+async fn send(cluster: &Cluster, request: &api::ApplySpecRequest) -> Result<api::ApplySpecResponse, Error> {
     cluster
         .call_service(CALL_LIMIT, SpecificationClient::new, async |mut it| it.apply_spec(request.clone()).await)
         .await
@@ -138,7 +135,7 @@ fn is_confirmed(context: &Context) -> Result<bool> {
     Ok(["y", "yes"].contains(&answer.trim().to_ascii_lowercase().as_str()))
 }
 
-async fn progress(cluster: &Cluster, version: u64) -> Result<Progress> {
+async fn progress(cluster: &Cluster, version: u64) -> Result<Progress, Error> {
     let request = api::SpecProgressRequest { version };
     cluster.call_service(CALL_LIMIT, SpecificationClient::new, async |mut it| it.get_spec_progress(request).await).await
 }

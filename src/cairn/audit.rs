@@ -15,8 +15,9 @@ use time::OffsetDateTime;
 use tokio::time::timeout;
 
 use super::cluster::{Cluster, error_of, locate};
+use super::context::Context;
 use super::status::table;
-use super::{Context, times};
+use super::times;
 
 const NODES_AT_ONCE: usize = 32;
 const NODE_LIMIT: Duration = Duration::from_secs(300);

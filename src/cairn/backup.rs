@@ -9,7 +9,7 @@ use std::time::Duration;
 use anyhow::{Context as _, Result, bail, ensure};
 use cairn_api::node_client::NodeClient;
 use cairn_api::{self as api, missing, required};
-use cairn_channel::{self as channel, Expect, Unreachable};
+use cairn_channel::{self as channel, Error, Expect, Unreachable};
 use cairn_model::text::some_of;
 use cairn_model::{ClusterSecrets, ClusterSpec, Digest, Invalid, Record, Role};
 use cairn_os::race::first_success;
@@ -20,9 +20,9 @@ use tempfile::NamedTempFile;
 use tokio::time::timeout;
 use tonic::Streaming;
 
-use super::Context;
 use super::archive::{Reader, Writer};
 use super::cluster::error_of;
+use super::context::Context;
 use super::workspace::{Contact, NO_CONTROL_PLANE, Owner, Workspace};
 
 /// For each part. Before the first, a member without quorum waits for etcd twice and may then read its whole file.
@@ -125,7 +125,7 @@ async fn choose(workspace: &Workspace, owner: &Owner) -> Result<Source> {
     let planes = contacts.iter().filter(|contact| contact.role == Role::ControlPlane);
     let with_quorum = async |contact: &Contact| match ask(contact, owner).await {
         Ok(source) if source.header.quorum => Ok(source),
-        outcome => Err(outcome.with_context(|| contact.name.to_string())),
+        outcome => Err(outcome.map_err(|error| error.context(&contact.name))),
     };
     let asked: Vec<_> = planes.map(with_quorum).collect();
     ensure!(!asked.is_empty(), Invalid(NO_CONTROL_PLANE.into()));
@@ -143,23 +143,21 @@ async fn choose(workspace: &Workspace, owner: &Owner) -> Result<Source> {
     if let Some(source) = behind.into_iter().max_by_key(|source| source.header.revision) {
         return Ok(source);
     }
-    if let Some(index) = failures.iter().position(|error| !error.is::<Unreachable>()) {
-        return Err(failures.swap_remove(index));
+    if let Some(index) = failures.iter().position(|error| !matches!(error, Error::Unreachable(_))) {
+        return Err(failures.swap_remove(index).into());
     }
     let causes = failures.iter().map(|error| format!("{error:#}")).collect::<Vec<_>>().join("; ");
     bail!(Unreachable(format!("no control plane gives a backup: {causes}. A locked one needs `cairn recover` first")))
 }
 
-async fn ask(contact: &Contact, owner: &Owner) -> Result<Source> {
-    let channel = channel::dial_member(&contact.endpoint, &owner.credentials, Expect::ControlPlane)
-        .await
-        .map_err(channel::Error::into_inner)?;
+async fn ask(contact: &Contact, owner: &Owner) -> Result<Source, Error> {
+    let channel = channel::dial_member(&contact.endpoint, &owner.credentials, Expect::ControlPlane).await?;
     let reply = timeout(PART_LIMIT, NodeClient::new(channel).backup(api::BackupRequest {})).await;
     let mut parts = reply.map_err(|_| silent())?.map_err(|status| error_of(&status))?.into_inner();
     Ok(Source { header: next_part(&mut parts).await?.header.ok_or_else(|| missing("header"))?, parts })
 }
 
-async fn next_part(parts: &mut Streaming<api::BackupPart>) -> Result<api::BackupPart> {
+async fn next_part(parts: &mut Streaming<api::BackupPart>) -> Result<api::BackupPart, Error> {
     let part = timeout(PART_LIMIT, parts.message()).await.map_err(|_| silent())?;
     Ok(part.map_err(|status| error_of(&status))?.ok_or_else(silent)?)
 }

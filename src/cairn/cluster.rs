@@ -6,7 +6,7 @@ use anyhow::{Result, anyhow};
 use cairn_api as api;
 use cairn_api::node_client::NodeClient;
 use cairn_api::registry_client::RegistryClient;
-use cairn_channel::{self as channel, Expect, Unreachable};
+use cairn_channel::{self as channel, Error, Expect, Unreachable};
 use cairn_model::{Endpoint, Invalid, NodeId, NodeName, Record, Role};
 use cairn_os::backoff::Backoff;
 use futures::StreamExt;
@@ -16,9 +16,9 @@ use tonic::metadata::MetadataMap;
 use tonic::transport::Channel;
 use tonic::{Code, Response, Status};
 
-use super::Context;
+use super::context::Context;
 use super::output::Output;
-use super::user::User;
+use super::workspace::user::User;
 use super::workspace::{NO_CONTROL_PLANE, Workspace};
 
 /// For a call that does not wait on nodes or pods.
@@ -57,7 +57,7 @@ impl Cluster {
         &self,
         limit: Duration,
         rpc: impl AsyncFn(RegistryClient<Channel>) -> Result<Response<T>, Status>,
-    ) -> Result<T> {
+    ) -> Result<T, Error> {
         let client = |channel| RegistryClient::new(channel).max_decoding_message_size(api::MAX_REPLY_BYTES);
         self.call_service(limit, client, rpc).await
     }
@@ -68,7 +68,7 @@ impl Cluster {
         limit: Duration,
         client: impl Fn(Channel) -> C,
         rpc: impl AsyncFn(C) -> Result<Response<T>, Status>,
-    ) -> Result<T> {
+    ) -> Result<T, Error> {
         let (mut failures, revocations) = (Vec::new(), self.workspace.revocations()?);
         let mut backoff = Backoff::new(FIRST_PAUSE, LONGEST_PAUSE);
         for round in 0..ROUNDS {
@@ -81,14 +81,14 @@ impl Cluster {
             let mut answered = false;
             while let Some(channel) = dialled.next().await {
                 let called = async {
-                    let channel = channel.map_err(channel::Error::into_inner)?;
+                    let channel = channel?;
                     answered = true;
                     let late = |_| Unreachable(format!("no reply in {} seconds", limit.as_secs()));
                     let called = async {
                         let response = rpc(client(channel.clone())).await?;
                         self.exchange_revocations(revocations, channel, response.metadata()).await.map(|()| response)
                     };
-                    anyhow::Ok(timeout(limit, called).await.map_err(late)?)
+                    Ok::<_, Error>(timeout(limit, called).await.map_err(late)?)
                 };
                 match called.await {
                     Ok(Ok(response)) => return Ok(response.into_inner()),
@@ -102,7 +102,7 @@ impl Cluster {
             }
         }
         // A wrong certificate says more than a silence.
-        if let Some(index) = failures.iter().position(|error| error.downcast_ref::<Unreachable>().is_none()) {
+        if let Some(index) = failures.iter().position(|error| !matches!(error, Error::Unreachable(_))) {
             return Err(failures.swap_remove(index));
         }
         let causes: Vec<_> = failures.iter().map(|error| format!("{error:#}")).collect();
@@ -133,16 +133,16 @@ impl Cluster {
     }
 
     /// From a control plane with quorum or, failing that, the last that one without it knew.
-    pub async fn overview(&self) -> Result<Overview> {
+    pub async fn overview(&self) -> Result<Overview, Error> {
         self.get(api::GetClusterRequest::default()).await
     }
 
     /// Like [`Self::overview`], with which members work at this moment.
-    pub async fn roll_call(&self) -> Result<Overview> {
+    pub async fn roll_call(&self) -> Result<Overview, Error> {
         self.get(api::GetClusterRequest { roll_call: true }).await
     }
 
-    async fn get(&self, request: api::GetClusterRequest) -> Result<Overview> {
+    async fn get(&self, request: api::GetClusterRequest) -> Result<Overview, Error> {
         let stale = std::cell::RefCell::new(None);
         let current = self.call(CALL_LIMIT, async |mut client| {
             let response = client.get_cluster(request).await?;
@@ -191,11 +191,11 @@ impl Overview {
 }
 
 /// The error, and so the exit status, that a failed call amounts to.
-pub fn error_of(status: &Status) -> anyhow::Error {
+pub fn error_of(status: &Status) -> Error {
     let cause = api::explain(status);
     match status.code() {
         _ if api::is_transient(status) => Unreachable(cause).into(),
         Code::InvalidArgument | Code::NotFound => Invalid(cause).into(),
-        _ => anyhow!(cause),
+        _ => anyhow!(cause).into(),
     }
 }

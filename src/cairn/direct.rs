@@ -2,12 +2,12 @@
 
 use std::time::Duration;
 
-use anyhow::{Result, bail, ensure};
-use cairn_api as api;
+use anyhow::anyhow;
 use cairn_api::node_client::NodeClient;
 use cairn_api::volumes_client::VolumesClient;
+use cairn_api::{self as api, NodeState};
 use cairn_attest::{Policy, Verdict, refusal, refuse};
-use cairn_channel::{self as channel, Deed, Expect, Unreachable};
+use cairn_channel::{self as channel, Deed, Error, Expect, Unreachable};
 use cairn_model::{Endpoint, Identity, MachineId, NodeId};
 use futures::TryFutureExt;
 use tokio::time::{Instant, sleep, timeout};
@@ -15,7 +15,7 @@ use tonic::transport::Channel;
 use tonic::{Code, Response, Status};
 
 use super::cluster::{CALL_LIMIT, error_of};
-use super::user::Holder;
+use super::workspace::user::Holder;
 
 const RETRY: Duration = Duration::from_secs(1);
 
@@ -33,21 +33,17 @@ pub struct Reached {
     pub verdict: Option<Verdict>,
 }
 
-pub async fn attest(endpoint: &Endpoint, holder: &impl Holder, policy: &Policy) -> Result<Reached> {
-    let (channel, verdict) = channel::dial_attested(endpoint, policy, Some(holder.credentials()))
-        .await
-        .map_err(channel::Error::into_inner)?;
+pub async fn attest(endpoint: &Endpoint, holder: &impl Holder, policy: &Policy) -> Result<Reached, Error> {
+    let (channel, verdict) = channel::dial_attested(endpoint, policy, Some(holder.credentials())).await?;
     let cluster = holder.credentials().cluster();
     match verdict.identity() {
-        Some(identity) => {
-            ensure!(identity.cluster == cluster, refusal!(OtherCluster, "the node is in cluster {}", identity.cluster))
-        }
+        Some(identity) if identity.cluster == cluster => {}
+        Some(identity) => refuse!(OtherCluster, "the node is in cluster {}", identity.cluster),
         None => drop(verdict.pristine(&holder.credentials().owner())?),
     }
     if verdict.identity().is_none() && holder.secrets().is_none() {
-        bail!(Unreachable(
-            "the node is starting, locked or pristine, and so answers only the owner; wait, or ask the owner".into()
-        ));
+        let cause = "the node is starting, locked or pristine, and so answers only the owner; wait, or ask the owner";
+        return Err(Unreachable(cause.into()).into());
     }
     let mut client = NodeClient::new(channel.clone());
     let described = client.describe(api::DescribeRequest {}).map_err(|status| match status.code() {
@@ -68,14 +64,17 @@ pub async fn attest(endpoint: &Endpoint, holder: &impl Holder, policy: &Policy) 
 /// Reaches node `id` and no other, whoever the network or a relay puts at its address.
 ///
 /// A member is asked for its certificate first, since one whose evidence fails is one that needs a reboot.
-pub async fn reach(endpoint: &Endpoint, id: NodeId, holder: &impl Holder, policy: &Policy) -> Result<Reached> {
+pub async fn reach(endpoint: &Endpoint, id: NodeId, holder: &impl Holder, policy: &Policy) -> Result<Reached, Error> {
     let Ok(channel) = channel::dial_member(endpoint, holder.credentials(), Expect::Node(id)).await else {
         let node = attest(endpoint, holder, policy).await?;
         return match node.node() {
             Some(found) if found == id => Ok(node),
-            None if node.description.state == "starting" => Err(Unreachable(node.state()).into()),
+            None if node.description.node_state() == NodeState::Starting => Err(Unreachable(node.state()).into()),
             Some(other) => Err(refusal!(WrongNode, "node {other} answers at {endpoint}, and not node {id}").into()),
-            None => bail!("{endpoint} is not node {id}; {}. To mean that machine, give its endpoint", node.state()),
+            None => {
+                Err(anyhow!("{endpoint} is not node {id}; {}. To mean that machine, give its endpoint", node.state())
+                    .into())
+            }
         };
     };
     let mut client = NodeClient::new(channel.clone());
@@ -89,7 +88,7 @@ pub async fn reach(endpoint: &Endpoint, id: NodeId, holder: &impl Holder, policy
 }
 
 /// The host can write any deed on a disk, and a node that was taken over can show any.
-fn genuine_deed(description: &api::Description, holder: &impl Holder) -> Result<Option<Deed>> {
+fn genuine_deed(description: &api::Description, holder: &impl Holder) -> Result<Option<Deed>, Error> {
     let Some(deed) = description.deed.clone() else { return Ok(None) };
     let (deed, cluster) = (Deed::read(deed, holder.credentials().owner())?, holder.credentials().cluster());
     if deed.identity.cluster != cluster {
@@ -100,17 +99,17 @@ fn genuine_deed(description: &api::Description, holder: &impl Holder) -> Result<
     Ok(holder.secrets().is_none_or(|secrets| deed.covers(&secrets.disk_key(deed.identity.node))).then_some(deed))
 }
 
-pub async fn reply<T>(call: impl Future<Output = Result<Response<T>, Status>>) -> Result<T> {
+pub async fn reply<T>(call: impl Future<Output = Result<Response<T>, Status>>) -> Result<T, Error> {
     let reply = timeout(CALL_LIMIT, call).await.map_err(|_| Unreachable("the node does not answer".into()))?;
     Ok(reply.map_err(|status| error_of(&status))?.into_inner())
 }
 
 /// Repeats an attempt for as long as it ends in [`Unreachable`].
-pub async fn persist<T>(seconds: u32, mut attempt: impl AsyncFnMut() -> Result<T>) -> Result<T> {
+pub async fn persist<T>(seconds: u32, mut attempt: impl AsyncFnMut() -> Result<T, Error>) -> Result<T, Error> {
     let deadline = Instant::now() + Duration::from_secs(seconds.into());
     loop {
         match attempt().await {
-            Err(error) if error.is::<Unreachable>() && Instant::now() < deadline => sleep(RETRY).await,
+            Err(Error::Unreachable(_)) if Instant::now() < deadline => sleep(RETRY).await,
             outcome => return outcome,
         }
     }

@@ -5,7 +5,7 @@ use cairn_image::agent::Agent;
 use cairn_image::readiness::{Check, Status, Survey};
 use serde_json::json;
 
-use super::Context;
+use super::context::Context;
 
 pub fn run(context: &Context) -> Result<()> {
     context.output.step("Checking this host");

@@ -4,12 +4,12 @@ use std::collections::BTreeMap;
 use std::path::PathBuf;
 use std::time::Duration;
 
-use anyhow::{Context as _, Result, anyhow, bail, ensure};
+use anyhow::{Context as _, Result, anyhow};
 use cairn_api as api;
 use cairn_api::diagnosis_client::DiagnosisClient;
 use cairn_api::node_client::NodeClient;
 use cairn_attest::{Policy, Refusal, Verdict, refusal};
-use cairn_channel::{self as channel, Expect, Unreachable};
+use cairn_channel::{self as channel, Error, Expect};
 use cairn_model::{Assurance, ClusterId, Digest, Endpoint, Identity, MachineId, NodeId, NodeName, OwnerId, Role};
 use cairn_os::files;
 use clap::Args;
@@ -20,8 +20,9 @@ use tonic::transport::Channel;
 use tonic::{Code, Status};
 
 use super::cluster::error_of;
+use super::logs;
+use super::output::Output;
 use super::workspace::{Contact, Owner, Workspace};
-use super::{Output, logs};
 
 const RETRY: Duration = Duration::from_millis(500);
 /// By then the registry has given up on the join.
@@ -64,7 +65,10 @@ pub struct Enrolled {
 
 impl Enrolment<'_> {
     /// `start` makes the call that the node then works on. It is made again after a broken connection.
-    pub async fn run<S>(&self, start: impl AsyncFn(NodeClient<Channel>, &Verdict) -> Result<S>) -> Result<Enrolled>
+    pub async fn run<S>(
+        &self,
+        start: impl AsyncFn(NodeClient<Channel>, &Verdict) -> Result<S, Error>,
+    ) -> Result<Enrolled>
     where
         S: Stream<Item = Result<api::Progress, Status>> + Unpin,
     {
@@ -81,19 +85,23 @@ impl Enrolment<'_> {
                 (give_up, was_following) = (Instant::now() + patience, true);
                 match followed.unwrap_or_else(|_| Err(Status::aborted("the node has not finished in an hour"))) {
                     Ok(name) => self.confirm(name.parse()?, node, verdict.assurance()).await,
-                    Err(status) if status.code() == Code::Aborted => Err(self.explain(channel, node, &status).await),
+                    Err(status) if status.code() == Code::Aborted => {
+                        Err(self.explain(channel, node, &status).await.into())
+                    }
                     Err(status) => Err(error_of(&status)),
                 }
             };
             let error = match attempt.await {
-                Err(error) if error.downcast_ref::<Unreachable>().is_some() => error,
-                outcome => return outcome,
+                Err(error @ Error::Unreachable(_)) => error,
+                outcome => return Ok(outcome?),
             };
             if Instant::now() >= give_up {
                 let advice = "look at its console, and run this again to resume";
-                return Err(error.context(format!("the node was not ready in {} seconds; {advice}", self.target.wait)));
+                return Err(error
+                    .context(format!("the node was not ready in {} seconds; {advice}", self.target.wait))
+                    .into());
             }
-            let cause = error.root_cause().to_string();
+            let cause = error.to_string();
             // A joining node closes its attested connections when it measures its identity.
             if cause != last_cause && !was_following {
                 self.output.step(format_args!("Waiting for the node: {cause}"));
@@ -104,21 +112,19 @@ impl Enrolment<'_> {
     }
 
     /// A connection that secrets may be given to: of a pristine node, or of one that is ours in this role already.
-    async fn connect(&self) -> Result<(Channel, Verdict)> {
+    async fn connect(&self) -> Result<(Channel, Verdict), Error> {
         let (endpoint, credentials) = (&self.target.endpoint, &self.owner.credentials);
-        let (attested, verdict) = channel::dial_attested(endpoint, self.policy, Some(credentials))
-            .await
-            .map_err(channel::Error::into_inner)?;
+        let (attested, verdict) = channel::dial_attested(endpoint, self.policy, Some(credentials)).await?;
         let node = verdict.node_id();
         let channel = match verdict.identity() {
             Some(identity) if identity == self.identity(node) => {
-                channel::dial_member(endpoint, credentials, Expect::Node(node))
-                    .await
-                    .map_err(channel::Error::into_inner)?
+                channel::dial_member(endpoint, credentials, Expect::Node(node)).await?
             }
             Some(identity) if identity == Identity { role: identity.role, ..self.identity(node) } => {
                 let (role, advice) = (identity.role, "wipe it first with `cairn node reset`");
-                bail!("this node is already a {role} of this cluster, and a node keeps its role for life; {advice}")
+                let cause =
+                    format!("this node is already a {role} of this cluster, and a node keeps its role for life");
+                return Err(anyhow!("{cause}; {advice}").into());
             }
             _ => {
                 verdict.pristine(&self.owner.key.public())?.verdict().image().check_role(self.role)?;
@@ -163,13 +169,13 @@ impl Enrolment<'_> {
     }
 
     /// Attests the node again, so that the result rests on its register and not on its word.
-    async fn confirm(&self, name: NodeName, node: NodeId, admitted: Assurance) -> Result<Enrolled> {
+    async fn confirm(&self, name: NodeName, node: NodeId, admitted: Assurance) -> Result<Enrolled, Error> {
         let endpoint = &self.target.endpoint;
-        let (_, verdict) = channel::dial_attested(endpoint, self.policy, Some(&self.owner.credentials))
-            .await
-            .map_err(channel::Error::into_inner)?;
+        let (_, verdict) = channel::dial_attested(endpoint, self.policy, Some(&self.owner.credentials)).await?;
         let identity = self.identity(node);
-        ensure!(verdict.identity() == Some(identity), "{endpoint} has not measured the identity that it was given");
+        if verdict.identity() != Some(identity) {
+            return Err(anyhow!("{endpoint} has not measured the identity that it was given").into());
+        }
         let can_be_confidential = verdict.findings().platform.best_assurance() == Assurance::Confidential;
         self.workspace.remember(Contact {
             name: name.clone(),

@@ -9,7 +9,8 @@ use anyhow::{Context, Result, ensure};
 use cairn_model::Invalid;
 use cairn_os::files;
 
-use super::workspace::{CLUSTER_FILE, MAX_FILE_BYTES};
+use super::input::MAX_FILE_BYTES;
+use super::workspace::CLUSTER_FILE;
 
 pub const FILE: &str = ".gitignore";
 /// The last is a file that was being written during a crash.

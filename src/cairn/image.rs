@@ -8,7 +8,8 @@ use cairn_image::build::{Extras, Options, STAMP_FILE};
 use cairn_image::platform::{Kernel, Target};
 use clap::{Args, Subcommand};
 
-use super::{Context, destination};
+use super::context::Context;
+use super::destination;
 
 #[derive(Subcommand)]
 pub enum Command {

@@ -12,10 +12,11 @@ use time::OffsetDateTime;
 use tonic::transport::Channel;
 
 use super::cluster::address_of;
+use super::context::Context;
+use super::direct;
 use super::status::table;
 use super::times::date;
 use super::workspace::Workspace;
-use super::{Context, direct};
 
 /// The JSON has them all.
 const PEERS_SHOWN: usize = 20;
@@ -89,6 +90,9 @@ impl Report {
         let certificates = said.certificates.iter().map(|api::CertificateReport { name, expires_at }| {
             json!({ "name": name, "expires": date(*expires_at), "seconds_left": self.until(*expires_at) })
         });
+        let controllers = said.controllers.iter().map(|api::ControllerReport { name, error, failures }| {
+            json!({ "name": name, "healthy": error.is_empty(), "error": known(error), "failures": failures })
+        });
         let reading = said.clock.as_ref();
         let clock = json!({
             "time": date(said.time_micros / 1_000_000),
@@ -106,6 +110,7 @@ impl Report {
             "uptime_seconds": said.uptime_seconds,
             "clock": clock,
             "services": self.services(),
+            "controllers": controllers.collect::<Vec<_>>(),
             "disks": disks.collect::<Vec<_>>(),
             "memory": memory,
             "peers": peers.collect::<Vec<_>>(),
@@ -171,8 +176,19 @@ impl Report {
             ("clock", format!("{:+.3} s from this machine's; {measured}", self.ahead)),
             ("missing", said.gaps.join("; ")),
         ];
-        let shown = facts.iter().filter(|(_, fact)| !fact.is_empty());
+        let shown = facts.into_iter().chain(self.controllers()).filter(|(_, fact)| !fact.is_empty());
         shown.map(|(label, fact)| format!("{label:8} {}\n", fact.replace('\n', " "))).collect()
+    }
+
+    /// One line for all that are healthy, and one for each that is not.
+    fn controllers(&self) -> Vec<(&str, String)> {
+        let all = &self.said.controllers;
+        let (healthy, failing): (Vec<_>, Vec<_>) = all.iter().partition(|controller| controller.error.is_empty());
+        let count = (!all.is_empty()).then(|| ("healthy", format!("{} of {} controllers", healthy.len(), all.len())));
+        let failing = failing.into_iter().map(|api::ControllerReport { name, error, failures }| {
+            ("FAILING", format!("{name} (failures: {failures}): {error}"))
+        });
+        count.into_iter().chain(failing).collect()
     }
 
     fn services(&self) -> Vec<Value> {
@@ -210,4 +226,23 @@ fn bytes(count: u64) -> String {
 
 fn known(text: &str) -> Option<&str> {
     Some(text).filter(|text| !text.is_empty())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_failing_controllers_get_a_line_each() {
+        let controllers = [("clock", "", 0), ("mesh", "no route\nto host", 3), ("renewal", "", 1)]
+            .map(|(name, error, failures)| api::ControllerReport { name: name.into(), error: error.into(), failures });
+        let said = api::NodeReport { controllers: controllers.into(), ..Default::default() };
+        let report = Report { said, ahead: 0.0 };
+
+        let lines = "healthy  2 of 3 controllers\nFAILING  mesh (failures: 3): no route to host\n";
+        assert!(report.text().ends_with(lines), "{}", report.text());
+        let listed = &report.json()["controllers"];
+        assert_eq!(listed[1], json!({ "name": "mesh", "healthy": false, "error": "no route\nto host", "failures": 3 }));
+        assert_eq!(listed[2], json!({ "name": "renewal", "healthy": true, "error": null, "failures": 1 }));
+    }
 }

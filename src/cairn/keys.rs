@@ -13,8 +13,8 @@ use tonic::transport::Channel;
 use tonic::{Response, Status};
 use zeroize::Zeroizing;
 
-use super::Context;
 use super::cluster::{CALL_LIMIT, Cluster};
+use super::context::Context;
 
 /// For a page of Secrets, or for a silent control plane, under emulation.
 const STEP_LIMIT: Duration = Duration::from_secs(300);
@@ -112,5 +112,5 @@ async fn call<T>(
     limit: Duration,
     rpc: impl AsyncFn(KeysClient<Channel>) -> Result<Response<T>, Status>,
 ) -> Result<T> {
-    cluster.call_service(limit, KeysClient::new, rpc).await
+    Ok(cluster.call_service(limit, KeysClient::new, rpc).await?)
 }

@@ -7,14 +7,17 @@ mod backup;
 mod cluster;
 mod collateral;
 mod config;
+mod context;
 mod destination;
 mod direct;
 mod doctor;
 mod enrol;
 mod evidence;
+mod exit;
 mod gitignore;
 mod image;
 mod init;
+mod input;
 mod inspect;
 mod keys;
 mod kubeconfig;
@@ -36,11 +39,11 @@ mod reference;
 mod removal;
 mod restore;
 mod secrets;
+mod secrets_command;
 mod status;
 mod support;
 mod times;
 mod upgrade;
-mod user;
 mod verify;
 mod vpn;
 mod workspace;
@@ -49,11 +52,11 @@ use std::path::PathBuf;
 use std::process::ExitCode;
 
 use anyhow::Result;
-use cairn_attest::Refusal;
-use cairn_channel::Unreachable;
-use cairn_model::Invalid;
-use clap::{Parser, Subcommand};
-pub use output::Output;
+use clap::{CommandFactory, Parser, Subcommand};
+use context::Context;
+pub use context::block_on;
+use exit::Exit;
+use output::Output;
 
 /// Confidential Kubernetes whose owner can prove what every node runs.
 #[derive(Parser)]
@@ -119,7 +122,7 @@ enum Command {
     Key(keys::Command),
     /// Keep the workspace's secrets under a passphrase, in a KMS, or in plain files
     #[command(subcommand)]
-    Secrets(secrets::Command),
+    Secrets(secrets_command::Command),
     /// Check configuration files, and write a node's
     #[command(subcommand)]
     Config(config::Command),
@@ -147,14 +150,6 @@ enum Command {
     },
 }
 
-/// What every command is given.
-pub struct Context {
-    /// As the user named it. Each command has its own default.
-    pub workspace: Option<PathBuf>,
-    pub output: Output,
-    unlocked: workspace::Unlocked,
-}
-
 pub fn main() -> ExitCode {
     let cli = Cli::parse();
     let context = Context { workspace: cli.workspace, output: Output::new(cli.json), unlocked: Default::default() };
@@ -162,8 +157,8 @@ pub fn main() -> ExitCode {
     match run(cli.command, &context) {
         Ok(()) => ExitCode::SUCCESS,
         Err(error) => {
-            context.output.note(format_args!("error: {error:#}"));
-            ExitCode::from(exit_status(&error))
+            context.output.error(&error);
+            ExitCode::from(Exit::of(&error).status())
         }
     }
 }
@@ -191,38 +186,13 @@ fn run(command: Command, context: &Context) -> Result<()> {
         Command::Audit(arguments) => block_on(audit::run(arguments, context)),
         Command::Vpn(arguments) => block_on(vpn::run(arguments, context)),
         Command::Key(command) => block_on(keys::run(command, context)),
-        Command::Secrets(command) => secrets::run(command, context),
+        Command::Secrets(command) => secrets_command::run(command, context),
         Command::Config(command) => config::run(command, context),
         Command::Image(command) => image::run(command, context),
         Command::Evidence(command) => evidence::run(*command, context),
         Command::Local(command) => local::run(command, context),
         Command::Doctor => doctor::run(context),
-        Command::Completions { shell } => reference::completions(shell, context),
-        Command::ManPages { folder } => reference::man_pages(&folder, context),
-    }
-}
-
-/// Runs the asynchronous part of a command.
-pub fn block_on<T>(work: impl Future<Output = Result<T>>) -> Result<T> {
-    tokio::runtime::Builder::new_multi_thread().enable_all().build()?.block_on(work)
-}
-
-fn exit_status(error: &anyhow::Error) -> u8 {
-    if let Some(failed) = error.downcast_ref::<cairn_image::local::CommandFailed>() {
-        return failed.status;
-    }
-    match error.downcast_ref() {
-        Some(cairn_channel::Error::Refused(_)) => return 3,
-        Some(cairn_channel::Error::Unreachable(_)) => return 4,
-        _ => {}
-    }
-    if error.downcast_ref::<Invalid>().is_some() {
-        2
-    } else if error.downcast_ref::<Refusal>().is_some() {
-        3
-    } else if error.downcast_ref::<Unreachable>().is_some() {
-        4
-    } else {
-        1
+        Command::Completions { shell } => reference::completions(Cli::command(), shell, context),
+        Command::ManPages { folder } => reference::man_pages(Cli::command(), &folder, context),
     }
 }

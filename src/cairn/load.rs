@@ -17,8 +17,8 @@ use tokio::task::spawn_blocking;
 use tokio_stream::wrappers::ReceiverStream;
 use tonic::transport::Channel;
 
-use super::Context;
 use super::cluster::{error_of, locate};
+use super::context::Context;
 use super::workspace::Workspace;
 
 const CHUNK_BYTES: u64 = 64 << 10;

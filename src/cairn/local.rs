@@ -10,7 +10,8 @@ use clap::{Args, Subcommand, value_parser};
 use serde::Serialize;
 use serde_json::json;
 
-use super::{Context, Output, block_on};
+use super::context::{Context, block_on};
+use super::output::Output;
 
 const DEFAULT_WORKSPACE: &str = "local";
 /// The UKI and its initrd need this much to start at all.

@@ -12,8 +12,10 @@ use serde_json::json;
 use tokio::time::timeout;
 
 use super::cluster::{CALL_LIMIT, error_of};
+use super::context::Context;
 use super::inspect::{self, Client};
-use super::{Context, Output, direct, times};
+use super::output::Output;
+use super::{direct, times};
 
 #[derive(Args)]
 pub struct Arguments {

@@ -7,7 +7,7 @@ use cairn_model::{ClusterId, Invalid, PublicKey, text};
 use cairn_os::files;
 use serde::{Deserialize, Serialize};
 
-use super::workspace::read;
+use super::input::read;
 
 pub const FILE: &str = "workspace.toml";
 

@@ -12,8 +12,8 @@ use clap::Args;
 use serde::Serialize;
 use serde_json::json;
 
-use super::Context;
-use super::workspace::read;
+use super::context::Context;
+use super::input::read;
 
 #[derive(Args)]
 pub struct Arguments {

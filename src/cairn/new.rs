@@ -10,10 +10,12 @@ use cairn_os::files;
 use clap::Args;
 use serde_json::json;
 
+use super::context::Context;
+use super::gitignore;
+use super::input::read;
 use super::passphrase::Passphrase;
 use super::secrets::{Fetch, Form};
-use super::workspace::{CLUSTER_FILE, POLICY_FILE, Workspace, read};
-use super::{Context, gitignore};
+use super::workspace::{CLUSTER_FILE, POLICY_FILE, Workspace};
 
 const POLICY_HEADER: &str = "\
 # Which images and machines may be part of this cluster. It holds nothing secret: publish it for `cairn verify`.

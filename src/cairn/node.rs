@@ -12,9 +12,10 @@ use futures::TryStreamExt;
 use serde_json::json;
 
 use super::cluster::{CALL_LIMIT, Cluster, error_of};
+use super::context::Context;
 use super::enrol::{Enrolment, Target};
 use super::removal::{self, Removal};
-use super::{Context, load, policy, power, status};
+use super::{load, policy, power, status};
 
 /// Thousands of nodes, some of them dead.
 const SYNC_LIMIT: Duration = Duration::from_secs(1800);

@@ -17,10 +17,12 @@ use tonic::transport::Channel;
 use tonic::{Response, Status};
 
 use super::cluster::{CALL_LIMIT, Cluster};
+use super::context::Context;
+use super::input::MAX_FILE_BYTES;
 use super::status::table;
-use super::user::OperatorFile;
-use super::workspace::{CLUSTER_FILE, MAX_FILE_BYTES, NODES_FILE, POLICY_FILE};
-use super::{Context, destination, gitignore, manifest, times};
+use super::workspace::user::OperatorFile;
+use super::workspace::{CLUSTER_FILE, NODES_FILE, POLICY_FILE};
+use super::{destination, gitignore, manifest, times};
 
 /// In the workspace.
 pub const FOLDER: &str = "operators";
@@ -121,5 +123,5 @@ pub(super) async fn call<T>(
     cluster: &Cluster,
     rpc: impl AsyncFn(OperatorsClient<Channel>) -> Result<Response<T>, Status>,
 ) -> Result<T> {
-    cluster.call_service(CALL_LIMIT, OperatorsClient::new, rpc).await
+    Ok(cluster.call_service(CALL_LIMIT, OperatorsClient::new, rpc).await?)
 }

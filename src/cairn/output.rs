@@ -11,9 +11,14 @@ use cairn_model::Invalid;
 use cairn_model::text::{printable, printable_json};
 use indicatif::{ProgressBar, ProgressStyle};
 use serde::Serialize;
+use serde_json::{Value, json};
+
+use super::exit::Exit;
 
 /// Whether standard output holds a file, to which the result must not be added.
 static PRINTED_FILE: AtomicBool = AtomicBool::new(false);
+/// Whether the result is out, since a second document would break its readers.
+static PRINTED_RESULT: AtomicBool = AtomicBool::new(false);
 
 const NEWS_INTERVAL: Duration = Duration::from_secs(5);
 
@@ -65,6 +70,7 @@ impl Output {
     /// Prints the command's result: `value` with `--json`, and otherwise `text`.
     pub fn result(&self, value: &impl Serialize, text: impl Display) -> Result<()> {
         self.spinner.finish_and_clear();
+        PRINTED_RESULT.store(true, Ordering::Relaxed);
         let shown = if self.json {
             printable_json(&serde_json::to_string_pretty(value)?)
         } else {
@@ -75,6 +81,23 @@ impl Output {
             return Ok(());
         }
         print(&shown).map(drop)
+    }
+
+    /// Prints the result of a command that may have failed all the same, and passes `outcome` on.
+    pub fn conclude(&self, mut value: Value, text: impl Display, outcome: Result<()>) -> Result<()> {
+        if let Some(refusal) = outcome.as_ref().err().and_then(refusal_object) {
+            value["error"] = refusal;
+        }
+        self.result(&value, text).and(outcome)
+    }
+
+    /// Says why the command failed. With `--json`, a refusal is also the result, unless there has been one.
+    pub fn error(&self, error: &anyhow::Error) {
+        self.note(format_args!("error: {error:#}"));
+        if let Some(refusal) = refusal_object(error).filter(|_| self.json && !PRINTED_RESULT.load(Ordering::Relaxed)) {
+            // The cause is out, and matters more than a failure to repeat it.
+            let _ = self.result(&json!({ "error": refusal }), "");
+        }
     }
 
     /// Prints one of a stream of results, with `--json` on a line of its own. Says whether anyone still reads.
@@ -91,6 +114,11 @@ pub fn print_file(content: &[u8]) -> Result<()> {
     ensure!(!stdout.is_terminal() || is_text(), Invalid(garbled.into()));
     PRINTED_FILE.store(true, Ordering::Relaxed);
     stdout.write_all(content).and_then(|()| stdout.flush()).context("cannot write to standard output")
+}
+
+fn refusal_object(error: &anyhow::Error) -> Option<Value> {
+    let Exit::Refused(code) = Exit::of(error) else { return None };
+    Some(json!({ "code": code, "message": format!("{error:#}") }))
 }
 
 fn print(shown: &str) -> Result<bool> {

@@ -10,7 +10,7 @@ use anyhow::{Context, Result, bail};
 use cairn_model::{Invalid, text};
 use zeroize::Zeroizing;
 
-use super::workspace::read;
+use super::input::read;
 
 /// Each is also read with `_FILE`, which comes first.
 const CURRENT: &str = "CAIRN_PASSPHRASE";

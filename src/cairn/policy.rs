@@ -5,19 +5,19 @@ use std::time::Duration;
 use anyhow::Result;
 use cairn_api as api;
 use cairn_attest::{Policy, refuse};
+use cairn_channel::Error;
 use cairn_model::changes::Change;
+use cairn_model::text::some_of;
 use cairn_model::{Invalid, Record};
 use clap::{Args, Subcommand};
 use serde_json::json;
 
-use super::Context;
-use super::apply::listed;
 use super::cluster::{CALL_LIMIT, Cluster};
+use super::context::Context;
 use super::workspace::POLICY_FILE;
 
 /// Every control plane gives evidence, and one may be slow or down.
 const APPLY_LIMIT: Duration = Duration::from_secs(300);
-const NAMES_SHOWN: usize = 10;
 
 #[derive(Subcommand)]
 pub enum Command {
@@ -53,10 +53,10 @@ pub async fn run(Command::Apply { dry_run }: Command, context: &Context) -> Resu
 }
 
 pub async fn apply(cluster: &Cluster, dry_run: bool, context: &Context) -> Result<api::ApplyPolicyResponse> {
-    send(cluster, &cluster.workspace.policy()?, dry_run).await.inspect(|response| warn(response, context))
+    Ok(send(cluster, &cluster.workspace.policy()?, dry_run).await.inspect(|response| warn(response, context))?)
 }
 
-pub async fn send(cluster: &Cluster, policy: &Policy, dry_run: bool) -> Result<api::ApplyPolicyResponse> {
+pub async fn send(cluster: &Cluster, policy: &Policy, dry_run: bool) -> Result<api::ApplyPolicyResponse, Error> {
     let request = api::ApplyPolicyRequest { policy: policy.to_toml(), dry_run };
     let response = cluster.call(APPLY_LIMIT, async |mut client| client.apply_policy(request.clone()).await).await?;
     if !response.refusals.is_empty() {
@@ -93,9 +93,7 @@ pub async fn pardon(cluster: &Cluster, Pardon { nodes, all }: Pardon, context: &
     context.output.result(&json!({ "pardoned": names }), text)
 }
 
-pub fn some_of(names: &[String]) -> String {
-    match names.split_at_checked(NAMES_SHOWN) {
-        Some((shown, rest @ [_, ..])) => format!("{} and {} more", shown.join(", "), rest.len()),
-        _ => names.join(", "),
-    }
+pub fn listed(file: &str, changes: &[Change]) -> String {
+    let lines: Vec<_> = changes.iter().map(|change| format!("  {change}\n")).collect();
+    if lines.is_empty() { String::new() } else { format!("{file}\n{}", lines.concat()) }
 }

@@ -1,20 +1,20 @@
 //! `cairn node reboot` and `cairn node reset`.
 
 use anyhow::{Context as _, Result, bail, ensure};
-use cairn_api as api;
+use cairn_api::{self as api, NodeState};
 use cairn_attest::{Policy, Refusal, refusal};
-use cairn_channel::Unreachable;
+use cairn_channel::{Error, Unreachable};
 use cairn_model::text::some_of;
 use cairn_model::{Endpoint, Invalid, NodeId, Role, VolumeName};
 use clap::Args;
 use serde_json::json;
 
-use super::Context;
 use super::cluster::{Cluster, address_of};
+use super::context::Context;
 use super::direct::{self, Reached};
-use super::removal::{self, HasVolumes, Removal};
-use super::user::User;
+use super::removal::{self, Removal};
 use super::workspace::Workspace;
+use super::workspace::user::User;
 
 #[derive(Args)]
 pub struct Target {
@@ -46,10 +46,10 @@ pub async fn reboot(target: &Target, context: &Context) -> Result<()> {
     let others = contacts.iter().any(|other| other.role == Role::ControlPlane && Some(other.id) != before.node());
     context.output.step(format_args!("Rebooting {}", target.node));
     direct::reply(before.client.clone().reboot(this_boot(&before))).await?;
-    let is_back = |after: &Reached| match after.description.state.as_str() {
-        "member" | "pristine" | "removed" => Ok(true),
+    let is_back = |after: &Reached| match after.description.node_state() {
+        NodeState::Member | NodeState::Unprovisioned | NodeState::Removed => Ok(true),
         // Nobody else is there to unlock it.
-        "locked" => Ok(!others || after.identity.is_none()),
+        NodeState::Locked => Ok(!others || after.identity.is_none()),
         _ => Ok(false),
     };
     machine.await_boot(&before, before.node(), is_back).await
@@ -70,10 +70,11 @@ pub async fn reset(target: &Target, removal: Removal, force: bool, context: &Con
     let advice = format!("to try again, run `cairn node reset {}`", machine.endpoint);
     direct::reply(again.client.reset(this_boot(&before))).await.context(advice.clone())?;
     // By its evidence, since a node that was taken over could only pretend.
-    let is_clean = |after: &Reached| match after.description.state.as_str() {
-        "starting" => Ok(false),
+    let is_clean = |after: &Reached| match after.description.node_state() {
+        NodeState::Starting => Ok(false),
         state
-            if ["locked", "removed"].contains(&state) || (after.node().is_some() && after.node() == before.node()) =>
+            if matches!(state, NodeState::Locked | NodeState::Removed)
+                || (after.node().is_some() && after.node() == before.node()) =>
         {
             bail!("its disk was not wiped; {advice}")
         }
@@ -90,7 +91,7 @@ impl<'a> Machine<'a> {
         Ok(Self { workspace, user, policy, endpoint, named: target.id.or(id), target, context })
     }
 
-    async fn reach(&self, id: Option<NodeId>) -> Result<Reached> {
+    async fn reach(&self, id: Option<NodeId>) -> Result<Reached, Error> {
         match id {
             Some(id) => direct::reach(&self.endpoint, id, &self.user, &self.policy).await,
             None => direct::attest(&self.endpoint, &self.user, &self.policy).await,
@@ -118,20 +119,21 @@ impl<'a> Machine<'a> {
         }
         let left = match listed {
             Ok(Some((cluster, overview, name))) => {
-                removal::take_out(&cluster, &overview, id, &name, removal, self.context).await.map(drop)
+                removal::take_out(&cluster, &overview, id, &name, removal, self.context)
+                    .await
+                    .map(|outcome| outcome.map(drop))
             }
             Ok(None) => {
                 // A restore of a later backup would unlock it.
                 let advice = "nothing was wiped: it is in no registry, and does not say whether it has volumes; \
                               add --delete-volumes to wipe it with any that it has";
                 self.refuse_volumes(on_disk.as_deref().map_err(|_| anyhow::anyhow!(advice))?)?;
-                Ok(())
+                Ok(Ok(()))
             }
             Err(error) => Err(error),
         };
         match left {
-            Ok(()) => {}
-            Err(error) if error.is::<HasVolumes>() => return Err(error.context("nothing was wiped")),
+            Ok(removed) => removed.context("nothing was wiped")?,
             Err(error) if force => {
                 let Ok(on_disk) = on_disk else {
                     bail!(
@@ -174,30 +176,31 @@ impl<'a> Machine<'a> {
         let back = async || {
             let after = match self.reach(id).await {
                 // Until it has gone down, its evidence may be what called for this.
-                Err(error) if last_state.is_empty() && error.is::<Refusal>() => {
-                    bail!(Unreachable(format!("{error:#}")))
-                }
+                Err(Error::Refused(refusal)) if last_state.is_empty() => return Err(Unreachable(refusal.cause).into()),
                 other => other?,
             };
-            ensure!(after.machine == before.machine, self.impostor());
-            ensure!(
-                after.description.boot_id != before.description.boot_id,
-                Unreachable("it has not gone down".into())
-            );
+            if after.machine != before.machine {
+                return Err(self.impostor().into());
+            }
+            if after.description.boot_id == before.description.boot_id {
+                return Err(Unreachable("it has not gone down".into()).into());
+            }
             if last_state != after.state() {
                 last_state = after.state();
                 output.step(format_args!("{name}: {last_state}"));
             }
-            ensure!(is_back(&after)?, Unreachable(after.state()));
-            Ok(after)
+            if is_back(&after)? { Ok(after) } else { Err(Unreachable(after.state()).into()) }
         };
         let after = direct::persist(self.target.wait, back).await;
         let after = after.with_context(|| format!("{name} is not back at {}; look at its console", self.endpoint))?;
-        let state = &after.description.state;
-        let advice =
-            if state == "locked" && after.identity.is_some() { " Unlock it with `cairn recover`." } else { "" };
+        let state = after.description.node_state();
+        let advice = if state == NodeState::Locked && after.identity.is_some() {
+            " Unlock it with `cairn recover`."
+        } else {
+            ""
+        };
         let text = format!("{name} is back, and {}.{advice}", after.state());
-        output.result(&json!({ "node": name, "state": state }), text)
+        output.result(&json!({ "node": name, "state": state.to_string() }), text)
     }
 
     fn impostor(&self) -> Refusal {

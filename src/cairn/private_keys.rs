@@ -5,9 +5,10 @@ use std::path::Path;
 use anyhow::Result;
 use cairn_model::{Invalid, NodeName, Secret};
 
+use super::context::Context;
 use super::destination::resolve;
-use super::workspace::Workspace;
-use super::{Context, gitignore, user};
+use super::gitignore;
+use super::workspace::{Workspace, user};
 
 /// Before each command, since the `.gitignore` may be older, or have been replaced. A read-only workspace still works.
 pub fn keep_from_git(context: &Context) {

@@ -4,15 +4,15 @@ use std::collections::BTreeMap;
 
 use anyhow::{Context as _, Result, ensure};
 use cairn_api as api;
-use cairn_attest::{Policy, Refusal, Verdict, refusal, refuse};
-use cairn_channel::Unreachable;
+use cairn_attest::{Policy, Refusal, RefusalCode, Verdict, refusal, refuse};
+use cairn_channel::{Error, Unreachable};
 use cairn_model::{Assurance, Endpoint, Identity, Invalid, JoinConfig, NodeId, NodeName, Role};
 use clap::Args;
 use futures::future::join_all;
 use serde::Serialize;
 
-use super::Context;
 use super::cluster::Cluster;
+use super::context::Context;
 use super::direct::{self, Reached};
 use super::workspace::{Contact, NODES_FILE, Owner, Workspace};
 
@@ -57,6 +57,7 @@ struct Row<'a> {
     /// Whether this command gave it its key.
     unlocked: bool,
     error: Option<String>,
+    code: Option<RefusalCode>,
 }
 
 pub async fn run(Arguments { mut endpoints, wait, assurance }: Arguments, context: &Context) -> Result<()> {
@@ -92,14 +93,16 @@ pub async fn run(Arguments { mut endpoints, wait, assurance }: Arguments, contex
             id: found.map(|found| found.identity.node),
             unlocked: found.is_some_and(|found| found.unlocked),
             error: found.is_none().then_some(result),
+            code: if let Err(Error::Refused(refusal)) = outcome { Some(refusal.code) } else { None },
         });
     }
     let introduced = introduce(outcomes.iter().flatten().collect(), context).await;
-    context.output.result(&serde_json::json!({ "nodes": rows }), text)?;
-    match outcomes.into_iter().zip(&endpoints).find_map(|(outcome, endpoint)| Some((outcome.err()?, endpoint))) {
-        Some((error, endpoint)) => Err(error.context(format!("{endpoint} was not recovered"))),
+    let failed = outcomes.into_iter().zip(&endpoints).find_map(|(outcome, endpoint)| Some((outcome.err()?, endpoint)));
+    let outcome = match failed {
+        Some((error, endpoint)) => Err(error.context(format_args!("{endpoint} was not recovered")).into()),
         None => introduced,
-    }
+    };
+    context.output.conclude(serde_json::json!({ "nodes": rows }), text, outcome)
 }
 
 /// Unlocks one control plane, if it is locked and its evidence passes. `admitted` is from the registry's record.
@@ -108,15 +111,17 @@ pub async fn unlock_now(
     workspace: &Workspace,
     owner: &Owner,
     admitted: Option<Assurance>,
-) -> Result<()> {
+) -> Result<(), Error> {
     unlock(endpoint, 0, &Terms::of(workspace, owner, admitted)?).await.map(drop)
 }
 
-async fn unlock(endpoint: &Endpoint, wait: u32, terms: &Terms<'_>) -> Result<Found> {
+async fn unlock(endpoint: &Endpoint, wait: u32, terms: &Terms<'_>) -> Result<Found, Error> {
     let Terms { owner, policy, removed, .. } = terms;
     let look = async || {
         let node = direct::attest(endpoint, *owner, policy).await?;
-        ensure!(node.description.state != "starting", Unreachable(node.state()));
+        if node.description.node_state() == api::NodeState::Starting {
+            return Err(Error::from(Unreachable(node.state())));
+        }
         let identity = node.identity.with_context(|| format!("it has no disk of this cluster; {}", node.state()))?;
         let is_locked = node.verdict.as_ref().is_some_and(|verdict| verdict.identity().is_none());
         Ok((Found { node, identity, unlocked: false }, is_locked))
@@ -141,8 +146,8 @@ async fn unlock(endpoint: &Endpoint, wait: u32, terms: &Terms<'_>) -> Result<Fou
     let key = api::DiskKey { revocations: terms.revocations, ..(&owner.secrets.disk_key(identity.node)).into() };
     match direct::reply(node.client.recover(key)).await {
         // The node closes the connection as soon as it has the key. Its register tells whether it took it.
-        Err(error) if !error.is::<Unreachable>() => return Err(error),
-        _ => {}
+        Ok(_) | Err(Error::Unreachable(_)) => {}
+        Err(error) => return Err(error),
     }
     let measured = async || match look().await? {
         (found, false) if found.identity == identity => Ok(Found { unlocked: true, ..found }),
@@ -193,7 +198,10 @@ async fn introduce(found: Vec<&Found>, context: &Context) -> Result<()> {
     let told = found.iter().map(async |found| direct::reply(found.node.client.clone().announce(request.clone())).await);
     let told = join_all(told).await.into_iter();
     // A node that has found a control plane by itself ends its connections.
-    told.filter_map(Result::err).find(|error| !error.is::<Unreachable>()).map_or(Ok(()), Err)
+    match told.filter_map(Result::err).find(|error| !matches!(error, Error::Unreachable(_))) {
+        Some(error) => Err(error.into()),
+        None => Ok(()),
+    }
 }
 
 fn join(endpoints: &[Endpoint]) -> String {

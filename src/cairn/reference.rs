@@ -5,24 +5,24 @@ use std::path::Path;
 
 use anyhow::Result;
 use cairn_model::Invalid;
-use clap::CommandFactory;
+use clap::Command;
 use clap_complete::Shell;
 use serde_json::json;
 
-use super::{Cli, Context};
+use super::context::Context;
 
-pub fn completions(shell: Shell, context: &Context) -> Result<()> {
+pub fn completions(mut cli: Command, shell: Shell, context: &Context) -> Result<()> {
     // Not straight to standard output, since the generator panics when a pipe closes.
     let mut script = Vec::new();
-    clap_complete::generate(shell, &mut Cli::command(), "cairn", &mut script);
+    clap_complete::generate(shell, &mut cli, "cairn", &mut script);
     let script = String::from_utf8(script)?;
     context.output.result(&json!({ "shell": shell.to_string(), "script": script }), &script)
 }
 
-pub fn man_pages(folder: &Path, context: &Context) -> Result<()> {
+pub fn man_pages(cli: Command, folder: &Path, context: &Context) -> Result<()> {
     let shown = folder.display().to_string();
     fs::create_dir_all(folder)
-        .and_then(|()| clap_mangen::generate_to(Cli::command(), folder))
+        .and_then(|()| clap_mangen::generate_to(cli, folder))
         .map_err(|error| Invalid(format!("cannot write to {shown}: {error}; name another folder")))?;
     context.output.result(&json!({ "folder": shown }), format_args!("Wrote the man pages to {shown}"))
 }

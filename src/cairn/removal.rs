@@ -3,15 +3,15 @@
 use std::cell::Cell;
 use std::time::Duration;
 
-use anyhow::{Result, ensure};
+use anyhow::Result;
 use cairn_api::{self as api, Reason};
 use cairn_model::text::some_of;
 use cairn_model::{NodeId, NodeName};
 use clap::Args;
 use serde_json::json;
 
-use super::Context;
 use super::cluster::{Cluster, Overview};
+use super::context::Context;
 
 /// Beyond the drain: the checks of volumes and etcd, the leader's work, and the members' acknowledgements.
 const REMOVAL_LIMIT: Duration = Duration::from_secs(600);
@@ -42,7 +42,7 @@ pub async fn remove(cluster: &Cluster, node: &str, removal: Removal, context: &C
         Ok(record) => (record.id, record.name.clone()),
         Err(unknown) => known.map(|contact| (contact.id, contact.name)).ok_or(unknown)?,
     };
-    let unacknowledged = take_out(cluster, &overview, id, &name, removal, context).await?;
+    let unacknowledged = take_out(cluster, &overview, id, &name, removal, context).await??;
     let value = json!({ "name": name, "id": id, "unacknowledged": unacknowledged });
     context.output.result(&value, format_args!("Removed {name}."))
 }
@@ -55,13 +55,11 @@ pub async fn take_out(
     name: &NodeName,
     Removal { skip_drain, drain_timeout: drain_seconds, delete_volumes }: Removal,
     context: &Context,
-) -> Result<Vec<String>> {
-    ensure!(
-        delete_volumes || overview.report.guards_volumes,
-        HasVolumes(format!(
-            "the control plane is too old to tell whether {name} has volumes; upgrade, or add --delete-volumes"
-        ))
-    );
+) -> Result<Result<Vec<String>, HasVolumes>> {
+    if !delete_volumes && !overview.report.guards_volumes {
+        let cause = format!("the control plane is too old to tell whether {name} has volumes");
+        return Ok(Err(HasVolumes(format!("{cause}; upgrade, or add --delete-volumes"))));
+    }
     context.output.step(format_args!("{} {name}", if skip_drain { "Removing" } else { "Draining and removing" }));
     let request = api::RemoveNodeRequest { node_id: id.to_string(), skip_drain, drain_seconds, delete_volumes };
     let limit = REMOVAL_LIMIT + Duration::from_secs(drain_seconds.into());
@@ -70,7 +68,7 @@ pub async fn take_out(
         client.remove_node(request.clone()).await.inspect_err(|status| reason.set(Reason::of(status)))
     });
     let unacknowledged = match reply.await {
-        Err(error) if reason.get() == Reason::Volumes => return Err(HasVolumes(format!("{error:#}")).into()),
+        Err(error) if reason.get() == Reason::Volumes => return Ok(Err(HasVolumes(error.to_string()))),
         reply => reply?.unacknowledged,
     };
     cluster.workspace.forget(id)?;
@@ -85,5 +83,5 @@ pub async fn take_out(
     {
         context.output.note(format_args!("Run `cairn vpn` again for each operator: their files still trust {name}."));
     }
-    Ok(unacknowledged)
+    Ok(Ok(unacknowledged))
 }

@@ -25,10 +25,12 @@ use tonic::transport::Channel;
 
 use super::backup::{self, Backup};
 use super::cluster::error_of;
+use super::context::Context;
+use super::direct;
 use super::enrol::{Enrolment, Target};
-use super::init::{self, Kubeconfig, cloud_images};
-use super::workspace::{CLUSTER_FILE, Founding, Owner, Workspace};
-use super::{Context, Output, direct};
+use super::init::{self, Kubeconfig};
+use super::output::Output;
+use super::workspace::{CLUSTER_FILE, Founding, Owner, Workspace, cloud_images};
 
 /// Parts that are read ahead of the node.
 const READ_AHEAD: usize = 2;
@@ -65,7 +67,7 @@ pub async fn run(arguments: Arguments, context: &Context) -> Result<()> {
     let changes = Change::summary(changes::of_spec(&backup.spec, &spec)?);
     if !changes.is_empty() {
         let title = format!("The restored cluster follows {CLUSTER_FILE}, which differs from the backup:");
-        context.output.note(super::apply::listed(&title, &changes).trim_end());
+        context.output.note(super::policy::listed(&title, &changes).trim_end());
     }
 
     let removed = workspace.removed()?;
@@ -162,7 +164,7 @@ impl Restore<'_> {
     }
 
     /// The generation for this node. A new one is in the workspace before any node sees it.
-    async fn reserve(&self, client: &mut NodeClient<Channel>, verdict: &Verdict) -> Result<u32> {
+    async fn reserve(&self, client: &mut NodeClient<Channel>, verdict: &Verdict) -> Result<u32, channel::Error> {
         let (workspace, machine, backup) = (self.workspace, verdict.machine(), Some(self.backup.id));
         let (current, founding) = (workspace.generation()?, workspace.founding()?);
         // A node with an identity takes no new ticket. It knows whether this restore gave it the one that it has.
@@ -171,7 +173,9 @@ impl Restore<'_> {
         }
         if founding.as_ref().is_some_and(|begun| (begun.machine, begun.backup) == (machine, backup)) {
             let node = direct::reply(client.describe(api::DescribeRequest {})).await?;
-            ensure!(node.state != "starting", Unreachable("the node is still starting".into()));
+            if node.node_state() == api::NodeState::Starting {
+                return Err(Unreachable("the node is still starting".into()).into());
+            }
             // On a blank disk the restore begins again. The host may have kept the disk of the first attempt.
             if node.deed.is_some() {
                 return Ok(current);

@@ -6,8 +6,8 @@ use cairn_model::{Phase, Record};
 use serde_json::{Value, json};
 use time::format_description::well_known::Rfc3339;
 
-use super::Context;
 use super::cluster::{Cluster, Overview};
+use super::context::Context;
 
 /// A longer cell is shown whole, but does not widen its column.
 const MAX_WIDTH: usize = 200;

@@ -22,10 +22,12 @@ use serde_json::{Value, json};
 use time::OffsetDateTime;
 
 use super::cluster::{Cluster, Overview};
+use super::context::Context;
 use super::destination::Destination;
+use super::input::MAX_FILE_BYTES;
 use super::inspect::{self, Client, Report};
-use super::workspace::{MAX_FILE_BYTES, Workspace};
-use super::{Context, logs, status};
+use super::workspace::Workspace;
+use super::{logs, status};
 
 const NODES_AT_ONCE: usize = 16;
 const FOLDER: &str = "cairn-support";
@@ -55,7 +57,7 @@ pub async fn run(arguments: Arguments, context: &Context) -> Result<()> {
     let mut archive = Archive::new(now);
 
     context.output.step("asking the registry");
-    let overview = async { Cluster::open(context)?.overview().await }.await;
+    let overview = async { anyhow::Ok(Cluster::open(context)?.overview().await?) }.await;
     let places = places(&workspace, overview.as_ref().ok(), &arguments.nodes)?;
     let knows_every_node = overview.is_ok() || !arguments.nodes.is_empty();
     let general = vec![

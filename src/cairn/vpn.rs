@@ -12,10 +12,10 @@ use ipnet::Ipv4Net;
 use serde_json::json;
 use zeroize::Zeroizing;
 
-use super::Context;
 use super::cluster::{CALL_LIMIT, Cluster};
+use super::context::Context;
 use super::destination::Destination;
-use super::workspace::read;
+use super::input::read;
 
 /// Fits every cloud's underlay, of which the smallest has 1460.
 const MTU: u16 = 1380;

@@ -39,15 +39,6 @@ impl Error {
         self.context(format_args!("cannot connect to {}", endpoint.or_port(ports::AGENT)))
     }
 
-    /// The error inside, under its own type.
-    pub fn into_inner(self) -> anyhow::Error {
-        match self {
-            Self::Refused(refusal) => refusal.into(),
-            Self::Unreachable(unreachable) => unreachable.into(),
-            Self::Local(error) => error,
-        }
-    }
-
     /// Sorts a failure of the connection into those worth a retry and refusals.
     pub(crate) fn of_connection(error: io::Error) -> Self {
         use rustls::Error::{AlertReceived, InvalidCertificate};

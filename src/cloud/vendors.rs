@@ -2,10 +2,11 @@
 
 use std::time::Duration;
 
-use anyhow::{Context, Result, anyhow, bail, ensure};
+use anyhow::{Context, Result, anyhow, bail};
 use cairn_attest::collateral::PckCa;
 use cairn_attest::snp::{Product, Tcb};
 use cairn_attest::{Bytes, Collateral, Wanted, parse_certificates, parse_revocation_list, tdx};
+use cairn_model::Invalid;
 use percent_encoding::percent_decode_str;
 use tokio::time::{sleep, timeout};
 
@@ -30,10 +31,31 @@ pub struct Vendors {
     pub pause: Duration,
 }
 
-/// A service gave no reply, or only such as ask to come back later.
-#[derive(Clone, Copy, Debug, thiserror::Error)]
-#[error("the service is down or busy")]
-pub struct Down;
+#[derive(Debug, thiserror::Error)]
+#[error("{cause:#}")]
+pub struct FetchError {
+    /// Whether the service gave no reply, or only such as ask to come back later.
+    pub is_down: bool,
+    cause: anyhow::Error,
+}
+
+impl FetchError {
+    fn down(cause: anyhow::Error) -> Self {
+        Self { is_down: true, cause: cause.context("the service is down or busy") }
+    }
+}
+
+impl From<anyhow::Error> for FetchError {
+    fn from(cause: anyhow::Error) -> Self {
+        Self { is_down: false, cause }
+    }
+}
+
+impl From<Invalid> for FetchError {
+    fn from(invalid: Invalid) -> Self {
+        anyhow!(invalid).into()
+    }
+}
 
 impl Default for Vendors {
     fn default() -> Self {
@@ -45,7 +67,7 @@ impl Default for Vendors {
 impl Vendors {
     /// The items say that they are the wanted ones, and are not verified. A VCEK comes with its product's revocation
     /// list if that can be had.
-    pub async fn fetch(&self, wanted: &Wanted) -> Result<Collateral> {
+    pub async fn fetch(&self, wanted: &Wanted) -> Result<Collateral, FetchError> {
         let fetching = async {
             let url = self.url_for(wanted).context("no URL is set for its vendor")?.trim_end_matches('/');
             let found = match wanted {
@@ -53,11 +75,11 @@ impl Vendors {
                 Wanted::AmdList { product } => self.amd_list(url, *product).await?,
                 Wanted::Intel { fmspc, ca } => self.intel_set(url, *fmspc, *ca).await?,
             };
-            ensure!(wanted.is_in(&found), "the service sent something else");
-            Ok(found)
+            if wanted.is_in(&found) { Ok(found) } else { Err(anyhow!("the service sent something else").into()) }
         };
-        let fetched = timeout(FETCH_LIMIT, fetching).await.unwrap_or_else(|_| Err(anyhow!(Down)));
-        fetched.with_context(|| format!("cannot fetch {wanted}"))
+        let fetched =
+            timeout(FETCH_LIMIT, fetching).await.unwrap_or_else(|_| Err(FetchError::down(anyhow!("time is up"))));
+        fetched.map_err(|error| FetchError { cause: error.cause.context(format!("cannot fetch {wanted}")), ..error })
     }
 
     pub fn url_for(&self, wanted: &Wanted) -> Option<&str> {
@@ -68,7 +90,7 @@ impl Vendors {
     }
 
     /// Asks under each product, since only the report's signature tells which certificate is the right one.
-    async fn vcek(&self, url: &str, products: &[Product], chip: &[u8], tcb: Tcb) -> Result<Collateral> {
+    async fn vcek(&self, url: &str, products: &[Product], chip: &[u8], tcb: Tcb) -> Result<Collateral, FetchError> {
         let Tcb { fmc, bootloader, tee, snp, microcode } = tcb;
         let (mut found, mut failure) = (Collateral::default(), None);
         for product in products {
@@ -77,20 +99,20 @@ impl Vendors {
             let reply = self.get(format!("{url}/vcek/v1/{product:?}/{}?{levels}", hex::encode(chip))).await;
             match reply.and_then(|reply| Ok(found.add_amd_certificate(reply.body)?)) {
                 Ok(()) => found.merge(self.amd_list(url, *product).await.unwrap_or_default()),
-                Err(error) if error.is::<Down>() && found.is_empty() => return Err(error),
+                Err(error) if error.is_down && found.is_empty() => return Err(error),
                 Err(error) => failure = failure.or(Some(error)),
             }
         }
         failure.filter(|_| found.is_empty()).map_or(Ok(found), Err)
     }
 
-    async fn amd_list(&self, url: &str, product: Product) -> Result<Collateral> {
+    async fn amd_list(&self, url: &str, product: Product) -> Result<Collateral, FetchError> {
         let mut found = Collateral::default();
         found.add_amd_revocation_list(self.get(format!("{url}/vcek/v1/{product:?}/crl")).await?.body)?;
         Ok(found)
     }
 
-    async fn intel_set(&self, url: &str, fmspc: Bytes<6>, ca: PckCa) -> Result<Collateral> {
+    async fn intel_set(&self, url: &str, fmspc: Bytes<6>, ca: PckCa) -> Result<Collateral, FetchError> {
         let tcb_info = self.get(format!("{url}/tdx/certification/v4/tcb?fmspc={fmspc}")).await?;
         let qe_identity = self.get(format!("{url}/tdx/certification/v4/qe/identity")).await?;
         let pck_list = self.get(format!("{url}/sgx/certification/v4/pckcrl?ca={}&encoding=der", ca.as_str())).await?;
@@ -109,13 +131,13 @@ impl Vendors {
         Ok(Collateral { intel: vec![set], ..Collateral::default() })
     }
 
-    async fn get(&self, url: String) -> Result<Reply> {
+    async fn get(&self, url: String) -> Result<Reply, FetchError> {
         let request = Request::get(url);
         sleep(self.pause).await;
-        let reply = self.client.send_retrying(&request, self.retry, Reply::is_transient).await.context(Down)?;
-        let is_busy = reply.is_transient();
-        let reply = reply.success().with_context(|| request.to_string());
-        if is_busy { reply.context(Down) } else { reply }
+        let reply =
+            self.client.send_retrying(&request, self.retry, Reply::is_transient).await.map_err(FetchError::down)?;
+        let failure = if reply.is_transient() { FetchError::down } else { FetchError::from };
+        reply.success().with_context(|| request.to_string()).map_err(failure)
     }
 }
 

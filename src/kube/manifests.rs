@@ -27,6 +27,15 @@ pub struct Rollout {
     pending: Vec<Object>,
 }
 
+/// Keeps the API server's answer apart, since it may quote a Secret.
+#[derive(Debug, thiserror::Error)]
+enum Failure {
+    #[error(transparent)]
+    Kube(#[from] kube::Error),
+    #[error(transparent)]
+    Other(#[from] anyhow::Error),
+}
+
 impl Rollout {
     pub fn new(settings: &Settings) -> Result<Self> {
         Ok(Self { digest: digest(settings), pending: settings.objects()? })
@@ -48,7 +57,7 @@ impl Rollout {
                         "{} {}: {}",
                         object.kind,
                         text::one_line(&object.name),
-                        explain(object, &error)
+                        explain(object, error)
                     ));
                     index += 1;
                 }
@@ -96,7 +105,7 @@ async fn outcome(client: &Client, digest: &str) -> Result<Option<String>> {
     Ok((map["data"]["digest"] == digest).then(|| map["data"]["problem"].as_str().unwrap_or_default().to_owned()))
 }
 
-async fn apply(client: &Client, object: &Object, fence: &Fence) -> Result<()> {
+async fn apply(client: &Client, object: &Object, fence: &Fence) -> Result<(), Failure> {
     let Object { api_version, kind, namespace, name, body } = object;
     let group = format!("/{}/{api_version}", if api_version.contains('/') { "apis" } else { "api" });
     let served = get(client, &group).await?;
@@ -115,27 +124,32 @@ async fn apply(client: &Client, object: &Object, fence: &Fence) -> Result<()> {
 }
 
 /// Null where there is nothing.
-async fn get(client: &Client, path: &str) -> Result<Value> {
-    let request = http::Request::get(path).body(Vec::new())?;
+async fn get(client: &Client, path: &str) -> Result<Value, Failure> {
+    let request = http::Request::get(path).body(Vec::new()).context("the path is not valid")?;
     let reply = timeout(REQUEST_LIMIT, client.request_text(request)).await.map_err(|_| anyhow!("no answer"))?;
-    Ok(found(reply)?.map(|text| serde_json::from_str::<Value>(&text)).transpose()?.unwrap_or_default())
+    Ok(found(reply)?
+        .map(|text| serde_json::from_str::<Value>(&text))
+        .transpose()
+        .context("the reply is not JSON")?
+        .unwrap_or_default())
 }
 
-async fn send(client: &Client, path: &str, body: &Value, fence: &Fence) -> Result<()> {
+async fn send(client: &Client, path: &str, body: &Value, fence: &Fence) -> Result<(), Failure> {
     let request = http::Request::patch(format!("{path}?fieldManager={MANAGER}&force=true&fieldValidation=Strict"));
-    let request = request.header("content-type", "application/apply-patch+yaml").body(serde_json::to_vec(body)?)?;
+    let request = request.header("content-type", "application/apply-patch+yaml").body(body.to_string().into_bytes());
+    let request = request.context("the path is not valid")?;
     fence().await?;
     timeout(REQUEST_LIMIT, client.request_text(request)).await.map_err(|_| anyhow!("no answer"))??;
     Ok(())
 }
 
-fn explain(object: &Object, error: &anyhow::Error) -> String {
-    match error.downcast_ref::<kube::Error>() {
+fn explain(object: &Object, error: Failure) -> String {
+    match error {
         // The API server may quote a value that it refuses.
-        Some(kube::Error::Api(status)) if object.kind == "Secret" && status.code != 404 => {
+        Failure::Kube(kube::Error::Api(status)) if object.kind == "Secret" && status.code != 404 => {
             format!("refused with status {}; `kubectl apply --server-side` shows why", status.code)
         }
-        Some(kube::Error::Api(status)) => text::one_line(&status.message),
-        _ => text::one_line(&format!("{error:#}")),
+        Failure::Kube(kube::Error::Api(status)) => text::one_line(&status.message),
+        other => text::one_line(&format!("{:#}", anyhow!(other))),
     }
 }

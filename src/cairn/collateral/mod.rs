@@ -6,21 +6,22 @@ use std::collections::VecDeque;
 use std::path::{Path, PathBuf};
 use std::time::SystemTime;
 
-use anyhow::{Context as _, Error, Result};
+use anyhow::{Result, anyhow};
 use cairn_attest::cloud::azure;
 use cairn_attest::collateral::{Item, PckCa};
 use cairn_attest::{Bytes, Collateral, Evidence, Policy, Refusal, Roots, Transcript, Wanted, parse_certificates};
-use cairn_channel::{self as channel, Unreachable};
-use cairn_cloud::vendors::{AMD_URL, Down, INTEL_URL, Vendors};
+use cairn_channel::{self as channel, Error, Unreachable};
+use cairn_cloud::vendors::{AMD_URL, INTEL_URL, Vendors};
 use cairn_model::{Endpoint, Invalid};
 use clap::{Args, Subcommand};
 use http::Uri;
 use serde_json::json;
 
-use super::Context;
+use super::context::Context;
 use super::evidence::encoding;
+use super::input;
 use super::status::table;
-use super::workspace::{self, POLICY_FILE, Workspace};
+use super::workspace::{POLICY_FILE, Workspace};
 
 #[derive(Subcommand)]
 pub enum Command {
@@ -60,7 +61,7 @@ pub struct Fetch {
 
 pub async fn run(command: Command, context: &Context) -> Result<()> {
     let path = Workspace::open(context)?.path(POLICY_FILE);
-    let policy = workspace::read(&path, Policy::parse)?;
+    let policy = input::read(&path, Policy::parse)?;
     match command {
         Command::Fetch(fetch) => fetch.run(&path, &policy, context).await,
         Command::List => {
@@ -73,7 +74,7 @@ pub async fn run(command: Command, context: &Context) -> Result<()> {
 impl Fetch {
     async fn run(self, path: &Path, policy: &Policy, context: &Context) -> Result<()> {
         let roots = match &self.root {
-            Some(file) => Roots::only(&workspace::read(file, parse_certificates)?),
+            Some(file) => Roots::only(&input::read(file, parse_certificates)?),
             None => policy.hardware.trusted_roots()?,
         };
         let (mut wanted, mut given) = (self.named()?, Collateral::default());
@@ -81,7 +82,7 @@ impl Fetch {
             wanted.push(of_node(endpoint, policy).await?);
         }
         for file in &self.cert {
-            workspace::read(file, |bytes| given.add_amd_certificate(bytes))?;
+            input::read(file, |bytes| given.add_amd_certificate(bytes))?;
         }
         given.check_signatures(&roots, SystemTime::now())?;
         wanted.extend([&given, &policy.collateral].into_iter().flat_map(Collateral::wanted));
@@ -103,13 +104,12 @@ impl Fetch {
         let next =
             if changed { "has changed. Run `cairn policy apply` to give it to the cluster" } else { "is unchanged" };
         let value = json!({ "items": items, "changed": changed, "failures": causes });
-        context.output.result(&value, format!("{}\n{POLICY_FILE} {next}.", shown(&items)))?;
-        outcome(&failures)
+        context.output.conclude(value, format!("{}\n{POLICY_FILE} {next}.", shown(&items)), outcome(&failures))
     }
 
     fn named(&self) -> Result<Vec<Wanted>> {
         let read = |file: &PathBuf, of: fn(&[u8]) -> Result<Wanted, Refusal>| {
-            workspace::read(file, |bytes| {
+            input::read(file, |bytes| {
                 encoding::require_binary(bytes)?;
                 of(bytes).map_err(|refusal| Invalid(refusal.cause))
             })
@@ -128,7 +128,7 @@ async fn of_node(endpoint: &Endpoint, policy: &Policy) -> Result<Wanted> {
     let evidence = transcript
         .evidence
         .map_or_else(|| outcome.map(|_| Evidence::default()), Ok)
-        .map_err(|error| error.at(endpoint).into_inner())?;
+        .map_err(|error| error.at(endpoint))?;
     let wanted = Wanted::of_evidence(&evidence)?;
     Ok(wanted.ok_or_else(|| Invalid(format!("{endpoint} is no SEV-SNP or TDX guest, and needs no collateral")))?)
 }
@@ -144,10 +144,14 @@ async fn gather(
     let mut failures = Vec::new();
     while let Some(wanted) = queue.pop_front() {
         context.output.step(format_args!("Fetching {wanted}"));
-        let fetched = vendors.fetch(&wanted).await.and_then(|items| {
-            items.check_signatures(roots, SystemTime::now()).with_context(|| format!("{wanted} is not stored"))?;
-            Ok(items)
-        });
+        let fetched = match vendors.fetch(&wanted).await {
+            Ok(items) => match items.check_signatures(roots, SystemTime::now()) {
+                Ok(()) => Ok(items),
+                Err(refusal) => Err(Error::Refused(refusal).context(format_args!("{wanted} is not stored"))),
+            },
+            Err(error) if error.is_down => Err(Unreachable(error.to_string()).into()),
+            Err(error) => Err(Error::Local(error.into())),
+        };
         match fetched {
             Ok(items) => {
                 // A VCEK should bring its product's list along.
@@ -156,7 +160,7 @@ async fn gather(
                 found.merge(items);
             }
             Err(error) => {
-                let is_down = error.is::<Down>();
+                let is_down = matches!(error, Error::Unreachable(_));
                 queue.retain(|other| *other != wanted && !(is_down && is_intels(other) == is_intels(&wanted)));
                 failures.push(error);
             }
@@ -171,13 +175,11 @@ fn is_intels(wanted: &Wanted) -> bool {
 
 fn outcome(failures: &[Error]) -> Result<()> {
     let text = "not everything could be fetched, and the older items were kept; run this again later".to_owned();
-    match failures {
-        [] => Ok(()),
-        _ if let Some(first) = failures.iter().find_map(Error::downcast_ref::<Refusal>) => {
-            Err(Refusal::new(first.code, text).into())
-        }
-        _ if failures.iter().any(Error::is::<Down>) => Err(Unreachable(text).into()),
-        _ => Err(Error::msg(text)),
+    match failures.iter().find(|failure| matches!(failure, Error::Refused(_))) {
+        Some(Error::Refused(first)) => Err(Refusal::new(first.code, text).into()),
+        _ if failures.iter().any(|failure| matches!(failure, Error::Unreachable(_))) => Err(Unreachable(text).into()),
+        _ if failures.is_empty() => Ok(()),
+        _ => Err(anyhow!(text)),
     }
 }
 

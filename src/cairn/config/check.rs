@@ -10,8 +10,10 @@ use cairn_model::{ClusterFile, Invalid, NodeConfig, text};
 use cairn_os::net_settings::{self as settings, Settings};
 use serde::Serialize;
 
-use crate::workspace::{CLUSTER_FILE, parse_cluster, read};
-use crate::{Context, manifest};
+use crate::context::Context;
+use crate::input::read;
+use crate::manifest;
+use crate::workspace::{CLUSTER_FILE, parse_cluster};
 
 #[derive(Serialize)]
 #[serde(untagged)]

@@ -12,9 +12,10 @@ use cairn_os::files;
 use clap::{Args, Subcommand};
 use ipnet::Ipv4Net;
 
-use super::Context;
+use super::context::Context;
 use super::destination::Destination;
-use super::workspace::{Workspace, read};
+use super::input::read;
+use super::workspace::Workspace;
 
 #[derive(Subcommand)]
 pub enum Command {

@@ -12,7 +12,7 @@ use serde_json::{Value, json};
 use super::input::{self, HexBytes};
 use super::quote::Checks;
 use super::trust::{self, read_certificates, read_collateral};
-use crate::Context;
+use crate::context::Context;
 
 #[derive(Args)]
 #[command(group(ArgGroup::new("hardware").required(true).args(["cert", "td_quote"])))]

@@ -10,7 +10,7 @@ use clap::{Args, ValueEnum};
 use serde_json::{Value, json};
 
 use super::{hex_banks, input, lines};
-use crate::Context;
+use crate::context::Context;
 
 #[derive(Args)]
 pub struct Arguments {

@@ -9,7 +9,7 @@ use serde_json::{Value, json};
 
 use super::input::{self, HexBytes};
 use super::trust::{self, read_certificates, read_collateral};
-use crate::Context;
+use crate::context::Context;
 
 #[derive(Args)]
 pub struct Snp {

@@ -16,7 +16,7 @@ use cairn_model::text;
 use clap::Subcommand;
 use serde_json::Value;
 
-use super::Context;
+use super::context::Context;
 
 #[derive(Subcommand)]
 pub enum Command {

@@ -12,7 +12,7 @@ use serde_json::{Value, json};
 
 use super::input::{self, HexBytes};
 use super::{encoding, hex_banks};
-use crate::Context;
+use crate::context::Context;
 
 #[derive(Args)]
 pub struct Arguments {

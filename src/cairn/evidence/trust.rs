@@ -9,7 +9,8 @@ use cairn_model::text;
 use clap::Args;
 
 use super::{encoding, input};
-use crate::{Context, times};
+use crate::context::Context;
+use crate::times;
 
 #[derive(Args)]
 pub struct Arguments {

@@ -1,7 +1,5 @@
 //! `cairn init`: makes a pristine node the first control plane.
 
-pub mod cloud_images;
-
 use std::cell::RefCell;
 use std::error::Error;
 use std::path::PathBuf;
@@ -18,9 +16,11 @@ use tonic::Status;
 use zeroize::Zeroizing;
 
 use super::cluster::error_of;
+use super::context::Context;
 use super::enrol::{Enrolled, Enrolment, Target};
-use super::workspace::{Founding, NODES_FILE, Owner, Workspace, read};
-use super::{Context, kubeconfig};
+use super::input::read;
+use super::kubeconfig;
+use super::workspace::{Founding, NODES_FILE, Owner, Workspace, cloud_images};
 
 #[derive(Serialize)]
 struct Initialised {

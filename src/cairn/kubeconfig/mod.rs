@@ -15,8 +15,9 @@ use serde_json::json;
 use zeroize::Zeroizing;
 
 use super::cluster::{Cluster, locate};
+use super::context::Context;
 use super::operator::call;
-use super::{Context, direct, times};
+use super::{direct, times};
 pub use file::{File, take_key_out};
 
 #[derive(Args)]

@@ -13,8 +13,8 @@ use cairn_os::files;
 use zeroize::Zeroizing;
 
 use super::{Fetch, Secrets};
+use crate::input::read;
 use crate::passphrase::Passphrase;
-use crate::workspace::read;
 
 const FOLDER: &str = "secrets";
 const ENCRYPTED: &str = "secrets.age";

@@ -9,7 +9,7 @@ use zeroize::Zeroizing;
 
 use super::Folder;
 use crate::archive::identity;
-use crate::workspace::read;
+use crate::input::read;
 
 const PREFIX: &str = "vpn-";
 const PLAIN: &str = ".key";

@@ -14,6 +14,7 @@ use std::time::{Duration, SystemTime};
 use anyhow::{Context as _, Result, bail, ensure};
 use cairn_api::{self as api, field};
 use cairn_image::measure;
+use cairn_model::text::some_of;
 use cairn_model::{Components, ImageMeasurements, Invalid, Role};
 use cairn_slots::{self as slots, Payload};
 use clap::Args;
@@ -22,9 +23,9 @@ use plan::{Plan, Step};
 use serde_json::json;
 use session::Session;
 
-use super::init::cloud_images;
-use super::policy::some_of;
-use super::{Context, backup};
+use super::backup;
+use super::context::Context;
+use super::workspace::cloud_images;
 
 const BACKUPS: &str = "backups";
 const KUBEADM_LIMIT: Duration = Duration::from_secs(900);

@@ -2,9 +2,9 @@
 
 use std::time::Duration;
 
-use anyhow::{Context as _, Result, bail, ensure};
+use anyhow::{Context as _, Result, ensure};
 use cairn_api::{self as api, GetSlotsResponse};
-use cairn_channel::Unreachable;
+use cairn_channel::{Error, Unreachable};
 use cairn_slots::{Manifest, Payload};
 use tokio::time::{Instant, sleep, timeout};
 
@@ -73,7 +73,7 @@ impl Mover<'_> {
         }
     }
 
-    async fn write(&self, payload: &Payload) -> Result<()> {
+    async fn write(&self, payload: &Payload) -> Result<(), Error> {
         let Manifest { root_hash, lengths: [root_bytes, verity_bytes, uki_bytes], digest } = payload.manifest;
         let (root_hash, digest) = (root_hash.to_string(), digest.to_string());
         let manifest = Some(api::SlotManifest { root_hash, root_bytes, verity_bytes, uki_bytes, digest });
@@ -99,18 +99,18 @@ impl Mover<'_> {
             if let Some(request) = boot.clone().filter(|request| request.boot_id == slots.boot_id) {
                 let mut client = self.session.dial(&self.node.record, &self.node.endpoint).await?;
                 reply(client.boot_slot(request)).await?;
-                bail!(Unreachable("it has not gone down".into()));
+                return Err(Unreachable("it has not gone down".into()).into());
             }
             if !slots.not_ready.is_empty() {
                 self.say_wait(&mut last, &slots.not_ready);
-                bail!(Unreachable(slots.not_ready));
+                return Err(Unreachable(slots.not_ready).into());
             }
             Ok(slots)
         });
         ready.await.context("it is not ready, and stays cordoned; run this again, or `cairn upgrade --rollback`")
     }
 
-    async fn release(&self, slots: &GetSlotsResponse) -> Result<()> {
+    async fn release(&self, slots: &GetSlotsResponse) -> Result<(), Error> {
         let request = api::ReleaseNodeRequest {
             node_id: self.node.record.id.to_string(),
             root_hash: slots.running.clone(),
@@ -120,7 +120,7 @@ impl Mover<'_> {
         self.session.ask(HOLD_LIMIT, async |mut client| client.release_node(request.clone()).await).await.map(drop)
     }
 
-    async fn slots(&self) -> Result<GetSlotsResponse> {
+    async fn slots(&self) -> Result<GetSlotsResponse, Error> {
         self.session.slots(&self.node.record, &self.node.endpoint).await
     }
 

@@ -6,7 +6,7 @@ use std::fmt;
 use anyhow::{Context as _, Result, anyhow, bail, ensure};
 use cairn_api::{GetSlotsResponse, field, optional};
 use cairn_attest::{AcceptedImage, Policy};
-use cairn_channel::Unreachable;
+use cairn_channel::{Error, Unreachable};
 use cairn_model::rollout::{check_kubelet, check_quorum, check_step, minor};
 use cairn_model::text::one_line;
 use cairn_model::{Digest, Invalid, Record, Role};
@@ -185,7 +185,7 @@ fn entry(policy: &Policy, image: Digest) -> Option<&AcceptedImage> {
 fn answer(node: &Node) -> Result<&GetSlotsResponse> {
     match &node.slots {
         Ok(slots) => Ok(slots),
-        Err(error) if error.is::<Unreachable>() => {
+        Err(Error::Unreachable(error)) => {
             bail!(Unreachable(format!("it does not answer; bring it back or remove it: {error:#}")))
         }
         Err(error) => bail!("it cannot be upgraded: {error:#}"),
@@ -330,7 +330,7 @@ pub(super) mod tests {
     #[test]
     fn no_answer_of_a_worker_blocks_the_plan() {
         let answers: [fn(&mut Node); 4] = [
-            |node| node.slots = Err(anyhow!("no")),
+            |node| node.slots = Err(anyhow!("no").into()),
             |node| node.slots.as_mut().unwrap().running = "no digest".into(),
             |node| (node.held, node.slots) = (true, Err(Unreachable("silence".into()).into())),
             |node| node.slots.as_mut().unwrap().running = NEW.to_string(),

@@ -76,7 +76,7 @@ pub fn advice(survey: &Survey, policy: &Policy, names: impl IntoIterator<Item = 
     names.into_iter().filter(is_accepted).map(line).collect()
 }
 
-async fn retire_on(session: &Session<'_>, node: &Node, image: Digest) -> Result<()> {
+async fn retire_on(session: &Session<'_>, node: &Node, image: Digest) -> Result<(), cairn_channel::Error> {
     let mut client = session.dial(&node.record, &node.endpoint).await?;
     reply(client.retire_slot(api::RetireSlotRequest { root_hash: image.to_string() })).await.map(drop)
 }

@@ -5,11 +5,11 @@ use std::collections::HashMap;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
-use anyhow::{Context as _, Result, ensure};
+use anyhow::{Context as _, Result};
 use cairn_api as api;
 use cairn_api::upgrade_client::UpgradeClient;
-use cairn_attest::{Policy, Refusal};
-use cairn_channel::{self as channel, Expect, Unreachable};
+use cairn_attest::Policy;
+use cairn_channel::{self as channel, Error, Expect, Unreachable};
 use cairn_model::changes::Change;
 use cairn_model::{Endpoint, Phase, Record, Role};
 use futures::StreamExt;
@@ -18,9 +18,10 @@ use tonic::{Response, Status};
 
 use super::{Arguments, files};
 use crate::cluster::{CALL_LIMIT, Cluster};
+use crate::context::Context;
 use crate::direct::{persist, reply};
 use crate::workspace::{Owner, POLICY_FILE};
-use crate::{Context, apply, policy, recover};
+use crate::{policy, recover};
 
 const NODES_AT_ONCE: usize = 32;
 /// In seconds. Enough for a reboot, and all that a silent worker can hold up the others.
@@ -48,7 +49,7 @@ pub struct Node {
     pub endpoint: Endpoint,
     /// An earlier command began with it and did not finish.
     pub held: bool,
-    pub slots: Result<api::GetSlotsResponse>,
+    pub slots: Result<api::GetSlotsResponse, Error>,
 }
 
 impl<'a> Session<'a> {
@@ -66,9 +67,9 @@ impl<'a> Session<'a> {
         self.context.output.step("Asking the cluster and its nodes");
         let has_said = Cell::new(false);
         let overview = persist(self.patience(), async || {
-            let overview = self.cluster.overview().await.and_then(|overview| {
-                ensure!(overview.report.quorum, Unreachable("etcd has no quorum; see `cairn status`".into()));
-                Ok(overview)
+            let overview = self.cluster.overview().await.and_then(|overview| match overview.report.quorum {
+                true => Ok(overview),
+                false => Err(Unreachable("etcd has no quorum; see `cairn status`".into()).into()),
             });
             if let Err(error) = &overview {
                 if !has_said.replace(true) {
@@ -108,13 +109,13 @@ impl<'a> Session<'a> {
         &self,
         limit: Duration,
         rpc: impl AsyncFn(UpgradeClient<Channel>) -> Result<Response<T>, Status>,
-    ) -> Result<T> {
+    ) -> Result<T, Error> {
         let rpc = &rpc;
         persist(self.patience(), async || self.cluster.call_service(limit, UpgradeClient::new, rpc).await).await
     }
 
     /// A node that is locked has no certificate, so every failure is worth a retry.
-    pub async fn dial(&self, record: &Record, endpoint: &Endpoint) -> Result<UpgradeClient<Channel>> {
+    pub async fn dial(&self, record: &Record, endpoint: &Endpoint) -> Result<UpgradeClient<Channel>, Error> {
         let dialled = channel::dial_member(endpoint, &self.owner.credentials, Expect::Node(record.id)).await;
         if dialled.is_err() && record.is_control_plane() {
             self.unlock(Some(record)).await;
@@ -122,7 +123,7 @@ impl<'a> Session<'a> {
         Ok(UpgradeClient::new(dialled.map_err(|error| Unreachable(format!("{error:#}")))?))
     }
 
-    pub async fn slots(&self, record: &Record, endpoint: &Endpoint) -> Result<api::GetSlotsResponse> {
+    pub async fn slots(&self, record: &Record, endpoint: &Endpoint) -> Result<api::GetSlotsResponse, Error> {
         let mut client = self.dial(record, endpoint).await?;
         reply(client.get_slots(api::GetSlotsRequest {})).await
     }
@@ -133,7 +134,7 @@ impl<'a> Session<'a> {
         policy::warn(&checked, self.context);
         let changes: Vec<Change> = checked.changes.into_iter().map(Into::into).collect();
         if !changes.is_empty() {
-            self.context.output.note(apply::listed(POLICY_FILE, &changes).trim_end());
+            self.context.output.note(policy::listed(POLICY_FILE, &changes).trim_end());
         }
         Ok(())
     }
@@ -146,7 +147,8 @@ impl<'a> Session<'a> {
 
     /// Puts a policy in force, and leaves the workspace as it is.
     pub async fn send_policy(&self, wanted: &Policy) -> Result<()> {
-        persist(self.patience(), async || policy::send(&self.cluster, wanted, false).await).await.map(drop)
+        persist(self.patience(), async || policy::send(&self.cluster, wanted, false).await).await?;
+        Ok(())
     }
 
     /// Does what `cairn recover` would. If that fails, the node is down, or is about to go back to its old slot.
@@ -155,7 +157,7 @@ impl<'a> Session<'a> {
             let admitted = record.and_then(|record| record.node.as_ref()).map(|node| node.assurance);
             let unlocked = recover::unlock_now(endpoint, &self.cluster.workspace, &self.owner, admitted).await;
             // Waiting does not mend a refusal, so the owner must hear of it.
-            if let Some(refusal) = unlocked.err().filter(|error| error.is::<Refusal>())
+            if let Err(Error::Refused(refusal)) = unlocked
                 && !self.has_refused.swap(true, Ordering::Relaxed)
             {
                 self.context.output.note(format_args!("{endpoint} stays locked: {refusal:#}"));

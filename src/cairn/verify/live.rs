@@ -15,7 +15,7 @@ use tokio::time::timeout;
 use tonic::transport::Channel;
 
 use super::report::{Failure, Report, Row};
-use crate::Output;
+use crate::output::Output;
 use crate::workspace::Contact;
 
 /// Nodes that are down each hold a place for ten seconds.

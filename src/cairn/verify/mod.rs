@@ -14,9 +14,10 @@ use cairn_os::files;
 use clap::Args;
 use live::Start;
 
-use super::Context;
+use super::context::Context;
 use super::destination::Destination;
-use super::workspace::{self, Contact, Workspace};
+use super::input;
+use super::workspace::{Contact, Workspace};
 
 #[derive(Args)]
 pub struct Arguments {
@@ -39,9 +40,9 @@ pub struct Arguments {
 pub async fn run(arguments: Arguments, context: &Context) -> Result<()> {
     let workspace = Workspace::open(context);
     let policy = match (&arguments.policy, &workspace) {
-        (Some(path), _) => workspace::read(path, |bytes| {
-            Policy::parse(bytes).and_then(|policy| policy.check_usable().map(|()| policy))
-        })?,
+        (Some(path), _) => {
+            input::read(path, |bytes| Policy::parse(bytes).and_then(|policy| policy.check_usable().map(|()| policy)))?
+        }
         (None, Ok(workspace)) => workspace.policy()?,
         (None, Err(cause)) => return Err(Invalid(format!("give a policy with --policy; {cause:#}")).into()),
     };

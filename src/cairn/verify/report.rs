@@ -8,7 +8,8 @@ use cairn_channel::statement::{Member, Vouched};
 use cairn_model::{Digest, NodeId, PublicKey};
 use serde_json::{Value, json};
 
-use crate::{Context, status};
+use crate::context::Context;
+use crate::status;
 
 /// The JSON has them all.
 const SHOWN_DIFFERENCES: usize = 20;
@@ -85,7 +86,7 @@ impl Report {
         let saved = self.saved_at.map(|time| json!({ "time": time, "cannot_prove": Replayed::LIMITS }));
         let text = self.text(&nodes);
         let value = json!({ "verified": outcome.is_ok(), "nodes": nodes, "cluster": cluster, "saved": saved });
-        context.output.result(&value, text).and(outcome)
+        context.output.conclude(value, text, outcome)
     }
 
     /// A refusal outweighs a silence.

@@ -12,7 +12,7 @@ use serde::Serialize;
 use toml_edit::visit_mut::{VisitMut, visit_table_mut};
 use toml_edit::{DocumentMut, Item, Table, TableLike};
 
-use super::read;
+use crate::input::read;
 
 /// Writes the file only if `change` makes a difference, and only if it then reads as it should. It is saved as UTF-8.
 pub fn edit<T: Serialize>(

@@ -1,12 +1,13 @@
 //! The owner's folder: `cluster.toml`, the policy, the secrets, and where the nodes were reached.
 //! An operator's has a credential in place of the secrets.
 
+pub mod cloud_images;
 mod edit;
 mod revocations;
+pub mod user;
 
 use std::fs::{self, File};
 use std::path::{Path, PathBuf};
-use std::sync::{Arc, OnceLock};
 
 use anyhow::{Context as _, Result, bail};
 use cairn_attest::Policy;
@@ -17,17 +18,15 @@ use cairn_model::{
 };
 use cairn_os::files;
 use serde::{Deserialize, Serialize};
-use zeroize::Zeroizing;
 
-use super::Context;
-use super::init::cloud_images;
+use super::context::Context;
+use super::input::{MAX_FILE_BYTES, read};
 use super::manifest::{self, Facts};
-use super::secrets::{Folder, Form, Secrets};
+use super::secrets::{Folder, Form, Secrets, Unlocked};
 pub use edit::edit;
 
 pub const CLUSTER_FILE: &str = "cluster.toml";
 pub const POLICY_FILE: &str = "policy.toml";
-pub const MAX_FILE_BYTES: usize = Policy::MAX_BYTES;
 pub const NODES_FILE: &str = "nodes.toml";
 pub const NO_CONTROL_PLANE: &str = "this workspace knows no control plane. For a new cluster, run `cairn init ADDRESS` \
     first. If the cluster exists, restore nodes.toml, or write it again as docs/recovery.md says under \
@@ -39,10 +38,6 @@ pub struct Workspace {
     facts: Option<Facts>,
     unlocked: Unlocked,
 }
-
-/// The secrets once they are read. A command asks for a passphrase once, however often it opens its workspace.
-#[derive(Clone, Default)]
-pub struct Unlocked(Arc<OnceLock<Secrets>>);
 
 pub struct Owner {
     pub key: SigningKey,
@@ -243,13 +238,13 @@ impl Workspace {
     }
 
     fn unlock(&self) -> Result<&Secrets> {
-        if let Some(secrets) = self.unlocked.0.get() {
+        if let Some(secrets) = self.unlocked.get() {
             return Ok(secrets);
         }
         self.require_owner()?;
         let secrets = self.secrets().load()?;
         self.check_ours(&secrets)?;
-        Ok(self.unlocked.0.get_or_init(|| secrets))
+        Ok(self.unlocked.get_or_init(|| secrets))
     }
 
     fn check_ours(&self, secrets: &Secrets) -> Result<()> {
@@ -293,12 +288,6 @@ fn files_in(path: &Path) -> Result<Option<Vec<String>>, Invalid> {
     let entries = entries.map_err(|error| Invalid(format!("cannot read {}: {error}", path.display())))?;
     let files = entries.iter().filter(|entry| !entry.path().is_dir());
     Ok(Some(files.map(|entry| entry.file_name().to_string_lossy().into_owned()).collect()))
-}
-
-/// Reads and parses a file of the user's. Whatever is wrong with it is bad input, and names the file.
-pub fn read<T>(path: &Path, parse: impl FnOnce(&[u8]) -> Result<T, Invalid>) -> Result<T> {
-    let bytes = Zeroizing::new(files::read(path, MAX_FILE_BYTES).map_err(|error| Invalid(format!("{error:#}")))?);
-    parse(&bytes).with_context(|| path.display().to_string())
 }
 
 #[cfg(test)]

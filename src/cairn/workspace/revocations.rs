@@ -5,7 +5,8 @@ use cairn_model::text;
 use cairn_os::files;
 use serde::{Deserialize, Serialize};
 
-use super::{Workspace, read};
+use super::Workspace;
+use crate::input::read;
 
 const FILE: &str = "revocations.toml";
 const HEADER: &str =

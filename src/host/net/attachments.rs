@@ -10,7 +10,6 @@ use std::os::unix::fs::DirBuilderExt;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
-use cairn_model::Invalid;
 use cairn_os::files;
 use ipnet::Ipv4Net;
 use nix::errno::Errno;
@@ -60,7 +59,8 @@ impl Attachments {
             match files::read(&path, MAX_RESULT_BYTES) {
                 // Others are of a pod's loopback, of an earlier boot, or half written.
                 Ok(bytes) => all.extend(serde_json::from_slice(&bytes).ok().and_then(attachment)),
-                Err(error) if error.is::<Invalid>() || !path.exists() => {}
+                // It has gone meanwhile, or is too long to be a result.
+                Err(_) if !path.metadata().is_ok_and(|file| file.len() <= MAX_RESULT_BYTES as u64) => {}
                 Err(error) => return Err(error),
             }
         }

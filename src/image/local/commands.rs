@@ -5,6 +5,7 @@ use std::path::{Path, PathBuf};
 use std::process::Stdio;
 
 use anyhow::{Context, Result};
+use cairn_attest::{Refusal, RefusalCode};
 use cairn_os::namespace;
 use serde_json::Value;
 use tokio::io::{AsyncBufReadExt, AsyncReadExt, BufReader};
@@ -67,6 +68,9 @@ impl Cairn {
 
         if !status.success() {
             let message = if message.is_empty() { format!("cairn ended with {status}") } else { message };
+            if let Some(code) = serde_json::from_slice::<Value>(&result).unwrap_or_default()["error"]["code"].as_str() {
+                return Err(Refusal::new(RefusalCode::named(code), message).into());
+            }
             let status = status.code().and_then(|code| u8::try_from(code).ok()).unwrap_or(1);
             return Err(CommandFailed { status, message }.into());
         }

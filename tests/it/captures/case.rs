@@ -6,7 +6,7 @@ use std::process::{Command, Output};
 use std::time::SystemTime;
 use std::{env, fs};
 
-use serde_json::Value;
+use serde_json::{Map, Value};
 use tempfile::TempDir;
 use time::format_description::well_known::Rfc3339;
 use time::{Duration, OffsetDateTime};
@@ -84,7 +84,9 @@ pub fn accepted(output: Output) -> Value {
 pub fn assert_exit(output: Output, status: i32, cause: &str) {
     let error = String::from_utf8_lossy(&output.stderr);
     assert!(output.status.code() == Some(status) && error.contains(cause), "not {cause:?}: {} {error}", output.status);
-    assert!(output.stdout.is_empty());
+    // With `--json` a refusal is printed, and nothing of the evidence.
+    let printed: Map<String, Value> = serde_json::from_slice(&output.stdout).unwrap_or_default();
+    assert!(output.stdout.is_empty() || (status == 3 && printed.keys().eq(["error"])));
 }
 
 /// Each of these fields is expected, and has the expected value.

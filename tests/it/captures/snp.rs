@@ -104,3 +104,24 @@ fn the_command_reads_what_people_have_and_names_what_is_wrong() {
     assert_exit(case.run(&valid.replace("vcek.pem", "report.bin")), 2, "not a certificate");
     assert_exit(case.run(&line(&case, &json!("yesterday"))), 2, "give a time");
 }
+
+#[test]
+#[ignore = "needs CAIRN_EVIDENCE"]
+fn json_tells_refusals_apart_by_their_codes() {
+    let case = Case::named("sev-snp/milan-v3");
+    let valid = line(&case, &case.expected["checks"]["verify_at"]);
+    let under = |policy: &str| case.run_with(&format!("{valid} --policy GIVEN"), policy);
+    let debug = Case::named("sev-snp/milan-v2-debug-policy");
+    for (output, code) in [
+        (under("snp.minimum_tcb.milan.snp = 255"), "old-tcb"),
+        (under(&format!("snp.measurements = ['{}']", "00".repeat(48))), "unknown-firmware"),
+        (under("snp.require_revocation_list = true"), "missing-collateral"),
+        (case.run(&line(&case, &time(&case.expected["certificate"]["not_after"], 1))), "expired"),
+        (case.run_with(&format!("{valid} --root GIVEN"), other_root()), "untrusted-certificate"),
+        (debug.run(&line(&debug, &debug.expected["checks"]["verify_at"])), "debug-guest"),
+    ] {
+        let error = &serde_json::from_slice::<Value>(&output.stdout).unwrap()["error"];
+        assert_eq!(error["code"], code);
+        assert_exit(output, 3, error["message"].as_str().unwrap());
+    }
+}

@@ -3,8 +3,11 @@
 use std::fs;
 use std::path::Path;
 
+use cairn_attest::Policy;
 use cairn_channel::archive::{self, Visit};
+use cairn_model::Digest;
 use serde_json::Value;
+use tempfile::TempDir;
 
 use crate::cli::{cairn, json};
 
@@ -20,6 +23,20 @@ fn the_sample_of_version_1_gives_the_report_that_its_release_gave() {
     assert_has(&now["nodes"], &then["nodes"], "nodes");
     assert_has(&now["cluster"], &then["cluster"], "cluster");
     assert_eq!(now["saved"]["time"], then["saved"]["time"]);
+}
+
+#[test]
+fn a_report_gives_the_code_of_each_refusal() {
+    let (sample, folder) = (Path::new(SAMPLE), TempDir::new().unwrap());
+    fs::copy(sample.join("cluster.evidence"), folder.path().join("saved")).unwrap();
+    let mut policy = Policy::parse(&fs::read(sample.join("policy.toml")).unwrap()).unwrap();
+    policy.images.iter_mut().for_each(|image| image.measurements.uki = Digest::ZERO);
+    fs::write(folder.path().join("policy.toml"), policy.to_toml()).unwrap();
+
+    let output = cairn(folder.path(), "verify --policy policy.toml --saved saved");
+    let report: Value = serde_json::from_slice(&output.stdout).unwrap();
+    assert_eq!(output.status.code(), Some(3));
+    assert_eq!([&report["error"]["code"], &report["nodes"][0]["code"]], ["wrong-image"; 2]);
 }
 
 /// A field that is no longer known would be skipped, and be missing from what is written.

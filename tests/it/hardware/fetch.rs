@@ -8,7 +8,7 @@ use std::time::Duration;
 use cairn_attest::collateral::{self, PckCa};
 use cairn_attest::{Bytes, Collateral, HardwarePolicy, Policy, Roots, Wanted, parse_certificates, tdx};
 use cairn_cloud::http::Retry;
-use cairn_cloud::vendors::{Down, Vendors};
+use cairn_cloud::vendors::Vendors;
 use tempfile::TempDir;
 
 use crate::captures::case::{Case, accepted, system_time};
@@ -72,7 +72,7 @@ async fn a_busy_service_is_asked_again_and_a_wrong_reply_is_an_error() {
     let fetched = vendors.fetch(&vcek).await.unwrap();
     assert_eq!((fetched.amd_certificates, fetched.amd_revocation_lists.len()), (vec![amd.vcek.der.clone()], 1));
     service.state().busy = 3;
-    assert!(vendors.fetch(&vcek).await.unwrap_err().is::<Down>());
+    assert!(vendors.fetch(&vcek).await.unwrap_err().is_down);
 
     let other = Wanted::Intel { fmspc: Bytes([0x0e; 6]), ca: PckCa::Platform };
     let cause = async |vendors: &Vendors| format!("{:#}", vendors.fetch(&other).await.unwrap_err());

@@ -7,7 +7,6 @@ use std::path::Path;
 use super::imports::{self, Graph};
 
 #[test]
-#[ignore = "these crates still have cycles"]
 fn no_modules_import_each_other() {
     let mut found = String::new();
     for name in ["trust", "cairnd", "cairn"] {

@@ -9,8 +9,9 @@ use cairn_os::files;
 use serde::{Deserialize, Serialize};
 use zeroize::Zeroizing;
 
-use super::times;
-use super::workspace::{Owner, Workspace, read};
+use super::{Owner, Workspace};
+use crate::input::read;
+use crate::times;
 
 pub const FILE: &str = "operator.toml";
 

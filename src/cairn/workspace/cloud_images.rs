@@ -6,8 +6,9 @@ use cairn_model::{ClusterFile, ClusterSpec, ImageName, text};
 use cairn_os::files;
 use serde::{Deserialize, Serialize};
 
+use super::{CLUSTER_FILE, Workspace};
+use crate::input::read;
 use crate::output::Output;
-use crate::workspace::{CLUSTER_FILE, Workspace, read};
 
 const FILE: &str = "cloud-images.toml";
 const HEADER: &str =
