@@ -4,8 +4,8 @@ use cairn_attest::Policy;
 use cairn_model::changes::Change;
 use cairn_model::settings::Files;
 use cairn_model::{
-    Addresses, Approval, Attempt, CloudCredential, ClusterSecrets, ClusterSpec, Components, Failure, Invalid, Node,
-    NodeStatus, Operator, Outcome, Phase, Ranges, Record, Role, Secret, Settings, Standing, text,
+    Addresses, Approval, Attempt, AttestationStatus, CloudCredential, ClusterSecrets, ClusterSpec, Components, Failure,
+    Invalid, Node, NodeStatus, Operator, Outcome, Phase, Ranges, Record, Role, Secret, Settings, text,
 };
 use serde::de::DeserializeOwned;
 
@@ -158,7 +158,7 @@ impl From<&Record> for api::NodeRecord {
             status: record.status().map(Into::into),
             boot_id: record.node.as_ref().and_then(|node| Some(node.boot?.to_string())).unwrap_or_default(),
             provider_id: record.provider_id().map(ToString::to_string).unwrap_or_default(),
-            overdue: record.node.as_ref().is_some_and(|node| node.standing == Standing::Overdue),
+            overdue: record.node.as_ref().is_some_and(|node| node.standing == AttestationStatus::Overdue),
             failure: record.failure().cloned().map(|Failure { reason, time, isolated, pardoned }| api::Failure {
                 reason,
                 time,
@@ -200,10 +200,10 @@ impl TryFrom<api::NodeRecord> for Record {
                 provider_id: optional("provider_id", &record.provider_id)?,
                 standing: match record.failure {
                     Some(api::Failure { reason, time, isolated, pardoned }) => {
-                        Standing::Failed(Failure { reason, time, isolated, pardoned })
+                        AttestationStatus::Failed(Failure { reason, time, isolated, pardoned })
                     }
-                    None if record.overdue => Standing::Overdue,
-                    None => Standing::Good,
+                    None if record.overdue => AttestationStatus::Overdue,
+                    None => AttestationStatus::Good,
                 },
             }),
         };

@@ -6,7 +6,7 @@
 //! 1. Read a [`Policy`], which lists the accepted images and machines.
 //! 2. Give the node's [`Hello`] to [`Verifier::challenge`], with the [`Binding`] of the TLS connection, and send the
 //!    [`Challenge`] back.
-//! 3. Give the node's [`Evidence`] to [`Verifier::verify`]. A [`Verdict`] exists only if every check passed.
+//! 3. Give the node's [`Evidence`] to [`Verifier::verify`]. An [`AttestationResult`] exists only if every check passed.
 //!
 //! A check that fails gives a [`Refusal`], whose [`RefusalCode`] a program can act on. [`Verifier::replay`] repeats
 //! the checks on a saved [`Transcript`]. The crate `cairn-channel` runs the exchange over the network, and its example
@@ -51,5 +51,5 @@ pub use policy::{
     Reattestation,
 };
 pub use refusals::{Refusal, RefusalCode};
-pub use verdict::{Findings, Pristine, Replayed, Verdict};
+pub use verdict::{AttestationResult, Findings, Replayed, UnprovisionedNode};
 pub use verifier::Verifier;

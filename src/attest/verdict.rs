@@ -8,7 +8,9 @@ use cairn_model::{
 
 use super::{AcceptedImage, Measurement, Refusal, refusal, refuse};
 
-/// What evidence that passed a policy says. These are plain facts: a [`Verdict`] or a [`Replayed`] is the proof.
+/// What evidence that passed a policy says.
+///
+/// These are plain facts: an [`AttestationResult`] or a [`Replayed`] is the proof.
 #[derive(Clone, Debug)]
 pub struct Findings {
     /// The keys that the evidence is for.
@@ -43,20 +45,20 @@ pub struct Findings {
 
 /// What verified evidence says about the other end of one connection. Only the verifier makes one.
 #[derive(Clone, Debug)]
-pub struct Verdict(pub(super) Findings);
+pub struct AttestationResult(pub(super) Findings);
 
-/// What a saved exchange says. It admits nobody, and nothing turns it into a [`Verdict`].
+/// What a saved exchange says. It admits nobody, and nothing turns it into an [`AttestationResult`].
 #[derive(Clone, Debug)]
 pub struct Replayed(pub(super) Findings);
 
 /// A node that may be given an identity: it has none, and it obeys our owner key.
 #[derive(Clone, Debug)]
-pub struct Pristine {
-    verdict: Verdict,
+pub struct UnprovisionedNode {
+    verdict: AttestationResult,
     config: NodeConfig,
 }
 
-impl Verdict {
+impl AttestationResult {
     /// All that the evidence says.
     pub fn findings(&self) -> &Findings {
         &self.0
@@ -121,11 +123,11 @@ impl Verdict {
     }
 
     /// Refuses a node that has an identity, or whose configuration names another owner.
-    pub fn pristine(&self, owner: &PublicKey) -> Result<Pristine, Refusal> {
+    pub fn pristine(&self, owner: &PublicKey) -> Result<UnprovisionedNode, Refusal> {
         if let Some(Identity { cluster, node, role, .. }) = self.0.identity {
             refuse!(HasIdentity, "the node is not pristine: it is already {role} {node} of cluster {cluster}");
         }
-        Ok(Pristine { verdict: self.clone(), config: self.0.configured_for(owner, "ours")? })
+        Ok(UnprovisionedNode { verdict: self.clone(), config: self.0.configured_for(owner, "ours")? })
     }
 }
 
@@ -161,9 +163,9 @@ impl Replayed {
     }
 }
 
-impl Pristine {
+impl UnprovisionedNode {
     /// The evidence that showed it.
-    pub fn verdict(&self) -> &Verdict {
+    pub fn verdict(&self) -> &AttestationResult {
         &self.verdict
     }
 

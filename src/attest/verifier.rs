@@ -9,8 +9,8 @@ use ring::digest;
 use super::anchor::{Anchor, Case, claimed_machine};
 use super::tpm::{AttestationKey, EndorsementKey, Key, Quote};
 use super::{
-    AcceptedImage, Binding, Challenge, EventLog, Evidence, Findings, Hello, Measurement, Policy, Purpose, Refusal,
-    Replayed, Transcript, Unverified, Verdict, boot, refusal, refuse,
+    AcceptedImage, AttestationResult, Binding, Challenge, EventLog, Evidence, Findings, Hello, Measurement, Policy,
+    Purpose, Refusal, Replayed, Transcript, Unverified, boot, refusal, refuse,
 };
 
 /// A verifier that has sent its challenge and waits for the evidence.
@@ -68,12 +68,16 @@ impl<'a> Verifier<'a> {
     }
 
     /// Judges the answer to this verifier's challenge. It consumes the verifier, so a challenge counts once.
-    pub fn verify(self, evidence: &Evidence) -> Result<Verdict, Unverified> {
-        self.examine(evidence).map(Verdict)
+    pub fn verify(self, evidence: &Evidence) -> Result<AttestationResult, Unverified> {
+        self.examine(evidence).map(AttestationResult)
     }
 
     /// Like [`Self::verify`], and gives up the secret, which has then done its work.
-    pub fn verify_and_record(self, evidence: Evidence, transcript: &mut Transcript) -> Result<Verdict, Unverified> {
+    pub fn verify_and_record(
+        self,
+        evidence: Evidence,
+        transcript: &mut Transcript,
+    ) -> Result<AttestationResult, Unverified> {
         transcript.activation_secret = self.secret.expose().to_vec();
         self.verify(transcript.evidence.insert(evidence))
     }

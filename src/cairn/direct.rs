@@ -6,8 +6,8 @@ use anyhow::anyhow;
 use cairn_api::node_client::NodeClient;
 use cairn_api::volumes_client::VolumesClient;
 use cairn_api::{self as api, NodeState};
-use cairn_attest::{Policy, Verdict, refusal, refuse};
-use cairn_channel::{self as channel, Deed, Error, Expect, Unreachable};
+use cairn_attest::{AttestationResult, Policy, refusal, refuse};
+use cairn_channel::{self as channel, DiskKeyBinding, Error, Expect, Unreachable};
 use cairn_model::{Endpoint, Identity, MachineId, NodeId};
 use futures::TryFutureExt;
 use tokio::time::{Instant, sleep, timeout};
@@ -30,7 +30,7 @@ pub struct Reached {
     /// Of the CA that signed its disk key.
     pub generation: Option<u32>,
     /// Absent where a certificate was the proof.
-    pub verdict: Option<Verdict>,
+    pub verdict: Option<AttestationResult>,
 }
 
 pub async fn attest(endpoint: &Endpoint, holder: &impl Holder, policy: &Policy) -> Result<Reached, Error> {
@@ -87,10 +87,10 @@ pub async fn reach(endpoint: &Endpoint, id: NodeId, holder: &impl Holder, policy
     Ok(Reached { client, volumes, description, identity, machine, generation, verdict: None })
 }
 
-/// The host can write any deed on a disk, and a node that was taken over can show any.
-fn genuine_deed(description: &api::Description, holder: &impl Holder) -> Result<Option<Deed>, Error> {
+/// The host can write any disk-key binding on a disk, and a node that was taken over can show any.
+fn genuine_deed(description: &api::Description, holder: &impl Holder) -> Result<Option<DiskKeyBinding>, Error> {
     let Some(deed) = description.deed.clone() else { return Ok(None) };
-    let (deed, cluster) = (Deed::read(deed, holder.credentials().owner())?, holder.credentials().cluster());
+    let (deed, cluster) = (DiskKeyBinding::read(deed, holder.credentials().owner())?, holder.credentials().cluster());
     if deed.identity.cluster != cluster {
         let of_disk = deed.identity.cluster;
         refuse!(OtherCluster, "the disk is of cluster {of_disk}, and this workspace's secrets are of {cluster}");

@@ -8,7 +8,7 @@ use anyhow::{Context as _, Result, anyhow};
 use cairn_api as api;
 use cairn_api::diagnosis_client::DiagnosisClient;
 use cairn_api::node_client::NodeClient;
-use cairn_attest::{Policy, Refusal, Verdict, refusal};
+use cairn_attest::{AttestationResult, Policy, Refusal, refusal};
 use cairn_channel::{self as channel, Error, Expect};
 use cairn_model::{Assurance, ClusterId, Digest, Endpoint, Identity, MachineId, NodeId, NodeName, OwnerId, Role};
 use cairn_os::files;
@@ -67,7 +67,7 @@ impl Enrolment<'_> {
     /// `start` makes the call that the node then works on. It is made again after a broken connection.
     pub async fn run<S>(
         &self,
-        start: impl AsyncFn(NodeClient<Channel>, &Verdict) -> Result<S, Error>,
+        start: impl AsyncFn(NodeClient<Channel>, &AttestationResult) -> Result<S, Error>,
     ) -> Result<Enrolled>
     where
         S: Stream<Item = Result<api::Progress, Status>> + Unpin,
@@ -111,8 +111,9 @@ impl Enrolment<'_> {
         }
     }
 
-    /// A connection that secrets may be given to: of a pristine node, or of one that is ours in this role already.
-    async fn connect(&self) -> Result<(Channel, Verdict), Error> {
+    /// A connection that secrets may be given to: of an unprovisioned node, or of one that is ours in this role
+    /// already.
+    async fn connect(&self) -> Result<(Channel, AttestationResult), Error> {
         let (endpoint, credentials) = (&self.target.endpoint, &self.owner.credentials);
         let (attested, verdict) = channel::dial_attested(endpoint, self.policy, Some(credentials)).await?;
         let node = verdict.node_id();
@@ -136,7 +137,7 @@ impl Enrolment<'_> {
     }
 
     /// Anyone can boot the image and the configuration, and the network decides who answers at an address.
-    fn check_machine(&self, verdict: &Verdict) -> Result<(), Refusal> {
+    fn check_machine(&self, verdict: &AttestationResult) -> Result<(), Refusal> {
         let found = verdict.machine();
         match self.target.machine {
             Some(named) if named != found => Err(refusal!(WrongNode, "this machine is {found}, and not {named}")),

@@ -76,7 +76,7 @@ pub struct Cli {
 enum Command {
     /// Make a workspace: cluster.toml, a policy and the owner's secrets
     New(new::Arguments),
-    /// Attest a pristine node and make it the first control plane. Run it again to resume
+    /// Attest an unprovisioned node and make it the first control plane. Run it again to resume
     Init(enrol::Target),
     /// Change a running cluster to what cluster.toml and policy.toml say. Run it again to resume
     Apply(apply::Arguments),
@@ -95,7 +95,7 @@ enum Command {
     Upgrade(upgrade::Arguments),
     /// Write an encrypted copy of etcd and the PKI
     Backup(backup::Arguments),
-    /// Build the cluster again from a backup, on a pristine node. Run it again to resume
+    /// Build the cluster again from a backup, on an unprovisioned node. Run it again to resume
     Restore(restore::Arguments),
     /// Show the nodes, the leader and etcd, or one node in detail
     Status {

@@ -19,7 +19,7 @@ use super::input::read;
 pub struct Arguments {
     /// A disk image, a UKI, or the folder that holds cairn.raw
     file: PathBuf,
-    /// Also predict PCR 15 of a pristine node with this configuration
+    /// Also predict PCR 15 of an unprovisioned node with this configuration
     #[arg(long, value_name = "NODE_CONFIG")]
     config: Option<PathBuf>,
     /// Also predict PCR 15 once the node is a member with this ID

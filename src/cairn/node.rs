@@ -5,7 +5,7 @@ use std::time::Duration;
 use anyhow::{Result, bail};
 use cairn_api as api;
 use cairn_api::node_client::NodeClient;
-use cairn_attest::Verdict;
+use cairn_attest::AttestationResult;
 use cairn_model::{Approval, Endpoint, Invalid, JoinConfig, Phase, Role, ports};
 use clap::Subcommand;
 use futures::TryStreamExt;
@@ -22,7 +22,7 @@ const SYNC_LIMIT: Duration = Duration::from_secs(1800);
 
 #[derive(Subcommand)]
 pub enum Command {
-    /// Attest a pristine node, approve it, and follow it into the cluster
+    /// Attest an unprovisioned node, approve it, and follow it into the cluster
     Add {
         #[command(flatten)]
         target: Target,
@@ -57,7 +57,7 @@ pub enum Command {
     },
     /// Shut a node down in order, and follow it back into the cluster. Its pods are not drained
     Reboot(power::Target),
-    /// Remove a node, destroy its disk's keys, and boot it pristine
+    /// Remove a node, destroy its disk's keys, and boot it unprovisioned
     Reset {
         #[command(flatten)]
         target: power::Target,
@@ -96,7 +96,7 @@ async fn add(cluster: &Cluster, target: &Target, role: Role, context: &Context) 
     let endpoints: Vec<_> = agents.map(|endpoint| endpoint.to_string()).collect();
 
     let cluster_id = owner.secrets.cluster_id();
-    let start = async |mut client: NodeClient<_>, verdict: &Verdict| {
+    let start = async |mut client: NodeClient<_>, verdict: &AttestationResult| {
         let request = api::ActivateRequest {
             cluster_id: cluster_id.to_string(),
             endpoints: endpoints.clone(),

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use anyhow::{Context as _, Result, ensure};
 use cairn_api as api;
-use cairn_attest::{Policy, Refusal, RefusalCode, Verdict, refusal, refuse};
+use cairn_attest::{AttestationResult, Policy, Refusal, RefusalCode, refusal, refuse};
 use cairn_channel::{Error, Unreachable};
 use cairn_model::{Assurance, Endpoint, Identity, Invalid, JoinConfig, NodeId, NodeName, Role};
 use clap::Args;
@@ -164,7 +164,7 @@ impl<'a> Terms<'a> {
 
     /// A policy may accept less than a node was admitted with. Its host could then restart the same machine
     /// without its protection, and read the key.
-    fn check_assurance(&self, id: NodeId, verdict: &Verdict) -> Result<(), Refusal> {
+    fn check_assurance(&self, id: NodeId, verdict: &AttestationResult) -> Result<(), Refusal> {
         let recorded = self.contacts.iter().find(|contact| contact.id == id).and_then(|contact| contact.assurance);
         let shown = verdict.assurance();
         match recorded.or(self.assumed) {

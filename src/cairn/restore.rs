@@ -9,7 +9,7 @@ use std::sync::atomic::{AtomicUsize, Ordering};
 use anyhow::{Context as _, Result, bail, ensure};
 use cairn_api as api;
 use cairn_api::node_client::NodeClient;
-use cairn_attest::Verdict;
+use cairn_attest::AttestationResult;
 use cairn_channel::{self as channel, Expect, Unreachable};
 use cairn_model::changes::{self, Change};
 use cairn_model::{CloudSpec, ClusterSecrets, ClusterSpec, Digest, Endpoint, Invalid, MachineId, NodeId, Record, Role};
@@ -73,7 +73,7 @@ pub async fn run(arguments: Arguments, context: &Context) -> Result<()> {
     let removed = workspace.removed()?;
     let restore = Restore { arguments: &arguments, workspace: &workspace, owner: &owner, backup: &backup, removed };
     let (kubeconfig, restore) = (Kubeconfig::default(), &restore);
-    let start = async |mut client: NodeClient<Channel>, verdict: &Verdict| {
+    let start = async |mut client: NodeClient<Channel>, verdict: &AttestationResult| {
         let (plan, earlier) = (restore.plan(verdict.machine())?, (workspace.generation()?, workspace.founding()?));
         let generation = restore.reserve(&mut client, verdict).await?;
         let request = init::request(&owner, &policy, &spec, credential.as_ref(), generation)?;
@@ -164,10 +164,14 @@ impl Restore<'_> {
     }
 
     /// The generation for this node. A new one is in the workspace before any node sees it.
-    async fn reserve(&self, client: &mut NodeClient<Channel>, verdict: &Verdict) -> Result<u32, channel::Error> {
+    async fn reserve(
+        &self,
+        client: &mut NodeClient<Channel>,
+        verdict: &AttestationResult,
+    ) -> Result<u32, channel::Error> {
         let (workspace, machine, backup) = (self.workspace, verdict.machine(), Some(self.backup.id));
         let (current, founding) = (workspace.generation()?, workspace.founding()?);
-        // A node with an identity takes no new ticket. It knows whether this restore gave it the one that it has.
+        // A node with an identity takes no new join bundle. It knows whether this restore gave it the one that it has.
         if verdict.identity().is_some() {
             return Ok(current);
         }

@@ -175,7 +175,7 @@ pub fn table(rows: &[Value], columns: &[&str]) -> String {
     let cell = |value: &Value| match value {
         Value::Null => "-".to_owned(),
         Value::Bool(yes) => if *yes { "yes" } else { "no" }.to_owned(),
-        // A reason quotes what a stranger sent, and must not pass for rows of its own.
+        // A reason quotes what an unauthenticated peer sent, and must not pass for rows of its own.
         Value::String(text) => text.replace(['\n', '\t'], " "),
         other => other.to_string(),
     };

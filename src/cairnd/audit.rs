@@ -80,7 +80,7 @@ impl Audit {
         }
     }
 
-    /// Without a member's name for it, the evidence is a stranger's.
+    /// Without a member's name for it, the evidence is an unauthenticated peer's.
     pub fn refuse_evidence(&self, member: Option<String>, from: Option<IpAddr>, reason: &str) {
         let source = member.clone().unwrap_or_else(|| STRANGERS.into());
         let caller = member.unwrap_or_else(|| "a stranger".into());

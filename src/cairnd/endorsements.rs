@@ -13,7 +13,7 @@ use cairn_cloud::vendors::Vendors;
 use cairn_host::hardware::Hardware;
 use cairn_model::{MachineId, Platform, VendorUrls};
 use cairn_os::tasks::{blocking, filled};
-use cairn_trust::{Attester, QuoteService, Status, Vouchers};
+use cairn_trust::{Attester, Endorsements, QuoteService, Status};
 use tokio::runtime::Handle;
 use tokio::sync::watch;
 use tokio::time::{Instant, timeout};
@@ -45,7 +45,7 @@ struct Gathering {
     inputs: Endorser,
     /// The hardware's last answer.
     sample: Option<(MachineId, Evidence)>,
-    held: Vouchers,
+    held: Endorsements,
     vendors_due: Instant,
 }
 
@@ -56,7 +56,7 @@ impl Endorser {
         controller.start(Gathering {
             inputs: self,
             sample: None,
-            held: Vouchers::default(),
+            held: Endorsements::default(),
             vendors_due: Instant::now(),
         });
     }
@@ -99,7 +99,7 @@ impl Reconcile for Gathering {
                 self.vendors_due = Instant::now() + VENDOR_REFRESH;
             }
         }
-        inputs.attester.set_vouchers(self.held.clone());
+        inputs.attester.set_endorsements(self.held.clone());
         inputs.machine.send_replace(Some(*machine));
         from_cloud.and(from_vendor).context("cannot get all that vouches for this machine")?;
         Ok(Next::After(REFRESH))
@@ -116,19 +116,21 @@ async fn bounded<T>(work: impl Future<Output = Result<T>>) -> Result<T> {
     timeout(GATHERING_TIME, work).await.context("there was no answer in time")?
 }
 
-async fn ask_cloud(inputs: &Endorser, evidence: &Evidence, vouchers: &mut Vouchers) -> Result<()> {
+async fn ask_cloud(inputs: &Endorser, evidence: &Evidence, endorsements: &mut Endorsements) -> Result<()> {
     let Some(metadata) = &inputs.metadata else { return Ok(()) };
     // Each is of use without the others.
-    let has_issuers = !vouchers.intermediates.is_empty();
+    let has_issuers = !endorsements.intermediates.is_empty();
     let issuers = async { if has_issuers { Ok(None) } else { intermediates(inputs).await.map(Some) } };
     let on_snp = azure::snp_report(&evidence.paravisor_report).is_some();
     let vcek = async { if on_snp { metadata.amd_certificates().await.map(Some) } else { Ok(None) } };
     let (issuers, vcek, document) =
         tokio::join!(bounded(issuers), bounded(vcek), bounded(metadata.identity_document()));
     let outcomes = [
-        issuers.map(|found| vouchers.intermediates.extend(found.into_iter().flatten())),
-        vcek.and_then(|found| Ok(found.map_or(Ok(()), |found| vouchers.collateral.add_amd_certificate(found.vcek))?)),
-        document.map(|found| vouchers.identity_document = found.unwrap_or_default()),
+        issuers.map(|found| endorsements.intermediates.extend(found.into_iter().flatten())),
+        vcek.and_then(|found| {
+            Ok(found.map_or(Ok(()), |found| endorsements.collateral.add_amd_certificate(found.vcek))?)
+        }),
+        document.map(|found| endorsements.identity_document = found.unwrap_or_default()),
     ];
     outcomes.into_iter().collect()
 }

@@ -33,7 +33,7 @@ pub(crate) async fn attest<T: Send + 'static>(
     };
     let turn = turn.await;
     let evidence = tokio::task::spawn_blocking(move || {
-        let _turn = turn;
+        let _held = turn;
         attester.answer(binding, &challenge)
     });
     send(stream, &evidence.await.context("the attester failed")??).await?;

@@ -3,7 +3,7 @@
 use std::net::SocketAddr;
 use std::sync::Arc;
 
-use cairn_attest::{Pristine, Verdict};
+use cairn_attest::{AttestationResult, UnprovisionedNode};
 use cairn_model::ClusterId;
 
 use super::Principal;
@@ -37,15 +37,15 @@ pub enum Via {
 #[derive(Clone, Debug)]
 pub enum Who {
     /// Showed no certificate that this node accepts.
-    Stranger,
+    Unauthenticated,
     Certified {
         cluster: ClusterId,
         principal: Principal,
     },
     /// A node whose evidence passed the policy, and that has no identity yet.
-    Candidate(Arc<Pristine>),
+    Candidate(Arc<UnprovisionedNode>),
     /// A node whose evidence passed the policy, and shows an identity in this cluster.
-    Attested(Arc<Verdict>),
+    Attested(Arc<AttestationResult>),
 }
 
 impl Via {

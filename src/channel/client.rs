@@ -5,8 +5,9 @@ use std::net::SocketAddr;
 use std::sync::Arc;
 use std::time::Duration;
 
-use cairn_attest::{Policy, Purpose, Refusal, Transcript, Verdict, refuse};
+use cairn_attest::{AttestationResult, Policy, Purpose, Refusal, Transcript, refuse};
 use cairn_model::{Endpoint, NodeId, Role, SigningKey, ports};
+use cairn_os::race::first_success;
 use cairn_os::resolver;
 use hyper_util::rt::TokioIo;
 use tokio::io::AsyncBufReadExt;
@@ -22,6 +23,8 @@ use super::{Chain, Credentials, Error, Principal, Unreachable, Via, tls};
 
 /// For each address: long enough for three lost SYNs.
 const CONNECT_TIME: Duration = Duration::from_secs(10);
+/// How long one address has before the next is tried beside it.
+const HEAD_START: Duration = Duration::from_secs(2);
 /// Below the idle limits of load balancers.
 const PING_INTERVAL: Duration = Duration::from_secs(20);
 /// A busy emulated node may be silent for a long time.
@@ -38,12 +41,12 @@ pub enum Expect {
     AnyNode,
 }
 
-/// Verifies the node's evidence. Without credentials, the node takes the caller for a stranger.
+/// Verifies the node's evidence. Without credentials, the node takes the caller for an unauthenticated peer.
 pub async fn dial_attested(
     endpoint: &Endpoint,
     policy: &Policy,
     credentials: Option<&Credentials>,
-) -> Result<(Channel, Verdict)> {
+) -> Result<(Channel, AttestationResult)> {
     named(endpoint, dial_recorded(endpoint, policy, credentials, &mut Transcript::default())).await
 }
 
@@ -54,7 +57,7 @@ pub async fn dial_recorded(
     policy: &Policy,
     credentials: Option<&Credentials>,
     transcript: &mut Transcript,
-) -> Result<(Channel, Verdict)> {
+) -> Result<(Channel, AttestationResult)> {
     let own = credentials.map(|credentials| (credentials.key(), credentials.chain()));
     let mut stream = connect(endpoint, Via::Attested, own).await?;
     let connection = stream.get_ref().1;
@@ -83,7 +86,7 @@ pub async fn dial_rejoin(
     endpoint: &Endpoint,
     attester: &(impl Attest + Clone),
     owner: cairn_model::PublicKey,
-    deed: &super::Deed,
+    deed: &super::DiskKeyBinding,
 ) -> Result<Channel> {
     let (cluster, generation) = (Some(deed.identity.cluster), deed.generation());
     let trust = Trust { owner, cluster, generation, dates: super::trust::Dates::Ignored };
@@ -153,16 +156,20 @@ async fn connect(endpoint: &Endpoint, via: Via, own: Option<(&SigningKey, &Chain
 }
 
 async fn connect_any(addresses: &[SocketAddr]) -> Result<TcpStream, Unreachable> {
-    let mut causes = Vec::new();
-    for address in addresses {
+    let connect = |address: SocketAddr| async move {
         match timeout(CONNECT_TIME, TcpStream::connect(address)).await {
-            Ok(Ok(tcp)) => return Ok(tcp),
-            Ok(Err(error)) => causes.push(error.to_string()),
-            Err(_) => causes.push(format!("no answer in {} seconds", CONNECT_TIME.as_secs())),
+            Ok(connected) => connected.map_err(|error| error.to_string()),
+            Err(_) => Err(format!("no answer in {} seconds", CONNECT_TIME.as_secs())),
         }
+    };
+    let mut attempts = Vec::new();
+    for address in addresses {
+        attempts.push(connect(*address));
     }
-    causes.dedup();
-    Err(Unreachable(causes.join("; ")))
+    first_success(attempts, HEAD_START).await.map_err(|mut causes| {
+        causes.dedup();
+        Unreachable(causes.join("; "))
+    })
 }
 
 fn check_server(stream: &TlsStream, trust: Trust, expect: Expect) -> Result<(), Refusal> {

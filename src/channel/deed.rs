@@ -7,9 +7,9 @@ use cairn_model::{ClusterId, Digest, Identity, Invalid, MachineId, NodeId, Publi
 use super::ClusterCa;
 use super::trust::{Authority, verify_authority};
 
-/// It is public. Until [`Deed::covers`] has passed, only its cluster and generation are known to be true.
+/// It is public. Until [`DiskKeyBinding::covers`] has passed, only its cluster and generation are known to be true.
 #[derive(Clone, Debug, PartialEq)]
-pub struct Deed {
+pub struct DiskKeyBinding {
     pub identity: Identity,
     pub machine: MachineId,
     authority: Authority,
@@ -28,7 +28,7 @@ impl ClusterCa {
     }
 }
 
-impl Deed {
+impl DiskKeyBinding {
     /// Fails unless it comes from one of this owner's clusters.
     pub fn read(message: api::Deed, owner: PublicKey) -> Result<Self, Refusal> {
         let authority = verify_authority(&message.ca_certificate, &owner)?;
@@ -71,7 +71,7 @@ mod tests {
         let (owner, key) = (SigningKey::random(), Secret::random());
         let ca = || ClusterCa::certify(&owner, &ClusterSecrets::random(), 0).unwrap();
         let deed = ca().deed(&key, NodeId([1; 16]), Role::Worker, MachineId([2; 32]));
-        let covers = |deed: api::Deed, key: &Secret| Deed::read(deed, owner.public()).unwrap().covers(key);
+        let covers = |deed: api::Deed, key: &Secret| DiskKeyBinding::read(deed, owner.public()).unwrap().covers(key);
 
         assert!(covers(deed.clone(), &key));
         assert!(!covers(deed.clone(), &Secret::random()));
@@ -83,7 +83,7 @@ mod tests {
         ] {
             assert!(!covers(changed, &key));
         }
-        assert!(Deed::read(deed, SigningKey::random().public()).is_err());
+        assert!(DiskKeyBinding::read(deed, SigningKey::random().public()).is_err());
     }
 
     #[test]
@@ -93,6 +93,6 @@ mod tests {
         let deed = ca.deed(&Secret::random(), NodeId([1; 16]), Role::Worker, MachineId([2; 32]));
         let owners = crate::Credentials::for_owner(&owner, secrets.cluster_id()).unwrap();
         let ca_certificate = owners.chain().to_der().remove(0);
-        assert!(Deed::read(api::Deed { ca_certificate, ..deed }, owner.public()).is_err());
+        assert!(DiskKeyBinding::read(api::Deed { ca_certificate, ..deed }, owner.public()).is_err());
     }
 }

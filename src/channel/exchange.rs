@@ -7,7 +7,8 @@ use std::time::{Duration, SystemTime};
 
 use anyhow::Context;
 use cairn_attest::{
-    Binding, Challenge, Hello, Policy, Purpose, Refusal, Transcript, Unverified, Verdict, Verifier, refusal, refuse,
+    AttestationResult, Binding, Challenge, Hello, Policy, Purpose, Refusal, Transcript, Unverified, Verifier, refusal,
+    refuse,
 };
 use cairn_model::PublicKey;
 use prost::Message;
@@ -63,7 +64,7 @@ pub async fn verify(
     policy: &Policy,
     binding: Binding,
     tls_key: PublicKey,
-) -> Result<Verdict> {
+) -> Result<AttestationResult> {
     verify_recorded(stream, policy, binding, tls_key, &mut Transcript::default()).await
 }
 
@@ -74,7 +75,7 @@ pub async fn verify_recorded(
     binding: Binding,
     tls_key: PublicKey,
     transcript: &mut Transcript,
-) -> Result<Verdict> {
+) -> Result<AttestationResult> {
     let (hello, now) = (receive_hello(stream).await?, SystemTime::now());
     transcript.time = now.duration_since(SystemTime::UNIX_EPOCH).unwrap_or_default().as_secs();
     (transcript.exporter, transcript.tls_key) = (binding.exporter.to_vec(), tls_key.0.to_vec());

@@ -21,7 +21,7 @@ pub use certificates::{Chain, ClusterCa, Principal, certify_cluster_ca, owner_ro
 pub use client::{Expect, dial_attested, dial_member, dial_recorded};
 pub use client::{dial_join, dial_rejoin, dial_renew};
 pub use credentials::Credentials;
-pub use deed::Deed;
+pub use deed::DiskKeyBinding;
 pub use error::{Error, Unreachable};
 pub use server::{OnRefusal, Paused, Server, listen};
 pub use tls::{CONTROL_PLANE_NAME, EXPORTER_LABEL};

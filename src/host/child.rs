@@ -32,7 +32,7 @@ pub fn spawn(mut command: Command, stdin: Stdio, timer_slack: Option<Duration>) 
 
 /// Asks a child to end, and kills it after `grace`.
 pub async fn terminate(child: &mut Child, grace: Duration) -> io::Result<ExitStatus> {
-    // It has an ID only until it is reaped, so the signal cannot reach a stranger.
+    // It has an ID only until it is reaped, so the signal cannot reach another process.
     if let Some(id) = child.id().and_then(|id| i32::try_from(id).ok()) {
         kill(Pid::from_raw(id), Signal::SIGTERM)?;
     }

@@ -60,7 +60,7 @@ impl Hardware {
             Some(Cloud::Azure) => Platform::Azure,
             None => Platform::Tpm,
         };
-        // A TPM beside the registers of TDX is extended too, or it would go on showing a pristine node.
+        // A TPM beside the registers of TDX is extended too, or it would go on showing an unprovisioned node.
         let has_tpm = platform != Platform::Tdx || firmware_log.try_exists()?;
         let tpm = has_tpm.then(|| Tpm::open_on(platform, tcti, firmware_log, run_dir)).transpose()?;
         if let Some((tpm, rtmr)) = tpm.as_ref().zip(rtmr.as_ref()) {
@@ -103,7 +103,7 @@ impl Hardware {
         self.measure(AgentEvent::Configuration(configuration.to_vec())).context("cannot measure the configuration")
     }
 
-    /// Ends the node's pristine state until the next boot. Repeating it with the same identity changes nothing.
+    /// Ends the node's unprovisioned state until the next boot. Repeating it with the same identity changes nothing.
     pub fn measure_identity(&self, identity: Identity) -> Result<Measured> {
         self.measure(AgentEvent::Identity(identity)).context("cannot measure the identity")?;
         Ok(Measured(identity))
@@ -129,7 +129,7 @@ impl Hardware {
     }
 
     fn measure(&self, event: AgentEvent) -> Result<()> {
-        let _turn = lock(&self.0.turn);
+        let _held = lock(&self.0.turn);
         self.tpm().map_or(Ok(()), |tpm| tpm.measure(event.clone()))?;
         self.0.rtmr.as_ref().map_or(Ok(()), |rtmr| rtmr.measure(event))
     }

@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow};
 use cairn_model::settings::Membership;
-use cairn_model::{Digest, NodeId, Record, Settings, Standing};
+use cairn_model::{AttestationStatus, Digest, NodeId, Record, Settings};
 use futures::StreamExt;
 use k8s_openapi::api::core::v1::{Node, Taint};
 use kube::runtime::WatchStreamExt;
@@ -63,13 +63,13 @@ pub fn wanted(records: &BTreeMap<NodeId, Arc<Record>>) -> HashMap<String, Marks>
     let marks = |record: &Arc<Record>| {
         let (node, mut marks) = (record.node.as_ref()?, Marks::default());
         match node.standing {
-            Standing::Good if record.is_live() => {
+            AttestationStatus::Good if record.is_live() => {
                 marks.labels = [Some(node.assurance.to_string()), Some(label_value(&node.image))];
             }
-            Standing::Good | Standing::Overdue => {}
-            Standing::Failed(_) if !record.is_control_plane() => marks.effect = Some("NoExecute"),
-            Standing::Failed(_) if has_sound_control_plane => marks.effect = Some("NoSchedule"),
-            Standing::Failed(_) => marks.effect = Some("PreferNoSchedule"),
+            AttestationStatus::Good | AttestationStatus::Overdue => {}
+            AttestationStatus::Failed(_) if !record.is_control_plane() => marks.effect = Some("NoExecute"),
+            AttestationStatus::Failed(_) if has_sound_control_plane => marks.effect = Some("NoSchedule"),
+            AttestationStatus::Failed(_) => marks.effect = Some("PreferNoSchedule"),
         }
         Some((record.name.to_string(), marks))
     };

@@ -12,12 +12,7 @@ const MAX_FILE_BYTES: usize = 64 << 10;
 /// Queries that may wait for an answer at once. This also ends a loop.
 const MAX_QUERIES: usize = 1000;
 
-/// The line of a Corefile that takes in what [`write`] puts in `folder`. CoreDNS's `reload` notices a change there.
-pub fn import(folder: &Path) -> String {
-    // As a pattern, it may match nothing.
-    format!("import {}/*.conf", folder.display())
-}
-
+/// The Corefile imports what this puts in `folder`, and CoreDNS's `reload` notices a change there.
 pub fn write(resolv_conf: &Path, folder: &Path) -> Result<()> {
     let bytes = files::read_optional(resolv_conf, MAX_FILE_BYTES)?.unwrap_or_default();
     let (config, _) = resolv_conf::Config::parse_with_errors(&bytes);

@@ -41,7 +41,7 @@ impl fmt::Display for Role {
 
 serde_as_text!(Role);
 
-/// The root of trust that a verdict rests on, weakest first.
+/// The root of trust that an attestation result rests on, weakest first.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 #[serde(rename_all = "kebab-case")]
 pub enum Assurance {

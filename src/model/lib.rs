@@ -59,7 +59,7 @@ pub use ranges::{Addresses, Ranges};
 pub use record::{Applicant, Attempt, Node, NodeStatus, Outcome, Phase, Record};
 pub use settings::Settings;
 pub use spec::{ClusterFile, ClusterSpec, Unlock};
-pub use standing::{Failure, Standing};
+pub use standing::{AttestationStatus, Failure};
 pub use tag::Tag;
 pub use traffic::{Ports, Protocol, Traffic};
 

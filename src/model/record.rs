@@ -5,8 +5,8 @@ use std::net::{IpAddr, SocketAddr};
 use serde::{Deserialize, Serialize};
 
 use super::{
-    Addresses, Assurance, BootId, Digest, Endpoint, Failure, MachineId, NodeId, NodeName, ProviderId, Role, Standing,
-    WireguardKey, ports,
+    Addresses, Assurance, AttestationStatus, BootId, Digest, Endpoint, Failure, MachineId, NodeId, NodeName,
+    ProviderId, Role, WireguardKey, ports,
 };
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -50,7 +50,7 @@ pub struct Node {
     /// The boot that holds this identity, once one has reported.
     pub boot: Option<BootId>,
     #[serde(default)]
-    pub standing: Standing,
+    pub standing: AttestationStatus,
     /// Its own word when it was admitted. Only in a cluster with a `[cloud]` table.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub provider_id: Option<ProviderId>,

@@ -4,7 +4,7 @@ use serde::{Deserialize, Serialize};
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "kebab-case")]
-pub enum Standing {
+pub enum AttestationStatus {
     #[default]
     Good,
     /// No evidence has come for too long.
@@ -24,7 +24,7 @@ pub struct Failure {
     pub pardoned: bool,
 }
 
-impl Standing {
+impl AttestationStatus {
     pub fn failure(&self) -> Option<&Failure> {
         match self {
             Self::Failed(failure) => Some(failure),

@@ -96,7 +96,7 @@ fn acts_on_a_terminal(c: char) -> bool {
     reorders || (c.is_control() && c != '\n' && c != '\t')
 }
 
-/// A stranger's text as one short line.
+/// Untrusted text as one short line.
 pub fn one_line(text: &str) -> String {
     const MAX_CHARACTERS: usize = 200;
     let line = printable(&text.replace(['\n', '\t'], " "));

@@ -2,8 +2,8 @@
 
 use std::time::Duration;
 
-use cairn_attest::{OnFailure, Verdict};
-use cairn_model::{Failure, Node, NodeId, Record, Standing};
+use cairn_attest::{AttestationResult, OnFailure};
+use cairn_model::{AttestationStatus, Failure, Node, NodeId, Record};
 use tonic::Status;
 
 use super::{View, Writes, membership};
@@ -12,7 +12,7 @@ use super::{View, Writes, membership};
 const MAX_REASON_CHARS: usize = 600;
 
 /// Refuses evidence of another machine, another role or less assurance than the node was admitted with.
-pub fn check_fixed(record: &Record, verdict: &Verdict) -> Result<(), Status> {
+pub fn check_fixed(record: &Record, verdict: &AttestationResult) -> Result<(), Status> {
     let Some(node) = record.node.as_ref().filter(|node| node.machine == verdict.machine()) else {
         return Err(Status::permission_denied(format!("node {} is on another machine than this", record.id)));
     };
@@ -41,7 +41,7 @@ pub fn passed(id: NodeId, image: &str, view: &View) -> Result<Option<Record>, St
         image.clone_into(&mut node.image);
         if node.standing.failure().is_some() {
             // Only the leader calls a node good.
-            node.standing = Standing::Overdue;
+            node.standing = AttestationStatus::Overdue;
         }
     });
     Ok((after != *before).then_some(after))
@@ -52,7 +52,7 @@ pub fn fail(id: NodeId, reason: &str, now: i64, on_failure: OnFailure, view: &Vi
     if let Some(record) = view.live(id).filter(|record| can_fail(record)) {
         let (reason, isolated) = (reason.chars().take(MAX_REASON_CHARS).collect(), isolates(on_failure, &record));
         let failure = Failure { reason, time: now, isolated, pardoned: false };
-        writes.put(&edited(&record, |node| node.standing = Standing::Failed(failure)));
+        writes.put(&edited(&record, |node| node.standing = AttestationStatus::Failed(failure)));
     }
 }
 
@@ -66,7 +66,7 @@ pub fn pardon(ids: &[NodeId], view: &View, writes: &mut Writes) -> Result<(), St
     for &id in ids {
         let record = view.live(id).ok_or_else(|| membership::unknown(id))?;
         if let Some(failure) = record.failure().filter(|failure| !failure.pardoned) {
-            let pardoned = Standing::Failed(Failure { pardoned: true, ..failure.clone() });
+            let pardoned = AttestationStatus::Failed(Failure { pardoned: true, ..failure.clone() });
             writes.put(&edited(&record, |node| node.standing = pardoned));
         }
     }
@@ -85,10 +85,10 @@ pub fn settle(recent: impl Fn(NodeId) -> Option<bool>, on_failure: OnFailure, vi
     let changed = view.records.values().filter(|record| record.is_live()).filter_map(|record| {
         let isolated = isolates(on_failure, record);
         let standing = match (&record.node.as_ref()?.standing, recent(record.id)) {
-            (Standing::Good, Some(false)) => Standing::Overdue,
-            (Standing::Overdue, Some(true)) => Standing::Good,
-            (Standing::Failed(failure), _) if failure.isolated != isolated => {
-                Standing::Failed(Failure { isolated, ..failure.clone() })
+            (AttestationStatus::Good, Some(false)) => AttestationStatus::Overdue,
+            (AttestationStatus::Overdue, Some(true)) => AttestationStatus::Good,
+            (AttestationStatus::Failed(failure), _) if failure.isolated != isolated => {
+                AttestationStatus::Failed(Failure { isolated, ..failure.clone() })
             }
             _ => return None,
         };

@@ -3,7 +3,7 @@
 use std::net::Ipv4Addr;
 
 use cairn_api as api;
-use cairn_model::{Digest, Phase, Record, Secret, Standing};
+use cairn_model::{AttestationStatus, Digest, Phase, Record, Secret};
 use etcd_client::{DeleteOptions, KvClient, Txn, TxnOp};
 use tonic::Status;
 
@@ -58,8 +58,8 @@ pub fn returning(mut record: Record, founder: &Record) -> Result<Record, Status>
     if let Some(node) = &mut record.node {
         (record.phase, record.healthy, node.boot) = (Phase::Restored, false, None);
         // Its evidence has not met the workspace's policy yet.
-        if node.standing == Standing::Good {
-            node.standing = Standing::Overdue;
+        if node.standing == AttestationStatus::Good {
+            node.standing = AttestationStatus::Overdue;
         }
     }
     Ok(record)

@@ -260,7 +260,7 @@ impl Store {
         decide: impl Fn(&View, &mut Writes) -> Result<T, Status>,
     ) -> Result<T, Status> {
         let attempts = async {
-            let _turn = self.writing.lock().await;
+            let _held = self.writing.lock().await;
             loop {
                 self.catch_up().await?;
                 let mut writes = Writes::default();

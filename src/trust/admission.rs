@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use cairn_api::{self as api, field};
-use cairn_attest::{Admission, Pristine, Verdict};
+use cairn_attest::{Admission, AttestationResult, UnprovisionedNode};
 use cairn_kube::kubelet;
 use cairn_model::{Approval, Digest, Node, NodeId, NodeStatus, PublicKey, Record, Role};
 use cairn_registry::admission::{Application, Decision};
@@ -43,7 +43,7 @@ impl Admitted {
 impl Authority {
     pub(crate) async fn admit(
         self: &Arc<Self>,
-        candidate: &Pristine,
+        candidate: &UnprovisionedNode,
         request: api::JoinRequest,
     ) -> Result<Option<Admitted>, Status> {
         let store = &self.store;
@@ -70,7 +70,7 @@ impl Authority {
         }
     }
 
-    pub async fn renew(&self, verdict: &Verdict, request: api::RenewRequest) -> Result<api::Renewal, Status> {
+    pub async fn renew(&self, verdict: &AttestationResult, request: api::RenewRequest) -> Result<api::Renewal, Status> {
         let kubelet_key = kubelet::parse_public_key(&request.kubelet_key)?;
         let record = self.take_pass(verdict).await?;
         self.issuer.renewal(self.grant(&record, verdict.keys().identity, &kubelet_key)).map_err(api::internal)
@@ -87,7 +87,7 @@ impl Authority {
     }
 
     /// Keys, machine and image come from the evidence, and the role from the owner. The request says only the rest.
-    fn application(&self, candidate: &Pristine, request: api::JoinRequest) -> Result<Application, Status> {
+    fn application(&self, candidate: &UnprovisionedNode, request: api::JoinRequest) -> Result<Application, Status> {
         let verdict = candidate.verdict();
         let spec = self.member.bundle.spec.get();
         let underlay: Ipv4Net = field("underlay", &request.underlay)?;
@@ -129,7 +129,7 @@ impl Authority {
     }
 
     /// By the owner's signature, or by a configuration that names this cluster.
-    fn check_invited(&self, candidate: &Pristine, approval: Option<&Approval>) -> Result<(), Status> {
+    fn check_invited(&self, candidate: &UnprovisionedNode, approval: Option<&Approval>) -> Result<(), Status> {
         let owner = self.member.own.boot.config.owner_key;
         let cluster = self.member.bundle.identity().cluster;
         let refusal = match (approval, &candidate.config().join) {
@@ -156,7 +156,7 @@ impl Authority {
 }
 
 /// What a record says of a node whose evidence has just passed.
-pub(crate) fn new_node(verdict: &Verdict, role: Role, components: Digest, underlay: Ipv4Net) -> Node {
+pub(crate) fn new_node(verdict: &AttestationResult, role: Role, components: Digest, underlay: Ipv4Net) -> Node {
     Node {
         role,
         machine: verdict.machine(),
@@ -174,7 +174,7 @@ pub(crate) fn new_node(verdict: &Verdict, role: Role, components: Digest, underl
 pub(crate) async fn release_key(
     member: &Member,
     authority: Option<&Authority>,
-    candidate: &Pristine,
+    candidate: &UnprovisionedNode,
     id: NodeId,
 ) -> Result<(api::DiskKey, Arc<Record>), Status> {
     let issuer = member.bundle.require_issuer()?;

@@ -6,7 +6,7 @@ use std::time::SystemTime;
 use anyhow::{Context, Result, ensure};
 use cairn_attest::cloud::azure;
 use cairn_attest::tpm::{AttestationKey, EndorsementKey};
-use cairn_attest::{Binding, Challenge, Collateral, Evidence, Hello, Policy, Purpose, Verdict, Verifier};
+use cairn_attest::{AttestationResult, Binding, Challenge, Collateral, Evidence, Hello, Policy, Purpose, Verifier};
 use cairn_channel::Attest;
 use cairn_channel::exchange::into_error;
 use cairn_host::hardware::Hardware;
@@ -26,12 +26,12 @@ pub struct Attester {
     keys: NodeKeys,
     cmdline: Arc<str>,
     quote_service: Option<QuoteService>,
-    vouchers: watch::Sender<Vouchers>,
+    endorsements: watch::Sender<Endorsements>,
 }
 
 /// What others have signed about this machine. It travels with the evidence.
 #[derive(Clone, Default)]
-pub struct Vouchers {
+pub struct Endorsements {
     pub collateral: Collateral,
     /// DER: the issuers of the certificate in the TPM.
     pub intermediates: Vec<Vec<u8>>,
@@ -46,7 +46,7 @@ impl Attester {
             key: key.into(),
             cmdline: "".into(),
             quote_service: None,
-            vouchers: watch::Sender::default(),
+            endorsements: watch::Sender::default(),
         }
     }
 
@@ -60,8 +60,8 @@ impl Attester {
         Self { quote_service, ..self }
     }
 
-    pub fn set_vouchers(&self, vouchers: Vouchers) {
-        self.vouchers.send_replace(vouchers);
+    pub fn set_endorsements(&self, endorsements: Endorsements) {
+        self.endorsements.send_replace(endorsements);
     }
 
     /// Lets a verifier that refuses the kernel command line say what it was. Takes the text of `/proc/cmdline`.
@@ -83,7 +83,7 @@ impl Attester {
     }
 
     /// Blocks on the hardware. Judges this node as a verifier would, with evidence that never leaves it.
-    pub fn judge_self(&self, policy: &Policy) -> Result<Verdict, cairn_channel::Error> {
+    pub fn judge_self(&self, policy: &Policy) -> Result<AttestationResult, cairn_channel::Error> {
         let binding = unconnected(if self.identity().is_some() { Purpose::Renew } else { Purpose::Attest });
         let (verifier, challenge) =
             Verifier::challenge(policy, binding, self.keys.identity, &self.hello(), SystemTime::now())?;
@@ -96,7 +96,7 @@ impl Attester {
             let service = self.quote_service.as_ref().context("there is no service that quotes a TDX report")?;
             proof.tdx_quote = service(report).context("cannot get a TDX quote from Azure")?;
         }
-        let Vouchers { mut collateral, identity_document, .. } = self.vouchers.borrow().clone();
+        let Endorsements { mut collateral, identity_document, .. } = self.endorsements.borrow().clone();
         // A host that writes a bad table has only kept its certificates back.
         collateral.merge(Collateral::from_certificate_table(&proof.snp.certificate_table).unwrap_or_default());
         let quoted = proof.quoted.unwrap_or_default();
@@ -126,7 +126,7 @@ impl Attest for Attester {
             identity_key: self.keys.identity.0.to_vec(),
             wireguard_key: self.keys.wireguard.0.to_vec(),
             endorsement_key: tpm.endorsement_key,
-            certificates: tpm.certificate.into_iter().chain(self.vouchers.borrow().intermediates.clone()).collect(),
+            certificates: tpm.certificate.into_iter().chain(self.endorsements.borrow().intermediates.clone()).collect(),
             attestation_key: tpm.attestation_key,
             platform: self.hardware.platform().into(),
         }

@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use anyhow::{Context, Result};
 use cairn_api as api;
-use cairn_attest::{Policy, Verdict};
+use cairn_attest::{AttestationResult, Policy};
 use cairn_channel as channel;
 use cairn_kube::kms::wrap::{unwrap, wrap};
 use cairn_model::{ClusterId, Invalid, NodeId, Record, Role};
@@ -164,7 +164,7 @@ impl Authority {
         Ok(())
     }
 
-    pub async fn judge_self(&self, policy: Arc<Policy>) -> Result<Verdict, channel::Error> {
+    pub async fn judge_self(&self, policy: Arc<Policy>) -> Result<AttestationResult, channel::Error> {
         self.member.own.judge_self(policy).await
     }
 
@@ -174,7 +174,7 @@ impl Authority {
     }
 
     /// Takes a member's evidence that passed the policy. Returns its record if it may have new certificates.
-    pub(crate) async fn take_pass(&self, verdict: &Verdict) -> Result<Arc<Record>, Status> {
+    pub(crate) async fn take_pass(&self, verdict: &AttestationResult) -> Result<Arc<Record>, Status> {
         let id = verdict.node_id();
         let image = &verdict.image().name;
         let record = self.store.live(id).await?.ok_or_else(|| membership::not_live(id, &self.store.view()))?;

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use anyhow::{Context, Result, ensure};
 use cairn_api::{self as api, field, missing, optional, required};
-use cairn_channel::{Chain, Credentials, Deed, Principal};
+use cairn_channel::{Chain, Credentials, DiskKeyBinding, Principal};
 use cairn_model::{Assurance, ClusterSpec, Digest, Identity, PublicKey, Record, Role, Secret};
 use tonic::Status;
 
@@ -26,7 +26,7 @@ pub struct JoinBundle {
     pub backup: Option<Digest>,
     pub(crate) credentials: Credentials,
     pub(crate) disk_key: Secret,
-    pub(crate) binding: Deed,
+    pub(crate) binding: DiskKeyBinding,
     pub(crate) kubernetes: api::KubernetesJoin,
     /// As it came, to be saved.
     pub(crate) message: api::Ticket,
@@ -48,7 +48,7 @@ impl JoinBundle {
             "the join bundle's record and certificate are not both this node's"
         );
         let disk_key = required("disk_key", parts.disk_key)?;
-        let binding = Deed::read(parts.deed.ok_or_else(|| missing("deed"))?, owner)?;
+        let binding = DiskKeyBinding::read(parts.deed.ok_or_else(|| missing("deed"))?, owner)?;
         let identity = Identity { owner: owner.owner_id(), cluster, node: record.id, role };
         ensure!(
             binding.covers(&disk_key) && binding.identity == identity,
@@ -104,7 +104,7 @@ mod tests {
     use crate::folder::Folder;
     use crate::header::Header;
 
-    /// A control plane's ticket, with its owner and its keys.
+    /// A control plane's join bundle, with its owner and its keys.
     fn sample() -> (api::Ticket, PublicKey, Keys) {
         let (sample, mut disk) = (Path::new("../../tests/samples/node-v1"), tempfile::NamedTempFile::new().unwrap());
         let mut start = flate2::read::GzDecoder::new(File::open(sample.join("disk-start.gz")).unwrap());

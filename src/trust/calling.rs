@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use cairn_api::registry_client::RegistryClient;
 use cairn_api::{self as api, Reason};
-use cairn_channel::{self as channel, Credentials, Deed};
+use cairn_channel::{self as channel, Credentials, DiskKeyBinding};
 use cairn_model::{ClusterId, Endpoint, JoinConfig, PublicKey, ports};
 use cairn_os::race::first_success;
 use cairn_registry::Timing;
@@ -54,7 +54,7 @@ pub trait Transport: Send + Sync {
         to: &Endpoint,
         attester: &Attester,
         owner: PublicKey,
-        binding: &Deed,
+        binding: &DiskKeyBinding,
     ) -> Result<api::DiskKey, CallError>;
 
     async fn renew(
@@ -88,7 +88,7 @@ impl Transport for Grpc {
         to: &Endpoint,
         attester: &Attester,
         owner: PublicKey,
-        binding: &Deed,
+        binding: &DiskKeyBinding,
     ) -> Result<api::DiskKey, CallError> {
         let channel = channel::dial_rejoin(to, attester, owner, binding).await?;
         let request = api::RejoinRequest { node_id: binding.identity.node.to_string() };

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use anyhow::{Context, Result, ensure};
-use cairn_channel::Deed;
+use cairn_channel::DiskKeyBinding;
 use cairn_host::state_disk::Volume;
 use cairn_host::state_disk::header::{self, Found};
 use cairn_host::tpm::{Measured, Tpm};
@@ -109,7 +109,7 @@ impl Disk {
     }
 
     /// From the first of these on, the disk is not blank. What the node needs to go on must be stored before.
-    pub async fn write_header(&self, key: &Secret, binding: Deed, hints: Vec<Endpoint>) -> Result<()> {
+    pub async fn write_header(&self, key: &Secret, binding: DiskKeyBinding, hints: Vec<Endpoint>) -> Result<()> {
         let _writing = self.lock().await?;
         let device = self.boot.surroundings.state_disk().await?;
         let bytes = Header::new(binding, key, &self.keys, self.boot.saved.sealed_key()?, hints)?.encode();

@@ -1,7 +1,7 @@
 //! Init: checks the owner's request, and has the first node issue its own join bundle.
 
 use cairn_api::{self as api, field, fields, required};
-use cairn_attest::{Policy, Refusal, Verdict};
+use cairn_attest::{AttestationResult, Policy, Refusal};
 use cairn_channel as channel;
 use cairn_kube::kubelet;
 use cairn_kube::pki::Pki;
@@ -67,7 +67,7 @@ impl Founding {
         JoinBundle::check(message, own.boot.config.owner_key, &own.keys).map_err(api::internal)
     }
 
-    fn record(&self, own: &Own, verdict: &Verdict, node: Node) -> Result<Record, Invalid> {
+    fn record(&self, own: &Own, verdict: &AttestationResult, node: Node) -> Result<Record, Invalid> {
         let api::RestorePlan { slot, taken_names, taken_provider_ids, .. } = &self.restore;
         let name = own.boot.name_for(own.keys.id())?;
         if taken_names.iter().any(|taken| taken == name.as_str()) {

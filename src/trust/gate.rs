@@ -137,7 +137,7 @@ pub fn decide(path: &str, via: Via, who: &Who, known: &Known) -> Result<Allowed,
     if access == Some(Access::Verifier) && via == Via::Attested {
         return Ok(Allowed::Yes);
     }
-    if matches!(who, Who::Stranger) {
+    if matches!(who, Who::Unauthenticated) {
         return Err(Status::unauthenticated(
             "the caller did not prove the owner key that this node's configuration names, or is of another cluster",
         ));

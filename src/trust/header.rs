@@ -2,7 +2,7 @@
 
 use anyhow::{Context, Result, ensure};
 use cairn_api::{self as api, missing};
-use cairn_channel::Deed;
+use cairn_channel::DiskKeyBinding;
 use cairn_model::{Endpoint, Invalid, JoinConfig, MachineId, PublicKey, Secret};
 use prost::Message;
 use zeroize::Zeroizing;
@@ -12,7 +12,7 @@ use crate::keys::Keys;
 const PURPOSE: &str = "cairn node keys";
 
 pub struct Header {
-    pub binding: Deed,
+    pub binding: DiskKeyBinding,
     pub sealed_key: Option<Vec<u8>>,
     pub hints: Vec<Endpoint>,
     encrypted_keys: Vec<u8>,
@@ -20,7 +20,7 @@ pub struct Header {
 
 impl Header {
     pub(crate) fn new(
-        binding: Deed,
+        binding: DiskKeyBinding,
         key: &Secret,
         keys: &Keys,
         sealed_key: Option<Vec<u8>>,
@@ -34,7 +34,7 @@ impl Header {
     pub fn parse(bytes: &[u8], owner: PublicKey, machine: MachineId) -> Result<Self> {
         let header = api::DiskHeader::decode(bytes).context("its header is damaged")?;
         let binding = header.deed.ok_or_else(|| missing("deed")).context("its header is damaged")?;
-        let binding = Deed::read(binding, owner).context("it is not of this owner's")?;
+        let binding = DiskKeyBinding::read(binding, owner).context("it is not of this owner's")?;
         ensure!(binding.machine == machine, "it belongs to node {} on another machine", binding.identity.node);
         Ok(Self {
             binding,
@@ -93,7 +93,7 @@ mod tests {
     fn a_header_opens_only_with_the_signed_key_and_only_to_the_signed_node() {
         let (owner, key, own) = (SigningKey::random(), Secret::random(), keys());
         let ca = ClusterCa::certify(&owner, &ClusterSecrets::random(), 0).unwrap();
-        let binding = Deed::read(ca.deed(&key, own.id(), Role::Worker, MACHINE), owner.public()).unwrap();
+        let binding = DiskKeyBinding::read(ca.deed(&key, own.id(), Role::Worker, MACHINE), owner.public()).unwrap();
         let written = |key, keys| Header::new(binding.clone(), key, keys, None, Vec::new()).unwrap().encode();
         let parse = |bytes: &[u8]| Header::parse(bytes, owner.public(), MACHINE);
 

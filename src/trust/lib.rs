@@ -40,7 +40,7 @@ mod stored;
 mod unlocking;
 
 pub use admission::Admitted;
-pub use attester::{Attester, QuoteService, Vouchers};
+pub use attester::{Attester, Endorsements, QuoteService};
 pub use authority::Authority;
 pub use boot::{Boot, Exit, Shutdown, Surroundings};
 pub use bundle::JoinBundle;

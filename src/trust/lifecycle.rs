@@ -7,7 +7,7 @@ use std::sync::Arc;
 
 use anyhow::{Context, Result, ensure};
 use cairn_api::{self as api, NodeState};
-use cairn_channel::{self as channel, Deed};
+use cairn_channel::{self as channel, DiskKeyBinding};
 use cairn_host::state_disk::Volume;
 use cairn_host::tpm::Measured;
 use cairn_model::Identity;
@@ -82,7 +82,7 @@ impl Booted {
             None => (boot.saved.new_keys()?, Phase::Starting, None),
             // Before anything is served, so that a member's keys never appear in an unprovisioned node's evidence.
             Some(unlocked) => {
-                let binding = Deed::read(api::Deed::decode(unlocked.binding.as_slice())?, owner)?;
+                let binding = DiskKeyBinding::read(api::Deed::decode(unlocked.binding.as_slice())?, owner)?;
                 let measured = measure(&boot, binding.identity).await?;
                 (unlocked.keys, Phase::Unlocked(binding.into()), Some(measured))
             }

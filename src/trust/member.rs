@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use anyhow::{Context, Result};
 use cairn_attest::{Bank, EventLog, Refusal};
-use cairn_channel::Deed;
+use cairn_channel::DiskKeyBinding;
 use cairn_host::net::mesh::{self, Mesh};
 use cairn_host::tpm::Measured;
 use cairn_kube::{Paths, kubelet};
@@ -30,7 +30,7 @@ pub struct Member {
     pub is_returning: bool,
     pub(crate) own: Arc<Own>,
     /// As last renewed.
-    pub(crate) binding: watch::Sender<Deed>,
+    pub(crate) binding: watch::Sender<DiskKeyBinding>,
 }
 
 impl Member {

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use anyhow::Result;
-use cairn_attest::{Policy, Verdict};
+use cairn_attest::{AttestationResult, Policy};
 use cairn_channel::{self as channel, Server};
 
 use crate::attester::Attester;
@@ -36,7 +36,7 @@ impl Own {
     }
 
     /// Holds this node to a policy, as a verifier would.
-    pub async fn judge_self(&self, policy: Arc<Policy>) -> Result<Verdict, channel::Error> {
+    pub async fn judge_self(&self, policy: Arc<Policy>) -> Result<AttestationResult, channel::Error> {
         let attester = self.attester.clone();
         let judged = tokio::task::spawn_blocking(move || attester.judge_self(&policy)).await;
         judged.map_err(|error| channel::Error::Local(error.into()))?

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use cairn_channel::{ConnectionId, Deed};
+use cairn_channel::{ConnectionId, DiskKeyBinding};
 use tokio::sync::watch;
 
 use crate::authority::Authority;
@@ -20,7 +20,7 @@ pub(crate) enum Phase {
     Unprovisioned(watch::Sender<Option<Invitation>>),
     Locked(Arc<Lock>),
     /// It has measured its identity again, and its state disk is not open yet.
-    Unlocked(Arc<Deed>),
+    Unlocked(Arc<DiskKeyBinding>),
     Claimed(Claim),
     Member(Arc<Member>),
     /// A member whose registry serves.
@@ -55,10 +55,10 @@ impl Phase {
     }
 
     /// Whose disk this is, or is to be.
-    pub fn binding(&self) -> Option<Deed> {
+    pub fn binding(&self) -> Option<DiskKeyBinding> {
         match self {
             Self::Locked(lock) => Some(lock.header.binding.clone()),
-            Self::Unlocked(binding) => Some(Deed::clone(binding)),
+            Self::Unlocked(binding) => Some(DiskKeyBinding::clone(binding)),
             Self::Claimed(claim) => Some(claim.bundle.binding.clone()),
             _ => self.member().map(|member| member.binding.borrow().clone()),
         }

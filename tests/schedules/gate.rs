@@ -151,7 +151,7 @@ fn parties() -> Vec<(Party, Who, &'static [Via])> {
     });
     let (both, operator) = (&[Via::Attested, Via::Mutual][..], Principal::Operator { id: operator_id() });
     vec![
-        (Stranger, Who::Stranger, &[Via::Attested]),
+        (Stranger, Who::Unauthenticated, &[Via::Attested]),
         (Owner, certified(Principal::Owner), both),
         (Admin, certified(operator), both),
         (Reader, certified(operator), both),

@@ -117,7 +117,7 @@ impl Collateral {
         *self == Self::default()
     }
 
-    /// The last few items. One machine needs no more, and each of a stranger's costs a verification.
+    /// The last few items. One machine needs no more, and each that a peer sends costs a verification.
     pub(super) fn for_one_machine(&self) -> Self {
         fn last<T: Clone>(items: &[T]) -> Vec<T> {
             items.rchunks(Collateral::MAX_PRESENTED).next().unwrap_or_default().to_vec()

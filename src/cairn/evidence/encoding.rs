@@ -1,5 +1,5 @@
 //! Tells evidence that was saved as text from evidence that is wrong. Nothing is decoded: only the user knows which
-//! field of a JSON file is meant, and a verdict must be about the bytes that they gave.
+//! field of a JSON file is meant, and an attestation result must be about the bytes that they gave.
 
 use cairn_model::{Invalid, text};
 

@@ -7,7 +7,7 @@ use std::path::PathBuf;
 use anyhow::{Context as _, Result, ensure};
 use cairn_api as api;
 use cairn_api::init_event::Event;
-use cairn_attest::{Policy, Verdict};
+use cairn_attest::{AttestationResult, Policy};
 use cairn_channel::ClusterCa;
 use cairn_model::{CloudCredential, CloudSpec, ClusterSpec, Endpoint, Role};
 use futures::StreamExt;
@@ -59,7 +59,7 @@ pub async fn run(target: Target, context: &Context) -> Result<()> {
         policy: &policy,
         output: &context.output,
     };
-    let start = async |mut client: api::node_client::NodeClient<_>, verdict: &Verdict| {
+    let start = async |mut client: api::node_client::NodeClient<_>, verdict: &AttestationResult| {
         let earlier = reserve(&workspace, verdict, &target.endpoint)?;
         let reply = client.init(request.clone()).await;
         // A refusal changes nothing on the node. After a broken connection there is no telling.
@@ -127,7 +127,7 @@ impl Kubeconfig {
 /// Notes which node is to found the cluster, and returns the earlier note.
 ///
 /// Two nodes with one cluster ID would be two registries that honour each other's certificates.
-fn reserve(workspace: &Workspace, verdict: &Verdict, endpoint: &Endpoint) -> Result<Option<Founding>> {
+fn reserve(workspace: &Workspace, verdict: &AttestationResult, endpoint: &Endpoint) -> Result<Option<Founding>> {
     let (known, earlier) = (workspace.contacts()?, workspace.founding()?);
     ensure!(
         earlier.as_ref().is_none_or(|begun| begun.backup.is_none()),
@@ -141,7 +141,7 @@ fn reserve(workspace: &Workspace, verdict: &Verdict, endpoint: &Endpoint) -> Res
         "this workspace has a cluster already; add the node with `cairn node add`, \
          or make another cluster with `cairn new`"
     );
-    // By its TPM, since the network decides who answers at an endpoint. Pristine again, it has lost the earlier Init.
+    // By its TPM, since the network decides who answers at an endpoint. A blank one has lost the earlier Init.
     if let Some(Founding { machine, endpoint, .. }) = &earlier {
         ensure!(
             *machine == verdict.machine(),

@@ -20,7 +20,7 @@ use crate::workspace::Contact;
 
 /// Nodes that are down each hold a place for ten seconds.
 const AT_ONCE: usize = 32;
-/// The node ends a stranger's connection sooner.
+/// The node ends an unauthenticated peer's connection sooner.
 const STATEMENT_TIME: Duration = Duration::from_secs(30);
 
 pub struct Plan<'a> {

@@ -245,7 +245,7 @@ impl Failure {
         }
     }
 
-    /// A cause quotes what a stranger sent, and must not pass for lines of the report.
+    /// A cause quotes what an unauthenticated peer sent, and must not pass for lines of the report.
     fn line(&self) -> String {
         self.cause().replace('\n', " ")
     }

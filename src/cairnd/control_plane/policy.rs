@@ -66,7 +66,7 @@ pub async fn apply(plane: &ControlPlane, request: api::ApplyPolicyRequest) -> Re
 }
 
 fn read(plane: &ControlPlane, text: &str) -> Result<Policy, Invalid> {
-    // Twice, since the limit must also hold for the text that the registry and tickets will carry.
+    // Twice, since the limit must also hold for the text that the registry and join bundles will carry.
     let policy = Policy::parse(Policy::parse(text.as_bytes())?.to_toml().as_bytes())?;
     policy.check_usable()?;
     policy.check_cluster(plane.authority.cluster_id()).map_err(|refusal| Invalid(refusal.cause))?;

@@ -21,7 +21,7 @@ use super::{say, trial};
 /// PID 1 keeps the initramfs's copy in memory anyway. The root's would be read through dm-verity, and held twice.
 const AGENT: &str = "/proc/self/exe";
 const WATCHDOG: &str = "/dev/watchdog";
-/// The TPM library would otherwise write to the console at each bad challenge from a stranger.
+/// The TPM library would otherwise write to the console at each bad challenge from an unauthenticated peer.
 const ENVIRONMENT: [(&str, &str); 2] = [("PATH", "/usr/sbin:/usr/bin"), ("TSS2_LOG", "all+none")];
 /// As the kubelet's. When memory runs out, the kernel kills any pod first.
 const OOM_SCORE: &str = "-999";

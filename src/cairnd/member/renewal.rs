@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use anyhow::Result;
 use cairn_api as api;
-use cairn_model::{Endpoint, Record, Standing};
+use cairn_model::{AttestationStatus, Endpoint, Record};
 use cairn_os::backoff::Backoff;
 use cairn_trust::{Authority, Exit, Folder, Mark, Member, Renewal, Shutdown};
 use tokio::sync::watch::Receiver;
@@ -78,7 +78,7 @@ impl Renewer {
         let peers = &self.member.peers;
         let standing = |record: &Record| Some(record.node.as_ref()?.standing.clone());
         let is_doubted =
-            peers.node_cache.borrow().get(&peers.id).and_then(standing).is_some_and(|it| it != Standing::Good);
+            peers.node_cache.borrow().get(&peers.id).and_then(standing).is_some_and(|it| it != AttestationStatus::Good);
         is_doubted || peers.is_lost() || self.member.is_ageing()
     }
 

@@ -4,7 +4,7 @@ use std::convert::Infallible;
 use std::sync::{Arc, OnceLock};
 
 use cairn_api::{self as api, audit_server};
-use cairn_attest::Verdict;
+use cairn_attest::AttestationResult;
 use cairn_channel::{Caller, Principal, Who};
 use cairn_model::{AuditEntry, Level};
 use cairn_trust::Node;
@@ -43,7 +43,7 @@ pub struct Call {
 
 impl Call {
     pub fn new(audit: &Audit, node: &Node, path: &str, caller: &Caller) -> Self {
-        let machine = |verdict: &Verdict| format!("machine {}", verdict.machine());
+        let machine = |verdict: &AttestationResult| format!("machine {}", verdict.machine());
         let (part, name, is_known) = match &caller.who {
             Who::Certified { principal, .. } => match *principal {
                 Principal::Owner => (Part::Owner, "owner".into(), true),
@@ -58,7 +58,7 @@ impl Call {
             },
             Who::Candidate(node) => (Part::Admissions, machine(node.verdict()), node.verdict().ours()),
             Who::Attested(verdict) => (Part::Members, machine(verdict), verdict.ours()),
-            Who::Stranger => (Part::Refusals, "a stranger".into(), false),
+            Who::Unauthenticated => (Part::Refusals, "a stranger".into(), false),
         };
         let action = path.strip_prefix("/cairn.v1.").unwrap_or(path);
         Self {

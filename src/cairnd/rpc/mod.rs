@@ -44,7 +44,7 @@ use crate::member::Link;
 use crate::member::volumes::SharedVolumes;
 use crate::site::Site;
 
-/// Init with the largest policy fits. The gate runs first, so a stranger's message is never read.
+/// Init with the largest policy fits. The gate runs first, so an unauthenticated peer's message is never read.
 const MAX_NODE_REQUEST: usize = 2 << 20;
 /// The IDs of 5,000 nodes fit.
 const MAX_REGISTRY_REQUEST: usize = 256 << 10;

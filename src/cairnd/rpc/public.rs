@@ -1,4 +1,4 @@
-//! The one call that strangers may make.
+//! The one call that unauthenticated peers may make.
 
 use std::collections::VecDeque;
 use std::sync::{Mutex, PoisonError};
@@ -12,7 +12,7 @@ use tonic::{Request, Response, Status};
 use super::{Target, open};
 
 const MAX_REQUEST: usize = 256;
-/// Far more connections than can get a quote while a stranger's lasts.
+/// Far more connections than can get a quote while an unauthenticated peer's lasts.
 const REMEMBERED: usize = 1024;
 
 pub struct PublicService {

@@ -14,7 +14,7 @@ async fn main() -> Result<()> {
     let [path, endpoint] = arguments.as_slice() else { bail!("give a policy file and a node's endpoint") };
     let policy = Policy::parse(&fs::read(path).with_context(|| format!("cannot read {path}"))?)?;
 
-    // The verdict holds for this connection alone, so any call to the node must go over this channel.
+    // The attestation result holds for this connection alone, so any call to the node must go over this channel.
     let (_channel, verdict) = match dial_attested(&endpoint.parse()?, &policy, None).await {
         Ok(attested) => attested,
         Err(Error::Refused(refusal)) => bail!("refused with the code {}: {refusal}", refusal.code),

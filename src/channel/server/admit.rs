@@ -4,7 +4,7 @@ use std::net::SocketAddr;
 use std::sync::Arc;
 
 use anyhow::{Context, Result, anyhow, ensure};
-use cairn_attest::{Purpose, Refusal, RefusalCode, Verdict, refusal};
+use cairn_attest::{AttestationResult, Purpose, Refusal, RefusalCode, refusal};
 use cairn_model::Role;
 use rustls::ServerConfig;
 use rustls::server::ClientHello;
@@ -65,7 +65,7 @@ impl Shared {
     }
 
     async fn give_evidence(&self, stream: &mut TlsStream, slot: &Slot) -> Result<Who> {
-        let who = self.certified(stream).map_or(Ok(Who::Stranger), |certified| welcome(certified, slot))?;
+        let who = self.certified(stream).map_or(Ok(Who::Unauthenticated), |certified| welcome(certified, slot))?;
         let turn = async {
             match who {
                 Who::Certified { principal: Principal::Owner, .. } => None,
@@ -113,7 +113,7 @@ impl Shared {
         Ok(exchange::conclude(stream, outcome).await?)
     }
 
-    fn of_this_cluster(&self, verdict: Verdict) -> Result<Who, Refusal> {
+    fn of_this_cluster(&self, verdict: AttestationResult) -> Result<Who, Refusal> {
         let ours = lock(&self.member).as_ref().and_then(|member| member.trust.cluster);
         match verdict.identity() {
             Some(identity) if identity.owner == self.owner.owner_id() && Some(identity.cluster) == ours => {

@@ -180,7 +180,7 @@ impl Slot {
         Ok(())
     }
 
-    /// Frees the connection from the limits on strangers.
+    /// Frees the connection from the limits on unauthenticated peers.
     pub fn prove(&self, node: Option<NodeId>) -> Result<()> {
         let mut table = lock(&self.0.connections.table);
         if let Some(node) = node {

@@ -41,7 +41,7 @@ impl<S> GrpcService for S where
 
 pub async fn serve(stream: TlsStream, caller: Caller, service: impl GrpcService, slot: Slot) -> Result<()> {
     let (life, streams) = match caller.who {
-        Who::Stranger => (Some(STRANGER_LIFE), UNCERTIFIED_STREAMS),
+        Who::Unauthenticated => (Some(STRANGER_LIFE), UNCERTIFIED_STREAMS),
         Who::Candidate(_) | Who::Attested(_) => (Some(CANDIDATE_LIFE), UNCERTIFIED_STREAMS),
         Who::Certified { .. } => (None, STREAMS),
     };

@@ -123,7 +123,7 @@ impl Server {
         }
     }
 
-    /// Lets a locked node tell this cluster's control planes from strangers.
+    /// Lets a locked node tell this cluster's control planes from unauthenticated peers.
     pub fn expect_cluster(&self, cluster: ClusterId) {
         *lock(&self.0.expected) = Some(cluster);
     }

@@ -1,6 +1,7 @@
 //! The connections that have shown neither a certificate nor evidence, and which of them makes room for another.
 //!
-//! The owner and members start here too, perhaps at a stranger's address. So nobody is closed while there is room.
+//! The owner and members start here too, perhaps at an unauthenticated peer's address. So nobody is closed while there
+//! is room.
 
 use std::cmp::Reverse;
 use std::collections::{BTreeMap, BTreeSet, HashMap};

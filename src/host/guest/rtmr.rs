@@ -26,7 +26,7 @@ pub struct Rtmr {
 impl Rtmr {
     /// Resumes the log in `run_dir`, finishing an extend that a crash interrupted.
     pub fn open(files: Arc<dyn KernelFiles>, run_dir: &Path) -> Result<Self> {
-        // Otherwise whoever took the node over could later extend it, and pass for pristine.
+        // Otherwise whoever took the node over could later extend it, and pass for unprovisioned.
         ensure!(
             files.exists(REGISTER.as_ref())?,
             "this is a TDX guest, and its kernel cannot extend RTMR 3; boot an image with the kernel for TDX"

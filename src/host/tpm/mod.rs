@@ -86,7 +86,7 @@ impl Tpm {
         self.measure(AgentEvent::Configuration(configuration.to_vec())).context("cannot measure the configuration")
     }
 
-    /// Ends the node's pristine state until the next boot. Repeating it with the same identity changes nothing.
+    /// Ends the node's unprovisioned state until the next boot. Repeating it with the same identity changes nothing.
     pub fn measure_identity(&self, identity: Identity) -> Result<Measured> {
         self.measure(AgentEvent::Identity(identity)).context("cannot measure the identity")?;
         Ok(Measured(identity))

@@ -51,7 +51,7 @@ impl Register for Context {
     }
 }
 
-/// Fails on a bank that cannot be extended, since it would go on showing a pristine node.
+/// Fails on a bank that cannot be extended, since it would go on showing an unprovisioned node.
 fn active_banks(context: &mut Context) -> Result<Vec<Bank>> {
     let assigned = context.get_capability(CapabilityType::AssignedPcr, 0, 1).context("cannot list the PCR banks")?;
     let (CapabilityData::AssignedPcr(assigned), false) = assigned else { bail!("the TPM did not list its PCR banks") };

@@ -36,7 +36,7 @@ pub async fn apply(client: &Client, spec: &ClusterSpec) -> Result<()> {
         manifest!("kubelet-policies.yaml"),
         manifest!("kube-proxy.yaml"),
         manifest!("coredns.yaml"),
-        // Last, since no node gets a ticket before this resource exists.
+        // Last, since no node gets a join bundle before this resource exists.
         manifest!("joining-node.yaml"),
     ] {
         apply_manifest(client, manifest, &values).await?;

@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use cairn_api::{self as api, field};
-use cairn_attest::Pristine;
+use cairn_attest::UnprovisionedNode;
 use cairn_channel::statement::{Member, Statement};
 use cairn_channel::{Principal, Who};
 use cairn_kube::operators::{Holder, kubeconfig};
@@ -22,14 +22,18 @@ const MAX_KUBECONFIG_SECONDS: u64 = 365 * 24 * 3600;
 
 impl Node {
     /// Join. `None` while the candidate waits for approval.
-    pub async fn admit(&self, candidate: &Pristine, request: api::JoinRequest) -> Result<Option<Admitted>, Status> {
+    pub async fn admit(
+        &self,
+        candidate: &UnprovisionedNode,
+        request: api::JoinRequest,
+    ) -> Result<Option<Admitted>, Status> {
         self.authority()?.admit(candidate, request).await
     }
 
     /// Rejoin. Returns the record of the node whose key it is, too.
     pub async fn release_key(
         &self,
-        candidate: &Pristine,
+        candidate: &UnprovisionedNode,
         request: api::RejoinRequest,
     ) -> Result<(api::DiskKey, Arc<Record>), Status> {
         let id = field("node_id", &request.node_id)?;

@@ -31,7 +31,7 @@ async fn a_pristine_node_attests_to_anyone_and_knows_only_its_owner() {
     let control_plane = world.credentials(&SigningKey::random(), Role::ControlPlane);
     for credentials in [None, Some(&other_owner), Some(&control_plane)] {
         let (channel, _) = dial_attested(&serving.endpoint, &world.policy, credentials).await.unwrap();
-        assert!(matches!(serving.caller(&channel).await.who, Who::Stranger));
+        assert!(matches!(serving.caller(&channel).await.who, Who::Unauthenticated));
     }
     assert_unreachable(dial_member(&serving.endpoint, &world.as_owner(), Expect::AnyNode).await);
 }

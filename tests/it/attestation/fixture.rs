@@ -5,7 +5,7 @@ use std::fmt::Debug;
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, SystemTime};
 
-use cairn_attest::{Binding, Evidence, Hello, Policy, Purpose, Refusal, Verdict, Verifier};
+use cairn_attest::{AttestationResult, Binding, Evidence, Hello, Policy, Purpose, Refusal, Verifier};
 use cairn_channel::{self as channel, Attest, Caller, ClusterCa, Credentials, Server};
 use cairn_host::tpm::Tpm;
 use cairn_model::{ClusterId, ClusterSecrets, Endpoint, Identity, Role, Secret, SigningKey};
@@ -127,7 +127,7 @@ impl Node {
     }
 
     /// The whole exchange, with no network.
-    pub fn verify(&self, policy: &Policy) -> Result<Verdict, Refusal> {
+    pub fn verify(&self, policy: &Policy) -> Result<AttestationResult, Refusal> {
         self.verify_changed(policy, |_| {}, |_| {})
     }
 
@@ -137,7 +137,7 @@ impl Node {
         policy: &Policy,
         change_hello: impl FnOnce(&mut Hello),
         change_evidence: impl FnOnce(&mut Evidence),
-    ) -> Result<Verdict, Refusal> {
+    ) -> Result<AttestationResult, Refusal> {
         let mut hello = self.attester.hello();
         change_hello(&mut hello);
         let (verifier, challenge) = Verifier::challenge(policy, BINDING, self.key.public(), &hello, SystemTime::now())?;

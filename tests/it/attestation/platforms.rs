@@ -4,14 +4,14 @@ use std::sync::Arc;
 use std::time::{Duration, SystemTime};
 
 use cairn_attest::{
-    Binding, Bytes, Collateral, Evidence, Hello, Policy, Purpose, Refusal, Unverified, Verdict, Verifier,
+    AttestationResult, Binding, Bytes, Collateral, Evidence, Hello, Policy, Purpose, Refusal, Unverified, Verifier,
 };
 use cairn_channel::Attest;
 use cairn_host::hardware::Hardware;
 use cairn_model::Cloud::{Aws, Azure, Gcp};
 use cairn_model::Processor::{self, SevSnp, Tdx};
 use cairn_model::{Assurance, Digest384, Platform, Role, Secret, SigningKey};
-use cairn_trust::{Attester, Vouchers};
+use cairn_trust::{Attester, Endorsements};
 
 use super::fixture::{BINDING, DAY, World};
 use crate::support::ccel::EV_EVENT_TAG;
@@ -46,22 +46,27 @@ impl Machine {
         hardware.measure_configuration(&world.configuration()).unwrap();
         let attester = Attester::new(hardware.clone(), key.clone(), Secret::random().wireguard_key())
             .with_quote_service(Some(Arc::new(|report| Ok(azure_quote(report)))));
-        attester.set_vouchers(guest.cloud().map(|cloud| MAKERS.vouchers(cloud, INSTANCE, OURS)).unwrap_or_default());
+        attester.set_endorsements(
+            guest.cloud().map(|cloud| MAKERS.endorsements(cloud, INSTANCE, OURS)).unwrap_or_default(),
+        );
         Self { world, key, hardware, attester, guest, swtpm }
     }
 
-    pub fn verify(&self) -> Result<Verdict, Unverified> {
+    pub fn verify(&self) -> Result<AttestationResult, Unverified> {
         self.verify_changed(|_, _| {})
     }
 
-    fn verify_under(&self, change: impl FnOnce(&mut Policy)) -> Result<Verdict, Unverified> {
+    fn verify_under(&self, change: impl FnOnce(&mut Policy)) -> Result<AttestationResult, Unverified> {
         let mut policy = self.world.policy.clone();
         change(&mut policy);
         self.exchange(&policy, BINDING, SystemTime::now(), |_, _| {})
     }
 
     /// `change` also gets the node's evidence for another connection.
-    fn verify_changed(&self, change: impl FnOnce(&mut Evidence, &dyn Fn() -> Evidence)) -> Result<Verdict, Unverified> {
+    fn verify_changed(
+        &self,
+        change: impl FnOnce(&mut Evidence, &dyn Fn() -> Evidence),
+    ) -> Result<AttestationResult, Unverified> {
         self.exchange(&self.world.policy, BINDING, SystemTime::now(), change)
     }
 
@@ -71,7 +76,7 @@ impl Machine {
         binding: Binding,
         now: SystemTime,
         change: impl FnOnce(&mut Evidence, &dyn Fn() -> Evidence),
-    ) -> Result<Verdict, Unverified> {
+    ) -> Result<AttestationResult, Unverified> {
         let (verifier, challenge) =
             Verifier::challenge(policy, binding, self.key.public(), &self.attester.hello(), now)?;
         let mut evidence = self.attester.answer(binding, &challenge).unwrap();
@@ -85,7 +90,7 @@ impl Machine {
 }
 
 #[track_caller]
-fn assert_refused(outcome: Result<Verdict, Unverified>, cause: &str) {
+fn assert_refused(outcome: Result<AttestationResult, Unverified>, cause: &str) {
     assert!(
         matches!(&outcome, Err(Unverified::Refused(refusal)) if refusal.cause.contains(cause)),
         "{cause:?}: {outcome:?}"
@@ -165,7 +170,7 @@ fn only_a_document_of_this_instance_and_our_account_makes_it_ours() {
     for (cloud, processor) in [(Aws, None), (Azure, Some(SevSnp))] {
         let node = Machine::new(Kind::In(cloud, processor));
         for (instance, owner) in [("i-02", OURS), (INSTANCE, OURS + 1)] {
-            node.attester.set_vouchers(MAKERS.vouchers(cloud, instance, owner));
+            node.attester.set_endorsements(MAKERS.endorsements(cloud, instance, owner));
             assert!(!node.verify().unwrap().ours(), "{cloud:?} {instance} {owner}");
         }
     }
@@ -296,7 +301,7 @@ fn the_kernels_input_may_be_missing_from_rtmr_2_only_where_a_tpm_is_judged() {
         node.guest.kernel.state().ccel.as_mut().unwrap().0.retain(|record| record.kind != EV_EVENT_TAG);
         let hardware = node.guest.open_in(node.guest.cloud()).unwrap();
         node.attester = Attester::new(hardware, node.key.clone(), Secret::random().wireguard_key());
-        node.attester.set_vouchers(MAKERS.vouchers(Gcp, INSTANCE, OURS));
+        node.attester.set_endorsements(MAKERS.endorsements(Gcp, INSTANCE, OURS));
         assert_eq!(node.verify().is_ok(), passes);
     }
 }
@@ -316,7 +321,8 @@ fn the_hosts_acpi_tables_must_be_pinned() {
 fn a_key_that_no_hardware_made_needs_its_clouds_certificate() {
     for cloud in [Azure, Gcp] {
         let node = Machine::new(Kind::In(cloud, Some(SevSnp)));
-        node.attester.set_vouchers(Vouchers { intermediates: Vec::new(), ..MAKERS.vouchers(cloud, INSTANCE, OURS) });
+        node.attester
+            .set_endorsements(Endorsements { intermediates: Vec::new(), ..MAKERS.endorsements(cloud, INSTANCE, OURS) });
         assert!(matches!(node.verify(), Err(Unverified::Lacking(lack)) if lack.cause.contains("no trusted root")));
         node.verify_under(|policy| policy.hardware.intermediates.push(pem_of(&MAKERS.key_ca.der))).unwrap();
     }
@@ -345,7 +351,7 @@ fn collateral_comes_from_either_side_and_its_expiry_fails_no_member() {
     let node = Machine::new(Kind::Tdx);
     let uncached = |policy: &mut Policy| policy.collateral = Collateral::default();
     assert!(matches!(node.verify_under(uncached), Err(Unverified::Lacking(_))));
-    node.attester.set_vouchers(Vouchers { collateral: MAKERS.intel_collateral.clone(), ..Default::default() });
+    node.attester.set_endorsements(Endorsements { collateral: MAKERS.intel_collateral.clone(), ..Default::default() });
     node.verify_under(uncached).unwrap();
 
     for (node, later) in [(node, DAY * 40), (Machine::new(Kind::In(Aws, None)), Duration::from_secs(1 << 27))] {
@@ -394,7 +400,7 @@ fn laxer_hardware_settings_show_as_differences() {
 
 #[test]
 fn a_refusals_code_tells_its_kind() {
-    let code = |outcome: Result<Verdict, Unverified>| Refusal::from(outcome.unwrap_err()).code.to_string();
+    let code = |outcome: Result<AttestationResult, Unverified>| Refusal::from(outcome.unwrap_err()).code.to_string();
     let node = Machine::new(Kind::Snp);
     let other_image = node.world.ek_ca.policy(&[&Image::new("v0")]).images;
     assert_eq!(code(node.verify_under(|policy| policy.images = other_image)), "wrong-image");

@@ -6,8 +6,8 @@ use std::sync::Arc;
 use std::time::{Duration, SystemTime};
 
 use cairn_api as api;
-use cairn_attest::{Binding, Policy, Pristine, Purpose, Refusal, Verdict, Verifier};
-use cairn_channel::{Attest, Caller, ConnectionId, Credentials, Deed, Principal, Via, Who};
+use cairn_attest::{AttestationResult, Binding, Policy, Purpose, Refusal, UnprovisionedNode, Verifier};
+use cairn_channel::{Attest, Caller, ConnectionId, Credentials, DiskKeyBinding, Principal, Via, Who};
 use cairn_model::{ClusterId, Endpoint, NodeId, PublicKey, Secret};
 use cairn_trust::{Admitted, Attester, CallError, Node, Transport};
 use tokio::time::sleep;
@@ -157,13 +157,13 @@ pub fn caller(via: Via, who: Who) -> Caller {
 }
 
 /// The exchange of evidence, with the real verifier and the policy that the server enforces.
-fn verify(server: &Agent, prover: &Prover, purpose: Purpose) -> Result<Verdict, CallError> {
+fn verify(server: &Agent, prover: &Prover, purpose: Purpose) -> Result<AttestationResult, CallError> {
     let issuer = server.member().and_then(|member| member.bundle.issuer.clone());
     let policy = issuer.ok_or_else(|| CallError::Unreachable("it takes no evidence".into()))?.policy();
     exchange(&policy, prover, purpose)
 }
 
-pub fn exchange(policy: &Policy, prover: &Prover, purpose: Purpose) -> Result<Verdict, CallError> {
+pub fn exchange(policy: &Policy, prover: &Prover, purpose: Purpose) -> Result<AttestationResult, CallError> {
     let binding = Binding { exporter: *Secret::random().expose(), purpose };
     let attester = &prover.attester;
     let challenged =
@@ -172,7 +172,7 @@ pub fn exchange(policy: &Policy, prover: &Prover, purpose: Purpose) -> Result<Ve
     verifier.verify(&attester.answer(binding, &challenge).unwrap()).map_err(|unverified| refused(unverified.into()))
 }
 
-fn candidate(server: &Agent, prover: &Prover) -> Result<Arc<Pristine>, CallError> {
+fn candidate(server: &Agent, prover: &Prover) -> Result<Arc<UnprovisionedNode>, CallError> {
     let verdict = verify(server, prover, Purpose::Join)?;
     Ok(verdict.pristine(&server.boot.get().unwrap().config.owner_key).map_err(refused)?.into())
 }
@@ -212,7 +212,7 @@ impl Transport for Link {
         to: &Endpoint,
         attester: &Attester,
         _: PublicKey,
-        binding: &Deed,
+        binding: &DiskKeyBinding,
     ) -> Result<api::DiskKey, CallError> {
         self.world.rejoin(self.prover(attester), to, binding.identity.node).await
     }

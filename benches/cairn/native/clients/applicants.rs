@@ -1,4 +1,4 @@
-//! Pristine machines that ask to join by themselves, each with its own keys, certificate and address.
+//! UnprovisionedNode machines that ask to join by themselves, each with its own keys, certificate and address.
 
 use std::fs;
 use std::io::{self, ErrorKind};

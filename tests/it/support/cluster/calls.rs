@@ -6,7 +6,7 @@ use std::fs;
 use cairn_api as api;
 use cairn_api::node_client::NodeClient;
 use cairn_api::registry_client::RegistryClient;
-use cairn_attest::Verdict;
+use cairn_attest::AttestationResult;
 use cairn_channel::{self as channel, Credentials, Expect, certify_cluster_ca};
 use cairn_model::{AgentEvent, ClusterFile, ClusterId, ClusterSecrets, Digest, Identity, Role, SigningKey};
 use tokio::time::timeout;
@@ -43,7 +43,7 @@ impl Lab {
         self.desk.block_on(async { timeout(PATIENCE, work).await }).expect("a call did not end")
     }
 
-    pub fn attest(&self, node: &Node, credentials: Option<&Credentials>) -> (Channel, Verdict) {
+    pub fn attest(&self, node: &Node, credentials: Option<&Credentials>) -> (Channel, AttestationResult) {
         self.run(channel::dial_attested(&node.endpoint(), &self.policy(), credentials)).unwrap()
     }
 

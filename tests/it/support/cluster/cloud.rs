@@ -29,7 +29,7 @@ impl Lab {
         guest.kernel.serve(&node.path(KERNEL_SOCKET));
         if let Some(cloud) = guest.cloud() {
             let mut world = node.cloud();
-            world.identity_document = MAKERS.vouchers(cloud, &id, owner).identity_document;
+            world.identity_document = MAKERS.endorsements(cloud, &id, owner).identity_document;
             world.amd_certificates.vcek.clone_from(&MAKERS.amd.vcek.der);
             world.amd_certificates.chain = vec![MAKERS.amd.ask.der.clone(), MAKERS.amd.ark.der.clone()];
             world.td_quote = Box::new(azure_quote);

@@ -5,7 +5,7 @@ use std::sync::{LazyLock, Mutex};
 use cairn_attest::tpm::Key;
 use cairn_attest::{Bytes, Collateral, Policy};
 use cairn_model::{Cloud, Digest, Digest384, Platform};
-use cairn_trust::Vouchers;
+use cairn_trust::Endorsements;
 use rcgen::KeyUsagePurpose::DigitalSignature;
 
 use crate::support::ccel::{Ccel, sample_measurements};
@@ -75,18 +75,21 @@ impl Makers {
     }
 
     /// What an agent gathers from its cloud.
-    pub fn vouchers(&self, cloud: Cloud, instance: &str, owner: u8) -> Vouchers {
+    pub fn endorsements(&self, cloud: Cloud, instance: &str, owner: u8) -> Endorsements {
         match cloud {
             Cloud::Aws => {
                 let identity_document = pem::parse(pem_block(&self.aws.document(instance, &account(owner))));
-                Vouchers { identity_document: identity_document.unwrap().into_contents(), ..Vouchers::default() }
+                Endorsements {
+                    identity_document: identity_document.unwrap().into_contents(),
+                    ..Endorsements::default()
+                }
             }
-            Cloud::Azure => Vouchers {
+            Cloud::Azure => Endorsements {
                 identity_document: in_the_present(|| self.azure.signed(instance, &account(owner), &[])),
                 collateral: self.amd.collateral(),
                 intermediates: vec![self.key_ca.der.clone()],
             },
-            Cloud::Gcp => Vouchers { intermediates: vec![self.key_ca.der.clone()], ..Vouchers::default() },
+            Cloud::Gcp => Endorsements { intermediates: vec![self.key_ca.der.clone()], ..Endorsements::default() },
         }
     }
 
