@@ -52,5 +52,5 @@ fn verity_superblocks() -> Vec<Vec<u8>> {
 
 /// An x86-64 ELF file with one segment.
 fn agents() -> Vec<Vec<u8>> {
-    vec![laid_out(120, &[(0, b"\x7fELF\x02\x01\x01"), (18, &[62]), (32, &[64]), (56, &[1]), (64, &[1])])]
+    vec![laid_out(120, &[(0, b"\x7fELF\x02\x01\x01"), (18, &[62]), (32, &[64]), (54, &[56]), (56, &[1]), (64, &[1])])]
 }

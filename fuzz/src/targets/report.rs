@@ -95,10 +95,13 @@ fn nitro_document(input: &[u8]) -> bool {
 
 /// Keys and values, with no map around them.
 fn nitro_fields() -> Result<Vec<u8>, Box<dyn Error>> {
+    // A TPMT_PUBLIC: a restricted P-256 key for ECDSA, and then its two coordinates.
+    let coordinate = [[0, 32].as_slice(), &[4; 32]].concat();
+    let key = [hex::decode("0023000b00050472000000100018000b00030010")?, coordinate.clone(), coordinate].concat();
     let mut fields = Encoder::new(Vec::<u8>::new());
     fields.str("module_id")?.str("i-1-tpm0")?.str("timestamp")?.u64(1 << 40)?.str("digest")?.str("SHA384")?;
     fields.str("nitrotpm_pcrs")?.map(1)?.u8(4)?.bytes(&[4; 48])?.str("cabundle")?.array(0)?;
-    fields.str("public_key")?.bytes(&[4; 65])?.str("nonce")?.bytes(b"nonce")?.str("user_data")?.null()?;
+    fields.str("public_key")?.bytes(&key)?.str("nonce")?.bytes(b"nonce")?.str("user_data")?.null()?;
     Ok(fields.into_writer())
 }
 
