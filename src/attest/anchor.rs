@@ -74,16 +74,16 @@ impl Case<'_> {
         let (document, hardware) = (&self.evidence.nitro_document, &self.policy.hardware);
         let at = self.time_for(nitro::claimed(document)?.1);
         let verified = nitro::verify(document, &hardware.nitro, &hardware.trusted_roots()?, at)?;
-        let nonce = verified.document().nonce.as_deref().unwrap_or_default();
+        let nonce = verified.document.nonce.as_deref().unwrap_or_default();
         self.binding.check(nonce, |binding| binding.quoted_value(&self.keys).0.to_vec())?;
         let Some(key) = verified.named_key() else {
             refuse!(MalformedEvidence, "the Nitro document names no attestation key")
         };
         let in_account = aws::verify(&self.evidence.identity_document, &hardware.aws)
-            .is_ok_and(|identity| identity.ours() && identity.instance_id() == verified.instance_id());
-        let sha384_pcrs = Some(verified.document().pcrs.clone());
-        let instance = Some(format!("/{}", verified.instance_id()));
-        self.with_report(Anchor { sha384_pcrs, instance, ..Anchor::of_tpm(key, verified.ours() || in_account) })
+            .is_ok_and(|identity| identity.ours && identity.instance_id == verified.instance_id);
+        let sha384_pcrs = Some(verified.document.pcrs.clone());
+        let instance = Some(format!("/{}", verified.instance_id));
+        self.with_report(Anchor { sha384_pcrs, instance, ..Anchor::of_tpm(key, verified.ours || in_account) })
     }
 
     pub fn gcp(&self) -> Result<Anchor, Unverified> {
@@ -91,9 +91,9 @@ impl Case<'_> {
         // A node that has just started may not have its certificate's issuers yet.
         let verified =
             gcp::verify(&certificates, &hardware.gcp, &hardware.trusted_roots()?, at).map_err(Unverified::Lacking)?;
-        let gcp::Instance { project_id, zone, instance_name, .. } = verified.instance();
+        let gcp::Instance { project_id, zone, instance_name, .. } = &verified.instance;
         let instance = Some(format!("/{project_id}/{zone}/{instance_name}"));
-        self.with_report(Anchor { instance, ..Anchor::of_tpm(verified.attestation_key().clone(), verified.ours()) })
+        self.with_report(Anchor { instance, ..Anchor::of_tpm(verified.attestation_key, verified.ours) })
     }
 
     pub fn azure(&self) -> Result<Anchor, Unverified> {
@@ -103,10 +103,10 @@ impl Case<'_> {
             collateral::verify_azure(paravisor_report, tdx_quote, cached, presented, roots, hardware, at)
         })?;
         // Without it the hardware's report, and the TCB in it, could be as old as the boot.
-        self.check_report_data(verified.user_data().as_ref().map_or(&[], |data| &data.0))?;
+        self.check_report_data(verified.user_data.as_ref().map_or(&[], |data| &data.0))?;
         let ours = azure::account::verify(identity_document, &hardware.azure, self.now)
-            .is_ok_and(|account| account.ours() && account.vm_id() == verified.vm_id());
-        let processor = match verified.hardware() {
+            .is_ok_and(|account| account.ours && account.vm_id == verified.vm_id);
+        let processor = match verified.hardware {
             azure::Hardware::Snp(_) => Processor::SevSnp,
             azure::Hardware::Tdx(_) => Processor::Tdx,
         };
@@ -125,7 +125,7 @@ impl Case<'_> {
         let hardware = &self.policy.hardware;
         // The guest runs at a higher VMPL, and could ask for a report over a key of its own.
         let verified = self.snp(&snp::Policy { measurements: Vec::new(), max_vmpl: 0, ..hardware.snp.clone() })?;
-        let snp::Report { measurement, report_data, .. } = verified.report();
+        let snp::Report { measurement, report_data, .. } = &verified.report;
         if !hardware.svsm.measurements.contains(measurement) {
             refuse!(
                 UnknownFirmware,
@@ -136,7 +136,7 @@ impl Case<'_> {
             let manifest = self.hello.endorsement_key.as_slice();
             digest::digest(&digest::SHA512, &[&binding.report_data(&self.keys), manifest].concat()).as_ref().to_vec()
         })?;
-        Ok(Anchor { chip: verified.machine(), ..Anchor::of_tpm(key, verified.ours()) }.confidential(Processor::SevSnp))
+        Ok(Anchor { chip: verified.machine, ..Anchor::of_tpm(key, verified.ours) }.confidential(Processor::SevSnp))
     }
 
     pub fn tdx(&self) -> Result<Anchor, Unverified> {
@@ -144,12 +144,12 @@ impl Case<'_> {
         check_pinned(&verified)?;
         Ok(Anchor {
             key: None,
-            rtmrs: Some(verified.report().rtmrs),
+            rtmrs: Some(verified.report.rtmrs),
             sha384_pcrs: None,
-            ours: verified.ours(),
+            ours: verified.ours,
             assurance: Assurance::Confidential,
             processor: Some(Processor::Tdx),
-            chip: Some(verified.machine()),
+            chip: Some(verified.machine),
             instance: None,
         })
     }
@@ -202,17 +202,17 @@ impl Case<'_> {
     /// The RTMRs are only as honest as the firmware, so they count only where that is pinned.
     fn pinned_rtmrs(&self) -> Result<Option<[Measurement; 4]>, Unverified> {
         let verified = self.tdx_quote()?;
-        let rtmrs = verified.report().rtmrs;
+        let rtmrs = verified.report.rtmrs;
         if self.policy.minimum_assurance == Assurance::Confidential {
             check_pinned(&verified)?;
         }
         self.policy.firmware.check_rtmr0(Digest384(rtmrs[0].0))?;
-        Ok(verified.firmware_pinned().then_some(rtmrs))
+        Ok(verified.firmware_pinned.then_some(rtmrs))
     }
 
     fn check_snp_report(&self) -> Result<(), Unverified> {
         let verified = self.snp(&self.policy.hardware.snp)?;
-        Ok(self.check_report_data(&verified.report().report_data.0)?)
+        Ok(self.check_report_data(&verified.report.report_data.0)?)
     }
 
     fn snp(&self, policy: &snp::Policy) -> Result<snp::Verified, Unverified> {
@@ -225,7 +225,7 @@ impl Case<'_> {
         let verified = self.with_collateral(|cached, presented, roots, at| {
             collateral::verify_tdx(&self.evidence.tdx_quote, cached, presented, roots, &self.policy.hardware.tdx, at)
         })?;
-        self.check_report_data(&verified.report().report_data.0)?;
+        self.check_report_data(&verified.report.report_data.0)?;
         Ok(verified)
     }
 
@@ -269,11 +269,11 @@ impl Case<'_> {
 }
 
 fn check_pinned(quote: &tdx::Verified) -> Result<(), Refusal> {
-    if !quote.firmware_pinned() {
+    if !quote.firmware_pinned {
         refuse!(
             UnknownFirmware,
             "unknown firmware: the MRTD {} is not in hardware.tdx.measurements",
-            quote.report().mr_td
+            quote.report.mr_td
         );
     }
     Ok(())

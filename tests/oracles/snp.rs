@@ -177,7 +177,7 @@ fn fields(report: &AttestationReport) -> Value {
 fn both_accept_every_capture_and_read_the_same_fields() {
     for case in Case::all() {
         let (ours, theirs) = (case.ours().unwrap(), case.theirs().unwrap());
-        assert_eq!(json!(ours.report()), fields(&theirs), "{}", case.name);
+        assert_eq!(json!(ours.report), fields(&theirs), "{}", case.name);
         assert_eq!(case.is_under_their_roots(), theirs.key_info.signing_key() == 0, "{}", case.name);
     }
 }
@@ -209,7 +209,7 @@ fn both_read_the_same_fields_from_a_changed_report_that_is_signed_anew() {
         for (offset, signed) in flips(&case.name, &case.report[..0x208], 40) {
             let (changed, _) = case.signed_anew(|report| report[..0x208].copy_from_slice(&signed));
             if let (Ok(ours), Ok(theirs)) = (changed.ours(), AttestationReport::from_bytes(&changed.report)) {
-                assert_eq!(json!(ours.report()), fields(&theirs), "{} at {offset:#x}", case.name);
+                assert_eq!(json!(ours.report), fields(&theirs), "{} at {offset:#x}", case.name);
                 compared += 1;
             }
         }

@@ -21,11 +21,15 @@ pub struct Policy {
 /// What AWS signed about an instance. Whoever has read the document once can show it, so it says nothing of a
 /// machine until that machine proves the same instance ID.
 #[derive(Clone, Debug, Serialize)]
+#[non_exhaustive]
 pub struct Verified {
-    instance_id: String,
-    account: String,
+    /// Such as `i-0123456789abcdef0`.
+    pub instance_id: String,
+    /// Twelve digits, with no hyphens.
+    pub account: String,
     region: String,
-    ours: bool,
+    /// Whether the policy lists the account.
+    pub ours: bool,
 }
 
 #[derive(Deserialize)]
@@ -52,21 +56,4 @@ pub fn verify(document: &[u8], policy: &Policy) -> Result<Verified, Refusal> {
     // AWS's console shows an account with hyphens.
     let ours = policy.accounts.iter().any(|listed| listed.trim().replace('-', "") == account);
     Ok(Verified { instance_id, account, region, ours })
-}
-
-impl Verified {
-    /// Such as `i-0123456789abcdef0`.
-    pub fn instance_id(&self) -> &str {
-        &self.instance_id
-    }
-
-    /// Twelve digits, with no hyphens.
-    pub fn account(&self) -> &str {
-        &self.account
-    }
-
-    /// Whether the policy lists the account.
-    pub fn ours(&self) -> bool {
-        self.ours
-    }
 }

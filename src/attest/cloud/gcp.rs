@@ -25,13 +25,18 @@ pub struct Policy {
 
 /// A key that Google says is in an instance's virtual TPM. That TPM runs in Google's hypervisor.
 #[derive(Clone, Debug, Serialize)]
+#[non_exhaustive]
 pub struct Verified {
+    /// The certified key, with which the instance's quotes are verified.
     #[serde(skip)]
-    key: Key,
+    pub attestation_key: Key,
+    /// The instance whose TPM holds the key.
     #[serde(flatten)]
-    instance: Instance,
-    machine: MachineId,
-    ours: bool,
+    pub instance: Instance,
+    /// The instance, for as long as it exists.
+    pub machine: MachineId,
+    /// Whether the policy lists the project.
+    pub ours: bool,
 }
 
 /// The instance as the certificate names it.
@@ -75,7 +80,7 @@ pub fn verify(
         refuse!(UntrustedCertificate, "{what} is not from Google's production machines");
     }
     let ours = policy.project_numbers.contains(&instance.project_number);
-    Ok(Verified { key, machine: instance.machine(), ours, instance })
+    Ok(Verified { attestation_key: key, machine: instance.machine(), ours, instance })
 }
 
 /// The machine that a certificate names, unverified.
@@ -94,28 +99,6 @@ impl Instance {
     fn machine(&self) -> MachineId {
         let ids = [self.project_number, self.instance_id].map(u64::to_be_bytes);
         MachineId(Digest::of_parts("cairn gcp instance", &[&ids[0], self.zone.as_bytes(), &ids[1]]).0)
-    }
-}
-
-impl Verified {
-    /// The certified key, with which the instance's quotes are verified.
-    pub fn attestation_key(&self) -> &Key {
-        &self.key
-    }
-
-    /// The instance whose TPM holds the key.
-    pub fn instance(&self) -> &Instance {
-        &self.instance
-    }
-
-    /// The instance, for as long as it exists.
-    pub fn machine(&self) -> MachineId {
-        self.machine
-    }
-
-    /// Whether the policy lists the project.
-    pub fn ours(&self) -> bool {
-        self.ours
     }
 }
 

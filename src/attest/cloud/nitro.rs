@@ -31,10 +31,16 @@ pub struct Policy {
 
 /// A document that an instance's NitroTPM signed. That TPM runs in AWS's hypervisor.
 #[derive(Clone, Debug)]
+#[non_exhaustive]
 pub struct Verified {
-    document: Document,
-    instance_id: String,
-    ours: bool,
+    /// What was signed. Its nonce and PCRs are not judged.
+    pub document: Document,
+    /// Such as `i-0123456789abcdef0`.
+    pub instance_id: String,
+    /// The instance, for as long as it exists.
+    pub machine: MachineId,
+    /// Whether the policy lists the instance.
+    pub ours: bool,
 }
 
 /// The signed fields of a document.
@@ -63,7 +69,12 @@ pub fn verify(document: &[u8], policy: &Policy, roots: &Roots, now: SystemTime) 
         refuse!(BadSignature, "the Nitro document's signature is not its certificate's");
     }
     let instance_id = document.instance_id()?.to_owned();
-    Ok(Verified { ours: policy.instances.contains(&instance_id), instance_id, document })
+    Ok(Verified {
+        ours: policy.instances.contains(&instance_id),
+        machine: machine(&instance_id),
+        instance_id,
+        document,
+    })
 }
 
 /// The machine that a document names, and when it was made, unverified.
@@ -94,26 +105,6 @@ impl Document {
 }
 
 impl Verified {
-    /// What was signed. Its nonce and PCRs are not judged.
-    pub fn document(&self) -> &Document {
-        &self.document
-    }
-
-    /// Such as `i-0123456789abcdef0`.
-    pub fn instance_id(&self) -> &str {
-        &self.instance_id
-    }
-
-    /// The instance, for as long as it exists.
-    pub fn machine(&self) -> MachineId {
-        machine(&self.instance_id)
-    }
-
-    /// Whether the policy lists the instance.
-    pub fn ours(&self) -> bool {
-        self.ours
-    }
-
     /// The key whose TPMT_PUBLIC the guest gave. Only software that the document's PCRs vouch for makes it a TPM's.
     pub fn named_key(&self) -> Option<Key> {
         Key::from_public_area(self.document.public_key.as_deref()?)

@@ -26,14 +26,21 @@ const AMD: &str = "1.3.6.1.4.1.3704.1";
 /// A report that AMD's hardware signed and the policy accepts. It covers the launch and has no register to extend,
 /// so by itself it gives no assurance.
 #[derive(Clone, Debug, Serialize)]
+#[non_exhaustive]
 pub struct Verified {
+    /// What was signed. The caller must compare its report data with its own.
     #[serde(flatten)]
-    report: Report,
-    product: Product,
-    machine: Option<MachineId>,
-    provider: Option<String>,
-    ours: bool,
-    firmware_pinned: bool,
+    pub report: Report,
+    /// As the certificate names it.
+    pub product: Product,
+    /// The chip, which all guests of a host share. A VLEK names none.
+    pub machine: Option<MachineId>,
+    /// The cloud provider that holds the VLEK.
+    pub provider: Option<String>,
+    /// Whether the policy lists the chip.
+    pub ours: bool,
+    /// Whether the policy lists the launch measurement. If not, any software could have asked for the report.
+    pub firmware_pinned: bool,
     revocation_checked: bool,
 }
 
@@ -91,38 +98,6 @@ pub(super) fn claimed_guest(report: &[u8]) -> Result<MachineId, Refusal> {
     // Only the TCBs are read differently for another product.
     let Report { chip_id, host_data, .. } = Report::parse(report::split(report)?.0, Product::Milan)?;
     Ok(MachineId(Digest::of_parts("cairn sev-snp guest", &[&chip_id.0, &host_data.0]).0))
-}
-
-impl Verified {
-    /// What was signed. The caller must compare its report data with its own.
-    pub fn report(&self) -> &Report {
-        &self.report
-    }
-
-    /// As the certificate names it.
-    pub fn product(&self) -> Product {
-        self.product
-    }
-
-    /// The chip, which all guests of a host share. A VLEK names none.
-    pub fn machine(&self) -> Option<MachineId> {
-        self.machine
-    }
-
-    /// The cloud provider that holds the VLEK.
-    pub fn provider(&self) -> Option<&str> {
-        self.provider.as_deref()
-    }
-
-    /// Whether the policy lists the chip.
-    pub fn ours(&self) -> bool {
-        self.ours
-    }
-
-    /// Whether the policy lists the launch measurement. If not, any software could have asked for the report.
-    pub fn firmware_pinned(&self) -> bool {
-        self.firmware_pinned
-    }
 }
 
 impl<'a> Endorsed<'a> {

@@ -28,17 +28,23 @@ const GUEST_RTMR: usize = 3;
 
 /// A quote that Intel's hardware signed and the policy accepts.
 #[derive(Clone, Debug, Serialize)]
+#[non_exhaustive]
 pub struct Verified {
+    /// What was signed. The caller must compare its report data with its own.
     #[serde(flatten)]
-    report: Report,
+    pub report: Report,
+    /// Intel's judgement of the platform, by the collateral that was given.
     #[serde(flatten)]
-    tcb: Assessment,
+    pub tcb: Assessment,
     tcb_evaluation_data_number: u32,
     fmspc: Bytes<6>,
     ppid: Bytes<16>,
-    machine: MachineId,
-    ours: bool,
-    firmware_pinned: bool,
+    /// The platform, which all guests of a host share.
+    pub machine: MachineId,
+    /// Whether the policy lists the platform.
+    pub ours: bool,
+    /// Whether the policy lists the MRTD. If not, unknown firmware wrote the RTMRs, and they prove nothing.
+    pub firmware_pinned: bool,
 }
 
 /// Accepts a quote that leads to Intel's root, if its collateral is current at `now` and the policy agrees.
@@ -91,31 +97,6 @@ pub(super) fn claimed_guest(quote: &[u8]) -> Result<MachineId, Refusal> {
 }
 
 impl Verified {
-    /// What was signed. The caller must compare its report data with its own.
-    pub fn report(&self) -> &Report {
-        &self.report
-    }
-
-    /// Intel's judgement of the platform, by the collateral that was given.
-    pub fn tcb(&self) -> &Assessment {
-        &self.tcb
-    }
-
-    /// The platform, which all guests of a host share.
-    pub fn machine(&self) -> MachineId {
-        self.machine
-    }
-
-    /// Whether the policy lists the platform.
-    pub fn ours(&self) -> bool {
-        self.ours
-    }
-
-    /// Whether the policy lists the MRTD. If not, unknown firmware wrote the RTMRs, and they prove nothing.
-    pub fn firmware_pinned(&self) -> bool {
-        self.firmware_pinned
-    }
-
     /// Checks that a CCEL replays to RTMRs 0 to 2, and to RTMR 3 if it has records for that.
     pub fn check_log(&self, ccel: &EventLog) -> Result<(), Refusal> {
         for (number, (replayed, quoted)) in ccel.rtmrs()?.into_iter().zip(self.report.rtmrs).enumerate() {

@@ -24,11 +24,16 @@ type Pcr<'a> = (Bank, u8, &'a [u8]);
 pub struct Quote<'a>(AnyQuote<'a>);
 
 /// A quote of any banks, whose signature holds under any hash, SHA-1 too.
+#[non_exhaustive]
 pub struct AnyQuote<'a> {
-    hash: Bank,
-    value: &'a [u8],
-    selections: Vec<(Bank, Vec<u8>)>,
-    pcr_digest: &'a [u8],
+    /// The hash of the signature, and of [`Self::pcr_digest`].
+    pub hash: Bank,
+    /// The data that the TPM was asked to include.
+    pub value: &'a [u8],
+    /// The quoted PCRs of each bank.
+    pub selections: Vec<(Bank, Vec<u8>)>,
+    /// The signed hash of the selected PCRs' values.
+    pub pcr_digest: &'a [u8],
 }
 
 impl<'a> Quote<'a> {
@@ -76,26 +81,6 @@ impl<'a> AnyQuote<'a> {
         let pcr_digest = reader.sized()?;
         reader.finish()?;
         Ok(Self { hash, value, selections, pcr_digest })
-    }
-
-    /// The hash of the signature, and of [`Self::pcr_digest`].
-    pub fn hash(&self) -> Bank {
-        self.hash
-    }
-
-    /// The data that the TPM was asked to include.
-    pub fn value(&self) -> &[u8] {
-        self.value
-    }
-
-    /// The quoted PCRs of each bank.
-    pub fn selections(&self) -> &[(Bank, Vec<u8>)] {
-        &self.selections
-    }
-
-    /// The signed hash of the selected PCRs' values.
-    pub fn pcr_digest(&self) -> &[u8] {
-        self.pcr_digest
     }
 
     /// Those of the claimed PCR values that the quote covers, if they are what it signed.

@@ -103,13 +103,13 @@ impl Azure {
         };
         let verified =
             trust.judge(context, |policy| azure::verify(&report, support, policy, &trust.roots, trust.now))?;
-        input::check_padded("claim user-data", verified.user_data(), self.user_data.as_ref())?;
+        input::check_padded("claim user-data", verified.user_data, self.user_data.as_ref())?;
 
         let mut value = json!(verified);
         if !self.ak_cert.is_empty() {
             value["ak_certificate"] = verified.check_certificate(&ak_chain, &trust.roots, trust.now)?.into();
         }
-        value["quote"] = self.tpm.verify(verified.claimed_key(), context)?;
+        value["quote"] = self.tpm.verify(&verified.claimed_key, context)?;
         if let Err(doubt) = verified.attestation_key() {
             context.output.note(format_args!("warning: {doubt}"));
         }
@@ -124,7 +124,7 @@ impl Gcp {
         let verified =
             trust.judge(context, |policy| gcp::verify(&certificates, &policy.gcp, &trust.roots, trust.now))?;
         let mut value = json!(verified);
-        value["quote"] = self.tpm.verify(verified.attestation_key(), context)?;
+        value["quote"] = self.tpm.verify(&verified.attestation_key, context)?;
         Ok(value)
     }
 }
@@ -133,7 +133,7 @@ impl Nitro {
     pub fn run(&self, context: &Context) -> Result<Value> {
         let (bytes, trust) = (input::binary(&self.document)?, self.trust.load()?);
         let verified = trust.judge(context, |policy| nitro::verify(&bytes, &policy.nitro, &trust.roots, trust.now))?;
-        let document = verified.document();
+        let document = &verified.document;
         input::check_nonce("the document", document.nonce.as_deref().unwrap_or_default(), self.nonce.as_ref())?;
         let pcrs = json!({ Bank::Sha384.name(): document.pcrs });
         let mut quote = Value::Null;
@@ -157,9 +157,9 @@ impl Nitro {
         }
         Ok(json!({
             "module_id": document.module_id,
-            "instance_id": verified.instance_id(),
-            "machine": verified.machine(),
-            "ours": verified.ours(),
+            "instance_id": verified.instance_id,
+            "machine": verified.machine,
+            "ours": verified.ours,
             "timestamp_ms": document.timestamp_ms,
             "pcrs": pcrs,
             "public_key": document.public_key.as_ref().map(hex::encode),

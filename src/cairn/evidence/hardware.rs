@@ -51,7 +51,7 @@ impl Snp {
         let certificates = read_certificates([&self.cert], &self.crl)?;
         let verified =
             trust.judge(context, |policy| snp::verify(&report, &certificates, &policy.snp, &trust.roots, trust.now))?;
-        input::check_padded("report data", Some(verified.report().report_data), self.report_data.as_ref())?;
+        input::check_padded("report data", Some(verified.report.report_data), self.report_data.as_ref())?;
         Ok(json!(verified))
     }
 }
@@ -63,7 +63,7 @@ impl Tdx {
         let ccel = self.ccel.as_deref().map(input::binary).transpose()?;
         let verified =
             trust.judge(context, |policy| tdx::verify(&quote, &collateral, &policy.tdx, &trust.roots, trust.now))?;
-        input::check_padded("report data", Some(verified.report().report_data), self.report_data.as_ref())?;
+        input::check_padded("report data", Some(verified.report.report_data), self.report_data.as_ref())?;
         if let Some(ccel) = &ccel {
             verified.check_log(&EventLog::parse(ccel)?)?;
         }

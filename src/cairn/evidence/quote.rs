@@ -64,7 +64,7 @@ impl Checks {
         let log = self.eventlog.as_deref().map(input::binary).transpose()?;
 
         let quote = AnyQuote::verify(key, &attest, &signature)?;
-        input::check_nonce("the quote", quote.value(), nonce)?;
+        input::check_nonce("the quote", quote.value, nonce)?;
         let known = known.map(|known| quote.pcrs(&known)).transpose()?;
         let log = log.as_deref().map(EventLog::parse_any_format).transpose()?;
         let pcrs = match (claimed.or(known), &log) {
@@ -76,14 +76,14 @@ impl Checks {
         };
         let unlogged = log.as_ref().zip(pcrs.as_ref()).map(|(log, pcrs)| check_log(log, pcrs)).transpose()?;
 
-        if quote.hash() == Bank::Sha1 || quote.selections().iter().any(|(bank, _)| *bank == Bank::Sha1) {
+        if quote.hash == Bank::Sha1 || quote.selections.iter().any(|(bank, _)| *bank == Bank::Sha1) {
             context.output.note("warning: this quote rests on SHA-1, which is broken; it could not admit a node");
         }
         Ok(json!({
-            "nonce": hex::encode(quote.value()),
-            "signature_hash": quote.hash(),
-            "pcr_selection": quote.selections().iter().cloned().collect::<BTreeMap<_, _>>(),
-            "pcr_digest": hex::encode(quote.pcr_digest()),
+            "nonce": hex::encode(quote.value),
+            "signature_hash": quote.hash,
+            "pcr_selection": quote.selections.iter().cloned().collect::<BTreeMap<_, _>>(),
+            "pcr_digest": hex::encode(quote.pcr_digest),
             "pcrs": pcrs.as_ref().map(hex_banks),
             "extended_but_not_in_log": unlogged,
         }))

@@ -34,8 +34,11 @@ fn ec2_names_the_account_under_a_listed_certificate() {
     let mut policy = aws::Policy { accounts: vec!["1111-2222-3333".into()], certificates };
     let ber = decoded(&region.document("i-1", "111122223333"));
     let verified = aws::verify(&ber, &policy).unwrap();
-    assert_eq!((verified.instance_id(), verified.account(), verified.ours()), ("i-1", "111122223333", true));
-    assert!(!aws::verify(&decoded(&region.document("i-1", "999922223333")), &policy).unwrap().ours());
+    assert_eq!(
+        (verified.instance_id.as_str(), verified.account.as_str(), verified.ours),
+        ("i-1", "111122223333", true)
+    );
+    assert!(!aws::verify(&decoded(&region.document("i-1", "999922223333")), &policy).unwrap().ours);
 
     assert_refusal(aws::verify(&replaced(&ber, b"i-1", b"i-2"), &policy), "no certificate in aws.certificates signed");
     assert_refusal(aws::verify(&[0x30, 0x80].repeat(10_000), &policy), "not PKCS#7");
@@ -44,7 +47,7 @@ fn ec2_names_the_account_under_a_listed_certificate() {
         let mut bytes = ber.clone();
         damage(&mut bytes);
         if let Ok(verified) = aws::verify(&bytes, &policy) {
-            assert_eq!((verified.instance_id(), verified.account()), ("i-1", "111122223333"));
+            assert_eq!((verified.instance_id.as_str(), verified.account.as_str()), ("i-1", "111122223333"));
         }
     });
     policy.certificates.pop();
@@ -58,8 +61,8 @@ fn azure_names_the_subscription_under_a_listed_ca() {
     let service = Azure::new();
     let (policy, verify) = (trusting(&[&service.ca]), azure::account::verify);
     let verified = verify(&service.signed("0A-0b", "ab-1", &[]), &policy, now()).unwrap();
-    assert_eq!((verified.vm_id(), verified.subscription(), verified.ours()), ("0a-0b", "ab-1", true));
-    assert!(!verify(&service.signed("0a", "ab-2", &[]), &policy, now()).unwrap().ours());
+    assert_eq!((verified.vm_id.as_str(), verified.subscription.as_str(), verified.ours), ("0a-0b", "ab-1", true));
+    assert!(!verify(&service.signed("0a", "ab-2", &[]), &policy, now()).unwrap().ours);
 
     let whole = service.signed("vm-1", "ab-1", &[&service.root, &service.ca]);
     verify(&whole, &trusting(&[&service.root]), now()).unwrap();
@@ -74,7 +77,7 @@ fn azure_names_the_subscription_under_a_listed_ca() {
         let mut bytes = whole.clone();
         damage(&mut bytes);
         if let Ok(verified) = verify(&bytes, &policy, now()) {
-            assert_eq!((verified.vm_id(), verified.subscription()), ("vm-1", "ab-1"));
+            assert_eq!((verified.vm_id.as_str(), verified.subscription.as_str()), ("vm-1", "ab-1"));
         }
     });
 }

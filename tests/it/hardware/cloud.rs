@@ -39,7 +39,7 @@ fn only_a_pinned_paravisor_at_vmpl_0_vouches_for_a_key() {
 
     (policy.snp.measurements, policy.azure.measurements) = (vec![Bytes::ZERO], vec![Bytes(MEASUREMENT)]);
     let verified = paravisor(&amd, CLAIMS, 0, &policy).unwrap();
-    assert!(verified.attestation_key().is_ok() && verified.vm_id() == "a");
+    assert!(verified.attestation_key().is_ok() && verified.vm_id == "a");
     assert_refusal(paravisor(&amd, CLAIMS, 2, &policy), "VMPL 2");
 }
 
@@ -72,7 +72,7 @@ fn google_must_certify_a_signing_key_in_production() {
         let sent = Certificates { chain: vec![leaf.der], revocation_lists };
         gcp::verify(&sent, &gcp::Policy { project_numbers: vec![7] }, &root.as_roots(), now())
     };
-    assert!(verify(DigitalSignature, instance(0xff), false).unwrap().ours());
+    assert!(verify(DigitalSignature, instance(0xff), false).unwrap().ours);
     assert_refusal(verify(KeyEncipherment, instance(0xff), false), "not for a signing key");
     assert_refusal(verify(DigitalSignature, instance(0), false), "production");
     assert_refusal(verify(DigitalSignature, der(0x30, &[]), false), "names no Compute Engine instance");
@@ -91,14 +91,14 @@ fn an_enclaves_document_is_not_a_tpms() {
     let verify = |bytes: &[u8]| nitro::verify(bytes, &nitro::Policy { instances: vec!["i-1".into()] }, &roots, now());
     let made = |module, registers| document(&signer, module, registers, &[]).unwrap();
     let whole = made("i-1-tpm0", "nitrotpm_pcrs");
-    assert!(verify(&whole).unwrap().ours() && !verify(&made("i-2-tpm0", "nitrotpm_pcrs")).unwrap().ours());
+    assert!(verify(&whole).unwrap().ours && !verify(&made("i-2-tpm0", "nitrotpm_pcrs")).unwrap().ours);
     assert_refusal(verify(&made("i-1-enc0", "nitrotpm_pcrs")), "not a NitroTPM's");
     assert_refusal(verify(&made("i-1-tpm0", "pcrs")), "not a NitroTPM's");
     for_any_damage(200, |_, damage| {
         let mut bytes = whole.clone();
         damage(&mut bytes);
         if let Ok(verified) = verify(&bytes) {
-            assert_eq!(verified.document().pcrs, [(4, Bytes([4; 48]))].into());
+            assert_eq!(verified.document.pcrs, [(4, Bytes([4; 48]))].into());
         }
     });
 }

@@ -199,6 +199,6 @@ fn each_captured_report_finds_its_vcek_among_all_the_others() {
         let verified = collateral::verify_snp(&report, &all, &none, &roots, &policy.snp, at).unwrap();
         let wanted = Wanted::of_snp(&report).unwrap();
         assert!(wanted.is_in(&all), "{case:?}");
-        assert!(matches!(wanted, Wanted::Vcek { products, .. } if products.contains(&verified.product())), "{case:?}");
+        assert!(matches!(wanted, Wanted::Vcek { products, .. } if products.contains(&verified.product)), "{case:?}");
     }
 }

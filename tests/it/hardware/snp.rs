@@ -45,9 +45,9 @@ fn a_newer_version_unknown_bits_and_a_masked_chip_are_accepted() {
         report[0x1a0..0x1e0].fill(0);
     });
     let newer = newer.unwrap();
-    assert_eq!(newer.report().version, 9);
-    assert!(newer.machine().is_some());
-    assert_eq!(newer.machine(), verify(&amd, &Policy::default(), |_| {}).unwrap().machine());
+    assert_eq!(newer.report.version, 9);
+    assert!(newer.machine.is_some());
+    assert_eq!(newer.machine, verify(&amd, &Policy::default(), |_| {}).unwrap().machine);
 }
 
 #[test]
@@ -55,7 +55,7 @@ fn zeros_after_a_report_are_ignored() {
     let amd = Amd::new();
     let padded = [amd.report(|_| {}), vec![0; 3000]].concat();
     let verified = snp::verify(&padded, &amd.certificates(), &Policy::default(), &amd.ark.as_roots(), now());
-    assert_eq!(verified.unwrap().report().measurement, Bytes(MEASUREMENT));
+    assert_eq!(verified.unwrap().report.measurement, Bytes(MEASUREMENT));
 }
 
 #[test]
@@ -79,11 +79,11 @@ fn the_default_policy_refuses_what_one_setting_allows() {
 fn only_a_listed_measurement_is_pinned_and_only_a_listed_chip_ours() {
     let amd = Amd::new();
     let open = verify(&amd, &Policy::default(), |_| {}).unwrap();
-    assert!(!open.firmware_pinned() && !open.ours());
+    assert!(!open.firmware_pinned && !open.ours);
 
-    let listed = format!("measurements = ['{}']\nmachines = ['{}']", Bytes(MEASUREMENT), open.machine().unwrap());
+    let listed = format!("measurements = ['{}']\nmachines = ['{}']", Bytes(MEASUREMENT), open.machine.unwrap());
     let pinned = verify(&amd, &policy(&listed), |_| {}).unwrap();
-    assert!(pinned.firmware_pinned() && pinned.ours());
+    assert!(pinned.firmware_pinned && pinned.ours);
     assert_refusal(verify(&amd, &policy(&listed), |report| report[0x90] = 0), "not in snp.measurements");
 }
 

@@ -63,7 +63,7 @@ fn zeros_after_a_quote_are_ignored() {
     let intel = Intel::new();
     let padded = [intel.quote(), vec![0; 3000]].concat();
     let verified = tdx::verify(&padded, &intel.collateral(), &Policy::default(), &intel.root.as_roots(), now());
-    assert_eq!(verified.unwrap().report().mr_td.0, MR_TD);
+    assert_eq!(verified.unwrap().report.mr_td.0, MR_TD);
 }
 
 #[test]
@@ -118,12 +118,12 @@ fn the_default_policy_refuses_what_one_setting_allows() {
 #[test]
 fn a_policy_pins_firmware_platform_and_evaluation() {
     let open = verify(&Policy::default(), |intel| intel.body[ATTRIBUTES + 6] = 1).unwrap();
-    assert!(!open.firmware_pinned() && !open.ours());
+    assert!(!open.firmware_pinned && !open.ours);
 
-    let (measurements, machines) = (vec![Bytes(MR_TD)], vec![open.machine()]);
+    let (measurements, machines) = (vec![Bytes(MR_TD)], vec![open.machine]);
     let policy = Policy { measurements, machines, minimum_tcb_evaluation: 20, ..Policy::default() };
     let pinned = verify(&policy, |_| {}).unwrap();
-    assert!(pinned.firmware_pinned() && pinned.ours());
+    assert!(pinned.firmware_pinned && pinned.ours);
     assert_refusal(verify(&policy, |intel| intel.body[136] = 0), "not in tdx.measurements");
     assert_refusal(verify(&policy, |intel| intel.qe_identity["tcbEvaluationDataNumber"] = 19.into()), "evaluation 19");
 }
@@ -137,7 +137,7 @@ fn no_damaged_quote_or_collateral_panics() {
         let parts = [&mut quote, &mut collateral.tcb_info, &mut collateral.qe_identity];
         damage(parts[part.index(parts.len())]);
         if let Ok(verified) = tdx::verify(&quote, &collateral, &Policy::default(), &roots, now()) {
-            assert_eq!(verified.report().mr_td.0, MR_TD);
+            assert_eq!(verified.report.mr_td.0, MR_TD);
         }
     });
 }

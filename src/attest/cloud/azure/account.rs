@@ -22,10 +22,14 @@ const LEEWAY_SECONDS: i64 = 24 * 60 * 60;
 /// What Azure signed about a VM. Whoever has read the document can show it, so it says nothing of a machine until
 /// that machine proves the same VM ID.
 #[derive(Clone, Debug, Serialize)]
+#[non_exhaustive]
 pub struct Verified {
-    vm_id: String,
-    subscription: String,
-    ours: bool,
+    /// In lower case, like [`super::Verified::vm_id`], and with the same order of bytes.
+    pub vm_id: String,
+    /// In lower case.
+    pub subscription: String,
+    /// Whether the policy lists the subscription.
+    pub ours: bool,
 }
 
 #[derive(Deserialize)]
@@ -69,23 +73,6 @@ pub fn verify(document: &[u8], policy: &Policy, now: SystemTime) -> Result<Verif
     check_dates(WHAT, from - LEEWAY_SECONDS, until + LEEWAY_SECONDS, now)?;
     let ours = policy.subscriptions.iter().any(|listed| listed.trim().eq_ignore_ascii_case(&subscription_id));
     Ok(Verified { vm_id: vm_id.to_ascii_lowercase(), subscription: subscription_id.to_ascii_lowercase(), ours })
-}
-
-impl Verified {
-    /// In lower case, like [`super::Verified::vm_id`], and with the same order of bytes.
-    pub fn vm_id(&self) -> &str {
-        &self.vm_id
-    }
-
-    /// In lower case.
-    pub fn subscription(&self) -> &str {
-        &self.subscription
-    }
-
-    /// Whether the policy lists the subscription.
-    pub fn ours(&self) -> bool {
-        self.ours
-    }
 }
 
 fn is_service(name: &GeneralName) -> bool {

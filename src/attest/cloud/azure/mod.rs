@@ -61,16 +61,22 @@ pub enum Hardware {
 
 /// Claims that accepted hardware signed. They are a paravisor's only if [`Self::attestation_key`] succeeds.
 #[derive(Clone, Debug, Serialize)]
+#[non_exhaustive]
 pub struct Verified {
+    /// The report or quote that signed the claims.
     #[serde(flatten)]
-    hardware: Hardware,
+    pub hardware: Hardware,
+    /// The key in the claims, which may be in no TPM.
     #[serde(skip)]
-    key: Key,
+    pub claimed_key: Key,
     paravisor_pinned: bool,
-    vm_id: String,
-    machine: MachineId,
+    /// In lower case. The host chooses it, so it tells machines apart but never shows that one is ours.
+    pub vm_id: String,
+    /// Derived from [`Self::vm_id`].
+    pub machine: MachineId,
     vm_configuration: Map<String, Value>,
-    user_data: Option<Bytes<64>>,
+    /// What the guest asked the paravisor to include. Without a nonce here, the report may be as old as the boot.
+    pub user_data: Option<Bytes<64>>,
 }
 
 /// The sections `snp` and `tdx` of the policy apply too, but for their measurements.
@@ -138,8 +144,8 @@ pub(crate) fn verify_by<E: From<Refusal>>(
         other => refuse!(Unsupported, "the paravisor's report has type {other}, which is neither SEV-SNP nor TDX"),
     };
     let (report_data, measurement, id_key) = match &hardware {
-        Hardware::Snp(snp) => (snp.report().report_data, snp.report().measurement, snp.report().id_key_digest),
-        Hardware::Tdx(tdx) => (tdx.report().report_data, tdx.report().mr_td, Bytes::ZERO),
+        Hardware::Snp(snp) => (snp.report.report_data, snp.report.measurement, snp.report.id_key_digest),
+        Hardware::Tdx(tdx) => (tdx.report.report_data, tdx.report.mr_td, Bytes::ZERO),
     };
     let Claims { attestation_key: key, vm_id, vm_configuration, user_data } = envelope.claims(report_data)?;
 
@@ -152,7 +158,7 @@ pub(crate) fn verify_by<E: From<Refusal>>(
         );
     }
     let machine = machine(&vm_id);
-    Ok(Verified { hardware, key, paravisor_pinned, vm_id, machine, vm_configuration, user_data })
+    Ok(Verified { hardware, claimed_key: key, paravisor_pinned, vm_id, machine, vm_configuration, user_data })
 }
 
 impl Verified {
@@ -160,8 +166,8 @@ impl Verified {
     pub fn attestation_key(&self) -> Result<&Key, Refusal> {
         if !self.paravisor_pinned {
             let measurement = match &self.hardware {
-                Hardware::Snp(snp) => snp.report().measurement,
-                Hardware::Tdx(tdx) => tdx.report().mr_td,
+                Hardware::Snp(snp) => snp.report.measurement,
+                Hardware::Tdx(tdx) => tdx.report.mr_td,
             };
             refuse!(
                 UnknownFirmware,
@@ -169,37 +175,12 @@ impl Verified {
                  set azure.measurements or azure.id_keys. This one's measurement is {measurement}"
             );
         }
-        Ok(&self.key)
+        Ok(&self.claimed_key)
     }
 
     /// Whether the paravisor made its TPM anew at this boot, and took no state of it from the host.
     pub(crate) fn is_stateless(&self) -> bool {
         self.vm_configuration.get("tpm-persisted") == Some(&Value::Bool(false))
-    }
-
-    /// The key in the claims, which may be in no TPM.
-    pub fn claimed_key(&self) -> &Key {
-        &self.key
-    }
-
-    /// The report or quote that signed the claims.
-    pub fn hardware(&self) -> &Hardware {
-        &self.hardware
-    }
-
-    /// In lower case. The host chooses it, so it tells machines apart but never shows that one is ours.
-    pub fn vm_id(&self) -> &str {
-        &self.vm_id
-    }
-
-    /// Derived from [`Self::vm_id`].
-    pub fn machine(&self) -> MachineId {
-        self.machine
-    }
-
-    /// What the guest asked the paravisor to include. Without a nonce here, the report may be as old as the boot.
-    pub fn user_data(&self) -> Option<Bytes<64>> {
-        self.user_data
     }
 
     /// Checks that Microsoft certified the claimed key, and returns the name that it gave.
@@ -212,7 +193,7 @@ impl Verified {
         let what = "the attestation key's certificate";
         let chain = Chain::verify(what, &certificates.chain, &roots.azure, Some(AK_CERTIFICATE), now)?;
         chain.check_revocation(&certificates.revocation_lists, now)?;
-        if Key::from_der(chain.leaf.public_key().raw).as_ref() != Some(&self.key) {
+        if Key::from_der(chain.leaf.public_key().raw).as_ref() != Some(&self.claimed_key) {
             refuse!(UntrustedCertificate, "{what} is for another key than the one in the paravisor's claims");
         }
         Ok(chain.leaf.subject().to_string())
