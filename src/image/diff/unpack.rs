@@ -17,73 +17,50 @@ use crate::{cache, tree};
 const LIMITS: [&str; 4] = ["600", "prlimit", "--fsize=4294967296", "--"];
 
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub enum Format {
-    Esp,
-    Initramfs,
-    Root,
+pub struct Format {
+    pub part: &'static str,
+    script: &'static str,
 }
 
-impl Format {
-    pub fn part(self) -> &'static str {
-        match self {
-            Self::Esp => "esp",
-            Self::Initramfs => "initramfs",
-            Self::Root => "root",
-        }
-    }
+pub const ESP: Format = Format { part: "esp", script: "mcopy -s -i /input@@{offset} '::*' /output" };
+pub const INITRAMFS: Format =
+    Format { part: "initramfs", script: "zstd -dcf /input | cpio --quiet -id --no-preserve-owner --directory=/output" };
+pub const ROOT: Format = Format {
+    part: "root",
+    script: "fsck.erofs --offset={offset} --extract=/output --no-preserve-owner --preserve-perms /input",
+};
 
-    fn script(self, offset: u64) -> String {
-        match self {
-            Self::Esp => format!("mcopy -s -i /input@@{offset} '::*' /output"),
-            Self::Initramfs => "zstd -dcf /input | cpio --quiet -id --no-preserve-owner --directory=/output".into(),
-            Self::Root => {
-                format!("fsck.erofs --offset={offset} --extract=/output --no-preserve-owner --preserve-perms /input")
-            }
-        }
-    }
+/// The files last until this is dropped.
+pub struct Unpacked {
+    pub folder: PathBuf,
+    pub listing: Listing,
+    _scratch: TempDir,
 }
 
-pub struct Unpacker<'a> {
-    /// Made when it is first needed, in the cache: a root is too large for a `/tmp` in memory.
-    scratch: Option<TempDir>,
-    made: u32,
-    progress: &'a dyn Fn(&str),
+/// The inner error is the image's fault, and the outer this machine's.
+pub fn unpack(format: Format, file: &Path, offset: u64, progress: &dyn Fn(&str)) -> Result<Result<Unpacked>> {
+    let tools = Tools::ensure(progress)?;
+    let scratch = scratch()?;
+    let folder = scratch.path().join(format.part);
+    fs::create_dir(&folder)?;
+    let mut command = tools.confined("timeout", file, &folder);
+    command.args(LIMITS).args([
+        "bash",
+        "-o",
+        "pipefail",
+        "-c",
+        &format.script.replace("{offset}", &offset.to_string()),
+    ]);
+    let listing = program::output(&mut command).and_then(|_| list(&folder, format));
+    Ok(listing.map(|listing| Unpacked { folder, listing, _scratch: scratch }))
 }
 
-impl<'a> Unpacker<'a> {
-    pub fn new(progress: &'a dyn Fn(&str)) -> Self {
-        Self { scratch: None, made: 0, progress }
-    }
-
-    pub fn save(&mut self, content: &[u8]) -> Result<PathBuf> {
-        let path = self.new_path()?;
-        fs::write(&path, content)?;
-        Ok(path)
-    }
-
-    /// The inner error is the image's fault, and the outer this machine's.
-    pub fn unpack(&mut self, format: Format, file: &Path, offset: u64) -> Result<Result<(PathBuf, Listing)>> {
-        let tools = Tools::ensure(self.progress)?;
-        let folder = self.new_path()?;
-        fs::create_dir(&folder)?;
-        let mut command = tools.confined("timeout", file, &folder);
-        command.args(LIMITS).args(["bash", "-o", "pipefail", "-c", &format.script(offset)]);
-        Ok(program::output(&mut command).and_then(|_| list(&folder, format)).map(|listing| (folder, listing)))
-    }
-
-    fn new_path(&mut self) -> Result<PathBuf> {
-        let scratch = match self.scratch.take() {
-            Some(scratch) => scratch,
-            None => fs::create_dir_all(cache::dir())
-                .and_then(|()| {
-                    let private = fs::Permissions::from_mode(0o700);
-                    tempfile::Builder::new().prefix("diff-").permissions(private).tempdir_in(cache::dir())
-                })
-                .context("cannot write to the cache; set CAIRN_CACHE to another folder")?,
-        };
-        self.made += 1;
-        Ok(self.scratch.insert(scratch).path().join(self.made.to_string()))
-    }
+/// A private folder in the cache: a root is too large for a `/tmp` in memory.
+pub fn scratch() -> Result<TempDir> {
+    let private = fs::Permissions::from_mode(0o700);
+    fs::create_dir_all(cache::dir())
+        .and_then(|()| tempfile::Builder::new().prefix("diff-").permissions(private).tempdir_in(cache::dir()))
+        .context("cannot write to the cache; set CAIRN_CACHE to another folder")
 }
 
 fn list(folder: &Path, format: Format) -> Result<Listing> {
@@ -98,7 +75,7 @@ fn list(folder: &Path, format: Format) -> Result<Listing> {
         } else {
             if metadata.is_dir() { "folder" } else { "special file" }.into()
         };
-        if format != Format::Esp && !metadata.is_symlink() {
+        if format != ESP && !metadata.is_symlink() {
             description += &format!(", mode {:o}", metadata.permissions().mode() & 0o7777);
         }
         listing.insert(format!("/{}", path.display()), description);

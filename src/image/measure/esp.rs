@@ -2,9 +2,8 @@
 
 use std::fs::File;
 use std::io::{self, ErrorKind, Read};
-use std::ops::Range;
 
-use cairn_model::Invalid;
+use anyhow::{Context, Result, bail, ensure};
 use cairn_slots::Window;
 use cairn_slots::table::Table;
 use fatfs::{Dir, FileSystem, FsOptions};
@@ -15,32 +14,21 @@ use super::MAX_PROGRAM_BYTES;
 const DEFAULT_PROGRAM: &str = "EFI/BOOT/BOOTX64.EFI";
 const UKI_FOLDER: &str = "EFI/Linux";
 
-pub struct BootFiles {
-    /// Absent if firmware starts the UKI itself.
-    pub loader: Option<Vec<u8>>,
-    pub uki: Vec<u8>,
-}
-
-pub fn boot_files(disk: &File, table: &Table) -> Result<BootFiles, Invalid> {
-    let range = locate(table)?;
-    let unreadable = |error| Invalid(format!("cannot read the EFI system partition: {error}"));
+/// The loader, which is absent if firmware starts the UKI itself, and the UKI.
+pub fn boot_files(disk: &File, table: &Table) -> Result<(Option<Vec<u8>>, Vec<u8>)> {
+    let system = table.partitions.values().filter(|entry| entry.part_type_guid == gpt::partition_types::EFI);
+    let [esp] = Vec::from_iter(system)[..] else { bail!("the disk must have exactly one EFI system partition") };
+    let range = table.bytes(esp)?;
+    let unreadable = "cannot read the EFI system partition";
     // The table may claim more than the file has.
-    let size = range.end.min(disk.metadata().map_err(unreadable)?.len()).saturating_sub(range.start);
-    let file_system = FileSystem::new(Window::new(disk, range, size), FsOptions::new()).map_err(unreadable)?;
+    let size = range.end.min(disk.metadata().context(unreadable)?.len()).saturating_sub(range.start);
+    let file_system = FileSystem::new(Window::new(disk, range, size), FsOptions::new()).context(unreadable)?;
     let root = file_system.root_dir();
     let first = read(&root, DEFAULT_PROGRAM, size)?;
-    match &uki_names(&root).map_err(unreadable)?[..] {
-        [] => Ok(BootFiles { loader: None, uki: first }),
-        [name] => Ok(BootFiles { loader: Some(first), uki: read(&root, &format!("{UKI_FOLDER}/{name}"), size)? }),
-        _ => Err(Invalid(format!("{UKI_FOLDER} holds more than one UKI; measure the image as it was built"))),
-    }
-}
-
-fn locate(table: &Table) -> Result<Range<u64>, Invalid> {
-    let mut system = table.partitions.values().filter(|entry| entry.part_type_guid == gpt::partition_types::EFI);
-    match (system.next(), system.next()) {
-        (Some(esp), None) => table.bytes(esp),
-        _ => Err(Invalid("the disk must have exactly one EFI system partition".into())),
+    match &uki_names(&root).context(unreadable)?[..] {
+        [] => Ok((None, first)),
+        [name] => Ok((Some(first), read(&root, &format!("{UKI_FOLDER}/{name}"), size)?)),
+        _ => bail!("{UKI_FOLDER} holds more than one UKI; measure the image as it was built"),
     }
 }
 
@@ -55,16 +43,13 @@ fn uki_names(root: &Dir<Window>) -> io::Result<Vec<String>> {
     names.filter(|name| name.as_ref().map_or(true, is_uki)).take(2).collect()
 }
 
-fn read(root: &Dir<Window>, path: &str, partition_bytes: u64) -> Result<Vec<u8>, Invalid> {
+fn read(root: &Dir<Window>, path: &str, partition_bytes: u64) -> Result<Vec<u8>> {
     let mut bytes = Vec::new();
     root.open_file(path)
         .and_then(|file| file.take(partition_bytes.min(MAX_PROGRAM_BYTES as u64) + 1).read_to_end(&mut bytes))
-        .map_err(|error| Invalid(format!("cannot read {path:?} in the EFI system partition: {error}")))?;
-    if bytes.len() as u64 > partition_bytes {
-        return Err(Invalid(format!("{path:?} is longer than its partition; build or copy the image again")));
-    }
-    if bytes.len() > MAX_PROGRAM_BYTES {
-        return Err(Invalid(format!("{path:?} is over the limit of {MAX_PROGRAM_BYTES} bytes")));
-    }
+        .with_context(|| format!("cannot read {path:?} in the EFI system partition"))?;
+    let fits = bytes.len() as u64 <= partition_bytes;
+    ensure!(fits, "{path:?} is longer than its partition; build or copy the image again");
+    ensure!(bytes.len() <= MAX_PROGRAM_BYTES, "{path:?} is over the limit of {MAX_PROGRAM_BYTES} bytes");
     Ok(bytes)
 }

@@ -1,9 +1,7 @@
 //! Predicts, from an image's file alone, what booting it leaves in the TPM or in a TDX guest's RTMRs.
 
 mod esp;
-mod pe;
-mod stub;
-mod tdx;
+pub(crate) mod pe;
 mod uki;
 
 use std::collections::BTreeMap;
@@ -11,14 +9,13 @@ use std::fs::File;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
-use cairn_model::{Components, Digest, Digest384, ImageMeasurements, Invalid, Sha384Measurements};
+use cairn_model::{Components, Digest, Digest384, ImageMeasurements, Invalid, Sha384Measurements, TdxMeasurements};
 use cairn_os::files;
 use cairn_slots::table::Table;
-pub(crate) use pe::MAX_SECTIONS;
 use pe::Program;
+use serde::Serialize;
 use sha2::digest::{Output, Update};
 use sha2::{Sha256, Sha384};
-pub use tdx::Rtmrs;
 use uki::Uki;
 
 use crate::build::DISK_FILE;
@@ -27,6 +24,9 @@ use crate::build::DISK_FILE;
 pub(crate) const MAX_PROGRAM_BYTES: usize = 512 << 20;
 /// What firmware measures when it turns to its first boot option.
 const BEFORE_LOADER: [&[u8]; 2] = [b"Calling EFI Application from Boot Option", &[0; 4]];
+const AFTER_KERNEL: [&str; 2] = ["Exit Boot Services Invocation", "Exit Boot Services Returned with Success"];
+/// Earlier loaders and stubs measure into a TPM alone.
+const FIRST_TDX_SYSTEMD: u32 = 256;
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct MeasuredImage {
@@ -43,20 +43,56 @@ pub struct MeasuredImage {
     pub kubernetes: Option<Components>,
 }
 
+/// RTMRs 1 and 2 of a TDX guest, as EDK II leaves them if it boots the unchanged disk at the first try.
+/// Verifiers replay the log instead.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize)]
+pub struct Rtmrs {
+    pub rtmr1: Digest384,
+    pub rtmr2: Digest384,
+    /// Where there is a TPM too, which then takes the kernel's events.
+    pub rtmr2_with_tpm: Digest384,
+}
+
+impl Rtmrs {
+    fn of(image: &TdxMeasurements, table_event: &[u8]) -> Self {
+        let firmware = BEFORE_LOADER.into_iter().chain([table_event]).map(Digest384::of);
+        let programs = image.loader.into_iter().chain([image.uki, image.kernel]);
+        Self {
+            rtmr1: Digest384::replay(firmware.chain(programs).chain(AFTER_KERNEL.map(Digest384::of))),
+            rtmr2: Digest384::replay(image.sections.iter().chain(&image.kernel_input).copied()),
+            rtmr2_with_tpm: Digest384::replay(image.sections.iter().copied()),
+        }
+    }
+}
+
 /// The hash of a PCR bank.
-trait Hash: sha2::Digest + Update {}
+pub(crate) trait Hash: sha2::Digest + Update {}
 impl<H: sha2::Digest + Update> Hash for H {}
 
-/// What one bank takes from a boot.
-struct Prediction<H: Hash> {
-    loader: Option<Output<H>>,
-    uki: Output<H>,
-    kernel: Output<H>,
-    pcr4: Output<H>,
-    /// The events of PCR 9.
-    kernel_input: Vec<Output<H>>,
+/// What one bank takes from a boot, in digests of the type `D`.
+struct Bank<D> {
+    loader: Option<D>,
+    uki: D,
+    kernel: D,
+    /// The events of PCR 4.
+    programs: Vec<D>,
+    /// Those of PCR 9.
+    kernel_input: Vec<D>,
     /// Those of PCR 11.
-    sections: Vec<Output<H>>,
+    sections: Vec<D>,
+}
+
+impl<D: Copy> Bank<D> {
+    fn of<H: Hash>(loader: Option<&Program>, image: &Uki, digest: fn(Output<H>) -> D) -> Result<Self> {
+        let loader = loader.map(Program::authenticode::<H>).transpose()?.map(digest);
+        let uki = digest(image.program.authenticode::<H>()?);
+        let kernel = digest(image.kernel()?.authenticode::<H>()?);
+        let firmware = BEFORE_LOADER.map(H::digest).map(digest);
+        let programs = firmware.into_iter().chain(loader).chain([uki, kernel]).collect();
+        let kernel_input = image.kernel_events::<H>()?.into_iter().map(digest).collect();
+        let sections = image.stub_events::<H>()?.into_iter().map(digest).collect();
+        Ok(Self { loader, uki, kernel, programs, kernel_input, sections })
+    }
 }
 
 /// Measures a disk image, a bare UKI, or a folder that holds `cairn.raw`.
@@ -75,76 +111,56 @@ pub fn image_file(path: &Path) -> Result<PathBuf, Invalid> {
 }
 
 fn measure_file(path: &Path) -> Result<MeasuredImage> {
-    if files::starts_with(path, b"MZ")? {
-        return Ok(predict(None, &files::read(path, MAX_PROGRAM_BYTES)?, None)?);
-    }
-    let mut file = File::open(path)?;
-    let table = Table::read(&mut file)?;
-    let table_event = table.event(&file)?;
-    let boot = esp::boot_files(&file, &table)?;
-    Ok(predict(boot.loader.as_deref(), &boot.uki, Some(&table_event))?)
+    let predicted = if files::starts_with(path, b"MZ")? {
+        predict(None, &files::read(path, MAX_PROGRAM_BYTES)?, None)
+    } else {
+        predict_disk(File::open(path)?)
+    };
+    Ok(predicted.map_err(|error| Invalid(format!("{error:#}")))?)
 }
 
-fn predict(loader: Option<&[u8]>, uki: &[u8], table_event: Option<&[u8]>) -> Result<MeasuredImage, Invalid> {
-    let (loader, uki) = (loader.map(parse_loader).transpose()?, Uki::parse(uki)?);
-    let sha256 = Prediction::<Sha256>::of(loader.as_ref(), &uki)?;
-    let sha384 = Prediction::<Sha384>::of(loader.as_ref(), &uki)?;
-    let digest = |output: Output<Sha256>| Digest(output.into());
-    let tdx = tdx::can_attest(loader.as_ref(), &uki)?.then(|| tdx::measurements(&sha384));
-    let wide = [(4, sha384.pcr4), (9, replay::<Sha384>(sha384.kernel_input)), (11, replay::<Sha384>(sha384.sections))];
-    let digest384 = |output: Output<Sha384>| Digest384(output.into());
+fn predict_disk(mut disk: File) -> Result<MeasuredImage> {
+    let table = Table::read(&mut disk)?;
+    let table_event = table.event(&disk)?;
+    let (loader, uki) = esp::boot_files(&disk, &table)?;
+    predict(loader.as_deref(), &uki, Some(&table_event))
+}
+
+fn predict(loader: Option<&[u8]>, uki: &[u8], table_event: Option<&[u8]>) -> Result<MeasuredImage> {
+    let loader = loader.map(|bytes| Program::parse("the boot loader", bytes)).transpose()?;
+    // Others, such as shim and GRUB, load and measure more than the UKI.
+    let foreign = "the disk's boot loader is not systemd-boot; measure and boot its UKI alone";
+    let loader_version = loader.as_ref().map(|it| it.systemd_version("systemd-boot")?.context(foreign)).transpose()?;
+    let uki = Uki::parse(uki)?;
+    let narrow = Bank::of::<Sha256>(loader.as_ref(), &uki, |output| Digest(output.into()))?;
+    let wide = Bank::of::<Sha384>(loader.as_ref(), &uki, |output| Digest384(output.into()))?;
+
+    let replay = |events: Vec<Digest>| events.into_iter().fold(Digest::ZERO, |pcr, event| pcr.extended(event));
+    let [pcr4, pcr9, pcr11] =
+        [&wide.programs, &wide.kernel_input, &wide.sections].map(|it| Digest384::replay(it.clone()));
+    let measures_rtmrs = loader_version.into_iter().chain([uki.stub.version]).all(|it| it >= FIRST_TDX_SYSTEMD);
+    let tdx = (measures_rtmrs && uki.kernel_extends_rtmrs()?).then_some(TdxMeasurements {
+        loader: wide.loader,
+        uki: wide.uki,
+        kernel: wide.kernel,
+        sections: wide.sections,
+        kernel_input: wide.kernel_input,
+    });
     Ok(MeasuredImage {
         rtmrs: tdx.as_ref().zip(table_event).map(|(tdx, table_event)| Rtmrs::of(tdx, table_event)),
         measurements: ImageMeasurements {
-            loader: sha256.loader.map(digest),
-            uki: digest(sha256.uki),
-            kernel: digest(sha256.kernel),
+            loader: narrow.loader,
+            uki: narrow.uki,
+            kernel: narrow.kernel,
             cmdline: uki.cmdline()?.unwrap_or_default(),
-            pcr9: digest(replay::<Sha256>(sha256.kernel_input)),
-            pcr11: digest(replay::<Sha256>(sha256.sections)),
-            sha384: Some(Sha384Measurements {
-                loader: sha384.loader.map(digest384),
-                uki: digest384(sha384.uki),
-                kernel: digest384(sha384.kernel),
-                pcr9: digest384(wide[1].1),
-                pcr11: digest384(wide[2].1),
-            }),
+            pcr9: replay(narrow.kernel_input),
+            pcr11: replay(narrow.sections),
+            sha384: Some(Sha384Measurements { loader: wide.loader, uki: wide.uki, kernel: wide.kernel, pcr9, pcr11 }),
             tdx,
         },
-        pcr4: digest(sha256.pcr4),
-        sha384: wide.map(|(index, value)| (index, value.to_vec())).into(),
+        pcr4: replay(narrow.programs),
+        sha384: [(4, pcr4), (9, pcr9), (11, pcr11)].map(|(index, value)| (index, value.0.to_vec())).into(),
         stub: uki.stub.version,
         kubernetes: uki.kubernetes()?,
     })
-}
-
-/// Others, such as shim and GRUB, load and measure more than the UKI.
-fn parse_loader(bytes: &[u8]) -> Result<Program<'_>, Invalid> {
-    let loader = Program::parse("the boot loader", bytes)?;
-    if loader.systemd_version("systemd-boot")?.is_none() {
-        return Err(Invalid("the disk's boot loader is not systemd-boot; measure and boot its UKI alone".into()));
-    }
-    Ok(loader)
-}
-
-impl<H: Hash> Prediction<H> {
-    fn of(loader: Option<&Program>, image: &Uki) -> Result<Self, Invalid> {
-        let loader = loader.map(Program::authenticode::<H>).transpose()?;
-        let (uki, kernel) = (image.program.authenticode::<H>()?, image.kernel()?.authenticode::<H>()?);
-        let firmware = BEFORE_LOADER.map(H::digest);
-        let pcr4 = replay::<H>(firmware.into_iter().chain(loader.clone()).chain([uki.clone(), kernel.clone()]));
-        Ok(Self {
-            loader,
-            uki,
-            kernel,
-            pcr4,
-            kernel_input: image.kernel_events::<H>()?,
-            sections: image.stub_events::<H>()?,
-        })
-    }
-}
-
-fn replay<H: Hash>(events: impl IntoIterator<Item = Output<H>>) -> Output<H> {
-    let extend = |pcr, event| H::new().chain_update(pcr).chain_update(event).finalize();
-    events.into_iter().fold(Output::<H>::default(), extend)
 }

@@ -1,6 +1,6 @@
 //! EFI programs: their sections, and the hash that firmware measures.
 
-use cairn_model::Invalid;
+use anyhow::{Context, Error, Result, anyhow, ensure};
 use object::LittleEndian;
 use object::pe::ImageSectionHeader;
 use object::read::pe::PeFile64;
@@ -9,7 +9,7 @@ use sha2::digest::Output;
 use super::Hash;
 
 /// The PE format's own limit. Sections may overlap, so without it a small file could take hours to hash.
-pub const MAX_SECTIONS: usize = 96;
+const MAX_SECTIONS: usize = 96;
 
 pub struct Program<'a> {
     /// What errors call it.
@@ -18,23 +18,20 @@ pub struct Program<'a> {
 }
 
 impl<'a> Program<'a> {
-    pub fn parse(what: &'static str, bytes: &'a [u8]) -> Result<Self, Invalid> {
-        let file =
-            PeFile64::parse(bytes).map_err(|error| Invalid(format!("{what} is no 64-bit EFI program: {error}")))?;
-        if file.section_table().len() > MAX_SECTIONS {
-            return Err(Invalid(format!("{what} has more than {MAX_SECTIONS} sections")));
-        }
+    pub fn parse(what: &'static str, bytes: &'a [u8]) -> Result<Self> {
+        let file = PeFile64::parse(bytes).with_context(|| format!("{what} is no 64-bit EFI program"))?;
+        ensure!(file.section_table().len() <= MAX_SECTIONS, "{what} has more than {MAX_SECTIONS} sections");
         Ok(Self { what, file })
     }
 
-    pub fn authenticode<H: Hash>(&self) -> Result<Output<H>, Invalid> {
+    pub fn authenticode<H: Hash>(&self) -> Result<Output<H>> {
         let mut hash = H::new();
         authenticode::authenticode_digest(&self.file, &mut hash).map_err(|_| self.damaged())?;
         Ok(hash.finalize())
     }
 
     /// The major version, if this is the named program of systemd's.
-    pub fn systemd_version(&self, program: &str) -> Result<Option<u32>, Invalid> {
+    pub fn systemd_version(&self, program: &str) -> Result<Option<u32>> {
         let magic = String::from_utf8_lossy(self.section(self.headers(), ".sdmagic")?.unwrap_or_default());
         let release = magic.strip_prefix(&format!("#### LoaderInfo: {program} "));
         Ok(release
@@ -46,20 +43,17 @@ impl<'a> Program<'a> {
     }
 
     /// A section as it lies in memory, without the file's padding. An empty one counts as absent.
-    pub fn section(&self, among: &[ImageSectionHeader], name: &str) -> Result<Option<&'a [u8]>, Invalid> {
+    pub fn section(&self, among: &[ImageSectionHeader], name: &str) -> Result<Option<&'a [u8]>> {
         let mut named = among.iter().filter(|section| section.raw_name() == name.as_bytes());
         let Some(section) = named.next() else { return Ok(None) };
-        if named.next().is_some() {
-            return Err(Invalid(format!("{} has more than one {name} section", self.what)));
-        }
+        ensure!(named.next().is_none(), "{} has more than one {name} section", self.what);
         let data = section.pe_data(self.file.data()).map_err(|_| self.damaged())?;
-        if data.len() != section.virtual_size.get(LittleEndian) as usize {
-            return Err(Invalid(format!("the {name} section of {} is longer in memory than in the file", self.what)));
-        }
+        let is_whole = data.len() == section.virtual_size.get(LittleEndian) as usize;
+        ensure!(is_whole, "the {name} section of {} is longer in memory than in the file", self.what);
         Ok(Some(data).filter(|data| !data.is_empty()))
     }
 
-    fn damaged(&self) -> Invalid {
-        Invalid(format!("{} is cut short or damaged; build or copy the image again", self.what))
+    fn damaged(&self) -> Error {
+        anyhow!("{} is cut short or damaged; build or copy the image again", self.what)
     }
 }
