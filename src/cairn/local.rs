@@ -4,9 +4,9 @@ use std::net::{Ipv4Addr, SocketAddr};
 use std::path::{Path, PathBuf};
 
 use anyhow::Result;
-use cairn_image::local::{self, Cairn, Cluster, Node, Options, Size};
-use cairn_model::{Role, Unlock};
-use clap::{Args, Subcommand, value_parser};
+use cairn_image::local::{self, Cairn, Cluster, Node, Options};
+use cairn_model::Role;
+use clap::Subcommand;
 use serde::Serialize;
 use serde_json::json;
 
@@ -14,13 +14,11 @@ use super::context::{Context, block_on};
 use super::output::Output;
 
 const DEFAULT_WORKSPACE: &str = "local";
-/// The UKI and its initrd need this much to start at all.
-const MIN_MEMORY_MIB: i64 = 512;
 
 #[derive(Subcommand)]
 pub enum Command {
     /// Make a cluster in the workspace (default: ./local), or resume it, and wait until all nodes are Ready and DNS answers
-    Up(Up),
+    Up(Options),
     /// Power the cluster off and delete it
     Down,
     /// Cut the power of one node, or of all
@@ -35,34 +33,6 @@ pub enum Command {
     Unload { image: String },
     #[command(hide = true)]
     Supervise,
-}
-
-#[derive(Args)]
-pub struct Up {
-    /// How many control planes [default: 1, or as many as there are]
-    #[arg(long, value_name = "N", value_parser = value_parser!(u8).range(1..=i64::from(Node::MAX_CONTROL_PLANES)))]
-    control_planes: Option<u8>,
-    /// How many workers [default: 1, or as many as there are]
-    #[arg(long, value_name = "N", value_parser = value_parser!(u8).range(0..=i64::from(Node::MAX_WORKERS)))]
-    workers: Option<u8>,
-    /// A disk image, or the folder that holds cairn.raw [default: build one]
-    #[arg(long, value_name = "DIR|FILE")]
-    image: Option<PathBuf>,
-    /// Another disk image for the workers, which the policy accepts for workers only
-    #[arg(long, value_name = "DIR|FILE")]
-    worker_image: Option<PathBuf>,
-    /// Let the nodes reach the host's networks, to pull images
-    #[arg(long)]
-    online: bool,
-    /// What opens the control planes' disks after `cairn local stop`: tpm or recover [default: tpm]
-    #[arg(long, value_name = "WAY")]
-    unlock: Option<Unlock>,
-    /// The memory of each new node [default: 2048]
-    #[arg(long, value_name = "MIB", value_parser = value_parser!(u32).range(MIN_MEMORY_MIB..))]
-    memory: Option<u32>,
-    /// The processors of each new node [default: 2, and 1 for an emulated worker]
-    #[arg(long, value_name = "N", value_parser = value_parser!(u8).range(1..))]
-    cpus: Option<u8>,
 }
 
 pub fn workspace(context: &Context) -> &Path {
@@ -80,11 +50,7 @@ pub fn run(command: Command, context: &Context) -> Result<()> {
         Ok((cluster, nodes))
     };
     match command {
-        Command::Up(Up { control_planes, workers, image, worker_image, online, unlock, memory, cpus }) => {
-            let size = Size { memory_mib: memory, cpus };
-            let options = Options { control_planes, workers, image, worker_image, online, unlock, size };
-            show_cluster(output, &block_on(local::up(&cairn, workspace, &options, progress))?)
-        }
+        Command::Up(options) => show_cluster(output, &block_on(local::up(&cairn, workspace, &options, progress))?),
         Command::Down => {
             let removed = block_on(local::down(workspace))?;
             let text = if removed { "Removed the cluster in" } else { "There is no local cluster in" };

@@ -5,9 +5,8 @@ use std::thread;
 use std::time::{Duration, Instant};
 
 use cairn::block_on;
-use cairn_image::local::accelerator::Accelerator;
 use cairn_image::local::control::{self, Request, Tether};
-use cairn_image::local::{Cairn, Cluster, Node};
+use cairn_image::local::{Accelerator, Cairn, Cluster, Node};
 use cairn_model::text::printable;
 use serde_json::{Value, json};
 

@@ -26,7 +26,7 @@ const COMMON_FILES: [&str; 2] = [".gitignore", "logs"];
 /// Below the ports that Linux gives to outgoing connections, so that they are still free after a restart.
 const PORTS: Range<u16> = 20000..30000;
 
-#[derive(Clone, Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct Plan {
     /// The hash of the UKI, once the image has been copied.
@@ -42,6 +42,15 @@ pub struct Plan {
     /// The workspace's files that did not exist when `up` ran `cairn new`. Only those are its to delete.
     made_files: Vec<String>,
     made_workspace_folder: bool,
+}
+
+impl Plan {
+    pub(super) fn unused_port(&self) -> Result<u16> {
+        let is_planned = |port: u16| port == self.api_port || self.nodes.iter().any(|node| node.port == port);
+        let mut candidates = PORTS.cycle().skip(OsRng.next_u32() as usize % PORTS.len()).take(PORTS.len());
+        let port = candidates.find(|&port| !is_planned(port) && TcpListener::bind((Ipv4Addr::LOCALHOST, port)).is_ok());
+        port.with_context(|| format!("cannot listen on 127.0.0.1 at any port in {PORTS:?}"))
+    }
 }
 
 #[derive(Clone, Debug)]
@@ -79,15 +88,8 @@ impl Cluster {
 
     pub(super) fn create(workspace: &Path, online: bool) -> Result<Self> {
         Self::check_vacant(workspace)?;
-        let plan = Plan {
-            image: None,
-            worker_image: None,
-            online,
-            api_port: free_port(&[])?,
-            nodes: Vec::new(),
-            made_files: Vec::new(),
-            made_workspace_folder: !workspace.exists(),
-        };
+        let mut plan = Plan { online, made_workspace_folder: !workspace.exists(), ..Plan::default() };
+        plan.api_port = plan.unused_port()?;
         // Private, because it holds the TPMs' state, the nodes' disks and the supervisor's socket.
         fs::create_dir_all(workspace)
             .and_then(|()| fs::DirBuilder::new().mode(0o700).create(workspace.join(FOLDER)))
@@ -135,10 +137,6 @@ impl Cluster {
         let known = WORKSPACE_FILES.iter().chain(&COMMON_FILES);
         let mut ours = known.filter(|name| self.plan.made_files.iter().any(|made| made == *name));
         ours.try_for_each(|name| remove(&self.workspace.join(name)))
-    }
-
-    pub(super) fn unused_port(&self) -> Result<u16> {
-        free_port(&self.plan.nodes.iter().map(|node| node.port).chain([self.plan.api_port]).collect::<Vec<_>>())
     }
 
     /// The node with this name, or with no name all of them.
@@ -209,20 +207,10 @@ pub(super) fn remove(path: &Path) -> Result<()> {
 }
 
 fn refuse_existing(workspace: &Path, names: &[&str]) -> Result<(), Invalid> {
-    match names.iter().map(|name| workspace.join(name)).find(|path| path.symlink_metadata().is_ok()) {
-        Some(path) => Err(Invalid(format!(
-            "{} exists and is not a local cluster's; name another folder with --workspace",
-            path.display()
-        ))),
-        None => Ok(()),
-    }
-}
-
-fn free_port(taken: &[u16]) -> Result<u16> {
-    let candidates = PORTS.cycle().skip(OsRng.next_u32() as usize % PORTS.len()).take(PORTS.len());
-    let mut candidates = candidates.filter(|port| !taken.contains(port));
-    let port = candidates.find(|port| TcpListener::bind((Ipv4Addr::LOCALHOST, *port)).is_ok());
-    port.with_context(|| format!("cannot listen on 127.0.0.1 at any port in {PORTS:?}"))
+    let mut paths = names.iter().map(|name| workspace.join(name));
+    let Some(path) = paths.find(|path| path.symlink_metadata().is_ok()) else { return Ok(()) };
+    let path = path.display();
+    Err(Invalid(format!("{path} exists and is not a local cluster's; name another folder with --workspace")))
 }
 
 #[cfg(test)]

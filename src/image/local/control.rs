@@ -14,8 +14,7 @@ use tokio::net::UnixStream;
 use tokio::process::Child;
 use tokio::time::{sleep, timeout};
 
-use super::accelerator::Accelerator;
-use super::{Cairn, Cluster, Node, cluster, console};
+use super::{Accelerator, Cairn, Cluster, Node, cluster, console};
 
 pub(super) const SOCKET: &str = "supervisor.sock";
 pub(super) const POLL: Duration = Duration::from_millis(250);
@@ -47,12 +46,12 @@ pub async fn call(cluster: &Cluster, request: Request) -> Result<Vec<String>> {
     reply.context("the cluster's supervisor does not answer")?.map_err(|cause| anyhow!(cause))
 }
 
-pub fn is_running(cluster: &Cluster) -> Result<bool> {
+pub(super) fn is_running(cluster: &Cluster) -> Result<bool> {
     Ok(cluster::try_lock(&cluster.pid_file())?.is_none())
 }
 
 /// Returns when the supervisor and all its children are gone.
-pub async fn end(cluster: &Cluster) -> Result<()> {
+pub(super) async fn end(cluster: &Cluster) -> Result<()> {
     let gone = async {
         while is_running(cluster)? {
             // It may be ending already, and then it does not answer.

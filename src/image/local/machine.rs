@@ -1,18 +1,22 @@
 //! The files of a node's virtual machine, and the commands that run it.
 
 use std::fs::{self, File};
+use std::io::{BufRead, BufReader, Read};
 use std::path::{Path, PathBuf};
-use std::process::Command;
+use std::process::{Command, Stdio};
+use std::sync::mpsc;
+use std::thread;
+use std::time::Duration;
 
 use anyhow::{Context, Result};
 use cairn_model::{Role, text};
 use cairn_os::{files, program};
+use serde::{Deserialize, Serialize};
 
-use super::accelerator::Accelerator;
-use super::{Cluster, Node, cluster};
+use super::{Cluster, Node, Progress, cluster};
+use crate::cache;
 use crate::tools::Tools;
 
-pub const QEMU: &str = "qemu-system-x86_64";
 pub const TPM_SOCKET: &str = "tpm.sock";
 pub const QMP_SOCKET: &str = "qmp.sock";
 pub const CONFIG: &str = "config.toml";
@@ -20,6 +24,7 @@ pub const CONFIG: &str = "config.toml";
 pub const QEMU_LOG: &str = "qemu.log";
 pub const TPM_LOG: &str = "swtpm.log";
 
+const QEMU: &str = "qemu-system-x86_64";
 const TEMPLATE: &str = include_str!("../../../qemu/machine.args");
 const ARGUMENTS: &str = "machine.args";
 const MAX_ARGUMENTS_BYTES: usize = 64 << 10;
@@ -42,20 +47,68 @@ const TPM_SETUP: [(&str, &str); 3] = [
     ("ca/localca.options", "--platform-manufacturer Cairn\n--platform-version 1\n--platform-model QEMU\n"),
 ];
 
-#[derive(Clone, Copy, Debug, Default)]
-pub struct Size {
-    pub memory_mib: Option<u32>,
-    pub cpus: Option<u8>,
+/// With KVM the firmware needs a second or two.
+const TRIAL_TIME: Duration = Duration::from_secs(10);
+const MAX_TRIAL_OUTPUT: u64 = 64 << 10;
+/// The firmware's boot manager starts its messages with this.
+const FIRMWARE_IS_UP: &str = "BdsDxe";
+
+/// KVM is chosen only where it works: in some nested VMs it opens, and then the guest hangs.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum Accelerator {
+    Kvm,
+    Emulation,
 }
 
-impl Size {
-    /// Just over what kubeadm demands of a control plane.
-    const DEFAULT_MEMORY_MIB: u32 = 2048;
+impl Accelerator {
+    /// The result of a trial is kept until the host boots again.
+    pub fn choose(tools: &Tools, progress: Progress) -> Result<Self> {
+        if File::options().read(true).write(true).open("/dev/kvm").is_err() {
+            return Ok(Self::Emulation);
+        }
+        let boot = fs::read_to_string("/proc/sys/kernel/random/boot_id").context("cannot read the host's boot ID")?;
+        let memo = cache::dir().join("accelerator.json");
+        let known = fs::read(&memo).ok().and_then(|bytes| serde_json::from_slice::<(String, Self)>(&bytes).ok());
+        if let Some((_, accelerator)) = known.filter(|(tried_in, _)| tried_in == boot.trim()) {
+            return Ok(accelerator);
+        }
+        progress("Trying whether KVM can boot a guest");
+        let accelerator = if Self::Kvm.boots_firmware(tools)? { Self::Kvm } else { Self::Emulation };
+        files::write(&memo, serde_json::to_vec(&(boot.trim(), accelerator))?, files::PUBLIC)?;
+        Ok(accelerator)
+    }
 
-    fn cpus(&self, role: Role, accelerator: Accelerator) -> u8 {
+    pub(super) fn default_cpus(self, role: Role) -> u8 {
         // An emulated processor costs a host core even for little work, and control planes need those more.
-        let spare = role == Role::Worker && accelerator == Accelerator::Emulation;
-        self.cpus.unwrap_or(if spare { 1 } else { 2 })
+        if role == Role::Worker && self == Self::Emulation { 1 } else { 2 }
+    }
+
+    fn arguments(self) -> [&'static str; 4] {
+        match self {
+            Self::Kvm => ["-accel", "kvm", "-cpu", "host"],
+            // A control plane fills the default cache of translated code.
+            // Emulated vector instructions are slower than the plain code that programs fall back on.
+            Self::Emulation => ["-accel", "tcg,thread=multi,tb-size=2047", "-cpu", "qemu64"],
+        }
+    }
+
+    fn boots_firmware(self, tools: &Tools) -> Result<bool> {
+        let mut command = tools.command(QEMU, &[]);
+        command.args(self.arguments()).args(["-machine", "q35,smm=off", "-m", "256", "-nodefaults"]);
+        command.args(["-display", "none", "-serial", "stdio", "-bios", "/usr/share/ovmf/OVMF.fd"]);
+        command.stdin(Stdio::null()).stdout(Stdio::piped()).stderr(Stdio::null());
+        let mut qemu = command.spawn().context("cannot run QEMU")?;
+        let console = BufReader::new(qemu.stdout.take().context("QEMU has no console")?.take(MAX_TRIAL_OUTPUT));
+        let (report, verdict) = mpsc::sync_channel(1);
+        thread::spawn(move || {
+            let mut lines = console.split(b'\n').map_while(Result::ok);
+            report.send(lines.any(|line| String::from_utf8_lossy(&line).contains(FIRMWARE_IS_UP)))
+        });
+        let booted = verdict.recv_timeout(TRIAL_TIME).unwrap_or(false);
+        qemu.kill()?;
+        qemu.wait()?;
+        Ok(booted)
     }
 }
 
@@ -73,13 +126,13 @@ pub fn copy_image(tools: &Tools, cluster: &Cluster, image: &Path, to: &Path) -> 
 }
 
 /// Makes all of a node's machine but its configuration.
-pub fn create(tools: &Tools, cluster: &Cluster, node: &Node, size: Size, accelerator: Accelerator) -> Result<()> {
+pub fn create(tools: &Tools, cluster: &Cluster, node: &Node, cpus: u8, memory_mib: u32) -> Result<()> {
     let folder = cluster.node_folder(node);
     cluster::remove(&folder)?;
     let arguments = TEMPLATE
         .replace("{name}", &node.name())
-        .replace("{cpus}", &size.cpus(node.role, accelerator).to_string())
-        .replace("{memory}", &size.memory_mib.unwrap_or(Size::DEFAULT_MEMORY_MIB).to_string())
+        .replace("{cpus}", &cpus.to_string())
+        .replace("{memory}", &memory_mib.to_string())
         .replace("{tap}", &node.tap())
         .replace("{mac}", &node.mac());
     files::write(&folder.join(ARGUMENTS), arguments, files::PUBLIC)?;

@@ -3,7 +3,6 @@
 //! A [`Cluster`] is a folder in a workspace. While it runs, one [`supervisor`] process owns its network and machines.
 //! Nodes become members only through the commands that a production user runs.
 
-pub mod accelerator;
 mod cluster;
 mod commands;
 mod console;
@@ -12,13 +11,12 @@ mod form;
 mod machine;
 mod node;
 mod power;
-mod ranges;
 pub mod supervisor;
 mod up;
 
 pub use cluster::{Cluster, Plan};
 pub use commands::{Cairn, CommandFailed};
-pub use machine::Size;
+pub use machine::Accelerator;
 pub use node::Node;
 pub use power::{down, load, shutdown, start, stop, unload};
 pub use up::{Options, prepare, up};

@@ -9,10 +9,9 @@ use cairn_model::Invalid;
 use tokio::signal::unix::{SignalKind, signal};
 use tokio::time::{Instant, sleep};
 
-use super::accelerator::Accelerator;
 use super::console::Watch;
 use super::control::{self, POLL, Request, Tether};
-use super::{Cairn, Cluster, Node, Progress};
+use super::{Accelerator, Cairn, Cluster, Node, Progress};
 use crate::tools::Tools;
 
 /// A node gives its pods time to end before it powers off.
@@ -21,10 +20,7 @@ const SHUTDOWN_TIME: Duration = Duration::from_secs(300);
 /// Powers nodes on, and waits until their agents have addresses.
 pub async fn start(cairn: &Cairn, cluster: &mut Cluster, nodes: &[Node], progress: Progress<'_>) -> Result<()> {
     let _lock = cluster.lock()?;
-    let accelerator = Accelerator::choose(&Tools::ensure(progress)?, progress)?;
-    let tether = Tether::start(cairn, cluster).await?;
-    let outcome = unless_interrupted(boot(cluster, nodes, accelerator, progress)).await;
-    tether.settle(cluster, outcome.map(drop)).await
+    boot(cairn, cluster, nodes, progress, async |_| Ok(())).await
 }
 
 /// Cuts the nodes' power.
@@ -99,26 +95,38 @@ pub async fn down(workspace: &Path) -> Result<bool> {
     cluster.delete().map(|()| true)
 }
 
-pub(super) async fn boot<'a>(
-    cluster: &Cluster,
+/// Powers nodes on, and once their agents have addresses does `work`, unless a node fails meanwhile.
+pub(super) async fn boot(
+    cairn: &Cairn,
+    cluster: &mut Cluster,
     nodes: &[Node],
-    accelerator: Accelerator,
-    progress: Progress<'a>,
-) -> Result<Watch<'a>> {
-    let running = powered(cluster, nodes).await?;
-    let mut watch = Watch::new(cluster, nodes, &running, progress);
+    progress: Progress<'_>,
+    work: impl AsyncFnOnce(&mut Cluster) -> Result<()>,
+) -> Result<()> {
+    let accelerator = Accelerator::choose(&Tools::ensure(progress)?, progress)?;
     let how =
         if accelerator == Accelerator::Kvm { "with KVM" } else { "under emulation, since KVM does not work here" };
-    for node in nodes.iter().filter(|node| !running.contains(node)) {
-        progress(&format!("Powering on {} {how}", node.name()));
-        control::call(cluster, Request::PowerOn(*node, accelerator)).await?;
-    }
-    watch.until_booted().await?;
-    Ok(watch)
+    let tether = Tether::start(cairn, cluster).await?;
+    let booting = async {
+        let running = powered(cluster, nodes).await?;
+        let mut watch = Watch::new(cluster, nodes, &running, progress);
+        for node in nodes.iter().filter(|node| !running.contains(node)) {
+            progress(&format!("Powering on {} {how}", node.name()));
+            control::call(cluster, Request::PowerOn(*node, accelerator)).await?;
+        }
+        watch.until_booted().await?;
+        tokio::select! {
+            biased;
+            outcome = work(cluster) => outcome,
+            Err(failure) = watch.until_failure() => Err(failure),
+        }
+    };
+    let outcome = unless_interrupted(booting).await;
+    tether.settle(cluster, outcome).await
 }
 
 /// Turns a signal into an error, so that the command can wait for its children before it ends.
-pub(super) async fn unless_interrupted<T>(work: impl Future<Output = Result<T>>) -> Result<T> {
+async fn unless_interrupted(work: impl Future<Output = Result<()>>) -> Result<()> {
     let (mut interrupt, mut terminate) = (signal(SignalKind::interrupt())?, signal(SignalKind::terminate())?);
     tokio::select! {
         biased;

@@ -5,51 +5,69 @@ use std::ffi::OsStr;
 use std::fs::{self, File};
 use std::path::{Path, PathBuf};
 
-use anyhow::{Context, Result};
-use cairn_attest::AcceptedImage;
-use cairn_model::{Digest, ImageMeasurements, Invalid, Role, Unlock};
+use anyhow::{Context, Result, bail};
+use cairn_attest::{AcceptedImage, Policy};
+use cairn_model::{ClusterFile, Digest, ImageMeasurements, Invalid, Role, Unlock};
 use cairn_os::files;
-use serde::Deserialize;
+use clap::{Args, value_parser};
+use ipnet::Ipv4Net;
 
-use super::accelerator::Accelerator;
-use super::control::Tether;
 use super::form::form;
-use super::{Cairn, Cluster, Node, Progress, Size, machine, power};
+use super::machine::{self, Accelerator};
+use super::node::GATEWAY;
+use super::{Cairn, Cluster, Node, Progress, power};
 use crate::tools::Tools;
-use crate::{cache, readiness};
+use crate::{cache, measure, readiness};
 
-#[derive(Clone, Debug, Default)]
+/// The UKI and its initrd need this much to start at all.
+const MIN_MEMORY_MIB: i64 = 512;
+/// Just over what kubeadm demands of a control plane.
+const DEFAULT_MEMORY_MIB: u32 = 2048;
+const BRIDGE: Ipv4Net = Ipv4Net::new_assert(GATEWAY, 24);
+
+#[derive(Args, Clone, Default)]
 pub struct Options {
-    /// Without a count, a new cluster gets one node of the role and an existing one keeps what it has.
+    /// How many control planes [default: 1, or as many as there are]
+    #[arg(long, value_name = "N", value_parser = value_parser!(u8).range(1..=i64::from(Node::MAX_CONTROL_PLANES)))]
     pub control_planes: Option<u8>,
+    /// How many workers [default: 1, or as many as there are]
+    #[arg(long, value_name = "N", value_parser = value_parser!(u8).range(0..=i64::from(Node::MAX_WORKERS)))]
     pub workers: Option<u8>,
-    /// Without it, a new cluster builds one.
+    /// A disk image, or the folder that holds cairn.raw [default: build one]
+    #[arg(long, value_name = "DIR|FILE")]
     pub image: Option<PathBuf>,
-    /// For a new cluster. Without it, workers boot the same image.
+    /// Another disk image for the workers, which the policy accepts for workers only
+    #[arg(long, value_name = "DIR|FILE")]
     pub worker_image: Option<PathBuf>,
+    /// Let the nodes reach the host's networks, to pull images
+    #[arg(long)]
     pub online: bool,
-    /// For a new cluster. Without it, the TPMs.
+    /// What opens the control planes' disks after `cairn local stop`: tpm or recover [default: tpm]
+    #[arg(long, value_name = "WAY")]
     pub unlock: Option<Unlock>,
-    /// For nodes that do not exist yet.
-    pub size: Size,
+    /// The memory of each new node [default: 2048]
+    #[arg(long, value_name = "MIB", value_parser = value_parser!(u32).range(MIN_MEMORY_MIB..))]
+    pub memory: Option<u32>,
+    /// The processors of each new node [default: 2, and 1 for an emulated worker]
+    #[arg(long, value_name = "N", value_parser = value_parser!(u8).range(1..))]
+    pub cpus: Option<u8>,
 }
 
 /// Makes or resumes the cluster. If that fails, or is interrupted, a cluster that was not running is powered off.
 pub async fn up(cairn: &Cairn, workspace: &Path, options: &Options, progress: Progress<'_>) -> Result<Cluster> {
     let (mut cluster, _lock) = prepare(cairn, workspace, options, progress).await?;
-    super::ranges::check(cluster.workspace())?;
-    let accelerator = Accelerator::choose(&Tools::ensure(progress)?, progress)?;
-    let tether = Tether::start(cairn, &cluster).await?;
-    let outcome = power::unless_interrupted(async {
-        let mut watch = power::boot(&cluster, &cluster.plan.nodes, accelerator, progress).await?;
-        tokio::select! {
-            Err(failure) = watch.until_failure() => Err(failure),
-            outcome = form(cairn, &mut cluster, progress) => outcome,
-        }
-    });
-    let outcome = outcome.await;
-    tether.settle(&cluster, outcome).await?;
+    check_ranges(cluster.workspace())?;
+    let nodes = cluster.plan.nodes.clone();
+    power::boot(cairn, &mut cluster, &nodes, progress, async |cluster| form(cairn, cluster, progress).await).await?;
     Ok(cluster)
+}
+
+/// Holds the ranges against the bridge. The first node would refuse them too, but only after its boot.
+fn check_ranges(workspace: &Path) -> Result<()> {
+    let path = workspace.join("cluster.toml");
+    let Some(bytes) = files::read_optional(&path, Policy::MAX_BYTES)? else { return Ok(()) };
+    let checked = ClusterFile::parse(&bytes).and_then(|file| file.ranges.check_underlay(BRIDGE));
+    checked.with_context(|| path.display().to_string())
 }
 
 /// Makes the workspace and the machines, and powers nothing on. The file is the cluster's lock.
@@ -63,14 +81,8 @@ pub async fn prepare(
     if existing.is_none() {
         Cluster::check_vacant(workspace)?;
     }
-    let mut image = match &options.image {
-        Some(path) => Some(disk_image(cairn, workspace, path).await?),
-        None => None,
-    };
-    let worker_image = match &options.worker_image {
-        Some(path) => Some(disk_image(cairn, workspace, path).await?),
-        None => None,
-    };
+    let mut image = options.image.as_deref().map(disk_image).transpose()?;
+    let worker_image = options.worker_image.as_deref().map(disk_image).transpose()?;
     // The memory and disk that seem to be lacking may be those that this cluster has.
     readiness::require_for_clusters(workspace, &|warning| {
         if existing.is_none() {
@@ -80,7 +92,7 @@ pub async fn prepare(
     if image.is_none() && existing.as_ref().is_none_or(|cluster| cluster.plan.image.is_none()) {
         let folder = cache::dir().join("image");
         cairn.run(workspace, &[&"image", &"build", &"--output", &folder], progress).await?;
-        image = Some(disk_image(cairn, workspace, &folder).await?);
+        image = Some(disk_image(&folder)?);
     }
     let tools = Tools::ensure(progress)?;
     let accelerator = Accelerator::choose(&tools, progress)?;
@@ -100,19 +112,19 @@ pub async fn prepare(
         cluster.save()?;
     }
     for node in new_nodes {
-        let node = Node { port: cluster.unused_port()?, ..node };
+        let node = Node { port: cluster.plan.unused_port()?, ..node };
         progress(&format!("Making the disks and the TPM of {}", node.name()));
-        let made = machine::create(&tools, &cluster, &node, options.size, accelerator);
+        let cpus = options.cpus.unwrap_or(accelerator.default_cpus(node.role));
+        let made = machine::create(&tools, &cluster, &node, cpus, options.memory.unwrap_or(DEFAULT_MEMORY_MIB));
         made.with_context(|| format!("cannot make {}", node.name()))?;
         // A node enters the plan only when it is whole, and the first one brings the CA that the policy needs.
         if cluster.plan.nodes.is_empty() {
             new_workspace(cairn, &mut cluster, options.unlock.unwrap_or(Unlock::Tpm), progress).await?;
         }
+        let workspace = cluster.workspace();
         let config = cluster.node_folder(&node).join(machine::CONFIG);
-        cairn
-            .run(cluster.workspace(), &[&"config", &"node", &"--name", &node.name(), &"--output", &config], progress)
-            .await?;
-        cairn.run(cluster.workspace(), &[&"config", &"check", &config], progress).await?;
+        cairn.run(workspace, &[&"config", &"node", &"--name", &node.name(), &"--output", &config], progress).await?;
+        cairn.run(workspace, &[&"config", &"check", &config], progress).await?;
         cluster.plan.nodes.push(node);
         cluster.save()?;
     }
@@ -120,18 +132,11 @@ pub async fn prepare(
 }
 
 /// The image's file, and what it measures as.
-async fn disk_image(cairn: &Cairn, workspace: &Path, path: &Path) -> Result<(PathBuf, ImageMeasurements)> {
-    #[derive(Deserialize)]
-    struct Measured {
-        file: PathBuf,
-        measurements: ImageMeasurements,
-    }
-
-    let measured = cairn.run(workspace, &[&"image", &"measure", &std::path::absolute(path)?], &|_| ()).await?;
-    let Measured { file, measurements } = serde_json::from_value(measured)?;
+fn disk_image(path: &Path) -> Result<(PathBuf, ImageMeasurements)> {
+    let file = measure::image_file(&std::path::absolute(path)?)?;
+    let measurements = measure::measure(&file)?.measurements;
     if measurements.loader.is_none() {
-        let file = file.display();
-        return Err(Invalid(format!("{file} has no boot loader; give the disk image, cairn.raw, or its folder")).into());
+        bail!(Invalid(format!("{} has no boot loader; give the disk image, cairn.raw, or its folder", file.display())));
     }
     Ok((file, measurements))
 }
@@ -203,5 +208,18 @@ mod tests {
         assert!(missing(&nodes[..1], None, None).unwrap().is_empty());
         assert_eq!(missing(&nodes, Some(3), Some(2)).unwrap(), ["control-plane-2", "control-plane-3", "worker-2"]);
         assert!(missing(&nodes, None, Some(0)).is_err());
+    }
+
+    #[test]
+    fn a_range_over_the_bridge_is_named() {
+        let workspace = tempfile::tempdir().unwrap();
+        let with = |pods: &str| {
+            let text = format!("name = 'a'\nkubernetes.version = 'v1'\nranges.pods = '{pods}'");
+            fs::write(workspace.path().join("cluster.toml"), text).unwrap();
+            check_ranges(workspace.path())
+        };
+        with("172.20.0.0/16").unwrap();
+        let error = format!("{:#}", with("192.168.0.0/16").unwrap_err());
+        assert!(error.contains("192.168.0.0/16 overlaps the node's network 192.168.77.0/24"), "{error}");
     }
 }

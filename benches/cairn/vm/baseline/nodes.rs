@@ -5,8 +5,7 @@ use std::path::Path;
 use std::process::Command;
 use std::time::Duration;
 
-use cairn_image::local::accelerator::Accelerator;
-use cairn_image::local::{Node, Options};
+use cairn_image::local::{Accelerator, Node, Options};
 use cairn_kube::emulation::{GO_ENVIRONMENT, TIMER_SLACK};
 use cairn_model::ports;
 use cairn_os::{files, program};

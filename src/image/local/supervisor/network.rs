@@ -1,6 +1,5 @@
 //! The bridge in the supervisor's namespace, with DHCP, and a way out only if the cluster is online.
 
-use std::collections::BTreeSet;
 use std::fs;
 
 use anyhow::{Context, Result};
@@ -23,42 +22,25 @@ const UPLINK: &str = "uplink";
 const UPLINK_NETWORK: &str = "192.168.76.0/23";
 const UPLINK_DNS: &str = "192.168.76.3";
 
-pub struct Network {
-    services: Vec<Process>,
-    taps: BTreeSet<String>,
+/// Makes the bridge, and returns the programs that serve it.
+pub async fn start(tools: &Tools, cluster: &Cluster, host: &HostNetwork) -> Result<Vec<Process>> {
+    let bridge = [
+        "link set lo up".into(),
+        format!("link add {BRIDGE} address {BRIDGE_MAC} up type bridge"),
+        format!("address add {GATEWAY}/24 dev {BRIDGE}"),
+    ];
+    ip(tools, &bridge).context("cannot make the cluster's bridge")?;
+    let mut services = vec![dnsmasq(tools, cluster).await?];
+    if cluster.plan.online {
+        services.push(uplink(tools, cluster, host).await.context("cannot put the cluster online")?);
+    }
+    Ok(services)
 }
 
-impl Network {
-    pub async fn start(tools: &Tools, cluster: &Cluster, host: &HostNetwork) -> Result<Self> {
-        let bridge = [
-            "link set lo up".into(),
-            format!("link add {BRIDGE} address {BRIDGE_MAC} up type bridge"),
-            format!("address add {GATEWAY}/24 dev {BRIDGE}"),
-        ];
-        ip(tools, &bridge).context("cannot make the cluster's bridge")?;
-        let mut services = vec![dnsmasq(tools, cluster).await?];
-        if cluster.plan.online {
-            services.push(uplink(tools, cluster, host).await.context("cannot put the cluster online")?);
-        }
-        Ok(Self { services, taps: BTreeSet::new() })
-    }
-
-    /// Gives the node a port on the bridge, unless it has one.
-    pub fn plug_in(&mut self, tools: &Tools, node: &Node) -> Result<()> {
-        let tap = node.tap();
-        if !self.taps.contains(&tap) {
-            ip(tools, &[format!("tuntap add {tap} mode tap"), format!("link set {tap} master {BRIDGE} up")])
-                .context("cannot make a tap device, which needs access to /dev/net/tun; see `cairn doctor`")?;
-            self.taps.insert(tap);
-        }
-        Ok(())
-    }
-
-    pub async fn end(self) {
-        for service in self.services {
-            service.kill().await;
-        }
-    }
+/// Gives a node its port on the bridge.
+pub fn plug_in(tools: &Tools, tap: &str) -> Result<()> {
+    ip(tools, &[format!("tuntap add {tap} mode tap"), format!("link set {tap} master {BRIDGE} up")])
+        .context("cannot make a tap device, which needs access to /dev/net/tun; see `cairn doctor`")
 }
 
 async fn dnsmasq(tools: &Tools, cluster: &Cluster) -> Result<Process> {
@@ -88,13 +70,13 @@ async fn uplink(tools: &Tools, cluster: &Cluster, host: &HostNetwork) -> Result<
     let mut command = tools.command("slirp4netns", &[]);
     command.args(["--configure", "--disable-host-loopback", "--cidr", UPLINK_NETWORK, "--netns-type=path"]);
     command.args([&format!("/proc/{}/ns/net", std::process::id()), UPLINK]);
+    let log = cluster.folder().join("slirp4netns.log");
     let runtime = Handle::current();
-    let child = host.run(move || {
+    let slirp = host.run(move || {
         let _entered = runtime.enter();
-        Process::launch(command, false)
+        Process::spawn(command, &log, None)
     })??;
     let settings = std::path::Path::new("/proc/sys/net/ipv4/conf").join(UPLINK);
-    let slirp = Process::adopt(child, &cluster.folder().join("slirp4netns.log"), None)?;
     let slirp = slirp.until("slirp4netns", || settings.exists()).await?;
     fs::write(settings.join("proxy_arp"), "1")?;
     Ok(slirp)

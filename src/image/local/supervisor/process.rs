@@ -34,18 +34,12 @@ pub struct Process {
 
 impl Process {
     /// Standard error goes to `log`, and standard output to `output` or nowhere.
-    pub fn spawn(command: Command, log: &Path, output: Option<&Path>) -> Result<Self> {
-        Self::adopt(Self::launch(command, output.is_some())?, log, output)
-    }
-
-    /// The half of [`Self::spawn`] that decides which namespaces the child is in: those of the calling thread.
-    pub fn launch(mut command: Command, keep_output: bool) -> Result<Child> {
+    /// The child is in the namespaces of the calling thread.
+    pub fn spawn(mut command: Command, log: &Path, output: Option<&Path>) -> Result<Self> {
         command.process_group(0).stdin(Stdio::null()).stderr(Stdio::piped());
-        command.stdout(if keep_output { Stdio::piped() } else { Stdio::null() });
-        tokio::process::Command::from(command).kill_on_drop(true).spawn().context("cannot run bubblewrap")
-    }
-
-    pub fn adopt(mut child: Child, log: &Path, output: Option<&Path>) -> Result<Self> {
+        command.stdout(if output.is_some() { Stdio::piped() } else { Stdio::null() });
+        let spawned = tokio::process::Command::from(command).kill_on_drop(true).spawn();
+        let mut child = spawned.context("cannot run bubblewrap")?;
         let mut recorders = JoinSet::new();
         if let Some(stderr) = child.stderr.take() {
             recorders.spawn(Log::start(log)?.record(stderr));
