@@ -91,14 +91,6 @@ pub fn check_folder<'a>(
     Ok(())
 }
 
-/// Parses an `--output` that names a folder.
-pub fn folder(named: &str) -> Result<PathBuf, Invalid> {
-    if named == STANDARD_OUTPUT {
-        return Err(Invalid("a folder cannot go to standard output; for one named -, write ./-".into()));
-    }
-    Ok(named.into())
-}
-
 /// An absolute path with the links resolved, as far as it exists.
 pub fn resolve(path: &Path) -> PathBuf {
     let resolved = path.ancestors().find_map(|existing| {

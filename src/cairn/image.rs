@@ -4,9 +4,9 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Result, ensure};
 use cairn_image as image;
-use cairn_image::build::{Extras, Options, STAMP_FILE};
-use cairn_image::platform::{Kernel, Target};
-use clap::{Args, Subcommand};
+use cairn_image::build::{Options, STAMP_FILE, output_files};
+use cairn_os::files;
+use clap::Subcommand;
 
 use super::context::Context;
 use super::destination;
@@ -14,14 +14,14 @@ use super::destination;
 #[derive(Subcommand)]
 pub enum Command {
     /// Build a node image: cairn.raw, the disk, cairn.efi, its UKI, and cairn.cdx.json, its SBOM
-    Build(Build),
+    Build(Options),
     /// Write an mkosi include that makes your own systemd image a node
     Include {
         /// The static cairnd to put in it [default: the one beside this program, or else compile one]
         #[arg(long, value_name = "FILE")]
         agent: Option<PathBuf>,
         /// The new folder
-        #[arg(long, value_name = "DIR", default_value = "cairn", value_parser = destination::folder)]
+        #[arg(long, value_name = "DIR", default_value = "cairn", value_parser = files::output_folder)]
         output: PathBuf,
         /// Take Kubernetes from this folder, as `cairn image build` does
         #[arg(long, value_name = "DIR")]
@@ -38,43 +38,12 @@ pub enum Command {
     Measure(super::measure::Arguments),
 }
 
-#[derive(Args)]
-pub struct Build {
-    /// The static cairnd to put in it [default: the one beside this program, or else compile one]
-    #[arg(long, value_name = "FILE")]
-    agent: Option<PathBuf>,
-    /// Where the image will run
-    #[arg(long, value_enum, default_value_t)]
-    platform: Target,
-    /// The kernel; TDX on GCP needs backports [default: backports for snp and tdx, else stable]
-    #[arg(long, value_enum)]
-    kernel: Option<Kernel>,
-    /// The folder for the image's files
-    #[arg(long, value_name = "DIR", default_value = "build/image", value_parser = destination::folder)]
-    output: PathBuf,
-    /// Fail unless every input is the one that image.lock pins
-    #[arg(long)]
-    locked: bool,
-    /// Add the files of a folder that is laid out like the root. May be repeated
-    #[arg(long, value_name = "DIR")]
-    files: Vec<PathBuf>,
-    /// Load a kernel module at boot: one of the kernel's, or your own .ko file. May be repeated
-    #[arg(long, value_name = "NAME|FILE")]
-    module: Vec<String>,
-    /// Add an OCI archive, which nodes import at boot. May be repeated
-    #[arg(long, value_name = "FILE")]
-    oci: Vec<PathBuf>,
-    /// Take kubeadm, kubelet, the four kube-* servers and, if it is there, coredns from this folder
-    #[arg(long, value_name = "DIR")]
-    kubernetes_dir: Option<PathBuf>,
-}
-
 pub fn run(command: Command, context: &Context) -> Result<()> {
     match command {
-        Command::Build(arguments) => build(arguments, context),
+        Command::Build(options) => build(&options, context),
         Command::Include { agent, output, kubernetes_dir } => {
             let progress = &|message: &str| context.output.step(message);
-            image::include::write(agent.as_deref(), kubernetes_dir.as_deref(), &output, progress)?;
+            image::build::include(agent.as_deref(), kubernetes_dir.as_deref(), &output, progress)?;
             let folder = output.display().to_string();
             let text = format!("Wrote {folder}. Name it in mkosi.conf, with Include= under [Include]");
             context.output.result(&serde_json::json!({ "include": folder }), text)
@@ -84,13 +53,10 @@ pub fn run(command: Command, context: &Context) -> Result<()> {
     }
 }
 
-fn build(arguments: Build, context: &Context) -> Result<()> {
-    let Build { agent, platform, kernel, output, locked, files, module, oci, kubernetes_dir } = arguments;
-    let is_ours = output.join(STAMP_FILE).exists();
-    destination::check_folder(&output, image::build::output_files(), "part of an image that was built here", is_ours)?;
-    let extras = Extras { trees: files, modules: module, archives: oci };
-    let options = Options { agent, output, platform, kernel, locked, kubernetes: kubernetes_dir, extras };
-    let built = image::build::build(&options, &|message| context.output.step(message))?;
+fn build(options: &Options, context: &Context) -> Result<()> {
+    let kind = "part of an image that was built here";
+    destination::check_folder(&options.output, output_files(), kind, options.output.join(STAMP_FILE).exists())?;
+    let built = image::build::build(options, &|message| context.output.step(message))?;
     if !built.locked {
         let causes = built.departures.join("\n  ");
         context.output.note(format_args!("This is not the locked image, so a rebuild may differ:\n  {causes}"));

@@ -22,7 +22,7 @@ use super::input::MAX_FILE_BYTES;
 use super::status::table;
 use super::workspace::user::OperatorFile;
 use super::workspace::{CLUSTER_FILE, NODES_FILE, POLICY_FILE};
-use super::{destination, gitignore, manifest, times};
+use super::{gitignore, manifest, times};
 
 /// In the workspace.
 pub const FOLDER: &str = "operators";
@@ -47,7 +47,7 @@ pub struct Add {
     #[arg(long, default_value = "90d", value_name = "TIME", value_parser = times::span)]
     valid_for: Duration,
     /// A new folder [default: operators/NAME in the workspace, unless that is encrypted]
-    #[arg(long, value_name = "DIR", value_parser = destination::folder)]
+    #[arg(long, value_name = "DIR", value_parser = files::output_folder)]
     output: Option<PathBuf>,
 }
 

@@ -1,14 +1,18 @@
 //! The static `cairnd` for an image: the one that is named, the one beside this program, or one compiled for it.
 
+use std::fs;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
 use cairn_model::Invalid;
-use cairn_os::files;
+use cairn_os::{files, namespace};
+use sha2::{Digest, Sha256};
 
 use crate::pins::{self, Fetcher, Pin};
-use crate::{elf, source};
+use crate::recipe::{self, SOURCE};
+use crate::{cache, elf};
 
+const AGENT: &str = "cairnd";
 /// Far above an agent's size even with debug information, and small enough for two UKIs on the ESP.
 const MAX_BYTES: usize = 256 << 20;
 /// Where `scripts/dist` records what the agent was built from, in lines like the lock's.
@@ -29,17 +33,36 @@ impl Agent {
             return Self::read(path, locked).map(Some);
         }
         let beside = std::env::current_exe().context("cannot find cairnd; name it with --agent")?;
-        let beside = beside.with_file_name("cairnd");
+        let beside = beside.with_file_name(AGENT);
         // The one that cargo puts there is not static.
         let is_static = || files::read(&beside, MAX_BYTES).is_ok_and(|file| elf::static_program(&file).is_ok());
-        if !source::is_carried() || is_static() {
+        if SOURCE.is_empty() || is_static() {
             return Self::read(&beside, locked).map(Some);
         }
-        source::compiled_agent(locked).map(|path| Self::read(&path, locked)).transpose()
+        let compiled = cache::path(&cache::dir(), "agent", cache_key(locked)).join(AGENT);
+        compiled.exists().then(|| Self::read(&compiled, locked)).transpose()
     }
 
+    /// `cargo install` cannot give a static agent, so this compiles one into the cache as `make dist` would.
     pub(super) fn compile(fetcher: Fetcher) -> Result<Self> {
-        Self::read(&source::compile_agent(fetcher)?, fetcher.locked)
+        let fill = |folder: &Path| {
+            (fetcher.progress)(&format!(
+                "There is no static cairnd beside this program, so one is compiled in {}. That takes minutes, once",
+                cache::dir().display()
+            ));
+            let checkout = folder.join("source");
+            recipe::write(SOURCE, &checkout)?;
+            let mut dist = fetcher.command(&checkout, "dist");
+            // Where `make` compiles too, so that the two share their dependencies.
+            dist.env("CARGO_TARGET_DIR", cache::dir().join("target")).env_remove("CARGO_INCREMENTAL");
+            namespace::die_with_parent(&mut dist);
+            fetcher.finish(dist)?;
+            fs::rename(checkout.join("build/dist").join(AGENT), folder.join(AGENT))?;
+            Ok(fs::remove_dir_all(checkout)?)
+        };
+        let failed = "cannot compile cairnd; run this again, or name the one from a package with --agent";
+        let folder = cache::folder("agent", cache_key(fetcher.locked), fill).context(failed)?;
+        Self::read(&folder.join(AGENT), fetcher.locked)
     }
 
     fn read(path: &Path, locked: bool) -> Result<Self> {
@@ -55,6 +78,16 @@ impl Agent {
         }
         Ok(Self { path: path.into(), bytes, inputs })
     }
+}
+
+/// A locked build has its own, since the other may have departed from the lock.
+fn cache_key(locked: bool) -> Vec<u8> {
+    let mut hash = Sha256::new_with_prefix([u8::from(locked)]);
+    for (path, content) in SOURCE {
+        hash.update(format!("{path} {}\n", content.len()));
+        hash.update(content);
+    }
+    hash.finalize().to_vec()
 }
 
 /// How the inputs differ from `image.lock`. Crates are left to `Cargo.lock`.

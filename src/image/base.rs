@@ -4,8 +4,10 @@ use std::fs;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
+use cairn_model::{Components, Digest};
 use cairn_os::{files, program};
 
+use super::oci::{self, Image};
 use super::platform::Kernel;
 use super::recipe;
 use crate::cache;
@@ -27,7 +29,7 @@ impl Base {
             pins = pins.split_inclusive('\n').filter(|line| !line.starts_with("image linux-")).collect();
             pins += &fetch("backports")?;
         }
-        let folder = cache::folder("base", format!("{tools:?} {pins} {}", recipe::BASE.fingerprint()), |base| {
+        let folder = cache::folder("base", format!("{tools:?} {pins} {:?}", recipe::BASE), |base| {
             (fetcher.progress)("Making the root with mkosi");
             run_mkosi(tools, &pins, base).context("cannot make the root file system")
         })?;
@@ -44,14 +46,29 @@ impl Base {
         Ok(self.pins.iter().filter(|pin| names.lines().any(|name| name == pin.name)).collect())
     }
 
-    /// Whether the kernel has this module, built in or as a file.
-    pub fn has_module(&self, name: &str) -> Result<bool> {
-        Ok(kernel_modules(&self.root())?.1.contains(&format!("/{name}.")))
+    /// The lines of an `os-release` with the versions and digests of Kubernetes and etcd.
+    pub fn stated_components(&self, mut components: Components) -> Result<String> {
+        components.components.insert("etcd".into(), Digest::of(fs::read(self.root().join("usr/bin/etcd"))?));
+        let etcd = self.pins.iter().find(|pin| pin.name == "etcd-server").context("mkosi installed no etcd-server")?;
+        let version = etcd.version.split(['-', '+']).next().unwrap_or_default();
+        Ok(format!("{}CAIRN_ETCD_VERSION={version}\n", components.to_os_release()))
     }
 
-    pub fn etcd_version(&self) -> Result<&str> {
-        let etcd = self.pins.iter().find(|pin| pin.name == "etcd-server");
-        etcd.and_then(|pin| pin.version.split(['-', '+']).next()).context("mkosi installed no etcd-server")
+    /// The only container images that a node has by itself.
+    pub fn container_images(&self) -> Result<Vec<u8>> {
+        let [pause, empty] = oci::SYSTEM_IMAGES;
+        let catatonit = fs::read(self.folder.join("catatonit"))?;
+        let pause = Image::new(pause, &["/pause", "-P"]).file("pause", catatonit, recipe::EXECUTABLE);
+        // System pods mount the node's /usr here, which keeps their programs under dm-verity.
+        let mut empty = Image::new(empty, &[]).env("PATH=/usr/sbin:/usr/bin");
+        empty = empty.folder("usr", 0o755).folder("tmp", 0o1777);
+        for name in ["bin", "sbin", "lib", "lib64"] {
+            empty = empty.symlink(name, &format!("usr/{name}"));
+        }
+        for path in ["etc/passwd", "etc/group", "etc/nsswitch.conf", "etc/protocols"] {
+            empty = empty.file(path, fs::read(self.root().join(path))?, files::PUBLIC);
+        }
+        oci::archive(&[pause, empty])
     }
 }
 
@@ -64,7 +81,7 @@ pub fn kernel_modules(root: &Path) -> Result<(String, String)> {
 
 fn run_mkosi(tools: &Tools, pins: &str, base: &Path) -> Result<()> {
     let scratch = base.join("scratch");
-    recipe::BASE.write_to(&scratch.join("recipe"))?;
+    recipe::write(recipe::BASE, &scratch.join("recipe"))?;
     files::write(&scratch.join("pins"), pins, files::PUBLIC)?;
     // mkosi passes its workspace through a shell unquoted, so it gets a path with no surprises.
     let mounts = [(scratch.clone(), "/scratch".into()), (cache::dir().join("downloads"), "/downloads".into())];

@@ -1,25 +1,26 @@
-//! Makes a node image from an agent, the cached base, Kubernetes and the user's extras.
+//! Puts an agent, the cached base and Kubernetes together: as a node image with the user's extras, or as an mkosi
+//! include that makes someone else's systemd image a node.
 
-use std::fs;
+use std::fs::{self, Permissions};
+use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, bail};
+use cairn_model::{Digest, Invalid};
+use cairn_os::{files, power, program};
+use clap::Args;
 use serde::Serialize;
 
-use super::agent::{self, Agent};
-use super::base::Base;
-pub use super::extras::Extras;
-use cairn_model::{Components, Digest, Invalid};
-use cairn_os::{files, power, program};
-
-use super::oci::{self, Image};
-use super::overlay::Overlay;
-use super::platform::{CONVERTED_FILES, Kernel, Target};
-use super::sbom::Sbom;
-use super::{checks, kubernetes, recipe};
+use crate::agent::{self, Agent};
+use crate::base::{self, Base};
+use crate::extras::Extras;
+use crate::kubernetes::Programs;
+use crate::overlay::Overlay;
 use crate::pins::{self, Fetcher, Pin};
+use crate::platform::{CONVERTED_FILES, Kernel, Target};
+use crate::sbom::Sbom;
 use crate::tools::Tools;
-use crate::{cache, readiness};
+use crate::{cache, readiness, recipe, tree};
 
 pub const DISK_FILE: &str = "cairn.raw";
 pub const UKI_FILE: &str = "cairn.efi";
@@ -30,19 +31,39 @@ pub const STAMP_FILE: &str = "cairn.stamp";
 /// The tools root's package with the boot loader and the UKI's stub.
 const BOOT_PACKAGE: &str = "systemd-boot-efi";
 const SVSM_DRIVER: &str = "tpm_svsm";
+/// systemd-boot sorts UKIs by these before their names. The same in every image, they leave the choice to the names.
+const SORT_KEYS: &str = "IMAGE_ID=cairn\nIMAGE_VERSION=any\n";
+const MODULES: &str = include_str!("../../initramfs/root-modules");
 
-#[derive(Clone, Debug, Default)]
+#[derive(Args)]
 pub struct Options {
-    /// Without it, the one beside this program, or one that is compiled for it.
+    /// The static cairnd to put in it [default: the one beside this program, or else compile one]
+    #[arg(long, value_name = "FILE")]
     pub agent: Option<PathBuf>,
-    pub output: PathBuf,
+    /// Where the image will run
+    #[arg(long, value_enum, default_value_t)]
     pub platform: Target,
-    /// The platform has a default.
+    /// The kernel; TDX on GCP needs backports [default: backports for snp and tdx, else stable]
+    #[arg(long, value_enum)]
     pub kernel: Option<Kernel>,
-    /// Fail unless every input is as `image.lock` pins it.
+    /// The folder for the image's files
+    #[arg(long, value_name = "DIR", default_value = "build/image", value_parser = files::output_folder)]
+    pub output: PathBuf,
+    /// Fail unless every input is the one that image.lock pins
+    #[arg(long)]
     pub locked: bool,
-    pub kubernetes: Option<PathBuf>,
-    pub extras: Extras,
+    /// Add the files of a folder that is laid out like the root. May be repeated
+    #[arg(long, value_name = "DIR")]
+    pub files: Vec<PathBuf>,
+    /// Load a kernel module at boot: one of the kernel's, or your own .ko file. May be repeated
+    #[arg(long, value_name = "NAME|FILE")]
+    pub module: Vec<String>,
+    /// Add an OCI archive, which nodes import at boot. May be repeated
+    #[arg(long, value_name = "FILE")]
+    pub oci: Vec<PathBuf>,
+    /// Take kubeadm, kubelet, the four kube-* servers and, if it is there, coredns from this folder
+    #[arg(long, value_name = "DIR")]
+    pub kubernetes_dir: Option<PathBuf>,
 }
 
 #[derive(Debug, Serialize)]
@@ -70,8 +91,8 @@ pub fn output_files() -> impl Iterator<Item = &'static str> {
 pub fn build(options: &Options, progress: &dyn Fn(&str)) -> Result<Built> {
     let (platform, kernel) = (options.platform, options.platform.kernel(options.kernel)?);
     let found = Agent::find(options.agent.as_deref(), options.locked)?;
-    let extras = options.extras.load()?;
-    let own_kubernetes = options.kubernetes.as_deref().map(kubernetes::Own::read).transpose()?;
+    let extras = Extras::read(&options.files, &options.module, &options.oci)?;
+    let mut programs = Programs::read(options.kubernetes_dir.as_deref())?;
     readiness::require_for_images(found.is_none(), progress)?;
     let output = std::path::absolute(&options.output)?;
     fs::create_dir_all(&output).map_err(|error| {
@@ -92,15 +113,17 @@ pub fn build(options: &Options, progress: &dyn Fn(&str)) -> Result<Built> {
     for name in [power::POWER_OFF, power::REBOOT] {
         overlay.symlink(&format!("usr/sbin/{name}"), "../bin/cairnd");
     }
-    overlay.put("usr/share/cairn/images.tar", container_images(&base.folder)?, files::PUBLIC);
-    let programs = kubernetes::add(own_kubernetes, &mut overlay, fetcher)?;
+    overlay.put("usr/share/cairn/images.tar", base.container_images()?, files::PUBLIC);
+    programs.add_to(&mut overlay, fetcher)?;
     sbom.kubernetes(&programs.components, &programs.packages);
-    overlay.put("usr/lib/os-release", os_release(&base, programs.components.clone())?, files::PUBLIC);
+    let debian = fs::read_to_string(base.root().join("usr/lib/os-release"))?;
+    let os_release = debian + SORT_KEYS + &base.stated_components(programs.components.clone())?;
+    overlay.put("usr/lib/os-release", os_release, files::PUBLIC);
     extras.add(&base.root(), &mut overlay, &mut sbom)?;
     programs.check_libraries(&overlay)?;
     departures.extend(pins::departures(tool_pins.iter().chain(&base.pins).chain(&programs.packages)));
 
-    let made_of = Digest::of(format!("{} {} {platform:?}", overlay.fingerprint(), recipe::DISK.fingerprint()));
+    let made_of = Digest::of(format!("{} {:?} {platform:?}", overlay.fingerprint(), recipe::DISK));
     let stamp = || stamp(&output, platform, made_of);
     let _lock = cache::lock(&cache::dir().join("assemble.lock")).context("cannot lock the cache")?;
     let rebuilt = stamp().is_none_or(|now| fs::read(output.join(STAMP_FILE)).ok() != Some(now.into()));
@@ -117,43 +140,15 @@ pub fn build(options: &Options, progress: &dyn Fn(&str)) -> Result<Built> {
 }
 
 fn missing_driver(options: &Options, base: &Base) -> Result<Option<String>> {
-    let added = options.extras.modules.iter().any(|module| module.contains(SVSM_DRIVER));
-    let missing = options.platform == Target::Snp && !added && !base.has_module(SVSM_DRIVER)?;
+    let added = options.module.iter().any(|module| module.contains(SVSM_DRIVER));
+    let in_kernel = || base::kernel_modules(&base.root()).map(|(_, paths)| paths.contains(&format!("/{SVSM_DRIVER}.")));
+    let missing = options.platform == Target::Snp && !added && !in_kernel()?;
     Ok(missing.then(|| {
         format!(
             "Debian's kernel has no driver for an SVSM's TPM, so a node will find no TPM; \
              build {SVSM_DRIVER}.ko as docs/platforms.md says, and add it with --module"
         )
     }))
-}
-
-/// Debian's, with the versions and digests of Kubernetes and etcd.
-fn os_release(base: &Base, components: Components) -> Result<String> {
-    // systemd-boot sorts UKIs by these before their names. The same in every image, they leave the choice to the names.
-    const SORT_KEYS: &str = "IMAGE_ID=cairn\nIMAGE_VERSION=any\n";
-    Ok(fs::read_to_string(base.root().join("usr/lib/os-release"))? + SORT_KEYS + &stated_components(base, components)?)
-}
-
-pub(super) fn stated_components(base: &Base, mut components: Components) -> Result<String> {
-    components.components.insert("etcd".into(), Digest::of(fs::read(base.root().join("usr/bin/etcd"))?));
-    Ok(format!("{}CAIRN_ETCD_VERSION={}\n", components.to_os_release(), base.etcd_version()?))
-}
-
-/// The only container images that a node has by itself.
-pub(super) fn container_images(base: &Path) -> Result<Vec<u8>> {
-    let [pause, empty] = oci::SYSTEM_IMAGES;
-    let catatonit = fs::read(base.join("catatonit"))?;
-    let pause = Image::new(pause, &["/pause", "-P"]).file("pause", catatonit, recipe::EXECUTABLE);
-    // System pods mount the node's /usr here, which keeps their programs under dm-verity.
-    let mut empty = Image::new(empty, &[]).env("PATH=/usr/sbin:/usr/bin");
-    empty = empty.folder("usr", 0o755).folder("tmp", 0o1777);
-    for name in ["bin", "sbin", "lib", "lib64"] {
-        empty = empty.symlink(name, &format!("usr/{name}"));
-    }
-    for path in ["etc/passwd", "etc/group", "etc/nsswitch.conf", "etc/protocols"] {
-        empty = empty.file(path, fs::read(base.join("root").join(path))?, files::PUBLIC);
-    }
-    oci::archive(&[pause, empty])
 }
 
 /// Covers the outputs' sizes and times too, so that a file that was changed by hand is made again.
@@ -167,9 +162,9 @@ fn assemble(tools: &Tools, base: &Base, overlay: &Overlay, platform: Target, out
     let (work, partial) = (cache::dir().join("assemble"), output.join(".partial"));
     cache::make_empty(&work)?;
     cache::make_empty(&partial)?;
-    recipe::DISK.write_to(&work)?;
+    recipe::write(recipe::DISK, &work)?;
     overlay.write_to(&work.join("added"))?;
-    checks::no_way_in(&base.root()).and_then(|()| checks::no_way_in(&work.join("added")))?;
+    tree::no_way_in(&base.root()).and_then(|()| tree::no_way_in(&work.join("added")))?;
     let mut script = tools.command(work.join("assemble"), &[&cache::dir(), &partial]);
     program::output(script.args([&base.folder, &work, &partial]).arg(platform.disk_size()))?;
     platform.convert(tools, &partial)?;
@@ -183,4 +178,39 @@ fn assemble(tools: &Tools, base: &Base, overlay: &Overlay, platform: Target, out
     }
     fs::remove_dir(partial)?;
     Ok(fs::remove_dir_all(work)?)
+}
+
+/// Writes the include. `output` appears whole or not at all. A folder with something in it is never replaced.
+pub fn include(agent: Option<&Path>, kubernetes: Option<&Path>, output: &Path, progress: &dyn Fn(&str)) -> Result<()> {
+    let output = std::path::absolute(output)?;
+    if output.exists() && !fs::read_dir(&output).is_ok_and(|mut entries| entries.next().is_none()) {
+        bail!(Invalid(format!("{} exists; remove it first, or name another folder with --output", output.display())));
+    }
+    let found = Agent::find(agent, false)?;
+    let mut programs = Programs::read(kubernetes)?;
+    readiness::require_for_images(found.is_none(), progress)?;
+    let parent = output.parent().unwrap_or(&output);
+    let partial = fs::create_dir_all(parent).and_then(|()| tempfile::tempdir_in(parent));
+    let partial = partial.map_err(|error| Invalid(format!("cannot make {}: {error}", output.display())))?;
+
+    let fetcher = Fetcher { locked: false, progress };
+    let agent = found.map_or_else(|| Agent::compile(fetcher), Ok)?;
+    let base = Base::ensure(&Tools::fetch(fetcher)?, fetcher, Kernel::Stable)?;
+    let mut overlay = Overlay::on(base.root());
+    programs.add_to(&mut overlay, fetcher)?;
+    overlay.put("usr/bin/cairnd", agent.bytes, recipe::EXECUTABLE);
+    // Not from the image's own packages, so that its version and digest are the stated ones.
+    overlay.link("usr/bin/etcd", base.root().join("usr/bin/etcd"));
+    overlay.put("usr/lib/modules-load.d/cairn.conf", MODULES, files::PUBLIC);
+    overlay.put("usr/share/cairn/images.tar", base.container_images()?, files::PUBLIC);
+    overlay.put("usr/share/cairn/os-release", base.stated_components(programs.components)?, files::PUBLIC);
+
+    recipe::write(recipe::INCLUDE, partial.path())?;
+    overlay.write_to(&partial.path().join("mkosi.extra"))?;
+    // mkosi gives their modes to the image's `/usr` and its folders, so the user's umask must not show.
+    let folders = tree::list(partial.path())?.into_iter().filter(|(_, found)| found.is_dir()).map(|(path, _)| path);
+    for folder in folders.chain([PathBuf::new()]) {
+        fs::set_permissions(partial.path().join(folder), Permissions::from_mode(0o755))?;
+    }
+    fs::rename(partial.path(), &output).with_context(|| format!("cannot make {}", output.display()))
 }

@@ -21,8 +21,8 @@ pub fn folder(name: &str, inputs: impl AsRef<[u8]>, fill: impl FnOnce(&Path) -> 
 }
 
 /// Where [`folder`] is, once it is made.
-pub(super) fn path(name: &str, inputs: impl AsRef<[u8]>) -> PathBuf {
-    path_in(&dir(), name, inputs.as_ref())
+pub(super) fn path(cache: &Path, name: &str, inputs: impl AsRef<[u8]>) -> PathBuf {
+    cache.join(format!("{name}-{:.16}", hex::encode(Sha256::digest(inputs))))
 }
 
 /// Whether a folder of this name was made, from any inputs.
@@ -32,12 +32,8 @@ pub(super) fn has_any(name: &str) -> bool {
     names.any(|found| found.starts_with(&prefix) && !found.ends_with(".partial"))
 }
 
-fn path_in(cache: &Path, name: &str, inputs: &[u8]) -> PathBuf {
-    cache.join(format!("{name}-{:.16}", hex::encode(Sha256::digest(inputs))))
-}
-
 fn folder_in(cache: &Path, name: &str, inputs: &[u8], fill: impl FnOnce(&Path) -> Result<()>) -> Result<PathBuf> {
-    let folder = path_in(cache, name, inputs);
+    let folder = path(cache, name, inputs);
     if folder.exists() {
         return Ok(folder);
     }

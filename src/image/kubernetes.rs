@@ -37,7 +37,7 @@ fn fetch_with(fetcher: Fetcher) -> Result<PathBuf> {
         (fetcher.progress)(&format!("Fetching Kubernetes {VERSION} and CoreDNS from conda-forge (about 150 MB)"));
         let arguments: Vec<_> = [folder.as_os_str()].into_iter().chain(PACKAGES.map(AsRef::as_ref)).collect();
         fetcher.run("conda-fetch", &arguments).context("cannot fetch Kubernetes")?;
-        let components = Own::read(folder)?.components;
+        let components = Programs::read(Some(folder))?.components;
         for name in components.components.keys() {
             fs::set_permissions(folder.join(name), Permissions::from_mode(recipe::EXECUTABLE))?;
         }
@@ -50,14 +50,26 @@ fn fetch_with(fetcher: Fetcher) -> Result<PathBuf> {
     Ok(folder)
 }
 
-/// The programs of a folder, each checked to be what its name says.
-pub(super) struct Own {
-    components: Components,
+/// The programs for an image: the user's, and conda-forge's for the rest.
+pub(super) struct Programs {
+    pub components: Components,
+    /// conda-forge's, if any was used.
+    pub packages: Vec<Pin>,
+    /// The user's, until they are added.
     files: BTreeMap<&'static str, Vec<u8>>,
+    /// Each library that the user's programs need, with one of them.
+    libraries: BTreeMap<String, &'static str>,
 }
 
-impl Own {
-    pub fn read(folder: &Path) -> Result<Self, Invalid> {
+impl Programs {
+    fn new(version: String, files: BTreeMap<&'static str, Vec<u8>>) -> Self {
+        let components = files.iter().map(|(name, file)| (name.to_string(), Digest::of(file))).collect();
+        Self { components: Components { version, components }, packages: Vec::new(), files, libraries: BTreeMap::new() }
+    }
+
+    /// The programs of a folder, each checked to be what its name says. With no folder there are none yet.
+    pub fn read(folder: Option<&Path>) -> Result<Self, Invalid> {
+        let Some(folder) = folder else { return Ok(Self::new(String::new(), BTreeMap::new())) };
         let (mut files, mut versions) = (BTreeMap::new(), BTreeMap::new());
         for name in PROGRAMS.into_iter().chain(folder.join(COREDNS).exists().then_some(COREDNS)) {
             let path = folder.join(name);
@@ -75,8 +87,39 @@ impl Own {
             let (folder, found) = (folder.display(), found.join(", "));
             return Err(Invalid(format!("the programs in {folder} must be of one release, but {found}")));
         };
-        let components = files.iter().map(|(name, file)| (name.to_string(), Digest::of(file))).collect();
-        Ok(Self { components: Components { version, components }, files })
+        Ok(Self::new(version, files))
+    }
+
+    /// Adds the user's programs, and fetches the rest.
+    pub fn add_to(&mut self, overlay: &mut Overlay, fetcher: Fetcher) -> Result<()> {
+        let has_own = !self.files.is_empty();
+        let has_all = self.files.contains_key(COREDNS);
+        for (name, file) in std::mem::take(&mut self.files) {
+            self.libraries.extend(elf::libraries(&file).into_iter().flatten().map(|library| (library, name)));
+            overlay.put(&format!("usr/bin/{name}"), file, recipe::EXECUTABLE);
+        }
+        if has_all {
+            return Ok(());
+        }
+
+        let folder = fetch_with(fetcher)?;
+        let fetched = Components::from_os_release(&fs::read_to_string(folder.join(COMPONENTS_FILE))?)?;
+        self.packages = Pin::of_folder(&folder)?;
+        overlay.link(&format!("usr/bin/{COREDNS}"), folder.join(COREDNS));
+        if has_own {
+            self.packages.retain(|pin| pin.name == COREDNS);
+            self.components.components.extend(fetched.components.into_iter().filter(|(name, _)| name == COREDNS));
+        } else {
+            PROGRAMS.iter().for_each(|name| overlay.link(&format!("usr/bin/{name}"), folder.join(name)));
+            self.components = fetched;
+        }
+        Ok(())
+    }
+
+    pub fn check_libraries(&self, overlay: &Overlay) -> Result<(), Invalid> {
+        let lacking = self.libraries.iter().find(|(name, _)| !overlay.has(&format!("usr/lib/x86_64-linux-gnu/{name}")));
+        let Some((library, program)) = lacking else { return Ok(()) };
+        Err(Invalid(format!("{program} needs {library:.80?}, which the image lacks; add it with --files")))
     }
 }
 
@@ -104,49 +147,6 @@ fn release(text: &str) -> Option<(u32, &str)> {
     Some((minor.parse().ok()?, text)).filter(|_| plain && patch.parse::<u32>().is_ok())
 }
 
-/// What [`add`] put in the image.
-pub(super) struct Programs {
-    pub components: Components,
-    /// conda-forge's, if any was used.
-    pub packages: Vec<Pin>,
-    /// Each library that the user's programs need, with one of them.
-    libraries: BTreeMap<String, &'static str>,
-}
-
-impl Programs {
-    pub fn check_libraries(&self, overlay: &Overlay) -> Result<(), Invalid> {
-        let lacking = self.libraries.iter().find(|(name, _)| !overlay.has(&format!("usr/lib/x86_64-linux-gnu/{name}")));
-        let Some((library, program)) = lacking else { return Ok(()) };
-        Err(Invalid(format!("{program} needs {library:.80?}, which the image lacks; add it with --files")))
-    }
-}
-
-/// Adds the user's programs, and conda-forge's for the rest.
-pub(super) fn add(own: Option<Own>, overlay: &mut Overlay, fetcher: Fetcher) -> Result<Programs> {
-    let (own, files) = own.map(|own| (own.components, own.files)).unzip();
-    let files = files.unwrap_or_default();
-    let wanted: Vec<_> = PROGRAMS.into_iter().chain([COREDNS]).filter(|name| !files.contains_key(name)).collect();
-    let mut libraries = BTreeMap::new();
-    for (name, file) in files {
-        libraries.extend(elf::libraries(&file).into_iter().flatten().map(|library| (library, name)));
-        overlay.put(&format!("usr/bin/{name}"), file, recipe::EXECUTABLE);
-    }
-    if let (Some(components), []) = (own.clone(), &wanted[..]) {
-        return Ok(Programs { components, packages: Vec::new(), libraries });
-    }
-
-    let folder = fetch_with(fetcher)?;
-    let fetched = Components::from_os_release(&fs::read_to_string(folder.join(COMPONENTS_FILE))?)?;
-    let mut packages = Pin::of_folder(&folder)?;
-    packages.retain(|pin| own.is_none() || pin.name == COREDNS);
-    let mut components = own.unwrap_or_else(|| fetched.clone());
-    for name in wanted {
-        overlay.link(&format!("usr/bin/{name}"), folder.join(name));
-        components.components.extend(fetched.components.get(name).map(|digest| (name.into(), *digest)));
-    }
-    Ok(Programs { components, packages, libraries })
-}
-
 #[cfg(test)]
 mod tests {
     use super::*;
@@ -161,7 +161,7 @@ mod tests {
         for (name, file) in PROGRAMS.map(|name| (name, program(name, "v1.33.4+ours"))).into_iter().chain([change]) {
             fs::write(folder.path().join(name), file).unwrap();
         }
-        Own::read(folder.path()).map(|own| own.components).map_err(|error| error.0)
+        Programs::read(Some(folder.path())).map(|own| own.components).map_err(|error| error.0)
     }
 
     #[test]
@@ -180,9 +180,9 @@ mod tests {
     #[test]
     fn a_program_whose_library_is_not_in_the_image_is_refused() {
         let files = PROGRAMS.into_iter().chain([COREDNS]).map(|name| (name, fs::read("/bin/sh").unwrap())).collect();
-        let own = Own { components: read(("other", Vec::new())).unwrap(), files };
+        let mut programs = Programs::new(VERSION.into(), files);
         let mut overlay = Overlay::on("nowhere".into());
-        let programs = add(Some(own), &mut overlay, Fetcher { locked: true, progress: &|_| panic!() }).unwrap();
+        programs.add_to(&mut overlay, Fetcher { locked: true, progress: &|_| panic!() }).unwrap();
         assert!(programs.check_libraries(&overlay).unwrap_err().0.contains("needs \"libc.so.6\""));
     }
 

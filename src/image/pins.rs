@@ -8,28 +8,11 @@ use std::path::Path;
 use std::process::{Command, Stdio};
 
 use anyhow::{Context, Result, ensure};
-use cairn_os::files;
 
 use super::cache;
+use super::recipe::{self, SCRIPTS};
 
 const LOCK: &str = include_str!("../../image.lock");
-
-macro_rules! embed {
-    ($($path:literal),* $(,)?) => { [$(($path, include_str!(concat!("../../", $path)))),*] };
-}
-
-const CHECKOUT: [(&str, &str); 9] = embed![
-    "image.lock",
-    "mkosi/packages/backports",
-    "mkosi/packages/image",
-    "mkosi/packages/tools",
-    "scripts/conda-fetch",
-    "scripts/debian-fetch",
-    "scripts/debian-resolve",
-    "scripts/debian-root",
-    "scripts/debian-sources",
-];
-
 /// How the scripts begin a line that announces a step.
 const STEPS: [&str; 5] = ["Building ", "Compiling ", "Fetching ", "Taking ", "Unpacking "];
 /// Enough of a failed script's output to hold its cause.
@@ -91,9 +74,7 @@ pub struct Fetcher<'a> {
 impl Fetcher<'_> {
     /// Runs one of `scripts/` and returns its standard output.
     pub fn run(&self, script: &str, arguments: &[&OsStr]) -> Result<String> {
-        let checkout = cache::folder("scripts", CHECKOUT.map(|(_, text)| text).concat(), |folder| {
-            CHECKOUT.iter().try_for_each(|(path, text)| files::write(&folder.join(path), text, 0o755))
-        })?;
+        let checkout = cache::folder("scripts", format!("{SCRIPTS:?}"), |folder| recipe::write(SCRIPTS, folder))?;
         let mut command = self.command(&checkout, script);
         command.args(arguments);
         self.finish(command)

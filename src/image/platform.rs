@@ -108,20 +108,16 @@ fn append_vhd_footer(disk: &File) -> Result<()> {
     let mut start = [0; 4096];
     disk.read_exact_at(&mut start, 0)?;
 
-    let (features, version, time) = (2_u32.to_be_bytes(), [0, 1, 0, 0], [0; 4]);
-    let (no_further_header, creator) = ([0xff; 8], b"crn \0\x01\0\0Wi2k");
-    // The largest geometry tells every reader to go by the size.
-    let (bytes, geometry) = (size.to_be_bytes(), [0xff, 0xff, 16, 255]);
     let fields: [&[u8]; 12] = [
         b"conectix",
-        &features,
-        &version,
-        &no_further_header,
-        &time,
-        creator,
-        &bytes,
-        &bytes,
-        &geometry,
+        &[0, 0, 0, 2],          // The features.
+        &[0, 1, 0, 0],          // The version.
+        &[0xff; 8],             // There is no further header.
+        &[0; 4],                // The time.
+        b"crn \0\x01\0\0Wi2k",  // The creator.
+        &size.to_be_bytes(),    // The first size,
+        &size.to_be_bytes(),    // and the present one.
+        &[0xff, 0xff, 16, 255], // The largest geometry tells every reader to go by the size.
         &FIXED.to_be_bytes(),
         &[0; 4],
         &Digest::of(start).0[..16],

@@ -1,17 +1,34 @@
-//! The files of `mkosi/` and `initramfs/`, built in so that `cairn image build` needs no checkout.
+//! Files of the repository, built in so that `cairn` needs no checkout.
 
 use std::path::Path;
 
 use anyhow::Result;
 use cairn_os::files;
 
-pub struct Recipe(&'static [(&'static str, &'static str)]);
+/// Paths and contents.
+type Recipe = &'static [(&'static str, &'static str)];
 
 macro_rules! embed {
     ($($folder:literal / $name:literal),* $(,)?) => {
-        Recipe(&[$(($name, include_str!(concat!("../../", $folder, "/", $name)))),*])
+        &[$(($name, include_str!(concat!("../../", $folder, "/", $name)))),*]
     };
 }
+
+/// All that `scripts/dist` reads, from `source/build.rs`. Empty in the programs of `make dist`, which come as a pair.
+pub static SOURCE: &[(&str, &[u8])] = include!(concat!(env!("OUT_DIR"), "/source.rs"));
+
+/// What fetches the pinned packages.
+pub const SCRIPTS: Recipe = embed![
+    "." / "image.lock",
+    "." / "mkosi/packages/backports",
+    "." / "mkosi/packages/image",
+    "." / "mkosi/packages/tools",
+    "." / "scripts/conda-fetch",
+    "." / "scripts/debian-fetch",
+    "." / "scripts/debian-resolve",
+    "." / "scripts/debian-root",
+    "." / "scripts/debian-sources",
+];
 
 /// What mkosi is given.
 pub const BASE: Recipe = embed![
@@ -64,15 +81,10 @@ pub const INCLUDE: Recipe = embed![
 
 pub const EXECUTABLE: u32 = 0o755;
 
-impl Recipe {
-    pub fn write_to(&self, folder: &Path) -> Result<()> {
-        self.0.iter().try_for_each(|(name, text)| {
-            files::write(&folder.join(name), text, if text.starts_with("#!") { EXECUTABLE } else { files::PUBLIC })
-        })
-    }
-
-    /// Differs whenever a file does.
-    pub fn fingerprint(&self) -> String {
-        format!("{:?}", self.0)
-    }
+/// Scripts are made executable.
+pub fn write(recipe: &[(&str, impl AsRef<[u8]>)], folder: &Path) -> Result<()> {
+    recipe.iter().try_for_each(|(path, content)| {
+        let mode = if content.as_ref().starts_with(b"#!/") { EXECUTABLE } else { files::PUBLIC };
+        files::write(&folder.join(path), content, mode)
+    })
 }

@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 use std::process::Command;
 
 use cairn_image::pins::Pin;
-use cairn_image::{elf, source};
+use cairn_image::{elf, recipe};
 use cairn_os::{files, program};
 use serde_json::Value;
 use tempfile::TempDir;
@@ -99,7 +99,7 @@ fn the_deb_brings_what_a_build_needs_and_neither_package_shows_who_made_it_or_wh
 #[test]
 fn the_carried_source_is_the_checkouts_without_docs_and_tests() {
     let folder = TempDir::new().unwrap();
-    source::write_to(folder.path()).unwrap();
+    recipe::write(recipe::SOURCE, folder.path()).unwrap();
     let tracked = list::list(Path::new("."), &["src", "proto", "scripts", "mkosi", "initramfs", "qemu"]).unwrap();
     let tracked: Vec<_> = tracked.iter().map(|path| path.to_str().unwrap()).collect();
     assert!(tracked.contains(&"src/cairn/lib.rs"), "{tracked:?}");

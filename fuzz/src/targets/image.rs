@@ -3,8 +3,8 @@
 use std::hint::black_box;
 
 use cairn_host::partitions;
+use cairn_image::elf::static_program;
 use cairn_image::measure::measure;
-use cairn_image::static_program;
 use cairn_model::Digest;
 use cairn_slots::{Manifest, Slots};
 use cairnd::init::verity;

@@ -72,6 +72,14 @@ pub fn children(folder: &Path) -> Vec<PathBuf> {
     paths
 }
 
+/// Parses an `--output` that names a folder.
+pub fn output_folder(named: &str) -> Result<PathBuf, Invalid> {
+    if named == "-" {
+        return Err(Invalid("a folder cannot go to standard output; for one named -, write ./-".into()));
+    }
+    Ok(named.into())
+}
+
 fn place(
     path: &Path,
     content: &[u8],

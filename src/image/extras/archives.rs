@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::path::Path;
 
 use anyhow::{Context, Result, bail, ensure};
-use cairn_model::{Digest, Invalid};
+use cairn_model::Digest;
 use cairn_os::files;
 use serde::Deserialize;
 
@@ -51,9 +51,9 @@ struct Platform {
 }
 
 impl Archive {
-    pub fn read(path: &Path, reader: &mut Reader) -> Result<Self, Invalid> {
+    pub fn read(path: &Path, reader: &mut Reader) -> Result<Self> {
         let content = reader.read(path)?;
-        let images = images(&content).map_err(|error| Invalid(format!("cannot add {}: {error:#}", path.display())))?;
+        let images = images(&content).with_context(|| format!("cannot add {}", path.display()))?;
         Ok(Self { digest: Digest::of(&content), images, content })
     }
 }

@@ -2,12 +2,13 @@
 
 mod archives;
 mod modules;
-mod trees;
 
 use std::collections::BTreeSet;
+use std::fs;
+use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 
-use anyhow::Result;
+use anyhow::{Context, Result, ensure};
 use archives::Archive;
 use cairn_model::{Digest, Invalid};
 use cairn_os::files;
@@ -16,50 +17,40 @@ use modules::Module;
 use super::oci::Entry;
 use super::overlay::{MAX_FILE_BYTES, Overlay};
 use super::sbom::Sbom;
+use super::{recipe, tree};
 
 /// All of it is held in memory. Twice the root partition, which is compressed.
 const MAX_TOTAL_BYTES: usize = 2 * MAX_FILE_BYTES;
 
-/// The extras as the command line gives them, not yet read.
-#[derive(Clone, Debug, Default)]
-pub struct Extras {
-    /// Folders that are laid out like the root.
-    pub trees: Vec<PathBuf>,
-    /// Names, or paths of `.ko` files.
-    pub modules: Vec<String>,
-    /// OCI archives.
-    pub archives: Vec<PathBuf>,
-}
-
 /// Extras that have passed the checks that need no base.
-pub(super) struct Loaded {
+pub(super) struct Extras {
     entries: Vec<(String, Entry)>,
     modules: Vec<Module>,
     archives: Vec<Archive>,
 }
 
 impl Extras {
-    pub(super) fn load(&self) -> Result<Loaded, Invalid> {
+    /// Takes folders that are laid out like the root, names of modules or paths of `.ko` files, and OCI archives.
+    pub fn read(trees: &[PathBuf], modules: &[String], archives: &[PathBuf]) -> Result<Self, Invalid> {
         let mut reader = Reader { bytes_left: MAX_TOTAL_BYTES };
-        let mut entries = Vec::new();
-        for tree in &self.trees {
-            trees::read(tree, &mut reader, &mut entries)?;
-        }
-        let modules = self.modules.iter().map(|word| Module::read(word, &mut reader)).collect::<Result<_, _>>()?;
-        let archives = self.archives.iter().map(|path| Archive::read(path, &mut reader));
-        let mut archives = archives.collect::<Result<Vec<_>, _>>()?;
-        archives.sort_by_key(|archive| archive.digest);
-        let mut names = BTreeSet::new();
-        if let Some((name, _)) =
-            archives.iter().flat_map(|archive| &archive.images).find(|(name, _)| !names.insert(name))
-        {
-            return Err(Invalid(format!("two container images are named {name}; leave one out")));
-        }
-        Ok(Loaded { entries, modules, archives })
+        let mut attempt = || {
+            let mut entries = Vec::new();
+            for tree in trees {
+                reader.read_tree(tree, &mut entries)?;
+            }
+            let modules = modules.iter().map(|word| Module::read(word, &mut reader)).collect::<Result<_>>()?;
+            let archives = archives.iter().map(|path| Archive::read(path, &mut reader));
+            let mut archives = archives.collect::<Result<Vec<_>>>()?;
+            archives.sort_by_key(|archive| archive.digest);
+            let mut names = BTreeSet::new();
+            for (name, _) in archives.iter().flat_map(|archive| &archive.images) {
+                ensure!(names.insert(name), "two container images are named {name}; leave one out");
+            }
+            Ok(Self { entries, modules, archives })
+        };
+        attempt().map_err(|error| Invalid(format!("{error:#}")))
     }
-}
 
-impl Loaded {
     pub fn add(self, root: &Path, overlay: &mut Overlay, sbom: &mut Sbom) -> Result<()> {
         for (path, entry) in self.entries {
             if let Entry::File { content, .. } = &entry {
@@ -78,13 +69,30 @@ struct Reader {
 }
 
 impl Reader {
-    fn read(&mut self, path: &Path) -> Result<Vec<u8>, Invalid> {
-        if path.exists() && !path.is_file() {
-            return Err(Invalid(format!("{} is not a plain file", path.display())));
-        }
-        let content = files::read(path, MAX_FILE_BYTES).map_err(|error| Invalid(format!("{error:#}")))?;
-        let too_much = || Invalid(format!("the extras are over {} GiB in all; leave some out", MAX_TOTAL_BYTES >> 30));
-        self.bytes_left = self.bytes_left.checked_sub(content.len()).ok_or_else(too_much)?;
+    fn read(&mut self, path: &Path) -> Result<Vec<u8>> {
+        ensure!(!path.exists() || path.is_file(), "{} is not a plain file", path.display());
+        let content = files::read(path, MAX_FILE_BYTES)?;
+        let too_much = || format!("the extras are over {} GiB in all; leave some out", MAX_TOTAL_BYTES >> 30);
+        self.bytes_left = self.bytes_left.checked_sub(content.len()).with_context(too_much)?;
         Ok(content)
+    }
+
+    /// Of a file's attributes only "executable" is kept, so owner, times and umask change nothing.
+    fn read_tree(&mut self, top: &Path, entries: &mut Vec<(String, Entry)>) -> Result<()> {
+        tree::no_way_in(top)?;
+        for (path, metadata) in tree::list(top)? {
+            let source = top.join(&path);
+            let not_utf8 = || format!("{} is not named in UTF-8", source.display());
+            let entry = if metadata.is_dir() {
+                Entry::Folder { mode: recipe::EXECUTABLE }
+            } else if metadata.is_symlink() {
+                Entry::Symlink { target: fs::read_link(&source)?.to_str().with_context(not_utf8)?.into() }
+            } else {
+                let mode = if metadata.permissions().mode() & 0o111 == 0 { files::PUBLIC } else { recipe::EXECUTABLE };
+                Entry::File { content: self.read(&source)?, mode }
+            };
+            entries.push((path.to_str().with_context(not_utf8)?.into(), entry));
+        }
+        Ok(())
     }
 }

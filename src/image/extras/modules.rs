@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 use std::path::Path;
 
-use anyhow::Result;
+use anyhow::{Result, bail, ensure};
 use cairn_model::{Digest, Invalid};
 use cairn_os::files;
 
@@ -22,14 +22,13 @@ pub(super) struct Module {
 }
 
 impl Module {
-    pub fn read(word: &str, reader: &mut Reader) -> Result<Self, Invalid> {
+    pub fn read(word: &str, reader: &mut Reader) -> Result<Self> {
         let file = word.contains(['/', '.']).then(|| reader.read(Path::new(word))).transpose()?;
         let name = file.as_ref().map_or(Some(word), |file| field(file, "name"));
         let name = name.ok_or_else(|| Invalid(format!("{word} is not an uncompressed x86-64 kernel module")))?;
         let name = name.replace('-', "_");
-        if name.is_empty() || !name.bytes().all(|byte| byte.is_ascii_alphanumeric() || byte == b'_') {
-            return Err(Invalid(format!("{name:.60?} is not the name of a kernel module")));
-        }
+        let is_plain = name.bytes().all(|byte| byte.is_ascii_alphanumeric() || byte == b'_');
+        ensure!(is_plain && !name.is_empty(), Invalid(format!("{name:.60?} is not the name of a kernel module")));
         Ok(Self { name, file })
     }
 }
@@ -47,9 +46,8 @@ pub(super) fn add(modules: Vec<Module>, root: &Path, overlay: &mut Overlay, sbom
     let name = |path: &str| Some(path.rsplit('/').next()?.split('.').next()?.replace('-', "_"));
     let mut known: BTreeSet<String> = paths.lines().filter_map(name).collect();
     for Module { name, .. } in modules.iter().filter(|module| module.file.is_some()) {
-        if !known.insert(name.clone()) {
-            return Err(Invalid(format!("the image has a module {name} already, and nothing is replaced")).into());
-        }
+        let is_new = known.insert(name.clone());
+        ensure!(is_new, Invalid(format!("the image has a module {name} already, and nothing is replaced")));
     }
 
     let mut list = String::new();
@@ -57,14 +55,13 @@ pub(super) fn add(modules: Vec<Module>, root: &Path, overlay: &mut Overlay, sbom
         let needed = file.as_ref().and_then(|file| field(file, "depends")).unwrap_or_default().replace('-', "_");
         if let Some(unknown) = needed.split_terminator(',').chain([&*name]).find(|name| !known.contains(*name)) {
             let advice = "give its .ko file with --module";
-            return Err(Invalid(format!("the kernel {kernel} has no module {unknown:.60?}; {advice}")).into());
+            bail!(Invalid(format!("the kernel {kernel} has no module {unknown:.60?}; {advice}")));
         }
         sbom.extra("device-driver", &name, file.as_ref().map(Digest::of));
         if let Some(file) = file {
             let built_for = field(&file, "vermagic").and_then(|magic| magic.split(' ').next()).unwrap_or_default();
             if built_for != kernel {
-                let cause = format!("the module {name} was built for {built_for:.60?}; build it for {kernel}");
-                return Err(Invalid(cause).into());
+                bail!(Invalid(format!("the module {name} was built for {built_for:.60?}; build it for {kernel}")));
             }
             overlay.put(&format!("usr/lib/modules/{kernel}/extra/{name}.ko"), file, files::PUBLIC);
         }
