@@ -1,11 +1,11 @@
 //! Keeps the clock with NTP servers or the hypervisor. Neither is trusted, so neither takes it behind the saved time.
 
 use std::collections::BTreeMap;
-use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::{Duration, SystemTime};
 
 use anyhow::{Context, Result, ensure};
+use cairn_api::ClockReport;
 use cairn_host::clock::Sample;
 use cairn_host::net::sntp::{self, Failure, Kiss};
 use cairn_host::net::underlay::Underlay;
@@ -13,16 +13,15 @@ use cairn_model::{Endpoint, Host, NodeConfig};
 use cairn_os::resolver::resolve_under;
 use cairn_os::tasks::blocking;
 use cairn_registry::now;
-use cairn_trust::{Folder, Note, Stored};
+use cairn_trust::{Note, Stored};
 use futures::StreamExt;
 use futures::future::join_all;
-use tokio::sync::{Mutex, watch};
+use tokio::sync::Mutex;
 use tokio::time::Instant;
 use tokio_stream::wrappers::WatchStream;
 
 use crate::controller::{Next, Reconcile, Runner};
-use crate::environment::UnderlayState;
-use crate::machine::Machine;
+use crate::site::Site;
 
 /// In this time the kernel slews by 128 ms, which is more than a working clock drifts.
 const POLL: Duration = Duration::from_secs(256);
@@ -37,56 +36,37 @@ const STEP_ABOVE: Duration = Duration::from_millis(500);
 /// The start of 2025, for a node that has no saved time at hand.
 const EARLIEST: i64 = 1_735_689_600;
 
-/// The last word of the node's source of time.
-#[derive(Clone, Debug)]
-pub struct ClockReading {
-    pub source: String,
-    /// How far the source was ahead of the clock. It is zero after a step.
-    pub offset_seconds: f64,
-    pub at: SystemTime,
-}
-
 pub struct Clock {
-    pub machine: Arc<dyn Machine>,
-    pub root: PathBuf,
-    pub this_boot: Folder,
+    pub site: Arc<Site>,
     /// The configuration's.
     pub ntp: Vec<Endpoint>,
-    /// Empty until a source of time has answered, and where the system keeps the time.
-    pub reading: watch::Sender<Option<ClockReading>>,
     /// Held to compare the clock with the saved time and set it.
     pub setting: Mutex<()>,
 }
 
 struct Synchroniser {
     clock: Arc<Clock>,
-    underlay: UnderlayState,
     stored: Stored,
     /// The servers that want to be left alone, and until when.
     resting: BTreeMap<Endpoint, Instant>,
 }
 
 struct Saver {
-    clock: Arc<Clock>,
+    site: Arc<Site>,
     stored: Stored,
     last: Instant,
 }
 
 impl Clock {
-    pub fn start(self: Arc<Self>, runner: &Runner, underlay: UnderlayState, stored: Stored) {
+    pub fn start(self: Arc<Self>, runner: &Runner, stored: Stored) {
         let (clock, mut last) = (self.clone(), None);
-        let other_servers = WatchStream::new(underlay.subscribe()).filter_map(move |underlay| {
+        let other_servers = WatchStream::new(self.site.underlay.subscribe()).filter_map(move |underlay| {
             let servers = underlay.map(|underlay| clock.servers(&underlay));
             let is_new = servers.is_some() && std::mem::replace(&mut last, servers.clone()) != servers;
             std::future::ready(is_new.then_some(()))
         });
-        let synchroniser = Synchroniser { clock: self, underlay, stored, resting: BTreeMap::new() };
+        let synchroniser = Synchroniser { clock: self, stored, resting: BTreeMap::new() };
         runner.controller("clock").events(other_servers).retry(FIRST_RETRY, POLL).start(synchroniser);
-    }
-
-    pub fn start_saving(self: Arc<Self>, runner: &Runner, stored: Stored) {
-        let saver = Saver { clock: self, stored, last: Instant::now() };
-        runner.controller("saved-clock").retry(SAVE_INTERVAL, SAVE_INTERVAL).start(saver);
     }
 
     pub fn servers(&self, underlay: &Underlay) -> Vec<Endpoint> {
@@ -102,29 +82,29 @@ impl Clock {
         let _setting = self.setting.lock().await;
         if passed > now() {
             tracing::warn!("the clock was {} seconds behind the time that this node has seen", passed - now());
-            self.machine.set_clock(SystemTime::UNIX_EPOCH + Duration::from_secs(passed.try_into()?)).await?;
+            self.site.machine.set_clock(SystemTime::UNIX_EPOCH + Duration::from_secs(passed.try_into()?)).await?;
         }
         Ok(())
     }
 
     async fn follow(&self, sample: &Sample, stored: &Stored) -> Result<()> {
         let _setting = self.setting.lock().await;
+        let Site { machine, this_boot, clock, .. } = &*self.site;
         let (source, offset) = (&sample.source, sample.offset());
         let publish = |offset_seconds| {
-            let reading = ClockReading { source: source.clone(), offset_seconds, at: SystemTime::now() };
-            self.reading.send_replace(Some(reading));
+            clock.send_replace(Some(ClockReport { source: source.clone(), offset_seconds, measured_at: now() }));
         };
         publish(offset);
         if offset.abs() <= (STEP_ABOVE + sample.error).as_secs_f64() {
-            return self.machine.slew_clock(offset).await;
+            return machine.slew_clock(offset).await;
         }
         let floor = stored.clock()?.unwrap_or(EARLIEST).max(EARLIEST);
         let short = floor - i64::try_from(sample.now().duration_since(SystemTime::UNIX_EPOCH)?.as_secs())?;
         ensure!(short <= 0, "{source} is {short} seconds behind a time that has passed; check its clock");
-        if self.this_boot.note::<i64>(Note::ClockBeforeSteps)?.is_none() {
-            self.this_boot.save_note(Note::ClockBeforeSteps, &now())?;
+        if this_boot.note::<i64>(Note::ClockBeforeSteps)?.is_none() {
+            this_boot.save_note(Note::ClockBeforeSteps, &now())?;
         }
-        self.machine.set_clock(sample.now()).await?;
+        machine.set_clock(sample.now()).await?;
         tracing::warn!("stepped the clock by {offset:+.3} seconds, to the time of {source}");
         publish(0.0);
         Ok(())
@@ -133,10 +113,10 @@ impl Clock {
 
 impl Reconcile for Synchroniser {
     async fn reconcile(&mut self) -> Result<Next> {
-        let servers = self.underlay.borrow().as_ref().map(|underlay| self.clock.servers(underlay));
+        let servers = self.clock.site.underlay.borrow().as_ref().map(|underlay| self.clock.servers(underlay));
         let sample = match servers {
             None => return Ok(Next::After(POLL)),
-            Some(servers) if servers.is_empty() => self.clock.machine.hypervisor_time().await?,
+            Some(servers) if servers.is_empty() => self.clock.site.machine.hypervisor_time().await?,
             Some(servers) => Some(self.ask_all(&servers).await?),
         };
         if let Some(sample) = sample {
@@ -150,8 +130,7 @@ impl Synchroniser {
     async fn ask_all(&mut self, servers: &[Endpoint]) -> Result<Sample> {
         self.resting.retain(|server, until| servers.contains(server) && *until > Instant::now());
         let awake: Vec<_> = servers.iter().filter(|server| !self.resting.contains_key(server)).collect();
-        let asking: Vec<_> = awake.iter().map(|server| self.ask(server)).collect();
-        let answers = join_all(asking).await;
+        let answers = join_all(awake.iter().map(|server| self.ask(server))).await;
         let mut samples = Vec::new();
         let mut failures = String::new();
         for (server, answer) in awake.into_iter().zip(answers) {
@@ -169,10 +148,15 @@ impl Synchroniser {
     }
 
     async fn ask(&self, server: &Endpoint) -> Result<Sample, Failure> {
-        let addresses = resolve_under(&self.clock.root, server, sntp::PORT).await?;
+        let addresses = resolve_under(&self.clock.site.environment.root, server, sntp::PORT).await?;
         let address = addresses.into_iter().find(|address| address.is_ipv4()).context("it has no IPv4 address")?;
         sntp::ask(address).await
     }
+}
+
+pub fn start_saving(runner: &Runner, site: Arc<Site>, stored: Stored) {
+    let saver = Saver { site, stored, last: Instant::now() };
+    runner.controller("saved-clock").retry(SAVE_INTERVAL, SAVE_INTERVAL).start(saver);
 }
 
 /// The saved time gains no more than the node runs, so a clock that is far ahead is not held against later boots.
@@ -180,10 +164,10 @@ impl Reconcile for Saver {
     async fn reconcile(&mut self) -> Result<Next> {
         let running = std::mem::replace(&mut self.last, Instant::now()).elapsed();
         // The time, or the source's if that is earlier. So a saved time that is ahead waits for the true one.
-        let behind = self.clock.reading.borrow().as_ref().map_or(0.0, |reading| reading.offset_seconds.min(0.0));
+        let behind = self.site.clock.borrow().as_ref().map_or(0.0, |reading| reading.offset_seconds.min(0.0));
         let passed = now().saturating_add(behind as i64);
         // A new disk's time never goes back, so no source may have put it forward. It is read last, to see a step.
-        let first = self.clock.this_boot.note::<i64>(Note::ClockBeforeSteps)?.map_or(passed, |own| own.min(passed));
+        let first = self.site.this_boot.note::<i64>(Note::ClockBeforeSteps)?.map_or(passed, |own| own.min(passed));
         let stored = self.stored.clone();
         let saved = blocking(move || {
             let saved = stored.clock()?.unwrap_or(first);

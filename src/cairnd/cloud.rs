@@ -8,16 +8,16 @@ use anyhow::{Context, Result};
 use cairn_cloud::Metadata;
 use cairn_model::{Endpoint, Identity, Instance, Tag, ports};
 use cairn_os::tasks::filled;
-use cairn_registry::Timing;
-use cairn_trust::{Folder, Mark, Note, Status};
+use cairn_trust::{Folder, Mark, Note};
 
 use crate::controller::{Next, Reconcile, Runner};
-use crate::environment::UnderlayState;
+use crate::site::Site;
 
 const READY_RETRY: Duration = Duration::from_secs(5);
 /// A new instance's permissions can take minutes to apply. The pauses double.
 const TAG_TRIES: u32 = 8;
 
+#[derive(Clone)]
 pub struct Cloud {
     pub metadata: Metadata,
     /// What it says of this machine.
@@ -25,7 +25,7 @@ pub struct Cloud {
 }
 
 struct RoleTag {
-    cloud: Arc<Cloud>,
+    cloud: Cloud,
     this_boot: Folder,
     tag: Tag,
     tries: u32,
@@ -33,18 +33,13 @@ struct RoleTag {
 
 impl Cloud {
     /// Read once in a boot, so that a restarted agent needs no metadata service.
-    pub async fn read(
-        metadata: Metadata,
-        this_boot: &Folder,
-        status: &Status,
-        underlay: &UnderlayState,
-    ) -> Result<Self> {
-        if let Some(instance) = this_boot.note(Note::Instance)? {
+    pub async fn read(metadata: Metadata, site: &Site) -> Result<Self> {
+        if let Some(instance) = site.this_boot.note(Note::Instance)? {
             return Ok(Self { metadata, instance });
         }
-        filled(underlay).await;
-        let instance = status.step("reading the instance's metadata", || metadata.instance()).await;
-        this_boot.save_note(Note::Instance, &instance)?;
+        filled(&site.underlay).await;
+        let instance = site.status.step("reading the instance's metadata", || metadata.instance()).await;
+        site.this_boot.save_note(Note::Instance, &instance)?;
         Ok(Self { metadata, instance })
     }
 
@@ -56,10 +51,11 @@ impl Cloud {
     }
 
     /// Tags a member's instance with its cluster and role, by which others find the control planes.
-    pub fn start_tagging(self: Arc<Self>, runner: &Runner, this_boot: Folder, identity: Identity, timing: Timing) {
+    pub fn start_tagging(&self, runner: &Runner, site: &Site, identity: Identity) {
+        let timing = site.environment.timing;
         let tag = Tag::of_role(identity.cluster, identity.role);
         let controller = runner.controller("instance-tag").on_console().retry(timing.heartbeat, timing.join);
-        controller.start(RoleTag { cloud: self, this_boot, tag, tries: 0 });
+        controller.start(RoleTag { cloud: self.clone(), this_boot: site.this_boot.clone(), tag, tries: 0 });
     }
 }
 
@@ -75,13 +71,13 @@ impl Reconcile for RoleTag {
 }
 
 /// Ready means only that the machine has booted. A reboot would mend no bad configuration, and would hide its error.
-pub fn start_ready_report(runner: &Runner, metadata: Metadata, this_boot: Folder, underlay: UnderlayState) {
+pub fn start_ready_report(runner: &Runner, metadata: Metadata, site: Arc<Site>) {
     let controller = runner.controller("ready-report").on_console().retry(READY_RETRY, READY_RETRY);
-    controller.start_with((metadata, this_boot, underlay), |(metadata, this_boot, underlay)| async move {
-        if !this_boot.has(Mark::CloudToldReady)? {
-            filled(&underlay).await;
+    controller.start_with((metadata, site), |(metadata, site)| async move {
+        if !site.this_boot.has(Mark::CloudToldReady)? {
+            filled(&site.underlay).await;
             metadata.report_ready().await.context("cannot report to the cloud that this machine is ready")?;
-            this_boot.mark(Mark::CloudToldReady)?;
+            site.this_boot.mark(Mark::CloudToldReady)?;
         }
         Ok(Next::Never)
     });

@@ -4,8 +4,9 @@ use std::io::Write;
 
 use cairn_model::text::printable;
 use cairn_os::program::IT_SAID;
+use sd_notify::NotifyState;
 
-use crate::systemd::notify;
+use crate::systemd;
 
 const MAX_CHARS: usize = 600;
 
@@ -13,7 +14,7 @@ pub struct Stdout;
 
 impl cairn_trust::Console for Stdout {
     fn show_state(&self, line: &str) {
-        notify::status(line);
+        systemd::notify(NotifyState::Status(line));
         say(line);
     }
 

@@ -7,19 +7,17 @@ use anyhow::{Context, Result};
 use cairn_attest::cloud::azure;
 use cairn_attest::{Collateral, Evidence, Wanted, claimed_machine, issuer_url, parse_certificates};
 use cairn_channel::Attest;
-use cairn_cloud::Metadata;
 use cairn_cloud::http::{Client, Reply, Request};
 use cairn_cloud::vendors::Vendors;
-use cairn_host::hardware::Hardware;
-use cairn_model::{MachineId, Platform, VendorUrls};
+use cairn_cloud::{Metadata, Services};
+use cairn_model::{MachineId, Platform};
 use cairn_os::tasks::{blocking, filled};
-use cairn_trust::{Attester, Endorsements, QuoteService, Status};
+use cairn_trust::{Boot, Endorsements, QuoteService};
 use tokio::runtime::Handle;
-use tokio::sync::watch;
 use tokio::time::{Instant, timeout};
 
 use crate::controller::{Next, Reconcile, Runner};
-use crate::environment::{Environment, UnderlayState};
+use crate::site::Site;
 
 /// A service that is down must not hold up the boot: the verifier may have what it would give.
 const GATHERING_TIME: Duration = Duration::from_secs(30);
@@ -29,78 +27,60 @@ const REFRESH: Duration = Duration::from_secs(60 * 60);
 const VENDOR_REFRESH: Duration = Duration::from_secs(24 * 60 * 60);
 const MAX_CERTIFICATE_BYTES: usize = 4096;
 
-pub struct Endorser {
-    pub environment: Environment,
-    pub hardware: Hardware,
-    pub attester: Attester,
-    pub metadata: Option<Metadata>,
-    pub vendors: VendorUrls,
-    pub underlay: UnderlayState,
-    pub status: Arc<Status>,
-    /// Filled once the hardware has been seen to work.
-    pub machine: watch::Sender<Option<MachineId>>,
-}
-
-struct Gathering {
-    inputs: Endorser,
+struct Endorser {
+    boot: Arc<Boot>,
+    site: Arc<Site>,
     /// The hardware's last answer.
     sample: Option<(MachineId, Evidence)>,
     held: Endorsements,
     vendors_due: Instant,
 }
 
-impl Endorser {
-    pub fn start(self, runner: &Runner) {
-        let controller = runner.controller("endorsements").on_console();
-        let controller = controller.retry(self.environment.timing.silence, REFRESH / 2);
-        controller.start(Gathering {
-            inputs: self,
-            sample: None,
-            held: Endorsements::default(),
-            vendors_due: Instant::now(),
-        });
-    }
-
-    async fn sample(&self) -> Result<(MachineId, Evidence)> {
-        let attester = self.attester.clone();
-        let evidence = match self.hardware.is_tpm_alone() {
-            true => Evidence::default(),
-            false => blocking(move || attester.sample()).await?,
-        };
-        Ok((claimed_machine(&self.attester.hello(), &evidence)?, evidence))
-    }
+/// It fills in the boot's machine once the hardware has been seen to work.
+pub fn start(runner: &Runner, boot: Arc<Boot>, site: Arc<Site>) {
+    let controller = runner.controller("endorsements").on_console().retry(boot.timing.silence, REFRESH / 2);
+    controller.start(Endorser { boot, site, sample: None, held: Endorsements::default(), vendors_due: Instant::now() });
 }
 
-impl Reconcile for Gathering {
+async fn try_hardware(boot: &Boot) -> Result<(MachineId, Evidence)> {
+    let attester = boot.attester.clone();
+    let evidence = match boot.hardware.is_tpm_alone() {
+        true => Evidence::default(),
+        false => blocking(move || attester.sample()).await?,
+    };
+    Ok((claimed_machine(&boot.attester.hello(), &evidence)?, evidence))
+}
+
+impl Reconcile for Endorser {
     async fn reconcile(&mut self) -> Result<Next> {
-        let inputs = &self.inputs;
-        if inputs.hardware.is_tpm_alone()
-            && let Ok((machine, _)) = inputs.sample().await
+        let (boot, site) = (&*self.boot, &*self.site);
+        if boot.hardware.is_tpm_alone()
+            && let Ok((machine, _)) = try_hardware(boot).await
         {
-            inputs.machine.send_replace(Some(machine));
+            boot.machine.send_replace(Some(machine));
             return Ok(Next::Never);
         }
         let sample = match self.sample.take() {
             // The host's firmware may have been updated, and with it the key that signs.
-            Some((machine, last)) => (machine, inputs.sample().await.map_or(last, |(_, fresh)| fresh)),
+            Some((machine, last)) => (machine, try_hardware(boot).await.map_or(last, |(_, fresh)| fresh)),
             None => {
-                filled(&inputs.underlay).await;
-                let first = inputs.status.step("trying the attestation hardware", || inputs.sample()).await;
-                tracing::info!("this is machine {}, on the platform {}", first.0, inputs.hardware.platform());
+                filled(&site.underlay).await;
+                let first = boot.status.step("trying the attestation hardware", || try_hardware(boot)).await;
+                tracing::info!("this is machine {}, on the platform {}", first.0, boot.hardware.platform());
                 first
             }
         };
         let (machine, evidence) = self.sample.insert(sample);
-        let from_cloud = ask_cloud(inputs, evidence, &mut self.held).await;
+        let from_cloud = ask_cloud(boot, site, evidence, &mut self.held).await;
         let mut from_vendor = Ok(());
         if Instant::now() >= self.vendors_due {
-            from_vendor = bounded(ask_vendor(inputs, evidence, &mut self.held.collateral)).await;
+            from_vendor = bounded(ask_vendor(boot, site, evidence, &mut self.held.collateral)).await;
             if from_vendor.is_ok() {
                 self.vendors_due = Instant::now() + VENDOR_REFRESH;
             }
         }
-        inputs.attester.set_endorsements(self.held.clone());
-        inputs.machine.send_replace(Some(*machine));
+        boot.attester.set_endorsements(self.held.clone());
+        boot.machine.send_replace(Some(*machine));
         from_cloud.and(from_vendor).context("cannot get all that vouches for this machine")?;
         Ok(Next::After(REFRESH))
     }
@@ -116,54 +96,55 @@ async fn bounded<T>(work: impl Future<Output = Result<T>>) -> Result<T> {
     timeout(GATHERING_TIME, work).await.context("there was no answer in time")?
 }
 
-async fn ask_cloud(inputs: &Endorser, evidence: &Evidence, endorsements: &mut Endorsements) -> Result<()> {
-    let Some(metadata) = &inputs.metadata else { return Ok(()) };
+async fn ask_cloud(boot: &Boot, site: &Site, evidence: &Evidence, endorsements: &mut Endorsements) -> Result<()> {
+    let Some(metadata) = &site.metadata else { return Ok(()) };
+    let Endorsements { collateral, intermediates, identity_document } = endorsements;
+    let issuers = async {
+        if intermediates.is_empty() {
+            *intermediates = ask_issuers(boot, site).await?;
+        }
+        Ok(())
+    };
+    let vcek = async {
+        if azure::snp_report(&evidence.paravisor_report).is_some() {
+            collateral.add_amd_certificate(metadata.amd_certificates().await?.vcek)?;
+        }
+        Ok(())
+    };
     // Each is of use without the others.
-    let has_issuers = !endorsements.intermediates.is_empty();
-    let issuers = async { if has_issuers { Ok(None) } else { intermediates(inputs).await.map(Some) } };
-    let on_snp = azure::snp_report(&evidence.paravisor_report).is_some();
-    let vcek = async { if on_snp { metadata.amd_certificates().await.map(Some) } else { Ok(None) } };
     let (issuers, vcek, document) =
         tokio::join!(bounded(issuers), bounded(vcek), bounded(metadata.identity_document()));
-    let outcomes = [
-        issuers.map(|found| endorsements.intermediates.extend(found.into_iter().flatten())),
-        vcek.and_then(|found| {
-            Ok(found.map_or(Ok(()), |found| endorsements.collateral.add_amd_certificate(found.vcek))?)
-        }),
-        document.map(|found| endorsements.identity_document = found.unwrap_or_default()),
-    ];
-    outcomes.into_iter().collect()
+    issuers.and(vcek).and(document.map(|found| *identity_document = found.unwrap_or_default()))
 }
 
 /// A cloud's certificate in the TPM says where its issuer's is, and so does that.
-async fn intermediates(inputs: &Endorser) -> Result<Vec<Vec<u8>>> {
-    let depth = match inputs.hardware.platform() {
+async fn ask_issuers(boot: &Boot, site: &Site) -> Result<Vec<Vec<u8>>> {
+    let depth = match boot.hardware.platform() {
         Platform::Gcp => 1,
         Platform::Azure => 2,
         _ => 0,
     };
-    let (root, time_limit) = (inputs.environment.root.clone(), inputs.environment.services.time_limit);
-    let client = Client { root, time_limit, max_reply_bytes: MAX_CERTIFICATE_BYTES };
-    let mut chain = inputs.attester.hello().certificates;
+    let Services { time_limit, retry, .. } = site.environment.services;
+    let client = Client { root: boot.root.clone(), time_limit, max_reply_bytes: MAX_CERTIFICATE_BYTES };
+    let mut chain = boot.attester.hello().certificates;
     for _ in 0..depth {
         let Some(url) = chain.last().and_then(|der| issuer_url(der)) else { break };
-        let reply =
-            client.send_retrying(&Request::get(url), inputs.environment.services.retry, Reply::is_transient).await;
+        let reply = client.send_retrying(&Request::get(url), retry, Reply::is_transient).await;
         chain.extend(parse_certificates(&reply?.success()?.body)?.into_iter().next());
     }
     Ok(chain.into_iter().skip(1).collect())
 }
 
 /// Asks only a service that the configuration names.
-async fn ask_vendor(inputs: &Endorser, evidence: &Evidence, held: &mut Collateral) -> Result<()> {
-    let services = &inputs.vendors;
+async fn ask_vendor(boot: &Boot, site: &Site, evidence: &Evidence, held: &mut Collateral) -> Result<()> {
+    let services = &boot.config.collateral;
     let url = if evidence.tdx_quote.is_empty() { &services.amd } else { &services.intel };
     let Some(wanted) = url.as_ref().map(|_| Wanted::of_evidence(evidence)).transpose()?.flatten() else {
         return Ok(());
     };
     let mut vendors = Vendors { amd: services.amd.clone(), intel: services.intel.clone(), ..Vendors::default() };
-    vendors.client.root.clone_from(&inputs.environment.root);
-    vendors.retry = inputs.environment.services.retry;
+    vendors.client.root.clone_from(&boot.root);
+    vendors.retry = site.environment.services.retry;
     held.merge(vendors.fetch(&wanted).await?);
     Ok(())
 }

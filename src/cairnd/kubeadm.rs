@@ -8,18 +8,15 @@ use cairn_host::tpm::Measured;
 use cairn_kube::Paths;
 use cairn_kube::kubeadm::{Setup, Stage};
 use cairn_model::{ClusterSpec, Record, Role};
-use cairn_trust::{Boot, Folder, Mark, Member, Spec, Stored, Versioned};
+use cairn_trust::{Mark, Member, Spec, Stored, Versioned};
 use tokio::sync::{Mutex, MutexGuard};
 
-use crate::environment::Image;
-use crate::machine::Machine;
+use crate::site::Site;
 
 pub struct Kubeadm {
-    pub machine: Arc<dyn Machine>,
-    pub image: Arc<Image>,
+    pub site: Arc<Site>,
     pub paths: Paths,
     pub record: Record,
-    pub this_boot: Folder,
     measured: Measured,
     is_founder: bool,
     spec: Spec,
@@ -35,18 +32,16 @@ pub struct Exclusive<'a> {
 }
 
 impl Kubeadm {
-    pub fn new(machine: Arc<dyn Machine>, image: Arc<Image>, boot: &Boot, member: &Member) -> Self {
+    pub fn new(site: Arc<Site>, member: &Member) -> Self {
         Self {
-            paths: Paths::under(&boot.root),
+            paths: Paths::under(&site.environment.root),
             record: member.bundle.record.clone(),
-            this_boot: boot.saved.folder.clone(),
             measured: member.measured.clone(),
             is_founder: member.bundle.founds_cluster(),
             spec: member.bundle.spec.clone(),
             stored: member.stored.clone(),
             lock: Mutex::default(),
-            machine,
-            image,
+            site,
         }
     }
 
@@ -55,8 +50,8 @@ impl Kubeadm {
             paths: &self.paths,
             spec,
             record: &self.record,
-            kubernetes_version: &self.image.kubernetes.version,
-            etcd_version: &self.image.etcd_version,
+            kubernetes_version: &self.site.image.kubernetes.version,
+            etcd_version: &self.site.image.etcd_version,
             founder: self.is_founder,
             enrolled: self.stored.folder.has(Mark::Kubeadm(Stage::Controllers))?,
             etcd_members: self.stored.etcd_members()?,
@@ -89,17 +84,17 @@ impl Kubeadm {
         let exclusive = self.lock().await;
         let mark = Mark::Kubeadm(stage);
         let is_worker = stage == Stage::Join;
-        if (if is_worker { &self.stored.folder } else { &self.this_boot }).has(mark)? {
+        if (if is_worker { &self.stored.folder } else { &self.site.this_boot }).has(mark)? {
             return Ok(());
         }
         let spec = if is_worker { self.spec.get() } else { self.proven()? };
         exclusive.run(&spec, stage).await?;
         self.stored.folder.mark(mark)?;
-        self.this_boot.mark(mark)
+        self.site.this_boot.mark(mark)
     }
 
     pub async fn start_kubelet(&self) -> Result<()> {
-        self.machine.start_kubelet(&self.measured, &self.setup(&self.spec.get())?).await
+        self.site.machine.start_kubelet(&self.measured, &self.setup(&self.spec.get())?).await
     }
 
     /// Renews the certificates that it has made in this boot. etcd and the API server read theirs again by themselves.
@@ -107,7 +102,7 @@ impl Kubeadm {
         let exclusive = self.lock().await;
         let spec = self.proven()?;
         for (after, stage) in [(Stage::Etcd, Stage::Renew), (Stage::Controllers, Stage::Controllers)] {
-            if self.this_boot.has(Mark::Kubeadm(after))? {
+            if self.site.this_boot.has(Mark::Kubeadm(after))? {
                 exclusive.run(&spec, stage).await?;
             }
         }
@@ -118,6 +113,6 @@ impl Kubeadm {
 impl Exclusive<'_> {
     pub async fn run(&self, spec: &ClusterSpec, stage: Stage) -> Result<()> {
         let kubeadm = self.kubeadm;
-        kubeadm.machine.kubeadm(&kubeadm.measured, &kubeadm.setup(spec)?, stage).await
+        kubeadm.site.machine.kubeadm(&kubeadm.measured, &kubeadm.setup(spec)?, stage).await
     }
 }

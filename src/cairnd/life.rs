@@ -19,19 +19,20 @@ use cairn_os::tasks::filled;
 use cairn_trust::{Boot, Booted, Found, Member, Node};
 
 use crate::audit::Audit;
+use crate::cloud::Cloud;
 use crate::control_plane::{self, Starting};
 use crate::controller::{Next, Runner};
 use crate::diagnosis::{Diagnosis, history, metrics};
 use crate::kubeadm::Kubeadm;
 use crate::member::follower::Follower;
-use crate::member::renewal::{self, Renewer};
 use crate::member::report::Report;
 use crate::member::session::Session;
 use crate::member::settings::Applier;
 use crate::member::volumes::Volumes;
-use crate::member::{balancer, firewall, in_force, listen_on_loopback, network_policy, upkeep};
+use crate::member::{balancer, in_force, listen_on_loopback, network_policy, renewal, upkeep};
 use crate::rpc::Running;
 use crate::site::Site;
+use crate::{clock, upgrade};
 
 const CNI_CONFIG: &str = "etc/cni/net.d/10-cairn.conflist";
 /// The room may come only once the kubelet has evicted a pod.
@@ -39,7 +40,8 @@ const RESERVE_INTERVAL: Duration = Duration::from_secs(60);
 
 pub struct Life<'a> {
     pub boot: &'a Boot,
-    pub site: &'a Site,
+    pub site: &'a Arc<Site>,
+    pub cloud: &'a Option<Cloud>,
     pub audit: &'a Audit,
     pub diagnosis: &'a Arc<Diagnosis>,
     pub running: &'a Running,
@@ -62,61 +64,47 @@ impl Life<'_> {
             Found::Enrolled(enrolled) => enrolled,
         };
         let mounted = enrolled.mount().await;
-        self.site.upgrader.commit(&mounted).await;
+        upgrade::commit(self.site, &mounted).await;
         self.audit.move_to(&mounted.stored).await;
-        renewal::resume_reboot(&self.boot.saved.folder, &self.boot.shutdown)?;
+        renewal::resume_reboot(self.site)?;
         let member = mounted.into_member().await?;
 
-        let kubeadm = Arc::new(Kubeadm::new(self.site.machine.clone(), self.site.image.clone(), self.boot, &member));
+        let kubeadm = Arc::new(Kubeadm::new(self.site.clone(), &member));
         member.write_kubelet_credentials(&kubeadm.paths)?;
         self.start_upkeep(&node, &member, &kubeadm);
         self.bring_up(&node, &member, &kubeadm).await?;
         self.boot.status.set_state(NodeState::Member);
-        if let Some(cloud) = self.site.cloud.clone() {
-            cloud.start_tagging(
-                self.runner,
-                self.boot.saved.folder.clone(),
-                member.bundle.identity(),
-                self.boot.timing,
-            );
+        if let Some(cloud) = self.cloud {
+            cloud.start_tagging(self.runner, self.site, member.bundle.identity());
         }
         pending().await
     }
 
     /// What needs no more than the state disk.
     fn start_upkeep(&self, node: &Node, member: &Arc<Member>, kubeadm: &Arc<Kubeadm>) {
-        let Self { boot, site, running, runner, .. } = self;
+        let Self { boot, site, running, runner, .. } = *self;
         let _ = running.kubeadm.set(kubeadm.clone());
         let _ = running.volumes.set(Volumes::shared(site.machine.clone(), member.measured.clone(), &boot.root));
-        history::start(runner, self.diagnosis.logs.clone(), site.machine.clone(), &member.stored, node.boot_id);
+        history::start(runner, site.clone(), &member.stored, node.boot_id);
         upkeep::start(runner, member.clone());
-        site.clock.clone().start_saving(runner, member.stored.clone());
+        clock::start_saving(runner, site.clone(), member.stored.clone());
         let reserve = runner.controller("disk-reserve").retry(RESERVE_INTERVAL, RESERVE_INTERVAL);
         reserve.start_with(site.machine.clone(), |machine| async move {
             machine.keep_reserve().await.map(|()| Next::After(RESERVE_INTERVAL))
         });
-        let renewer = Renewer {
-            member: member.clone(),
-            authority: running.link.authority.subscribe(),
-            terms: running.link.terms.subscribe(),
-            announcements: node.hints().subscribe(),
-            kubeadm: kubeadm.clone(),
-            this_boot: boot.saved.folder.clone(),
-            shutdown: boot.shutdown.clone(),
-        };
-        renewer.start(runner);
+        renewal::start(runner, member.clone(), running.link.clone(), node.hints(), kubeadm.clone());
         if let Some(issuer) = member.bundle.issuer.clone() {
             control_plane::outreach::start(runner, member.peers.clone(), issuer, node.hints().clone(), &site.underlay);
         }
     }
 
     async fn bring_up(&self, node: &Node, member: &Arc<Member>, kubeadm: &Arc<Kubeadm>) -> Result<()> {
-        let Self { boot, site, running, lasting, .. } = self;
-        let Boot { status, saved, .. } = boot;
+        let Self { boot, site, running, lasting, .. } = *self;
+        let status = &site.status;
         let Member { bundle, peers, measured, .. } = &**member;
         let report = Report::channel(bundle.role);
 
-        let rules = firewall::of(&bundle.spec.get(), bundle.role);
+        let rules = in_force::firewall(&bundle.spec.get(), bundle.role);
         let follower = status.step("joining the mesh", || self.join_mesh(member, &rules)).await;
         let session = Session {
             peers: peers.clone(),
@@ -125,11 +113,8 @@ impl Life<'_> {
             stored: member.stored.clone(),
             link: running.link.clone(),
             report: report.clone(),
-            underlay: site.underlay.clone(),
-            status: status.clone(),
-            this_boot: saved.folder.clone(),
+            site: site.clone(),
             boot_id: node.boot_id,
-            shutdown: boot.shutdown.clone(),
         };
         session.start(lasting, follower);
         network_policy::start(lasting, boot.root.clone(), peers.clone(), running.link.clone());
@@ -140,24 +125,10 @@ impl Life<'_> {
         // Early, since other control planes may be waiting for their disk keys.
         let refusals = control_plane::take_evidence(member, self.audit);
 
-        let applier = Applier {
-            machine: site.machine.clone(),
-            measured: measured.clone(),
-            root: boot.root.clone(),
-            this_boot: saved.folder.clone(),
-            underlay: site.underlay.clone(),
-        };
-        status
-            .step("putting the settings in force", || async { applier.apply(&bundle.spec.wanted().spec).await })
-            .await;
-        let inputs = in_force::Inputs {
-            spec: bundle.spec.clone(),
-            peers: peers.clone(),
-            report: report.clone(),
-            authority: bundle.issuer.as_ref().map(|_| running.link.authority.subscribe()),
-            applier,
-        };
-        inputs.start(lasting, rules);
+        let applier = Applier { site: site.clone(), measured: measured.clone() };
+        let apply = || async { applier.apply(&bundle.spec.wanted().spec).await };
+        status.step("putting the settings in force", apply).await;
+        in_force::start(lasting, member, running.link.clone(), report.clone(), applier, rules);
         status.step("starting containerd", || site.machine.start_runtime(measured, &bundle.record.name)).await;
 
         kubelet::write_configuration(&kubeadm.paths, &bundle.spec.get())?;

@@ -24,14 +24,13 @@ use cairn_kube::{Paths, client, containerd, emulation, kubelet, stopping};
 use cairn_model::{NodeName, Secret};
 use cairn_os::files::{self, children};
 use cairn_os::tasks::blocking;
-use cairn_trust::Mark;
+use cairn_trust::{Exit, Mark};
 use tokio::io::{AsyncRead, empty};
 use tokio::net::{TcpStream, UnixStream};
 
-use crate::console;
 use crate::logs::{LogSource, Logs, kernel, pod_logs};
 use crate::supervisor::{Conditions, Supervisor};
-use crate::systemd::units;
+use crate::{console, systemd};
 
 const CONTAINERD_STARTED: &str = "/run/cairn/containerd.started";
 /// Importing them again would need room, which a restarted agent may not have.
@@ -64,7 +63,6 @@ pub trait Machine: Send + Sync {
     /// Removes `place` too.
     async fn unmount_volume(&self, place: &Path) -> Result<()>;
     async fn set_clock(&self, time: SystemTime) -> Result<()>;
-    fn has_systemd(&self) -> bool;
     /// Returns the value that it had.
     async fn replace_sysctl(&self, measured: &Measured, name: &str, value: &str) -> Result<String>;
     /// Comes before a service's first start. With `restart`, one that runs starts again.
@@ -96,7 +94,7 @@ pub trait Machine: Send + Sync {
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Init {
     Own,
-    /// It runs the services and owns the cgroups, and `/var` is the system's.
+    /// It runs the services, keeps the time, and owns the network and the cgroups, and `/var` is the system's.
     Systemd,
 }
 
@@ -109,36 +107,31 @@ pub struct Linux {
 
 impl Linux {
     pub fn new(logs: Logs, init: Init) -> Self {
-        let cgroup = |weight| (init == Init::Own).then(|| Cgroup::new(RUNTIME_CGROUP, weight));
-        let conditions = match cpu::is_emulated() {
-            true => Conditions {
-                environment: emulation::GO_ENVIRONMENT,
-                timer_slack: Some(emulation::TIMER_SLACK),
-                cgroup: cgroup(emulation::RUNTIME_CPU_WEIGHT),
-                ..Conditions::default()
-            },
-            false => Conditions { cgroup: cgroup(RUNTIME_CPU_WEIGHT), ..Conditions::default() },
-        };
-        Self {
-            init,
-            earlier_agents: count_start(),
-            environment: conditions.environment,
-            supervisor: Supervisor::new(logs, conditions),
-        }
+        let is_emulated = cpu::is_emulated();
+        let environment = if is_emulated { emulation::GO_ENVIRONMENT } else { &[] };
+        let timer_slack = is_emulated.then_some(emulation::TIMER_SLACK);
+        let weight = if is_emulated { emulation::RUNTIME_CPU_WEIGHT } else { RUNTIME_CPU_WEIGHT };
+        let cgroup = (init == Init::Own).then(|| Cgroup::new(RUNTIME_CGROUP, weight));
+        let supervisor = Supervisor::new(logs, Conditions { environment, timer_slack, cgroup });
+        Self { init, supervisor, environment, earlier_agents: count_start() }
     }
 
     /// Stops the kubelet, and then the pods. Says whether there were any.
     pub async fn stop_pods(&self) -> bool {
         match self.init {
             Init::Own => self.supervisor.stop_one("kubelet").await,
-            Init::Systemd => units::stop("kubelet").await.unwrap_or_else(|error| tracing::warn!("{error:#}")),
+            Init::Systemd => systemd::stop("kubelet").await.unwrap_or_else(|error| tracing::warn!("{error:#}")),
         }
         stop_pods_without_kubelet().await
     }
 
-    /// Stops containerd. PID 1 stops the containers that are left.
-    pub async fn stop(&self) {
-        self.supervisor.stop().await;
+    /// Stops containerd, and leaves the other containers and the machine to PID 1.
+    pub async fn stop(&self, exit: Exit) -> Result<()> {
+        match self.init {
+            Init::Own => self.supervisor.stop().await,
+            Init::Systemd => systemd::stop_machine(exit).await?,
+        }
+        Ok(())
     }
 
     fn state_place(&self) -> &'static Path {
@@ -146,16 +139,19 @@ impl Linux {
     }
 
     /// A unit says by itself when it is up.
-    async fn start<F: Future<Output = bool>>(
-        &self,
-        program: &'static str,
-        arguments: Vec<OsString>,
-        is_up: impl Fn() -> F,
-    ) -> Result<()> {
+    async fn start(&self, program: &'static str, arguments: Vec<OsString>) -> Result<()> {
         match self.init {
-            Init::Own => self.supervisor.start(program, arguments, is_up).await,
-            Init::Systemd => units::start(program, &arguments, self.environment).await,
+            Init::Own => self.supervisor.start(program, arguments, || self.is_up(program)).await,
+            Init::Systemd => systemd::start(program, &arguments, self.environment).await,
         }
+    }
+
+    async fn restart(&self, program: &str) -> Result<()> {
+        match self.init {
+            Init::Own => self.supervisor.restart(program),
+            Init::Systemd => systemd::restart(program).await?,
+        }
+        Ok(())
     }
 }
 
@@ -208,10 +204,6 @@ impl Machine for Linux {
         nix::time::ClockId::CLOCK_REALTIME.set_time(time).context("cannot set the clock")
     }
 
-    fn has_systemd(&self) -> bool {
-        self.init == Init::Systemd
-    }
-
     async fn replace_sysctl(&self, _: &Measured, name: &str, value: &str) -> Result<String> {
         let path = Path::new("/proc/sys").join(name.replace('.', "/"));
         let earlier = fs::read_to_string(&path).context("this kernel does not have it")?;
@@ -222,14 +214,9 @@ impl Machine for Linux {
     async fn configure(&self, _: &Measured, launch: &Launch, restart: bool) -> Result<()> {
         match self.init {
             Init::Own => self.supervisor.configure(launch),
-            Init::Systemd => units::configure(launch)?,
+            Init::Systemd => systemd::configure(launch)?,
         }
-        match self.init {
-            Init::Own if restart => self.supervisor.restart(launch.program),
-            Init::Systemd if restart => units::restart(launch.program).await?,
-            _ => {}
-        }
-        Ok(())
+        if restart { self.restart(launch.program).await } else { Ok(()) }
     }
 
     async fn slew_clock(&self, seconds: f64) -> Result<()> {
@@ -251,7 +238,7 @@ impl Machine for Linux {
             }
         }
         files::write(Path::new(CONTAINERD_STARTED), "", files::PUBLIC)?;
-        self.start("containerd", Vec::new(), || self.is_up("containerd")).await?;
+        self.start("containerd", Vec::new()).await?;
         if !Path::new(OWN_IMAGES_IMPORTED).try_exists()? {
             images::import_own(&self.supervisor, self.state_space().await?.available).await?;
             sync().await?;
@@ -278,15 +265,11 @@ impl Machine for Linux {
         if Path::new(DISK_WAS_FULL).try_exists()? {
             arguments.retain(|argument| !emulation::CONTROL_PLANE_KUBELET_FLAGS.iter().any(|flag| argument == flag));
         }
-        self.start("kubelet", arguments, || self.is_up("kubelet")).await
+        self.start("kubelet", arguments).await
     }
 
     async fn restart_kubelet(&self) -> Result<()> {
-        match self.init {
-            Init::Own => self.supervisor.restart("kubelet"),
-            Init::Systemd => units::restart("kubelet").await?,
-        }
-        Ok(())
+        self.restart("kubelet").await
     }
 
     async fn import_image(&self, archive: Archive) -> Result<Vec<String>> {
@@ -301,14 +284,14 @@ impl Machine for Linux {
 
     async fn log_sources(&self) -> Result<Vec<LogSource>> {
         let mut sources = blocking(|| Ok(pod_logs::sources(Path::new("/")))).await?;
-        let units = units::PROGRAMS.into_iter().filter(|_| self.init == Init::Systemd);
+        let units = systemd::PROGRAMS.into_iter().filter(|_| self.init == Init::Systemd);
         sources.extend(units.chain([kernel::NAME]).map(|name| LogSource { name: name.into(), is_pod: false }));
         Ok(sources)
     }
 
     async fn read_log(&self, name: &str) -> Result<Vec<LogLine>> {
-        if self.init == Init::Systemd && units::PROGRAMS.contains(&name) {
-            return units::log(name).await;
+        if self.init == Init::Systemd && systemd::PROGRAMS.contains(&name) {
+            return systemd::log(name).await;
         }
         let name = name.to_owned();
         blocking(move || if name == kernel::NAME { kernel::read() } else { pod_logs::read(Path::new("/"), &name) })
@@ -320,8 +303,8 @@ impl Machine for Linux {
         let mut services = vec![ServiceReport { name: "agent".into(), running: true, restarts, ..Default::default() }];
         services.extend(self.supervisor.services());
         if self.init == Init::Systemd {
-            for program in units::PROGRAMS {
-                services.push(units::report(program).await?);
+            for program in systemd::PROGRAMS {
+                services.push(systemd::report(program).await?);
             }
         }
         Ok(services)

@@ -21,12 +21,11 @@ use clap::Parser;
 use wireguard_control::Backend;
 
 use crate::boot::run;
-use crate::console;
 use crate::diagnosis::history;
-use crate::environment::{Environment, Network};
 use crate::logs::Logs;
 use crate::machine::{self, Init, Linux};
-use crate::systemd::{notify, units};
+use crate::site::Environment;
+use crate::{console, systemd};
 
 /// Cairn's node agent. It belongs in a node image, as PID 1 or as a unit of systemd.
 #[derive(Parser)]
@@ -76,7 +75,7 @@ async fn run_watched(init: Init) -> Result<u8> {
     tokio::select! {
         status = run_in_image(init) => status,
         never = pulse::keep_beating(pulse::FILE.as_ref()), if init == Init::Own => match never {},
-        never = notify::feed_watchdog() => match never {},
+        never = systemd::feed_watchdog() => match never {},
     }
 }
 
@@ -89,7 +88,7 @@ async fn run_in_image(init: Init) -> Result<u8> {
         firmware_log: "/sys/kernel/security/tpm0/binary_bios_measurements".into(),
         kernel: Arc::new(RunningKernel),
         wireguard: Backend::Kernel,
-        network: if init == Init::Systemd { Network::System } else { Network::Own },
+        init,
         services: cloud_services(),
         timing: Timing::default().stretched(if cpu::is_emulated() { emulation::PATIENCE } else { 1 }),
     };
@@ -115,10 +114,7 @@ async fn run_in_image(init: Init) -> Result<u8> {
     if machine.stop_pods().await {
         history::save_last(&logs, &*machine).await;
     }
-    match init {
-        Init::Own => machine.stop().await,
-        Init::Systemd => units::stop_machine(exit).await?,
-    }
+    machine.stop(exit).await?;
     Ok(match exit {
         Exit::PowerOff => power::EXIT_POWER_OFF,
         Exit::Reboot => power::EXIT_REBOOT,

@@ -1,188 +1,79 @@
-//! The machine and its network, as the lifecycle sees them.
+//! What the agent is started with, and the machine as all its parts share it.
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
-use std::time::Duration;
 
 use anyhow::{Context, Result};
-use cairn_api::NodeState;
-use cairn_host::state_disk::Volume;
-use cairn_host::tpm::Measured;
-use cairn_model::{
-    ClusterSpec, Components, Endpoint, Host, Invalid, JoinConfig, NodeConfig, NodeName, Role, Secret, Tag, ports,
-};
-use cairn_os::backoff::Backoff;
-use cairn_os::net_settings::MAX_NAME_SERVERS;
-use cairn_os::resolver::resolve_under;
+use cairn_api::ClockReport;
+use cairn_cloud::{Metadata, Services};
+use cairn_host::guest::KernelFiles;
+use cairn_host::net::underlay::Underlay;
+use cairn_model::Components;
 use cairn_os::tasks::filled;
-use cairn_trust::{Hints, Observer, Status, Surroundings};
-use futures::future::join_all;
-use ipnet::Ipv4Net;
-use tokio::time::timeout;
+use cairn_registry::Timing;
+use cairn_trust::{Folder, Shutdown, Status};
+use tokio::sync::watch;
+use wireguard_control::Backend;
 
-use crate::clock::Clock;
-use crate::cloud::Cloud;
-use crate::controller::{Next, Reconcile, Runner};
-use crate::environment::{Environment, Image, Network, UnderlayState};
-use crate::machine::Machine;
-use crate::upgrade::Upgrader;
+use crate::logs::Logs;
+use crate::machine::{Init, Machine};
 
-/// A name that does not resolve in this time says nothing about the ranges.
-const LOOKUP_LIMIT: Duration = Duration::from_secs(5);
-/// After an outage every node asks at once, and the cloud's API has a quota.
-const MAX_HEARTBEATS_BETWEEN_SEARCHES: u32 = 64;
+const ETCD_VERSION_KEY: &str = "CAIRN_ETCD_VERSION=";
 
-pub struct Site {
-    pub environment: Environment,
-    pub config: NodeConfig,
-    pub machine: Arc<dyn Machine>,
-    pub image: Arc<Image>,
-    pub cloud: Option<Arc<Cloud>>,
-    pub underlay: UnderlayState,
-    pub clock: Arc<Clock>,
-    pub upgrader: Arc<Upgrader>,
-    pub status: Arc<Status>,
+/// The node's address on its own network, while it has one.
+pub type UnderlayState = watch::Sender<Option<Underlay>>;
+
+/// Where the agent finds its surroundings.
+pub struct Environment {
+    /// What `/etc`, `/run`, `/sys` and `/usr` are under.
+    pub root: PathBuf,
+    pub tcti: String,
+    pub firmware_log: PathBuf,
+    pub kernel: Arc<dyn KernelFiles>,
+    pub wireguard: Backend,
+    pub init: Init,
+    /// Used only where the firmware under `root` names a cloud.
+    pub services: Services,
+    pub timing: Timing,
 }
 
-#[tonic::async_trait]
-impl Surroundings for Site {
-    async fn state_disk(&self) -> Result<PathBuf> {
-        self.machine.state_disk().await
-    }
+/// The machine and its network. It holds no key, and knows nothing of a cluster.
+pub struct Site {
+    pub environment: Environment,
+    pub machine: Arc<dyn Machine>,
+    pub image: Image,
+    pub logs: Logs,
+    pub status: Arc<Status>,
+    pub this_boot: Folder,
+    pub shutdown: Shutdown,
+    pub underlay: UnderlayState,
+    /// Present in a cloud.
+    pub metadata: Option<Metadata>,
+    /// The last word of the source of time, whose offset is zero after a step. Empty where the system keeps the time.
+    pub clock: watch::Sender<Option<ClockReport>>,
+}
 
-    async fn mount_state(&self, measured: &Measured, key: &Secret, volume: Volume) -> Result<()> {
-        self.machine.mount_state(measured, key, volume).await
-    }
-
-    async fn advance_clock(&self, passed: i64) -> Result<()> {
-        self.clock.advance(passed).await
-    }
-
-    async fn online(&self) {
-        self.status.set_address(Some(filled(&self.underlay).await.address.addr()));
-    }
-
-    fn address(&self) -> Result<Ipv4Net> {
-        self.underlay.borrow().as_ref().map(|underlay| underlay.address).context("the node has no network address")
-    }
-
-    fn name(&self) -> Option<NodeName> {
-        let listed = || self.cloud.as_ref()?.instance.node_name();
-        let offered = || NodeName::from_hostname(self.underlay.borrow().as_ref()?.hostname.as_deref()?);
-        self.config.name.clone().or_else(listed).or_else(offered)
-    }
-
-    fn provider_id(&self) -> &str {
-        self.cloud.as_ref().map_or("", |cloud| &cloud.instance.provider_id)
-    }
-
-    fn kubernetes(&self) -> &Components {
-        &self.image.kubernetes
-    }
-
-    /// A member routes the cluster's ranges into the mesh, so a host with such an address is lost to it for good.
-    /// This checks those in use now, whether the configuration, a lease or the cluster's settings named them.
-    async fn check_ranges(&self, spec: &ClusterSpec) -> Result<(), Invalid> {
-        let underlay = filled(&self.underlay).await;
-        for gateway in &underlay.gateways {
-            spec.ranges.check_outside("the node's gateway", &Host::Ip((*gateway).into()))?;
-        }
-        // With `settings.dns`, the network's servers are asked only until the disk is open, when there is no mesh yet.
-        if spec.settings.dns.is_empty() {
-            for server in underlay.name_servers.iter().take(MAX_NAME_SERVERS) {
-                let checked = spec.ranges.check_outside("the node's name server", &Host::Ip(*server));
-                checked.map_err(|cause| Invalid(format!("{cause}, or name other servers in settings.dns")))?;
-            }
-        }
-        let mut named = spec.settings.pull_hosts();
-        named.extend(self.config.collateral.endpoints().into_iter().map(|it| ("the node's collateral mirror", it)));
-        if self.environment.network == Network::Own {
-            named.extend(self.clock.servers(&underlay).into_iter().map(|it| ("the node's time server", it)));
-        }
-        let mut checks = Vec::new();
-        for (what, endpoint) in named {
-            checks.push(self.check_name(spec, what, endpoint));
-        }
-        join_all(checks).await.into_iter().collect()
-    }
-
-    async fn find_control_planes(&self, cluster: &JoinConfig) -> Vec<Endpoint> {
-        let mut endpoints = self.spread(&cluster.endpoints).await;
-        let Some(tag) = &cluster.tag else { return endpoints };
-        let Some(cloud) = &self.cloud else {
-            self.status.fail("join.tag needs AWS, GCP or Azure; use join.endpoints here");
-            return endpoints;
-        };
-        match cloud.tagged(tag).await {
-            Ok(tagged) if tagged.is_empty() => self.status.fail(&format!("no other instance has the tag {tag} yet")),
-            Ok(tagged) => endpoints.extend(tagged),
-            Err(error) => self.status.fail(&format!("{error:#}")),
-        }
-        endpoints
-    }
-
-    async fn key_refused(&self) {
-        self.upgrader.fall_back("was refused").await;
-    }
+/// What the image says of itself.
+pub struct Image {
+    pub kubernetes: Components,
+    pub etcd_version: String,
 }
 
 impl Site {
-    /// While a node is locked or has lost its control planes, looks for them wherever else they may be.
-    pub fn start_search(self: Arc<Self>, runner: &Runner, node: Observer, hints: Hints) {
-        let heartbeat = self.environment.timing.heartbeat;
-        let longest = heartbeat * MAX_HEARTBEATS_BETWEEN_SEARCHES;
-        let search = Search { site: self, node, hints, pauses: Backoff::new(heartbeat * 3, longest) };
-        runner.controller("control-plane-search").retry(heartbeat * 3, longest).start(search);
-    }
-
-    async fn check_name(&self, spec: &ClusterSpec, what: &'static str, endpoint: Endpoint) -> Result<(), Invalid> {
-        let found = timeout(LOOKUP_LIMIT, resolve_under(&self.environment.root, &endpoint, 0)).await;
-        let Ok(Ok(addresses)) = found else { return Ok(()) };
-        addresses.iter().try_for_each(|address| spec.ranges.check_outside(what, &Host::Ip(address.ip())))
-    }
-
-    /// Each address of each name, since the first that takes a connection may be no control plane.
-    /// A name without an address stays, so that dialling it says why.
-    async fn spread(&self, endpoints: &[Endpoint]) -> Vec<Endpoint> {
-        let addresses = endpoints.iter().map(|endpoint| async move {
-            match resolve_under(&self.environment.root, endpoint, ports::AGENT).await {
-                Ok(addresses) => addresses.into_iter().map(Endpoint::from).collect(),
-                Err(_) => vec![endpoint.clone()],
-            }
-        });
-        join_all(addresses).await.concat()
+    /// Resolves once the node has an address, and has shown it.
+    pub async fn online(&self) {
+        self.status.set_address(Some(filled(&self.underlay).await.address.addr()));
     }
 }
 
-struct Search {
-    site: Arc<Site>,
-    node: Observer,
-    hints: Hints,
-    pauses: Backoff,
-}
-
-impl Reconcile for Search {
-    async fn reconcile(&mut self) -> Result<Next> {
-        let Self { site, node, hints, pauses } = self;
-        let is_locked = node.is_locked() && site.status.state() == NodeState::Locked;
-        if !node.peers().map_or(is_locked, |peers| peers.is_lost()) {
-            pauses.reset();
-            return Ok(Next::After(site.environment.timing.heartbeat));
-        }
-        let hint = |endpoints: Vec<Endpoint>| {
-            if !endpoints.is_empty() {
-                hints.add(endpoints);
-            }
+impl Image {
+    pub fn read(root: &Path) -> Result<Self> {
+        let read = || {
+            let text = std::fs::read_to_string(root.join("usr/lib/os-release"))?;
+            let kubernetes = Components::from_os_release(&text)?;
+            let etcd = text.lines().find_map(|line| line.strip_prefix(ETCD_VERSION_KEY)).context("it names no etcd")?;
+            anyhow::Ok(Self { kubernetes, etcd_version: etcd.trim_matches('"').to_owned() })
         };
-        let join = site.config.join.as_ref();
-        let mut names = join.map(|join| join.endpoints.clone()).unwrap_or_default();
-        names.retain(|endpoint| matches!(endpoint.host, Host::Name(_)));
-        hint(site.spread(&names).await);
-        if let Some((cloud, identity)) = site.cloud.as_ref().zip(node.identity()) {
-            // A control plane's configuration names no cluster, but its disk does.
-            let by_role = Tag::of_role(identity.cluster, Role::ControlPlane);
-            hint(cloud.tagged(join.and_then(|join| join.tag.as_ref()).unwrap_or(&by_role)).await?);
-        }
-        Ok(Next::After(pauses.next_pause()))
+        read().context("this is not a Cairn node image")
     }
 }

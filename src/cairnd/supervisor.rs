@@ -1,6 +1,6 @@
 //! Runs the agent's children: services that are kept alive, and tools that run to their end.
 
-use std::collections::BTreeMap;
+use std::collections::btree_map::{BTreeMap, Entry};
 use std::ffi::{OsStr, OsString};
 use std::io;
 use std::process::{ExitStatus, Stdio};
@@ -22,7 +22,7 @@ use tokio::time::{Instant, sleep, timeout};
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
 
-use crate::logs::{Logs, last_words, text_of};
+use crate::logs::{Logs, last_words};
 
 const FIRST_RESTART: Duration = Duration::from_secs(1);
 /// Also how long a service must last to count as having worked.
@@ -40,22 +40,23 @@ pub struct Conditions {
     pub environment: &'static [(&'static str, &'static str)],
     pub timer_slack: Option<Duration>,
     pub cgroup: Option<Cgroup>,
-    /// What a program gets beyond that, from its next start on.
-    pub launches: Arc<Mutex<BTreeMap<&'static str, Launch>>>,
 }
 
+#[derive(Clone, Default)]
 pub struct Supervisor {
     logs: Logs,
     conditions: Conditions,
-    services: Mutex<BTreeMap<&'static str, Service>>,
+    /// What a program gets beyond the conditions, from its next start on.
+    launches: Arc<Mutex<BTreeMap<&'static str, Launch>>>,
+    services: Arc<Mutex<BTreeMap<&'static str, Service>>>,
     stopping: CancellationToken,
     tasks: TaskTracker,
 }
 
 #[derive(Clone, Default)]
 struct Service {
-    /// Marked as changed when it ends by itself.
-    ends: watch::Sender<()>,
+    /// Its last words, whenever it ends by itself.
+    ends: watch::Sender<String>,
     /// Marked as changed to have it started again.
     outdated: watch::Sender<()>,
     report: watch::Sender<ServiceReport>,
@@ -65,13 +66,7 @@ struct Service {
 
 impl Supervisor {
     pub fn new(logs: Logs, conditions: Conditions) -> Self {
-        Self {
-            logs,
-            conditions,
-            services: Mutex::default(),
-            stopping: CancellationToken::new(),
-            tasks: TaskTracker::new(),
-        }
+        Self { logs, conditions, ..Self::default() }
     }
 
     /// Starts a service, unless it was started before, and waits until it `is_up`.
@@ -83,17 +78,14 @@ impl Supervisor {
         arguments: Vec<OsString>,
         is_up: impl Fn() -> F,
     ) -> Result<()> {
-        let (mut ends, report) = {
-            let mut services = self.services.lock().unwrap_or_else(PoisonError::into_inner);
-            match services.get(program) {
-                Some(service) => (service.ends.subscribe(), service.report.subscribe()),
-                None => {
-                    let service = Service { stopping: self.stopping.child_token(), ..Service::default() };
-                    let service = services.entry(program).or_insert(service);
-                    let ends = service.ends.subscribe();
-                    self.keep_alive(program, arguments, service.clone());
-                    (ends, service.report.subscribe())
-                }
+        let mut ends = match self.services.lock().unwrap_or_else(PoisonError::into_inner).entry(program) {
+            Entry::Occupied(service) => service.get().ends.subscribe(),
+            Entry::Vacant(place) => {
+                let service = place.insert(Service { stopping: self.stopping.child_token(), ..Service::default() });
+                service.report.send_modify(|report| report.name = program.into());
+                let ends = service.ends.subscribe();
+                self.tasks.spawn(self.clone().keep_alive(program, arguments, service.clone()));
+                ends
             }
         };
         let up = async {
@@ -103,12 +95,12 @@ impl Supervisor {
         };
         tokio::select! {
             up = timeout(START_LIMIT, up) => up.with_context(|| format!("{program} does not answer")),
-            _ = ends.changed() => Err(anyhow!("{program} ended{IT_SAID} {}", report.borrow().last_words)),
+            _ = ends.changed() => Err(anyhow!("{program} ended{IT_SAID} {}", *ends.borrow())),
         }
     }
 
     pub fn configure(&self, launch: &Launch) {
-        self.conditions.launches.lock().unwrap_or_else(PoisonError::into_inner).insert(launch.program, launch.clone());
+        self.launches.lock().unwrap_or_else(PoisonError::into_inner).insert(launch.program, launch.clone());
     }
 
     /// Has a service read its files again.
@@ -121,44 +113,38 @@ impl Supervisor {
     /// Those that were started.
     pub fn services(&self) -> Vec<ServiceReport> {
         let services = self.services.lock().unwrap_or_else(PoisonError::into_inner);
-        let mut reports = Vec::new();
-        for (name, service) in services.iter() {
-            reports.push(ServiceReport { name: name.to_string(), ..service.report.borrow().clone() });
-        }
-        reports
+        services.values().map(|service| service.report.borrow().clone()).collect()
     }
 
-    fn keep_alive(&self, program: &'static str, arguments: Vec<OsString>, service: Service) {
-        let (logs, conditions, stopping) = (self.logs.clone(), self.conditions.clone(), service.stopping.clone());
-        self.tasks.spawn(async move {
-            let mut backoff = Backoff::new(FIRST_RESTART, LAST_RESTART);
-            while !stopping.is_cancelled() {
-                let (began, mut outdated, mut wanted) = (Instant::now(), service.outdated.subscribe(), false);
-                let stop = async { wanted = stopping.run_until_cancelled(outdated.changed()).await.is_some() };
-                let earlier = logs.end(program);
-                service.report.send_modify(|report| report.running = true);
-                let exit = match serve(program, &arguments, &conditions, &logs, stop).await {
-                    Ok(_) if wanted => continue,
-                    Ok(status) => status.to_string(),
-                    Err(error) => {
-                        logs.append(program, format!("cannot run it: {error}\n").as_bytes());
-                        "not started".to_owned()
-                    }
-                };
-                tracing::warn!("{program} ended ({exit})");
-                let words = last_words(&logs.lines(program, earlier)).to_owned();
-                service.report.send_modify(|report| {
-                    (report.running, report.last_exit, report.last_words) = (false, exit, words);
-                });
-                service.ends.send_replace(());
-                if began.elapsed() > LAST_RESTART {
-                    backoff.reset();
+    async fn keep_alive(self, program: &'static str, arguments: Vec<OsString>, service: Service) {
+        let Service { ends, outdated, report, stopping } = service;
+        let mut backoff = Backoff::new(FIRST_RESTART, LAST_RESTART);
+        while !stopping.is_cancelled() {
+            let (began, mut outdated, mut wanted) = (Instant::now(), outdated.subscribe(), false);
+            let stop = async { wanted = stopping.run_until_cancelled(outdated.changed()).await.is_some() };
+            let earlier = self.logs.end(program);
+            report.send_modify(|report| report.running = true);
+            let exit = match self.serve(program, &arguments, stop).await {
+                Ok(_) if wanted => continue,
+                Ok(status) => status.to_string(),
+                Err(error) => {
+                    self.logs.append(program, format!("cannot run it: {error}\n").as_bytes());
+                    "not started".to_owned()
                 }
-                stopping.run_until_cancelled(backoff.wait()).await;
-                service.report.send_modify(|report| report.restarts = report.restarts.saturating_add(1));
+            };
+            tracing::warn!("{program} ended ({exit})");
+            let words = last_words(&self.logs.lines(program, earlier)).to_owned();
+            report.send_modify(|report| {
+                (report.running, report.last_exit, report.last_words) = (false, exit, words.clone());
+            });
+            ends.send_replace(words);
+            if began.elapsed() > LAST_RESTART {
+                backoff.reset();
             }
-            service.report.send_modify(|report| report.running = false);
-        });
+            stopping.run_until_cancelled(backoff.wait()).await;
+            report.send_modify(|report| report.restarts = report.restarts.saturating_add(1));
+        }
+        report.send_modify(|report| report.running = false);
     }
 
     /// Runs a tool, and returns its output. A failure carries the line in which it gave its reason.
@@ -168,10 +154,8 @@ impl Supervisor {
         arguments: &[impl AsRef<OsStr>],
         mut input: impl AsyncRead + Unpin,
     ) -> Result<String> {
-        let (mut child, output) = self
-            .conditions
-            .spawn(program, arguments, Stdio::piped())
-            .with_context(|| format!("cannot run {program}"))?;
+        let spawned = self.spawn(program, arguments, Stdio::piped());
+        let (mut child, output) = spawned.with_context(|| format!("cannot run {program}"))?;
         let (stdin, earlier) = (child.stdin.take(), self.logs.end(program));
         let feed = async move {
             // A tool that did not get all of its input says so itself.
@@ -181,11 +165,10 @@ impl Supervisor {
         };
         let all = async { tokio::join!(child.wait(), feed, self.logs.collect(program, output)).0 };
         let status = timeout(TOOL_LIMIT, all).await.with_context(|| format!("{program} did not finish"))??;
-        let said = self.logs.lines(program, earlier);
         if !status.success() {
-            bail!("{program} failed ({status}){IT_SAID} {}", last_words(&said));
+            bail!("{program} failed ({status}){IT_SAID} {}", last_words(&self.logs.lines(program, earlier)));
         }
-        Ok(text_of(&said))
+        Ok(self.logs.read(program, earlier))
     }
 
     /// Ends one service for good, and leaves the others running.
@@ -203,36 +186,28 @@ impl Supervisor {
         self.tasks.close();
         self.tasks.wait().await;
     }
-}
 
-async fn serve(
-    program: &'static str,
-    arguments: &[OsString],
-    conditions: &Conditions,
-    logs: &Logs,
-    stop: impl Future<Output = ()>,
-) -> io::Result<ExitStatus> {
-    let (mut child, output) = conditions.spawn(program, arguments, Stdio::null())?;
-    let logs = logs.clone();
-    // On its own, since the service's children may hold the pipe for longer.
-    let collecting = tokio::spawn(async move { logs.collect(program, output).await });
-    let status = tokio::select! {
-        status = child.wait() => status,
-        () = stop => child::terminate(&mut child, STOP_GRACE).await,
-    };
-    let _ = timeout(LAST_WORDS, collecting).await;
-    status
-}
+    async fn serve(&self, program: &'static str, arguments: &[OsString], stop: impl Future) -> io::Result<ExitStatus> {
+        let (mut child, output) = self.spawn(program, arguments, Stdio::null())?;
+        let logs = self.logs.clone();
+        // On its own, since the service's children may hold the pipe for longer.
+        let collecting = tokio::spawn(async move { logs.collect(program, output).await });
+        let status = tokio::select! {
+            status = child.wait() => status,
+            _ = stop => child::terminate(&mut child, STOP_GRACE).await,
+        };
+        let _ = timeout(LAST_WORDS, collecting).await;
+        status
+    }
 
-impl Conditions {
     fn spawn(&self, program: &str, arguments: &[impl AsRef<OsStr>], stdin: Stdio) -> io::Result<(Child, Receiver)> {
         let mut command = Command::new(program);
-        command.args(arguments).envs(self.environment.iter().copied()).env_remove("NOTIFY_SOCKET");
+        command.args(arguments).envs(self.conditions.environment.iter().copied()).env_remove("NOTIFY_SOCKET");
         if let Some(launch) = self.launches.lock().unwrap_or_else(PoisonError::into_inner).get(program) {
             command.args(&launch.arguments).envs(launch.environment.iter().cloned());
         }
-        let (child, output) = child::spawn(command, stdin, self.timer_slack)?;
-        if let Some((cgroup, id)) = self.cgroup.as_ref().zip(child.id()) {
+        let (child, output) = child::spawn(command, stdin, self.conditions.timer_slack)?;
+        if let Some((cgroup, id)) = self.conditions.cgroup.as_ref().zip(child.id()) {
             cgroup.add(id)?;
         }
         Ok((child, output))
@@ -245,11 +220,11 @@ mod tests {
 
     #[tokio::test]
     async fn a_service_that_ends_gives_its_reason_and_is_restarted() {
-        let supervisor = Supervisor::new(Logs::default(), Conditions::default());
+        let supervisor = Supervisor::default();
         let error = supervisor.start("echo", vec!["no config".into()], || async { false }).await.unwrap_err();
         assert_eq!(error.to_string(), "echo ended; it said: no config");
         let twice = async {
-            while supervisor.logs.read("echo").lines().count() < 2 {
+            while supervisor.logs.read("echo", 0).lines().count() < 2 {
                 sleep(Duration::from_millis(20)).await;
             }
             supervisor.stop().await;
@@ -259,8 +234,8 @@ mod tests {
 
     #[tokio::test]
     async fn a_restart_ends_a_service_and_is_no_failure() {
-        let supervisor = Supervisor::new(Logs::default(), Conditions::default());
-        let starts = || supervisor.logs.read("sh").lines().count();
+        let supervisor = Supervisor::default();
+        let starts = || supervisor.logs.read("sh", 0).lines().count();
         let script = vec!["-c".into(), "echo up; exec sleep 600".into()];
         supervisor.start("sh", script, || async { starts() == 1 }).await.unwrap();
         supervisor.restart("sh");
@@ -271,9 +246,9 @@ mod tests {
 
     #[tokio::test]
     async fn one_service_is_stopped_and_the_other_goes_on() {
-        let supervisor = Supervisor::new(Logs::default(), Conditions::default());
+        let supervisor = Supervisor::default();
         for program in ["sh", "bash"] {
-            let is_up = || async { !supervisor.logs.read(program).is_empty() };
+            let is_up = || async { !supervisor.logs.read(program, 0).is_empty() };
             supervisor.start(program, vec!["-c".into(), "echo up; exec sleep 600".into()], is_up).await.unwrap();
         }
         supervisor.stop_one("sh").await;
@@ -285,10 +260,7 @@ mod tests {
     #[tokio::test]
     async fn a_failed_tool_gives_its_reason() {
         let script = ["-c", "cat >&2; echo 'run with --v=5'; exit 3"];
-        let error = Supervisor::new(Logs::default(), Conditions::default())
-            .run("sh", &script, b"no space\n".as_slice())
-            .await
-            .unwrap_err();
+        let error = Supervisor::default().run("sh", &script, b"no space\n".as_slice()).await.unwrap_err();
         assert_eq!(error.to_string(), "sh failed (exit status: 3); it said: no space");
     }
 }

@@ -16,7 +16,7 @@ use tokio::time::timeout;
 
 use super::ControlPlane;
 use crate::controller::{Next, Reconcile, Runner};
-use crate::environment::UnderlayState;
+use crate::site::UnderlayState;
 
 const CALLS_AT_ONCE: usize = 32;
 

@@ -90,7 +90,7 @@ pub async fn release(plane: &ControlPlane, id: NodeId, image: Digest, components
 /// Returns what the specification has afterwards.
 pub async fn settle(plane: &ControlPlane, kubeadm: &Kubeadm) -> Result<Components, Status> {
     plane.store.catch_up().await?;
-    let (own, specified) = (&kubeadm.image.kubernetes, plane.spec.get().kubernetes.clone());
+    let (own, specified) = (&kubeadm.site.image.kubernetes, plane.spec.get().kubernetes.clone());
     let reference = own.reference();
     let differs = |other: &Arc<Record>| other.node.as_ref().is_some_and(|node| node.components != reference);
     let is_mixed = plane.store.view().control_planes().any(|other| other.is_live() && differs(other));

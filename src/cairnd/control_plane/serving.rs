@@ -59,7 +59,7 @@ impl Reconcile for Server {
 impl Server {
     /// Returns whether the API server has the settings of `wanted`.
     async fn reach(&self, wanted: &Versioned) -> Result<bool> {
-        let this_boot = &self.kubeadm.this_boot;
+        let this_boot = &self.kubeadm.site.this_boot;
         let old = self.kubeadm.proven()?;
         if this_boot.note::<bool>(Note::ApiServerUnsettled)? == Some(true) {
             self.go_back(&self.kubeadm.lock().await, &old).await?;
@@ -132,14 +132,14 @@ impl Server {
 
     async fn go_back(&self, exclusive: &Exclusive<'_>, old: &ClusterSpec) -> Result<()> {
         self.restart(exclusive, old).await?;
-        self.kubeadm.this_boot.save_note(Note::ApiServerUnsettled, &false)
+        self.kubeadm.site.this_boot.save_note(Note::ApiServerUnsettled, &false)
     }
 
     /// The old server is gone first, so that it cannot answer for the new one.
     async fn restart(&self, exclusive: &Exclusive<'_>, spec: &ClusterSpec) -> Result<()> {
         let kubeadm = &self.kubeadm;
         let timing = self.plane.store.timing;
-        kubeadm.machine.stop_api_server(&kubeadm.paths).await?;
+        kubeadm.site.machine.stop_api_server(&kubeadm.paths).await?;
         let closed = async {
             while TcpStream::connect((Ipv4Addr::LOCALHOST, ports::KUBERNETES_API)).await.is_ok() {
                 sleep(timing.round / 2).await;
@@ -151,7 +151,7 @@ impl Server {
         exclusive.run(spec, Stage::ServingCertificate).await?;
         exclusive.run(spec, Stage::ApiServer).await?;
         // Their pods change only if the feature gates do.
-        if kubeadm.this_boot.has(Mark::Kubeadm(Stage::Controllers))? {
+        if kubeadm.site.this_boot.has(Mark::Kubeadm(Stage::Controllers))? {
             exclusive.run(spec, Stage::Controllers).await?;
         }
         Ok(())

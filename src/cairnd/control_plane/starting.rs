@@ -197,7 +197,8 @@ impl Starting<'_> {
         if member.bundle.backup.is_none() {
             status.wait("installing kube-proxy and CoreDNS", || addons::apply(&plane.kubernetes, &spec)).await;
         }
-        let announce = || joining_node::create(&plane.kubernetes, name, kubeadm.image.kubernetes.reference(), None);
+        let announce =
+            || joining_node::create(&plane.kubernetes, name, kubeadm.site.image.kubernetes.reference(), None);
         status.wait("announcing the node to Kubernetes", announce).await;
         member.stored.folder.mark(Mark::AddonsInstalled)
     }

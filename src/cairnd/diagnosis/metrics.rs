@@ -8,8 +8,6 @@ use std::time::Duration;
 use anyhow::{Context, Result};
 use cairn_api::NodeReport;
 use cairn_model::ports;
-use futures::StreamExt;
-use futures::stream::FuturesUnordered;
 use prometheus_client::encoding::prometheus_text::{CONTENT_TYPE, encode};
 use prometheus_client::metrics::counter::Counter;
 use prometheus_client::metrics::family::Family;
@@ -18,6 +16,7 @@ use prometheus_client::registry::Registry;
 use tokio::io::{AsyncBufReadExt, AsyncReadExt, AsyncWriteExt, BufReader};
 use tokio::net::{TcpListener, TcpStream};
 use tokio::sync::Mutex;
+use tokio::task::JoinHandle;
 use tokio::time::{Instant, sleep, timeout};
 
 use super::{Diagnosis, report};
@@ -46,38 +45,26 @@ async fn serve(diagnosis: Arc<Diagnosis>, mesh: Ipv4Addr) -> Result<Next> {
     let listener = TcpListener::bind((mesh, ports::METRICS)).await;
     let listener = listener.with_context(|| format!("cannot listen on port {}", ports::METRICS))?;
     controller::working();
-    let cache = Cache::default();
-    let (mut connections, mut callers) = (FuturesUnordered::new(), Vec::<IpAddr>::new());
+    let cache = Arc::new(Cache::default());
+    let mut connections: Vec<(IpAddr, JoinHandle<_>)> = Vec::new();
     loop {
-        tokio::select! {
-            accepted = listener.accept() => match accepted {
-                Ok((stream, from)) => {
-                    let of_caller = callers.iter().filter(|caller| **caller == from.ip()).count();
-                    if callers.len() < MAX_CONNECTIONS && of_caller < MAX_PER_CALLER {
-                        callers.push(from.ip());
-                        connections.push(attend(&diagnosis, &cache, stream, from.ip()));
-                    }
-                }
-                Err(_) => sleep(RETRY).await,
-            },
-            Some(done) = connections.next() => {
-                if let Some(index) = callers.iter().position(|caller| *caller == done) {
-                    callers.swap_remove(index);
-                }
-            }
+        let Ok((stream, from)) = listener.accept().await else {
+            sleep(RETRY).await;
+            continue;
+        };
+        connections.retain(|(_, task)| !task.is_finished());
+        let of_caller = connections.iter().filter(|(caller, _)| *caller == from.ip()).count();
+        if connections.len() < MAX_CONNECTIONS && of_caller < MAX_PER_CALLER {
+            let answering = timeout(CONNECTION_LIMIT, answer(diagnosis.clone(), cache.clone(), stream));
+            connections.push((from.ip(), tokio::spawn(answering)));
         }
     }
 }
 
-async fn attend(diagnosis: &Diagnosis, cache: &Cache, stream: TcpStream, caller: IpAddr) -> IpAddr {
-    timeout(CONNECTION_LIMIT, answer(diagnosis, cache, stream)).await.ok();
-    caller
-}
-
-async fn answer(diagnosis: &Diagnosis, cache: &Cache, mut stream: TcpStream) -> Option<()> {
+async fn answer(diagnosis: Arc<Diagnosis>, cache: Arc<Cache>, mut stream: TcpStream) -> Option<()> {
     let request = timeout(REQUEST_LIMIT, request_line(&mut stream)).await.ok()??;
     let (status, body) = if request.starts_with("GET /metrics ") || request.starts_with("GET /metrics?") {
-        ("200 OK", current(diagnosis, cache).await)
+        ("200 OK", current(&diagnosis, &cache).await)
     } else {
         ("404 Not Found", "only GET /metrics is served\n".to_owned())
     };
@@ -108,7 +95,7 @@ async fn current(diagnosis: &Diagnosis, cache: &Cache) -> String {
 fn render(report: &NodeReport, is_heard: bool) -> String {
     let NodeReport { services, controllers, disks, peers, certificates, memory, clock, .. } = report;
     let mut page = Page(Registry::with_prefix("cairn"));
-    page.gauges("node_state", "The node's state", "state", [(&report.state, 1)]);
+    page.gauges("node_state", "The node's state", "state", std::iter::once((&report.state, 1)));
     page.gauge("registry_reachable", "Whether a control plane takes the node's reports", is_heard.into());
     page.gauge("report_gaps", "Parts of the node's report that could not be read", report.gaps.len() as u64);
 
@@ -153,37 +140,27 @@ fn render(report: &NodeReport, is_heard: bool) -> String {
 struct Page(Registry);
 
 /// One label's name and value.
-type Label = [(&'static str, String); 1];
+type Label = [(String, String); 1];
+/// The value of that label, and of the metric.
+type Sample<'a> = (&'a String, u64);
 
 impl Page {
     fn gauge(&mut self, name: &str, help: &str, value: u64) {
         self.0.register(name, help, ConstGauge::new(value));
     }
 
-    fn gauges<'a>(
-        &mut self,
-        name: &str,
-        help: &str,
-        label: &'static str,
-        samples: impl IntoIterator<Item = (&'a String, u64)>,
-    ) {
+    fn gauges<'a>(&mut self, name: &str, help: &str, label: &str, samples: impl Iterator<Item = Sample<'a>>) {
         let family = Family::<Label, Gauge<u64, AtomicU64>>::default();
         for (subject, value) in samples {
-            family.get_or_create(&[(label, subject.clone())]).set(value);
+            family.get_or_create(&[(label.into(), subject.clone())]).set(value);
         }
         self.0.register(name, help, family);
     }
 
-    fn counters<'a>(
-        &mut self,
-        name: &str,
-        help: &str,
-        label: &'static str,
-        samples: impl Iterator<Item = (&'a String, u64)>,
-    ) {
+    fn counters<'a>(&mut self, name: &str, help: &str, label: &str, samples: impl Iterator<Item = Sample<'a>>) {
         let family = Family::<Label, Counter>::default();
         for (subject, value) in samples {
-            family.get_or_create(&[(label, subject.clone())]).inc_by(value);
+            family.get_or_create(&[(label.into(), subject.clone())]).inc_by(value);
         }
         self.0.register(name, help, family);
     }

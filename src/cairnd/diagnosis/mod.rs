@@ -7,26 +7,25 @@ pub mod report;
 
 use std::path::PathBuf;
 use std::sync::Arc;
+use std::time::Duration;
 
-use cairn_trust::{Observer, Status};
-use tokio::sync::watch;
+use anyhow::{Context, Result};
+use cairn_trust::Observer;
 
-use crate::clock::ClockReading;
 use crate::controller::Health;
-use crate::environment::{Environment, Image};
-use crate::logs::Logs;
-use crate::machine::Machine;
+use crate::site::Site;
+
+/// For each thing that is read. What is in memory matters most when the disk hangs.
+const TIME_LIMIT: Duration = Duration::from_secs(20);
 
 /// What they are read from. It holds no key.
 pub struct Diagnosis {
-    pub environment: Environment,
-    pub machine: Arc<dyn Machine>,
-    pub image: Arc<Image>,
-    pub logs: Logs,
-    pub status: Arc<Status>,
+    pub site: Arc<Site>,
     pub node: Observer,
-    pub clock: watch::Receiver<Option<ClockReading>>,
     pub controllers: Health,
-    pub run_folder: PathBuf,
     pub state_folder: PathBuf,
+}
+
+async fn in_time<T>(work: impl Future<Output = Result<T>>) -> Result<T> {
+    tokio::time::timeout(TIME_LIMIT, work).await.context("no answer in time")?
 }

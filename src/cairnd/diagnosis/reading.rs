@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::{Duration, SystemTime};
 
-use anyhow::{Context, Result};
+use anyhow::Result;
 use cairn_api::read_logs_request::Since;
 use cairn_api::{LogChunk, LogLine, ReadLogsRequest};
 use cairn_kube::{Paths, audit};
@@ -12,15 +12,13 @@ use cairn_model::Role;
 use cairn_os::tasks::blocking;
 use time::OffsetDateTime;
 use time::format_description::well_known::Rfc3339;
-use tokio::time::{sleep, timeout};
+use tokio::time::sleep;
 use tonic::Status;
 
-use super::Diagnosis;
+use super::{Diagnosis, in_time};
 use crate::logs::{Buffer, saved, unix_micros};
 
 const FOLLOW_POLL: Duration = Duration::from_secs(1);
-/// What is in memory matters most when the disk hangs.
-const DISK_LIMIT: Duration = Duration::from_secs(20);
 
 enum Origin {
     /// In the agent's memory. What an earlier agent of this boot held is on the disk.
@@ -47,12 +45,10 @@ impl Reader {
         let mut round =
             if request.previous { of_previous_boot(&diagnosis).await? } else { of_this_boot(&diagnosis).await };
         let known = round.keys().cloned().collect::<Vec<_>>().join(", ");
-        round.retain(|name, _| is_meant(name, &request.service));
+        let service = &request.service;
+        round.retain(|name, _| is_meant(name, service));
         if round.is_empty() {
-            return Err(Status::not_found(format!(
-                "the node has no log of {:.80?}; it has {known:.2000}",
-                request.service
-            )));
+            return Err(Status::not_found(format!("the node has no log of {service:.80?}; it has {known:.2000}")));
         }
         Ok(Self { diagnosis, request, round, is_first_round: true, ends: BTreeMap::new() })
     }
@@ -106,11 +102,11 @@ fn is_meant(name: &str, service: &str) -> bool {
 
 async fn of_this_boot(diagnosis: &Diagnosis) -> BTreeMap<String, Origin> {
     let mut logs = BTreeMap::new();
-    if let Some(folder) = diagnosis.logs.history().current() {
-        let names = in_time(saved::names(folder)).await.unwrap_or_default();
+    if let Some(folder) = diagnosis.site.logs.history.boot.get() {
+        let names = in_time(saved::names(folder.clone())).await.unwrap_or_default();
         logs.extend(names.into_iter().map(|name| (name, Origin::Held)));
     }
-    let sources = in_time(diagnosis.machine.log_sources()).await.unwrap_or_else(|error| {
+    let sources = in_time(diagnosis.site.machine.log_sources()).await.unwrap_or_else(|error| {
         tracing::warn!("cannot list the pods' logs: {error:#}");
         Vec::new()
     });
@@ -125,12 +121,12 @@ async fn of_this_boot(diagnosis: &Diagnosis) -> BTreeMap<String, Origin> {
     {
         logs.insert(audit::SERVICE.to_owned(), Origin::KubeAudit);
     }
-    logs.extend(diagnosis.logs.names().into_iter().map(|name| (name.to_owned(), Origin::Held)));
+    logs.extend(diagnosis.site.logs.names().into_iter().map(|name| (name.to_owned(), Origin::Held)));
     logs
 }
 
 async fn of_previous_boot(diagnosis: &Diagnosis) -> Result<BTreeMap<String, Origin>, Status> {
-    let Some(folder) = diagnosis.logs.history().previous() else {
+    let Some(folder) = diagnosis.site.logs.history.boot.get().map(saved::Boot::previous) else {
         return Err(Status::failed_precondition(
             "the logs of an earlier boot are on the state disk, which is not open",
         ));
@@ -146,9 +142,9 @@ async fn of_previous_boot(diagnosis: &Diagnosis) -> Result<BTreeMap<String, Orig
 async fn read(diagnosis: &Diagnosis, name: &str, origin: Origin, after: u64) -> Vec<LogLine> {
     let lines: Result<Vec<LogLine>> = match origin {
         Origin::Held => Ok(held(diagnosis, name, after).await),
-        Origin::Machine => in_time(diagnosis.machine.read_log(name)).await,
+        Origin::Machine => in_time(diagnosis.site.machine.read_log(name)).await,
         Origin::KubeAudit => {
-            let paths = Paths::under(&diagnosis.environment.root);
+            let paths = Paths::under(&diagnosis.site.environment.root);
             in_time(blocking(move || audit_events(&paths))).await
         }
         Origin::Saved(folder) => saved::read(&folder, name).await,
@@ -162,10 +158,10 @@ async fn read(diagnosis: &Diagnosis, name: &str, origin: Origin, after: u64) -> 
 }
 
 async fn held(diagnosis: &Diagnosis, name: &str, after: u64) -> Vec<LogLine> {
-    let recent = diagnosis.logs.lines(name, after);
-    let Some(folder) = diagnosis.logs.history().current().filter(|_| after == 0) else { return recent };
+    let recent = diagnosis.site.logs.lines(name, after);
+    let Some(folder) = diagnosis.site.logs.history.boot.get().filter(|_| after == 0) else { return recent };
     let first = recent.first().map_or(u64::MAX, |line| line.position);
-    let saved = in_time(saved::read(&folder, name)).await.unwrap_or_default();
+    let saved = in_time(saved::read(folder, name)).await.unwrap_or_default();
     Buffer::end_of(saved.into_iter().filter(|line| line.position < first).chain(recent))
 }
 
@@ -182,8 +178,4 @@ fn audit_events(paths: &Paths) -> Result<Vec<LogLine>> {
         lines.push(LogLine { position, time_micros: (time / 1000).cast_signed(), text: event.to_owned() });
     }
     Ok(lines)
-}
-
-async fn in_time<T>(work: impl Future<Output = Result<T>>) -> Result<T> {
-    timeout(DISK_LIMIT, work).await.context("no answer in time")?
 }

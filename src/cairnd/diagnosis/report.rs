@@ -3,66 +3,57 @@
 use std::collections::BTreeMap;
 use std::fs;
 use std::path::Path;
-use std::time::{Duration, SystemTime};
+use std::time::SystemTime;
 
 use anyhow::{Context, Result};
 use base64::prelude::{BASE64_STANDARD, Engine};
-use cairn_api::{CertificateReport, ClockReport, DiskReport, MemoryReport, NodeReport, PeerReport};
+use cairn_api::{CertificateReport, DiskReport, MemoryReport, NodeReport, PeerReport};
 use cairn_host::net::mesh;
 use cairn_os::files::{self, children};
 use cairn_os::tasks::blocking;
-use tokio::time::timeout;
 use zeroize::Zeroizing;
 
-use super::Diagnosis;
+use super::{Diagnosis, in_time};
 use crate::logs::{unix_micros, uptime};
 
-/// For each part. They are read together.
-const TIME_LIMIT: Duration = Duration::from_secs(20);
 const KUBERNETES: &str = "etc/kubernetes";
 const MAX_FILE_BYTES: usize = 64 << 10;
 const MAX_CERTIFICATES: usize = 64;
 
 pub async fn gather(diagnosis: &Diagnosis) -> NodeReport {
     let (services, disks, peers, certificates) = tokio::join!(
-        timeout(TIME_LIMIT, diagnosis.machine.services()),
-        timeout(TIME_LIMIT, disks(diagnosis)),
-        timeout(TIME_LIMIT, peers(diagnosis)),
-        timeout(TIME_LIMIT, certificates(diagnosis)),
+        in_time(diagnosis.site.machine.services()),
+        in_time(disks(diagnosis)),
+        in_time(peers(diagnosis)),
+        in_time(certificates(diagnosis)),
     );
-    let clock = diagnosis.clock.borrow().as_ref().map(|reading| ClockReport {
-        source: reading.source.clone(),
-        offset_seconds: reading.offset_seconds,
-        measured_at: unix_seconds(reading.at),
-    });
     let mut gaps = Vec::new();
     NodeReport {
         name: diagnosis.node.name().map(|name| name.to_string()).unwrap_or_default(),
-        state: diagnosis.status.state().to_string(),
-        error: diagnosis.status.error(),
-        step: diagnosis.status.current_step(),
-        kubernetes_version: diagnosis.image.kubernetes.version.clone(),
+        state: diagnosis.site.status.state().to_string(),
+        error: diagnosis.site.status.error(),
+        step: diagnosis.site.status.current_step(),
+        kubernetes_version: diagnosis.site.image.kubernetes.version.clone(),
         uptime_seconds: uptime().as_secs(),
-        clock,
-        services: part("the services", services.ok(), &mut gaps).unwrap_or_default(),
-        disks: part("the disks", disks.ok(), &mut gaps).unwrap_or_default(),
-        memory: part("the memory", Some(memory()), &mut gaps),
-        peers: part("the mesh", peers.ok(), &mut gaps).unwrap_or_default(),
-        certificates: part("the certificates", certificates.ok(), &mut gaps).unwrap_or_default(),
+        clock: diagnosis.site.clock.borrow().clone(),
+        services: part("the services", services, &mut gaps).unwrap_or_default(),
+        disks: part("the disks", disks, &mut gaps).unwrap_or_default(),
+        memory: part("the memory", memory(), &mut gaps),
+        peers: part("the mesh", peers, &mut gaps).unwrap_or_default(),
+        certificates: part("the certificates", certificates, &mut gaps).unwrap_or_default(),
         gaps,
         controllers: diagnosis.controllers.reports(),
         time_micros: unix_micros(SystemTime::now()),
     }
 }
 
-fn part<T>(what: &str, in_time: Option<Result<T>>, gaps: &mut Vec<String>) -> Option<T> {
-    let outcome = in_time.context("no answer in time").and_then(|outcome| outcome);
+fn part<T>(what: &str, outcome: Result<T>, gaps: &mut Vec<String>) -> Option<T> {
     outcome.inspect_err(|error| gaps.push(format!("cannot read {what}: {error:#}"))).ok()
 }
 
 async fn disks(diagnosis: &Diagnosis) -> Result<Vec<DiskReport>> {
     let state = diagnosis.node.peers().map(|_| ("state", diagnosis.state_folder.clone()));
-    let places = state.into_iter().chain([("run", diagnosis.run_folder.clone())]);
+    let places = state.into_iter().chain([("run", diagnosis.site.this_boot.path.clone())]);
     blocking(move || places.map(|(name, path)| disk(name, &path)).collect()).await
 }
 
@@ -93,14 +84,14 @@ fn memory() -> Result<MemoryReport> {
 
 async fn peers(diagnosis: &Diagnosis) -> Result<Vec<PeerReport>> {
     let Some(member) = diagnosis.node.peers() else { return Ok(Vec::new()) };
-    let activity = mesh::activity(diagnosis.environment.wireguard, mesh::LINK).await?;
+    let activity = mesh::activity(diagnosis.site.environment.wireguard, mesh::LINK).await?;
     let mut names = BTreeMap::new();
     names.extend(member.control_planes.borrow().iter().map(|record| (record.wireguard, record.name.to_string())));
     names.extend(member.node_cache.borrow().values().map(|record| (record.wireguard, record.name.to_string())));
     let reports = activity.into_iter().map(|(key, activity)| PeerReport {
         name: names.remove(&key).unwrap_or_else(|| BASE64_STANDARD.encode(key.0)),
         endpoint: activity.endpoint.map(|endpoint| endpoint.to_string()).unwrap_or_default(),
-        last_handshake: activity.handshake.map(unix_seconds),
+        last_handshake: activity.handshake.map(|time| unix_micros(time) / 1_000_000),
         received_bytes: activity.received,
         sent_bytes: activity.sent,
     });
@@ -112,7 +103,7 @@ async fn peers(diagnosis: &Diagnosis) -> Result<Vec<PeerReport>> {
 async fn certificates(diagnosis: &Diagnosis) -> Result<Vec<CertificateReport>> {
     let own = diagnosis.node.peers().and_then(|member| member.credentials().chain().expiry());
     let own = own.map(|expiry| CertificateReport { name: "agent".into(), expires_at: expiry.unix_timestamp() });
-    let folder = diagnosis.environment.root.join(KUBERNETES);
+    let folder = diagnosis.site.environment.root.join(KUBERNETES);
     blocking(move || {
         let paths = ["", "pki", "pki/etcd"].into_iter().flat_map(|inner| children(&folder.join(inner)));
         let found = paths.filter_map(|path| {
@@ -141,8 +132,4 @@ fn expiry(path: &Path) -> Option<i64> {
 fn client_certificate(kubeconfig: &str) -> Option<Vec<u8>> {
     let value = kubeconfig.split_once("client-certificate-data")?.1.trim_start_matches(['"', ':', ' ']);
     BASE64_STANDARD.decode(value.split(['"', '\n']).next()?).ok()
-}
-
-fn unix_seconds(time: SystemTime) -> i64 {
-    unix_micros(time) / 1_000_000
 }

@@ -23,18 +23,22 @@ pub fn read() -> Result<Vec<LogLine>> {
     let opened = OpenOptions::new().read(true).custom_flags(OFlag::O_NONBLOCK.bits()).open(DEVICE);
     let mut device = opened.with_context(|| format!("cannot open {DEVICE}"))?;
     let booted = unix_micros(SystemTime::now().checked_sub(uptime()).unwrap_or(SystemTime::UNIX_EPOCH));
-    let (mut lines, mut record) = (Buffer::default(), vec![0; RECORD_BYTES]);
+    let (mut buffer, mut record) = (Buffer::default(), vec![0; RECORD_BYTES]);
     for _ in 0..MAX_RECORDS {
         match device.read(&mut record) {
             Ok(0) => break,
-            Ok(length) => lines.extend(parse(&String::from_utf8_lossy(&record[..length]), booted)),
+            Ok(length) => {
+                if let Some(line) = parse(&String::from_utf8_lossy(&record[..length]), booted) {
+                    buffer.push(line);
+                }
+            }
             Err(error) if error.kind() == ErrorKind::WouldBlock => break,
             // A broken pipe says that records were overwritten meanwhile.
             Err(error) if matches!(error.kind(), ErrorKind::BrokenPipe | ErrorKind::Interrupted) => {}
             Err(error) => return Err(error).with_context(|| format!("cannot read {DEVICE}")),
         }
     }
-    Ok(lines.into())
+    Ok(buffer.lines.into())
 }
 
 /// A record is `PRIORITY,NUMBER,MICROSECONDS,...;TEXT`, and then lines of properties.

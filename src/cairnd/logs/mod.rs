@@ -31,13 +31,11 @@ const AGENT: &str = "agent";
 const JOURNAL_FIELDS: &str = "cairn.";
 
 #[derive(Clone, Default)]
-pub struct Logs(Arc<Shared>);
-
-#[derive(Default)]
-struct Shared {
-    services: Mutex<BTreeMap<&'static str, Buffer>>,
-    agent_spoke: watch::Sender<()>,
-    history: History,
+pub struct Logs {
+    services: Arc<Mutex<BTreeMap<&'static str, Buffer>>>,
+    /// Is marked as changed when the agent logs something.
+    pub(crate) agent_spoke: watch::Sender<()>,
+    pub(crate) history: Arc<History>,
 }
 
 /// A log that the agent does not hold in its own memory.
@@ -87,7 +85,7 @@ impl Logs {
             buffer.push(LogLine { position: now.max(buffer.end() + 1), time_micros, text: text.to_owned() });
         }
         if service == AGENT {
-            self.0.agent_spoke.send_replace(());
+            self.agent_spoke.send_replace(());
         }
     }
 
@@ -100,8 +98,9 @@ impl Logs {
         }
     }
 
-    pub fn read(&self, service: &str) -> String {
-        text_of(&self.lines(service, 0))
+    /// The text past a position.
+    pub fn read(&self, service: &str, after: u64) -> String {
+        self.lines(service, after).iter().flat_map(|line| [line.text.as_str(), "\n"]).collect()
     }
 
     /// Those past a position.
@@ -120,17 +119,8 @@ impl Logs {
         self.services().keys().copied().collect()
     }
 
-    /// Is marked as changed when the agent logs something.
-    pub(crate) fn agent_spoke(&self) -> watch::Receiver<()> {
-        self.0.agent_spoke.subscribe()
-    }
-
-    pub(crate) fn history(&self) -> &History {
-        &self.0.history
-    }
-
     fn services(&self) -> MutexGuard<'_, BTreeMap<&'static str, Buffer>> {
-        self.0.services.lock().unwrap_or_else(PoisonError::into_inner)
+        self.services.lock().unwrap_or_else(PoisonError::into_inner)
     }
 }
 
@@ -138,8 +128,8 @@ impl Buffer {
     /// As many of the last lines as a buffer holds.
     pub fn end_of(lines: impl IntoIterator<Item = LogLine>) -> Vec<LogLine> {
         let mut buffer = Self::default();
-        buffer.extend(lines);
-        buffer.into()
+        lines.into_iter().for_each(|line| buffer.push(line));
+        buffer.lines.into()
     }
 
     fn push(&mut self, mut line: LogLine) {
@@ -159,18 +149,6 @@ impl Buffer {
     }
 }
 
-impl Extend<LogLine> for Buffer {
-    fn extend<I: IntoIterator<Item = LogLine>>(&mut self, lines: I) {
-        lines.into_iter().for_each(|line| self.push(line));
-    }
-}
-
-impl From<Buffer> for Vec<LogLine> {
-    fn from(buffer: Buffer) -> Self {
-        buffer.lines.into()
-    }
-}
-
 pub fn unix_micros(time: SystemTime) -> i64 {
     let passed = time.duration_since(SystemTime::UNIX_EPOCH).unwrap_or_default();
     passed.as_micros().try_into().unwrap_or(i64::MAX)
@@ -178,10 +156,6 @@ pub fn unix_micros(time: SystemTime) -> i64 {
 
 pub fn uptime() -> Duration {
     ClockId::CLOCK_MONOTONIC.now().map(Duration::from).unwrap_or_default()
-}
-
-pub fn text_of(lines: &[LogLine]) -> String {
-    lines.iter().flat_map(|line| [line.text.as_str(), "\n"]).collect()
 }
 
 /// The line in which a program that has ended gave its reason.
@@ -222,9 +196,9 @@ mod tests {
         logs.append("quiet", b"hello");
         let noise = "a".repeat(3 * BYTES_PER_SERVICE) + "\nend";
         logs.collect("noisy", noise.as_bytes()).await;
-        assert!((BYTES_PER_SERVICE / 2..=BYTES_PER_SERVICE).contains(&logs.read("noisy").len()));
-        assert!(logs.read("noisy").ends_with("\nend\n"));
-        assert_eq!(logs.read("quiet"), "hello\n");
+        assert!((BYTES_PER_SERVICE / 2..=BYTES_PER_SERVICE).contains(&logs.read("noisy", 0).len()));
+        assert!(logs.read("noisy", 0).ends_with("\nend\n"));
+        assert_eq!(logs.read("quiet", 0), "hello\n");
     }
 
     #[test]

@@ -37,16 +37,6 @@ pub struct Boot {
     pub tags: Tags,
 }
 
-impl History {
-    pub fn current(&self) -> Option<Boot> {
-        self.boot.get().cloned()
-    }
-
-    pub fn previous(&self) -> Option<Boot> {
-        self.boot.get().map(Boot::previous)
-    }
-}
-
 impl Boot {
     pub fn previous(&self) -> Self {
         Self { folder: self.folder.with_file_name(PREVIOUS), tags: self.tags.clone() }

@@ -15,10 +15,10 @@ use cairn_trust::Peers;
 const MAX_RECORDS: usize = 1 << 17;
 
 pub struct Follower {
-    mesh: Mesh,
+    pub mesh: Mesh,
     peers: Arc<Peers>,
-    /// Of the last event that was applied whole.
-    revision: i64,
+    /// Of the last event that was applied whole. It is 0 until a snapshot has been applied.
+    pub revision: i64,
     snapshot: BTreeMap<NodeId, Record>,
 }
 
@@ -38,19 +38,10 @@ impl Follower {
         Ok(())
     }
 
-    pub async fn set_keepalive(&mut self, keepalive: bool) -> Result<()> {
-        self.mesh.set_keepalive(keepalive).await
-    }
-
     /// The request for a watch that goes on where the last one ended.
     pub fn resume(&mut self) -> api::WatchRequest {
         self.snapshot.clear();
         api::WatchRequest { kind: api::WatchKind::Peers.into(), after_revision: self.revision, ..Default::default() }
-    }
-
-    /// How far the mesh is known to follow the registry. It is 0 until a snapshot has been applied.
-    pub fn revision(&self) -> i64 {
-        self.revision
     }
 
     pub fn start_over(&mut self) {

@@ -2,14 +2,12 @@
 
 pub mod balancer;
 mod ending;
-pub mod firewall;
 pub mod follower;
 pub mod in_force;
 pub mod network_policy;
 mod probation;
 pub mod renewal;
 pub mod report;
-mod schedule;
 pub mod session;
 pub mod settings;
 pub mod upkeep;

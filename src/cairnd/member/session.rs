@@ -17,7 +17,7 @@ use cairn_api::registry_client::RegistryClient;
 use cairn_channel::Credentials;
 use cairn_model::{BootId, NodeStatus, Record};
 use cairn_os::tasks::filled;
-use cairn_trust::{Exit, Folder, Mark, Operators, Peers, Route, Shutdown, Spec, Status, Stored};
+use cairn_trust::{Exit, Mark, Operators, Peers, Route, Spec, Stored};
 use tokio::sync::watch;
 use tokio::time::{Instant, sleep, timeout};
 use tonic::Code;
@@ -28,7 +28,7 @@ use super::ending::{Attempts, Ended, Ending};
 use super::follower::Follower;
 use super::report::Reports;
 use crate::controller::{self, Next, Reconcile, Runner};
-use crate::environment::UnderlayState;
+use crate::site::Site;
 
 pub struct Session {
     pub peers: Arc<Peers>,
@@ -38,11 +38,8 @@ pub struct Session {
     pub stored: Stored,
     pub link: Arc<Link>,
     pub report: Reports,
-    pub underlay: UnderlayState,
-    pub status: Arc<Status>,
-    pub this_boot: Folder,
+    pub site: Arc<Site>,
     pub boot_id: BootId,
-    pub shutdown: Shutdown,
 }
 
 struct Keeper {
@@ -89,14 +86,14 @@ impl Session {
             }
             match ending {
                 Ending::Removed => {
-                    self.status.set_removed();
+                    self.site.status.set_removed();
                     sleep(timing.silence).await;
                 }
                 Ending::Superseded => {
-                    self.status.fail(&format!("{cause}; this copy of the machine powers off"));
+                    self.site.status.fail(&format!("{cause}; this copy of the machine powers off"));
                     // It must power off even so.
-                    let _ = self.this_boot.mark(Mark::Superseded);
-                    self.shutdown.request(Exit::PowerOff);
+                    let _ = self.site.this_boot.mark(Mark::Superseded);
+                    self.site.shutdown.request(Exit::PowerOff);
                     pending().await
                 }
                 Ending::Deferred => sleep(timing.heartbeat).await,
@@ -132,7 +129,7 @@ impl Session {
             tracing::info!("the session with {} runs through the mesh, since the underlay gave no answer", record.name);
         }
         // Heartbeats carry it, and so acknowledge removals.
-        let mesh_revision = AtomicI64::new(follower.revision());
+        let mesh_revision = AtomicI64::new(follower.revision);
         self.link.connection.send_replace(Some((record.id, channel.clone())));
         let _offered = Offered(self);
         tokio::select! {
@@ -170,12 +167,12 @@ impl Session {
                     () = self.link.refresh.notified() => break follower.start_over(),
                     _ = terms.changed() => {
                         let behind_nat = terms.borrow_and_update().behind_nat;
-                        follower.set_keepalive(behind_nat).await?;
+                        follower.mesh.set_keepalive(behind_nat).await?;
                         continue;
                     }
                 };
                 follower.apply(event).await?;
-                mesh_revision.store(follower.revision(), Relaxed);
+                mesh_revision.store(follower.revision, Relaxed);
             }
         }
     }
@@ -188,12 +185,12 @@ impl Session {
     ) -> Result<Infallible, Ended> {
         let timing = self.peers.timing;
         let mut client = RegistryClient::new(channel);
-        let mut underlay = self.underlay.subscribe();
+        let mut underlay = self.site.underlay.subscribe();
         let mut reports = self.report.subscribe();
         loop {
-            let address = filled(&self.underlay).await.address.addr().into();
+            let address = filled(&self.site.underlay).await.address.addr().into();
             let report = reports.borrow_and_update().clone();
-            let first_of_boot = !self.this_boot.has(Mark::BootReported)?;
+            let first_of_boot = !self.site.this_boot.has(Mark::BootReported)?;
             let request = api::UpdateNodeStatusRequest {
                 node_id: self.peers.id.to_string(),
                 status: Some(NodeStatus { address, api_ready: report.api_ready }.into()),
@@ -201,7 +198,7 @@ impl Session {
                 boot_id: self.boot_id.to_string(),
                 first_of_boot,
                 spec_version: report.spec_version(),
-                condition: Some(report.condition(&self.spec, &self.status)),
+                condition: Some(report.condition(&self.spec, &self.site.status)),
                 mesh_revision: mesh_revision.load(Relaxed),
             };
             // This is also how a control plane that lost power is noticed.
@@ -211,7 +208,7 @@ impl Session {
                 Ok(terms) => {
                     self.take_terms(terms.into_inner(), route);
                     if first_of_boot {
-                        self.this_boot.mark(Mark::BootReported)?;
+                        self.site.this_boot.mark(Mark::BootReported)?;
                     }
                 }
             }

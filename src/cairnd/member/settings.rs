@@ -1,7 +1,6 @@
 //! Puts the owner's settings in force on this node: name servers, sysctls, containerd and the kubelet.
 
 use std::collections::BTreeMap;
-use std::path::PathBuf;
 use std::sync::Arc;
 
 use anyhow::Result;
@@ -11,14 +10,12 @@ use cairn_kube::{containerd, kubelet};
 use cairn_model::{ClusterSpec, Digest};
 use cairn_os::files;
 use cairn_os::tasks::filled;
-use cairn_trust::{Folder, Note};
+use cairn_trust::Note;
 use serde::{Deserialize, Serialize};
 
-use super::probation::FAILURES;
-use crate::environment::UnderlayState;
-use crate::machine::Machine;
-use crate::systemd::resolved;
-use crate::{console, name_servers};
+use crate::machine::Init;
+use crate::site::Site;
+use crate::{name_servers, systemd};
 
 /// What has been done in this boot.
 #[derive(Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -29,16 +26,13 @@ struct InForce {
     /// The value that each sysctl had before.
     originals: BTreeMap<String, String>,
     sysctls: BTreeMap<String, String>,
-    /// The digest of the arguments that a [`Rescue`] took from the kubelet.
+    /// The digest of the arguments with which the kubelet kept ending.
     withheld: Option<String>,
 }
 
 pub struct Applier {
-    pub machine: Arc<dyn Machine>,
+    pub site: Arc<Site>,
     pub measured: Measured,
-    pub root: PathBuf,
-    pub this_boot: Folder,
-    pub underlay: UnderlayState,
 }
 
 pub struct Applied {
@@ -86,79 +80,42 @@ impl Part {
     }
 }
 
-/// A control plane hears of a correction only from its etcd, which the kubelet starts. So until then, a kubelet that
-/// keeps ending loses the owner's arguments.
-#[derive(Default)]
-pub struct Rescue {
-    failures: u32,
-}
-
-impl Rescue {
-    /// Returns whether the settings must be applied again.
-    pub async fn look(&mut self, applier: &Applier, spec: &ClusterSpec) -> bool {
-        if spec.settings.kubelet_args.is_empty() || self.failures >= FAILURES {
-            return false;
-        }
-        let services = applier.machine.services().await.unwrap_or_default();
-        let has_ended = services.iter().any(|it| it.name == "kubelet" && !it.running && !it.last_exit.is_empty());
-        self.failures += u32::from(has_ended);
-        if self.failures < FAILURES {
-            return false;
-        }
-        match applier.withhold(&kubelet::launch(spec)) {
-            Ok(()) => {
-                console::warn("the kubelet keeps ending, so it starts without kubelet_args; see its log, and mend them")
-            }
-            Err(error) => {
-                tracing::warn!("cannot start the kubelet without kubelet_args: {error:#}");
-                self.failures -= 1;
-            }
-        }
-        true
-    }
-}
-
 impl Applier {
-    fn withhold(&self, launch: &Launch) -> Result<()> {
-        let in_force: InForce = self.this_boot.note(Note::Settings)?.unwrap_or_default();
-        self.this_boot.save_note(Note::Settings, &InForce { withheld: Some(digest(launch)?), ..in_force })
+    /// From the next `apply` on, and for as long as they stay the same.
+    pub fn withhold_kubelet_args(&self, spec: &ClusterSpec) -> Result<()> {
+        let withheld = Some(digest(&kubelet::launch(spec))?);
+        let in_force: InForce = self.site.this_boot.note(Note::Settings)?.unwrap_or_default();
+        self.site.this_boot.save_note(Note::Settings, &InForce { withheld, ..in_force })
     }
 
     /// It fails only if the services have no settings to start with. Another fault must not keep the node out of the
     /// cluster, where it can be corrected.
     pub async fn apply(&self, spec: &ClusterSpec) -> Result<Applied> {
-        let before: InForce = self.this_boot.note(Note::Settings)?.unwrap_or_default();
+        let before: InForce = self.site.this_boot.note(Note::Settings)?.unwrap_or_default();
         let mut now = InForce { sysctls: spec.settings.sysctls.clone(), ..before.clone() };
-        let mut faults = self.set_sysctls(&now.sysctls, &mut now.originals).await;
+        let mut faults = self.set_sysctls(&mut now).await;
         let configured = self.configure_services(spec, &mut now).await;
         if now != before {
-            self.this_boot.save_note(Note::Settings, &now)?;
+            self.site.this_boot.save_note(Note::Settings, &now)?;
         }
         faults.extend(configured?);
         Ok(Applied { faults, disturbed: now.services != before.services || now.sysctls != before.sysctls })
     }
 
-    async fn set_sysctls(
-        &self,
-        wanted: &BTreeMap<String, String>,
-        originals: &mut BTreeMap<String, String>,
-    ) -> Vec<Fault> {
+    async fn set_sysctls(&self, InForce { sysctls: wanted, originals, .. }: &mut InForce) -> Vec<Fault> {
         // One that is no longer wanted gets its earlier value back.
         let mut values = originals.clone();
         values.extend(wanted.clone());
         let mut faults = Vec::new();
         for (name, value) in values {
-            match self.machine.replace_sysctl(&self.measured, &name, &value).await {
+            match self.site.machine.replace_sysctl(&self.measured, &name, &value).await {
                 Ok(earlier) if wanted.contains_key(&name) => {
                     originals.entry(name).or_insert(earlier);
                 }
                 Ok(_) => drop(originals.remove(&name)),
                 Err(error) => {
-                    faults.push(Fault::new(
-                        Part::Sysctl(name.clone()),
-                        &format!("cannot set the sysctl {name}"),
-                        &error,
-                    ));
+                    let what = format!("cannot set the sysctl {name}");
+                    faults.push(Fault::new(Part::Sysctl(name), &what, &error));
                 }
             }
         }
@@ -166,14 +123,15 @@ impl Applier {
     }
 
     async fn configure_services(&self, spec: &ClusterSpec, in_force: &mut InForce) -> Result<Vec<Fault>> {
-        let (systemd, dns) = (self.machine.has_systemd(), &spec.settings.dns);
+        let (root, dns) = (&self.site.environment.root, &spec.settings.dns);
+        let has_systemd = self.site.environment.init == Init::Systemd;
         let mut faults = Vec::new();
-        name_servers::set(&self.root, dns)?;
-        if systemd && let Err(error) = resolved::use_name_servers(dns).await {
+        name_servers::set(root, dns)?;
+        if has_systemd && let Err(error) = systemd::use_name_servers(dns).await {
             faults.push(Fault::new(Part::NameServers, "the system keeps its own name servers", &error));
         }
-        let underlay = filled(&self.underlay).await.address;
-        let runtime = containerd::launch(&self.root, spec, underlay, systemd);
+        let underlay = filled(&self.site.underlay).await.address;
+        let runtime = containerd::launch(root, spec, underlay, has_systemd);
         let mut kubelet = kubelet::launch(spec);
         if in_force.withheld == Some(digest(&kubelet)?) {
             kubelet.arguments.clear();
@@ -186,7 +144,7 @@ impl Applier {
             for (path, content) in &launch.files {
                 files::write(path, content, files::SECRET)?;
             }
-            self.machine.configure(&self.measured, &launch, restart).await?;
+            self.site.machine.configure(&self.measured, &launch, restart).await?;
             in_force.services.insert(launch.program.to_owned(), digest);
         }
         Ok(faults)

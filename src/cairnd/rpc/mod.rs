@@ -88,7 +88,7 @@ pub fn routes(
     audit: &Audit,
     diagnosis: &Arc<Diagnosis>,
     boot: &Boot,
-    site: &Site,
+    site: &Arc<Site>,
 ) -> Result<Service> {
     let target = Target { node: node.clone(), running: running.clone() };
     let reflection = || {
@@ -109,7 +109,7 @@ pub fn routes(
     let roomy = registry.clone().max_decoding_message_size(MAX_NODE_REQUEST);
     let routes = Routes::new(own.max_decoding_message_size(MAX_NODE_REQUEST))
         .add_service(registry.max_decoding_message_size(MAX_REGISTRY_REQUEST))
-        .add_service(upgrade::server(&target, &site.upgrader))
+        .add_service(upgrade::server(&target, site))
         // No worker gets past the gate here, so requests may be as large as an Init.
         .add_service(SpecificationServer::new(target.clone()).max_decoding_message_size(MAX_NODE_REQUEST))
         .add_service(diagnosis::server(node, audit, diagnosis))

@@ -9,26 +9,29 @@ use tonic::{Request, Response, Status, Streaming};
 
 use super::{MAX_NODE_REQUEST, Reply, Target, audit, finish};
 use crate::control_plane::rollout;
-use crate::upgrade::Upgrader;
+use crate::site::Site;
+use crate::upgrade::slot;
 
 pub struct Service {
     target: Target,
-    upgrader: Arc<Upgrader>,
+    site: Arc<Site>,
 }
 
-pub fn server(target: &Target, upgrader: &Arc<Upgrader>) -> UpgradeServer<Service> {
-    let service = Service { target: target.clone(), upgrader: upgrader.clone() };
+pub fn server(target: &Target, site: &Arc<Site>) -> UpgradeServer<Service> {
+    let service = Service { target: target.clone(), site: site.clone() };
     UpgradeServer::new(service).max_decoding_message_size(MAX_NODE_REQUEST)
 }
 
 #[tonic::async_trait]
 impl Upgrade for Service {
     async fn get_slots(&self, _: Request<api::GetSlotsRequest>) -> Reply<api::GetSlotsResponse> {
-        self.upgrader.describe(&self.target.node, self.target.plane().ok().map(Arc::as_ref)).await.map(Response::new)
+        slot::describe(&self.site, &self.target.node, self.target.plane().ok().map(Arc::as_ref))
+            .await
+            .map(Response::new)
     }
 
     async fn write_slot(&self, request: Request<Streaming<api::WriteSlotRequest>>) -> Reply<api::WriteSlotResponse> {
-        let image = self.upgrader.write(&self.target.node, request.into_inner()).await?;
+        let image = slot::write(&self.site, &self.target.node, request.into_inner()).await?;
         audit::about(format!("the image {image}"));
         Ok(Response::new(api::WriteSlotResponse {}))
     }
@@ -38,7 +41,7 @@ impl Upgrade for Service {
         let target: Digest = field("root_hash", &request.root_hash)?;
         audit::about(format!("the image {target}"));
         if field::<BootId>("boot_id", &request.boot_id)? == self.target.node.boot_id {
-            finish(self.upgrader.clone().boot(self.target.node.clone(), target)).await?;
+            finish(slot::boot(self.site.clone(), self.target.node.clone(), target)).await?;
         }
         Ok(Response::new(api::BootSlotResponse {}))
     }
@@ -46,7 +49,7 @@ impl Upgrade for Service {
     async fn retire_slot(&self, request: Request<api::RetireSlotRequest>) -> Reply<api::RetireSlotResponse> {
         let image: Digest = field("root_hash", &request.get_ref().root_hash)?;
         audit::about(format!("the image {image}"));
-        finish(self.upgrader.clone().retire(self.target.node.clone(), image))
+        finish(slot::retire(self.site.clone(), self.target.node.clone(), image))
             .await
             .map(|()| Response::new(api::RetireSlotResponse {}))
     }

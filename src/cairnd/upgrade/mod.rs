@@ -1,26 +1,23 @@
 //! A node's part in an upgrade: its other slot is written, booted once, and committed or left.
 
-mod slot;
+pub mod slot;
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::fs::File;
-use std::path::PathBuf;
 use std::sync::Arc;
 
 use anyhow::{Context, Result};
 use cairn_channel as channel;
 use cairn_model::Digest;
 use cairn_os::tasks::blocking;
-use cairn_registry::Timing;
 use cairn_slots::Slots;
-use cairn_trust::{Exit, Mounted, Note, Observer, Shutdown, Status, Stored};
+use cairn_trust::{Exit, Mounted, Note, Observer, Stored};
 use serde::{Deserialize, Serialize};
 use tokio::time::sleep;
 
 use crate::console;
 use crate::controller::Runner;
-use crate::environment::Image;
-use crate::machine::Machine;
+use crate::site::Site;
 
 /// How many times `silence` a slot on trial has to be unlocked and to attest.
 const SILENCES_ON_TRIAL: u32 = 10;
@@ -61,74 +58,61 @@ impl Images {
     }
 }
 
-pub struct Upgrader {
-    pub machine: Arc<dyn Machine>,
-    pub image: Arc<Image>,
-    pub root: PathBuf,
-    pub status: Arc<Status>,
-    pub shutdown: Shutdown,
-    pub timing: Timing,
+/// Commits a slot on trial once it has attested. On a node that was never upgraded, it does not touch the boot disk.
+pub async fn commit(site: &Site, node: &Mounted) {
+    if Images::load(&node.stored).is_ok_and(|images| images.trial.is_none()) {
+        return;
+    }
+    let attempt = || async {
+        let images = Images::load(&node.stored)?;
+        // The trial has failed or, if only the agent has started again, is still to come.
+        if images.trial != Some(site.machine.boot_disk().await?.root_hash) {
+            return Ok(());
+        }
+        let checked = node.check_image().await;
+        if let Err(channel::Error::Refused(refusal)) = &checked {
+            fall_back(site, &format!("fails the policy ({refusal})")).await;
+        }
+        checked?;
+        with_slots(site, true, |slots| slots.commit()).await?;
+        console::say("this slot is committed");
+        Images { trial: None, ..images }.save(&node.stored)
+    };
+    site.status.step("ending the upgrade", attempt).await;
 }
 
-impl Upgrader {
-    /// Commits a slot on trial once it has attested. On a node that was never upgraded, it does not touch the boot disk.
-    pub async fn commit(&self, node: &Mounted) {
-        if Images::load(&node.stored).is_ok_and(|images| images.trial.is_none()) {
-            return;
+/// Ends a trial that takes too long.
+pub fn limit_trial(runner: &Runner, site: Arc<Site>, node: Observer) {
+    runner.controller("image-trial").serve(async move {
+        sleep(site.environment.timing.silence * SILENCES_ON_TRIAL).await;
+        if node.peers().is_none() {
+            fall_back(&site, "was not unlocked and attested in time").await;
         }
-        let attempt = || async {
-            let images = Images::load(&node.stored)?;
-            // The trial has failed or, if only the agent has started again, is still to come.
-            if images.trial != Some(self.machine.boot_disk().await?.root_hash) {
-                return Ok(());
-            }
-            let checked = node.check_image().await;
-            if let Err(channel::Error::Refused(refusal)) = &checked {
-                self.fall_back(&format!("fails the policy ({refusal})")).await;
-            }
-            checked?;
-            self.with_slots(true, |slots| slots.commit()).await?;
-            console::say("this slot is committed");
-            Images { trial: None, ..images }.save(&node.stored)
-        };
-        self.status.step("ending the upgrade", attempt).await;
-    }
+    });
+}
 
-    /// Ends a trial that takes too long.
-    pub fn limit_trial(self: Arc<Self>, runner: &Runner, node: Observer) {
-        runner.controller("image-trial").serve(async move {
-            sleep(self.timing.silence * SILENCES_ON_TRIAL).await;
-            if node.peers().is_none() {
-                self.fall_back("was not unlocked and attested in time").await;
-            }
-        });
+/// Reboots if this slot is on trial. The disk says whether it is, since the volume may be locked.
+pub async fn fall_back(site: &Site, cause: &str) {
+    if with_slots(site, false, |slots| slots.is_on_trial()).await.unwrap_or(false) {
+        console::warn(&format!("the new image {cause}, so this node goes back to the old one"));
+        site.shutdown.request(Exit::Reboot);
     }
+}
 
-    /// Reboots if this slot is on trial. The disk says whether it is, since the volume may be locked.
-    pub async fn fall_back(&self, cause: &str) {
-        if self.with_slots(false, |slots| slots.is_on_trial()).await.unwrap_or(false) {
-            console::warn(&format!("the new image {cause}, so this node goes back to the old one"));
-            self.shutdown.request(Exit::Reboot);
+async fn with_slots<T: Send + 'static>(
+    site: &Site,
+    writes: bool,
+    work: impl FnOnce(&Slots) -> Result<T> + Send + 'static,
+) -> Result<T> {
+    let disk = site.machine.boot_disk().await?;
+    blocking(move || {
+        let file = File::options().read(true).write(writes).open(&disk.path).context("cannot open the boot disk")?;
+        if writes {
+            file.lock()?;
         }
-    }
-
-    async fn with_slots<T: Send + 'static>(
-        &self,
-        writes: bool,
-        work: impl FnOnce(&Slots) -> Result<T> + Send + 'static,
-    ) -> Result<T> {
-        let disk = self.machine.boot_disk().await?;
-        blocking(move || {
-            let file =
-                File::options().read(true).write(writes).open(&disk.path).context("cannot open the boot disk")?;
-            if writes {
-                file.lock()?;
-            }
-            let slots = Slots::open(&file, disk.root_hash)?;
-            work(&slots)
-        })
-        .await
-    }
+        work(&Slots::open(&file, disk.root_hash)?)
+    })
+    .await
 }
 
 #[cfg(test)]

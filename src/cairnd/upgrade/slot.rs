@@ -15,109 +15,107 @@ use tokio::runtime::Handle;
 use tokio::time::timeout;
 use tonic::{Status, Streaming};
 
-use super::{Images, Upgrader};
+use super::{Images, with_slots};
 use crate::control_plane::ControlPlane;
+use crate::site::Site;
 
 const KERNEL_BOOT_ID: &str = "proc/sys/kernel/random/boot_id";
 
-impl Upgrader {
-    pub async fn describe(&self, node: &Node, plane: Option<&ControlPlane>) -> Result<api::GetSlotsResponse, Status> {
-        self.check_staying()?;
-        let running = self.machine.boot_disk().await.map_err(refusal)?.root_hash;
-        let other = self.with_slots(false, |slots| slots.other()).await.map_err(refusal)?;
-        let images = node.member().ok().map(|member| Images::load(&member.stored)).transpose().map_err(refusal)?;
-        let checked = timeout(self.timing.etcd * 2, self.check_ready(node, plane)).await;
-        let checked = checked.unwrap_or_else(|_| Err(anyhow!("Kubernetes does not answer")));
-        Ok(api::GetSlotsResponse {
-            boot_id: node.boot_id.to_string(),
-            running: running.to_string(),
-            kubernetes_version: self.image.kubernetes.version.clone(),
-            components: self.image.kubernetes.reference().to_string(),
-            other: other.map(|other| other.to_string()).unwrap_or_default(),
-            other_kubernetes_version: other.and_then(|other| images?.versions.remove(&other)).unwrap_or_default(),
-            not_ready: checked.err().map(|error| format!("{error:#}")).unwrap_or_default(),
-        })
-    }
+pub async fn describe(site: &Site, node: &Node, plane: Option<&ControlPlane>) -> Result<api::GetSlotsResponse, Status> {
+    check_staying(site)?;
+    let running = site.machine.boot_disk().await.map_err(refusal)?.root_hash;
+    let other = with_slots(site, false, |slots| slots.other()).await.map_err(refusal)?;
+    let images = node.member().ok().map(|member| Images::load(&member.stored)).transpose().map_err(refusal)?;
+    let checked = timeout(site.environment.timing.etcd * 2, check_ready(site, node, plane)).await;
+    let checked = checked.unwrap_or_else(|_| Err(anyhow!("Kubernetes does not answer")));
+    Ok(api::GetSlotsResponse {
+        boot_id: node.boot_id.to_string(),
+        running: running.to_string(),
+        kubernetes_version: site.image.kubernetes.version.clone(),
+        components: site.image.kubernetes.reference().to_string(),
+        other: other.map(|other| other.to_string()).unwrap_or_default(),
+        other_kubernetes_version: other.and_then(|other| images?.versions.remove(&other)).unwrap_or_default(),
+        not_ready: checked.err().map(|error| format!("{error:#}")).unwrap_or_default(),
+    })
+}
 
-    /// A worker reaches the API, and a control plane etcd's quorum, only through the mesh.
-    async fn check_ready(&self, node: &Node, plane: Option<&ControlPlane>) -> Result<()> {
-        let state = self.status.state();
-        ensure!(state == NodeState::Member, self.status.explain(&format!("it is {state}")));
-        if let Some(plane) = plane {
-            let caught_up = plane.store.catch_up().await;
-            caught_up.map_err(|status| anyhow!("its etcd has not caught up: {}", api::explain(&status)))?;
-            client::check_ready(&plane.kubernetes).await.context("its API server is not ready")?;
-        }
-        let boot = std::fs::read_to_string(self.root.join(KERNEL_BOOT_ID)).ok();
-        let kubernetes = client::as_kubelet(&Paths::under(&self.root)).await?;
-        let name = node.observer().name().context("it has no name")?;
-        rollout::check_ready(&kubernetes, &name, boot.as_deref().map(str::trim)).await
+/// A worker reaches the API, and a control plane etcd's quorum, only through the mesh.
+async fn check_ready(site: &Site, node: &Node, plane: Option<&ControlPlane>) -> Result<()> {
+    let state = site.status.state();
+    ensure!(state == NodeState::Member, site.status.explain(&format!("it is {state}")));
+    if let Some(plane) = plane {
+        let caught_up = plane.store.catch_up().await;
+        caught_up.map_err(|status| anyhow!("its etcd has not caught up: {}", api::explain(&status)))?;
+        client::check_ready(&plane.kubernetes).await.context("its API server is not ready")?;
     }
+    let boot = std::fs::read_to_string(site.environment.root.join(KERNEL_BOOT_ID)).ok();
+    let kubernetes = client::as_kubelet(&Paths::under(&site.environment.root)).await?;
+    let name = node.observer().name().context("it has no name")?;
+    rollout::check_ready(&kubernetes, &name, boot.as_deref().map(str::trim)).await
+}
 
-    /// Returns the image's root hash.
-    pub async fn write(&self, node: &Node, mut requests: Streaming<api::WriteSlotRequest>) -> Result<Digest, Status> {
-        let patience = self.timing.silence;
-        let first = timeout(patience, requests.message()).await.map_err(|_| Status::unavailable("no image came"))??;
-        let stated = first.and_then(|first| first.manifest).ok_or_else(|| missing("manifest"))?;
-        let manifest = Manifest {
-            root_hash: field("root_hash", &stated.root_hash)?,
-            lengths: [stated.root_bytes, stated.verity_bytes, stated.uki_bytes],
-            digest: field("digest", &stated.digest)?,
-        };
-        self.opened(node)?;
-        let mut content = Chunks { requests, patience, runtime: Handle::current(), current: Cursor::default() };
-        tracing::info!("writing the image {} to the other slot", manifest.root_hash);
-        self.with_slots(true, move |slots| slots.write(&manifest, &mut content)).await.map_err(refusal)?;
-        Ok(manifest.root_hash)
-    }
+/// Returns the image's root hash.
+pub async fn write(site: &Site, node: &Node, mut requests: Streaming<api::WriteSlotRequest>) -> Result<Digest, Status> {
+    let patience = site.environment.timing.silence;
+    let first = timeout(patience, requests.message()).await.map_err(|_| Status::unavailable("no image came"))??;
+    let stated = first.and_then(|first| first.manifest).ok_or_else(|| missing("manifest"))?;
+    let manifest = Manifest {
+        root_hash: field("root_hash", &stated.root_hash)?,
+        lengths: [stated.root_bytes, stated.verity_bytes, stated.uki_bytes],
+        digest: field("digest", &stated.digest)?,
+    };
+    opened(site, node)?;
+    let mut content = Chunks { requests, patience, runtime: Handle::current(), current: Cursor::default() };
+    tracing::info!("writing the image {} to the other slot", manifest.root_hash);
+    with_slots(site, true, move |slots| slots.write(&manifest, &mut content)).await.map_err(refusal)?;
+    Ok(manifest.root_hash)
+}
 
-    pub async fn boot(self: Arc<Self>, node: Node, target: Digest) -> Result<(), Status> {
-        let member = self.opened(&node)?;
-        if self.with_slots(false, |slots| slots.other()).await.map_err(refusal)? != Some(target) {
-            return Err(Status::failed_precondition("the other slot does not hold this image"));
-        }
-        let mut images = Images::load(&member.stored).map_err(refusal)?;
-        if let Some(issuer) = &member.bundle.issuer {
-            let policy = issuer.policy();
-            let is_it = |image: &&AcceptedImage| slots::root_hash(&image.measurements.cmdline) == Some(target);
-            let image = policy.images.iter().filter(is_it).find(|image| image.control_plane);
-            let next = image.map(|image| image.measurements.clone());
-            let next =
-                next.ok_or_else(|| Status::unavailable("the policy does not let this image be a control plane"))?;
-            member.seal_for_both(next, images.predates_acpi_seals(target)).await.map_err(refusal)?;
-        }
-        let running = self.machine.boot_disk().await.map_err(refusal)?.root_hash;
-        images.begin_trial(running, &self.image.kubernetes.version, target);
-        images.save(&member.stored).map_err(refusal)?;
-        self.with_slots(true, |slots| slots.arm()).await.map_err(refusal)?;
-        tracing::info!("booting the image {target} once");
-        self.shutdown.request(Exit::Reboot);
-        Ok(())
+pub async fn boot(site: Arc<Site>, node: Node, target: Digest) -> Result<(), Status> {
+    let member = opened(&site, &node)?;
+    if with_slots(&site, false, |slots| slots.other()).await.map_err(refusal)? != Some(target) {
+        return Err(Status::failed_precondition("the other slot does not hold this image"));
     }
+    let mut images = Images::load(&member.stored).map_err(refusal)?;
+    if let Some(issuer) = &member.bundle.issuer {
+        let policy = issuer.policy();
+        let is_it = |image: &&AcceptedImage| slots::root_hash(&image.measurements.cmdline) == Some(target);
+        let image = policy.images.iter().filter(is_it).find(|image| image.control_plane);
+        let image =
+            image.ok_or_else(|| Status::unavailable("the policy does not let this image be a control plane"))?;
+        member.seal_for_both(image.measurements.clone(), images.predates_acpi_seals(target)).await.map_err(refusal)?;
+    }
+    let running = site.machine.boot_disk().await.map_err(refusal)?.root_hash;
+    images.begin_trial(running, &site.image.kubernetes.version, target);
+    images.save(&member.stored).map_err(refusal)?;
+    with_slots(&site, true, |slots| slots.arm()).await.map_err(refusal)?;
+    tracing::info!("booting the image {target} once");
+    site.shutdown.request(Exit::Reboot);
+    Ok(())
+}
 
-    pub async fn retire(self: Arc<Self>, node: Node, image: Digest) -> Result<(), Status> {
-        let member = self.opened(&node)?;
-        if self.machine.boot_disk().await.map_err(refusal)?.root_hash == image {
-            return Err(Status::failed_precondition("this node runs the image"));
-        }
-        let emptied = self.with_slots(true, move |slots| match slots.other()? {
-            Some(other) if other == image => slots.discard(),
-            _ => Ok(()),
-        });
-        emptied.await.map_err(refusal)?;
-        // Whatever the slot held, since the host may have kept the image and its seal.
-        member.seal_for_this_alone().await.map_err(refusal)
+pub async fn retire(site: Arc<Site>, node: Node, image: Digest) -> Result<(), Status> {
+    let member = opened(&site, &node)?;
+    if site.machine.boot_disk().await.map_err(refusal)?.root_hash == image {
+        return Err(Status::failed_precondition("this node runs the image"));
     }
+    let emptied = with_slots(&site, true, move |slots| match slots.other()? {
+        Some(other) if other == image => slots.discard(),
+        _ => Ok(()),
+    });
+    emptied.await.map_err(refusal)?;
+    // Whatever the slot held, since the host may have kept the image and its seal.
+    member.seal_for_this_alone().await.map_err(refusal)
+}
 
-    fn opened(&self, node: &Node) -> Result<Arc<Member>, Status> {
-        self.check_staying()?;
-        node.member()
-    }
+fn opened(site: &Site, node: &Node) -> Result<Arc<Member>, Status> {
+    check_staying(site)?;
+    node.member()
+}
 
-    /// A slot that is about to be booted must be neither written nor planned with.
-    fn check_staying(&self) -> Result<(), Status> {
-        if self.shutdown.is_requested() { Err(Status::unavailable("the node is shutting down")) } else { Ok(()) }
-    }
+/// A slot that is about to be booted must be neither written nor planned with.
+fn check_staying(site: &Site) -> Result<(), Status> {
+    if site.shutdown.is_requested() { Err(Status::unavailable("the node is shutting down")) } else { Ok(()) }
 }
 
 fn refusal(error: anyhow::Error) -> Status {

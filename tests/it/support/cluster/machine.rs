@@ -153,10 +153,6 @@ impl Machine for Double {
         self.call(&format!("set_clock-{}", time.duration_since(SystemTime::UNIX_EPOCH)?.as_secs())).await
     }
 
-    fn has_systemd(&self) -> bool {
-        false
-    }
-
     /// This kernel is a folder, in which every value starts as 0.
     async fn replace_sysctl(&self, _: &Measured, name: &str, value: &str) -> Result<String> {
         let file = self.root.join("run").join(format!("sysctl-{name}"));

@@ -90,7 +90,7 @@ pub fn run_if_node() {
         firmware_log,
         kernel,
         wireguard: Backend::Userspace,
-        network: agent::Network::Own,
+        init: agent::Init::Own,
         services,
         timing,
     };
@@ -105,7 +105,7 @@ fn copy_log(logs: &Logs, path: &Path) {
     let mut file = OpenOptions::new().create(true).append(true).open(path).unwrap();
     let mut copied = 0;
     loop {
-        let text = logs.read("agent");
+        let text = logs.read("agent", 0);
         file.write_all(text.as_bytes().get(copied..).unwrap_or_default()).unwrap();
         copied = text.len();
         thread::sleep(Duration::from_millis(200));

@@ -1,6 +1,11 @@
-//! containerd and the kubelet as units, which cannot start until the agent has written their arguments.
+//! The agent as a unit of systemd, in someone else's image. The units are in `mkosi/include`.
+//!
+//! containerd and the kubelet are units too, which cannot start until the agent has written their arguments.
 
+use std::convert::Infallible;
 use std::ffi::OsString;
+use std::future::pending;
+use std::net::Ipv4Addr;
 use std::path::Path;
 use std::process::Stdio;
 use std::time::Duration;
@@ -11,6 +16,7 @@ use cairn_kube::launch::Launch;
 use cairn_os::files;
 use cairn_os::program::IT_SAID;
 use cairn_trust::Exit;
+use sd_notify::NotifyState;
 use serde_json::Value;
 use tokio::process::Command;
 use tokio::time::timeout;
@@ -24,13 +30,33 @@ const TIME_LIMIT: Duration = Duration::from_secs(6 * 60);
 const LOG_LINES: usize = 1000;
 /// How systemd says that a service has ended.
 const EXITED: &str = ": Main process exited, ";
+const RESOLVED_DROP_IN: &str = "/run/systemd/resolved.conf.d/50-cairn.conf";
+/// So that a few late rounds are not taken for a hang.
+const ROUNDS_PER_WATCHDOG: u32 = 4;
+
+/// Tells the service manager. Without one, nothing is sent.
+pub fn notify(state: NotifyState) {
+    if let Err(error) = sd_notify::notify(&[state]) {
+        tracing::warn!("cannot notify systemd: {error}");
+    }
+}
+
+/// It stops when the task that polls it is stuck, and when all of the runtime's workers are.
+pub async fn feed_watchdog() -> Infallible {
+    let Some(limit) = sd_notify::watchdog_enabled() else { return pending().await };
+    loop {
+        let _ = tokio::spawn(tokio::time::sleep(limit / ROUNDS_PER_WATCHDOG)).await;
+        notify(NotifyState::Watchdog);
+    }
+}
 
 /// Starts a program's unit, unless it runs, and waits until it is ready. systemd starts it again whenever it ends.
 pub async fn start(program: &str, arguments: &[OsString], environment: &[(&str, &str)]) -> Result<()> {
     let file = format!("/run/cairn/{program}.env");
     files::write(Path::new(&file), environment_file("ARGUMENTS", arguments, environment)?, files::PUBLIC)?;
     let Err(error) = run("systemctl", &["start", &unit(program)]).await else { return Ok(()) };
-    let said = journal(&[&format!("_SYSTEMD_UNIT={}", unit(program))], 1).await.unwrap_or_default();
+    let own = format!("_SYSTEMD_UNIT={}", unit(program));
+    let said = run("journalctl", &["--boot", "--quiet", "--output=cat", "--lines=1", &own]).await.unwrap_or_default();
     Err(error.context(format!("{program} did not start{IT_SAID} {:?}", said.trim())))
 }
 
@@ -95,6 +121,18 @@ fn parse_entry(entry: &str) -> Option<LogLine> {
     })
 }
 
+/// For the system's own programs, containerd among them. With none, the network's are used again.
+pub async fn use_name_servers(servers: &[Ipv4Addr]) -> Result<()> {
+    let lines: String = servers.iter().map(|server| format!("DNS={server}\n")).collect();
+    // `~.` sends every name to these, and none to a link's own servers.
+    let wanted = if servers.is_empty() { lines } else { format!("[Resolve]\n{lines}Domains=~.\n") };
+    if std::fs::read_to_string(RESOLVED_DROP_IN).unwrap_or_default() != wanted {
+        files::write(Path::new(RESOLVED_DROP_IN), wanted, files::PUBLIC)?;
+        run("systemctl", &["try-restart", "systemd-resolved.service"]).await?;
+    }
+    Ok(())
+}
+
 /// Has systemd stop every unit and then the machine.
 pub async fn stop_machine(exit: Exit) -> Result<()> {
     // `systemctl reboot` may choose a soft reboot or kexec, which would leave the PCRs as they are.
@@ -120,21 +158,14 @@ fn environment_file(variable: &str, arguments: &[OsString], environment: &[(&str
     Ok(format!("{variables}{variable}={}\n", words.join(" ")))
 }
 
-async fn journal(filter: &[&str], lines: usize) -> Result<String> {
-    run("journalctl", &[&["--boot", "--quiet", "--output=cat", &format!("--lines={lines}")], filter].concat()).await
-}
-
-pub(super) async fn run(program: &str, arguments: &[&str]) -> Result<String> {
+async fn run(program: &str, arguments: &[&str]) -> Result<String> {
     let mut command = Command::new(program);
     command.args(arguments).env_remove("NOTIFY_SOCKET").stdin(Stdio::null()).kill_on_drop(true);
     let output = timeout(TIME_LIMIT, command.output()).await.with_context(|| format!("{program} did not finish"))?;
     let output = output.with_context(|| format!("cannot run {program}"))?;
     let complaint = String::from_utf8_lossy(&output.stderr);
-    ensure!(
-        output.status.success(),
-        "{program} failed{IT_SAID} {}",
-        complaint.lines().next().unwrap_or("it gave no reason")
-    );
+    let reason = complaint.lines().next().unwrap_or("it gave no reason");
+    ensure!(output.status.success(), "{program} failed{IT_SAID} {reason}");
     Ok(String::from_utf8_lossy(&output.stdout).into_owned())
 }
 
