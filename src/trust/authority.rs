@@ -20,7 +20,7 @@ use zeroize::Zeroizing;
 
 use crate::issuer::Issuer;
 use crate::member::Member;
-use crate::revocations::{self, Valid};
+use crate::revocations::Valid;
 use crate::spec::Versioned;
 use crate::stored::REVOCATIONS;
 
@@ -48,7 +48,7 @@ impl Authority {
     /// It is of no use until the store runs.
     pub fn new(member: Arc<Member>, store: Store) -> Result<Self> {
         let issuer = member.bundle.issuer.clone().context("this node is not a control plane")?;
-        store.raise_floor(member.own.boot.saved.floor()?.saturating_sub(revocations::first_of(&issuer)));
+        store.raise_floor(member.own.boot.saved.floor()?.saturating_sub(issuer.first_count()));
         Ok(Self {
             store: store.into(),
             passes: Heartbeats::default(),
@@ -150,7 +150,7 @@ impl Authority {
     }
 
     pub(crate) fn counter_in(&self, view: &View) -> u64 {
-        revocations::first_of(&self.issuer).saturating_add(view.revocations)
+        self.issuer.first_count().saturating_add(view.revocations)
     }
 
     /// Raises the floor to the registry's count, in the TPM too if that unlocks this node. It does not touch the disk.

@@ -94,32 +94,12 @@ impl JoinBundle {
 
 #[cfg(test)]
 mod tests {
-    use std::fs::{self, File};
-    use std::path::Path;
-
-    use cairn_host::state_disk::header::{self, Found};
-    use cairn_model::NodeConfig;
-
     use super::*;
-    use crate::folder::Folder;
-    use crate::header::Header;
-
-    /// A control plane's join bundle, with its owner and its keys.
-    fn sample() -> (api::Ticket, PublicKey, Keys) {
-        let (sample, mut disk) = (Path::new("../../tests/samples/node-v1"), tempfile::NamedTempFile::new().unwrap());
-        let mut start = flate2::read::GzDecoder::new(File::open(sample.join("disk-start.gz")).unwrap());
-        std::io::copy(&mut start, &mut disk).unwrap();
-        let Found::Header(bytes) = header::read(disk.path()).unwrap() else { panic!("no header") };
-        let owner = NodeConfig::parse(&fs::read(sample.join("node.toml")).unwrap()).unwrap().owner_key;
-        let message = Folder::plain(sample.join("state")).bundle().unwrap().unwrap();
-        let header = Header::parse(&bytes, owner, message.deed.as_ref().unwrap().machine.parse().unwrap()).unwrap();
-        let keys = header.open(&required("disk_key", message.disk_key.clone()).unwrap()).unwrap();
-        (message, owner, keys)
-    }
+    use crate::stored::tests::sample;
 
     #[test]
     fn a_ticket_names_no_file_outside_its_folder() {
-        let (good, owner, keys) = sample();
+        let (good, owner, _, keys) = sample();
         let with_file = |named: &str, sent: &str| {
             let (mut message, certificate) = (good.clone(), good.kubernetes.as_ref().unwrap().ca_certificate.clone());
             let spec = message.spec.as_mut().unwrap();

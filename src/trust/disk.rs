@@ -112,7 +112,7 @@ impl Disk {
     pub async fn write_header(&self, key: &Secret, binding: DiskKeyBinding, hints: Vec<Endpoint>) -> Result<()> {
         let _writing = self.lock().await?;
         let device = self.boot.surroundings.state_disk().await?;
-        let bytes = Header::new(binding, key, &self.keys, self.boot.saved.sealed_key()?, hints)?.encode();
+        let bytes = Header::encode(&binding, key, &self.keys, self.boot.saved.sealed_key()?, &hints)?;
         blocking(move || header::write(&device, &bytes)).await
     }
 

@@ -111,14 +111,6 @@ impl Folder {
         self.write_secret(BUNDLE, bundle)
     }
 
-    pub(crate) fn spec(&self, name: &str) -> Result<Option<api::VersionedSpec>> {
-        self.read_secret(name)
-    }
-
-    pub(crate) fn save_spec(&self, name: &str, spec: &api::VersionedSpec) -> Result<()> {
-        self.write_secret(name, spec)
-    }
-
     /// A mark that cannot be read is an error, since some steps must not be taken twice.
     pub fn has(&self, mark: Mark) -> Result<bool> {
         Ok(self.read(&mark.file())?.is_some())
@@ -146,7 +138,7 @@ impl Folder {
         self.write(name, serde_json::to_vec(value)?)
     }
 
-    fn read_secret<M: Message + Default>(&self, name: &str) -> Result<Option<M>> {
+    pub(crate) fn read_secret<M: Message + Default>(&self, name: &str) -> Result<Option<M>> {
         let Some(mut bytes) = self.read(name)? else { return Ok(None) };
         if let Some(key) = &self.key {
             bytes = key.decrypt(name, &bytes).ok_or_else(|| self.damaged(name))?;
@@ -154,7 +146,7 @@ impl Folder {
         Ok(Some(M::decode(bytes.as_slice())?))
     }
 
-    fn write_secret(&self, name: &str, message: &impl Message) -> Result<()> {
+    pub(crate) fn write_secret(&self, name: &str, message: &impl Message) -> Result<()> {
         let bytes = message.encode_to_vec();
         match &self.key {
             Some(key) => self.write(name, key.encrypt(name, &Zeroizing::new(bytes))?),

@@ -62,7 +62,8 @@ impl Founding {
             control_planes: vec![(&record).into()],
             lifetime: own.boot.timing.certificate,
         };
-        let mut message = issuer.issue(&Versioned::first(spec, issuer.generation()), grant).map_err(api::internal)?;
+        let first = Versioned { version: issuer.first_count(), spec: spec.clone().into() };
+        let mut message = issuer.issue(&first, grant).map_err(api::internal)?;
         message.backup.clone_from(&self.restore.backup);
         JoinBundle::check(message, own.boot.config.owner_key, &own.keys).map_err(api::internal)
     }

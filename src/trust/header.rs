@@ -19,15 +19,20 @@ pub struct Header {
 }
 
 impl Header {
-    pub(crate) fn new(
-        binding: DiskKeyBinding,
+    pub(crate) fn encode(
+        binding: &DiskKeyBinding,
         key: &Secret,
         keys: &Keys,
         sealed_key: Option<Vec<u8>>,
-        hints: Vec<Endpoint>,
-    ) -> Result<Self> {
-        let encrypted_keys = key.encrypt(PURPOSE, &Zeroizing::new(serde_json::to_vec(keys)?))?;
-        Ok(Self { binding, sealed_key, hints, encrypted_keys })
+        hints: &[Endpoint],
+    ) -> Result<Vec<u8>> {
+        let header = api::DiskHeader {
+            deed: Some(binding.message().clone()),
+            keys: key.encrypt(PURPOSE, &Zeroizing::new(serde_json::to_vec(keys)?))?,
+            sealed_key: sealed_key.unwrap_or_default(),
+            hints: hints.iter().take(JoinConfig::MAX_ENDPOINTS).map(ToString::to_string).collect(),
+        };
+        Ok(header.encode_to_vec())
     }
 
     /// The error ends the sentence "the state disk is not blank, and ...".
@@ -42,16 +47,6 @@ impl Header {
             hints: header.hints.iter().filter_map(|hint| hint.parse().ok()).take(JoinConfig::MAX_ENDPOINTS).collect(),
             encrypted_keys: header.keys,
         })
-    }
-
-    pub fn encode(&self) -> Vec<u8> {
-        let header = api::DiskHeader {
-            deed: Some(self.binding.message().clone()),
-            keys: self.encrypted_keys.clone(),
-            sealed_key: self.sealed_key.clone().unwrap_or_default(),
-            hints: self.hints.iter().take(JoinConfig::MAX_ENDPOINTS).map(ToString::to_string).collect(),
-        };
-        header.encode_to_vec()
     }
 
     pub fn opens_with(&self, key: &Secret) -> bool {
@@ -94,7 +89,7 @@ mod tests {
         let (owner, key, own) = (SigningKey::random(), Secret::random(), keys());
         let ca = ClusterCa::certify(&owner, &ClusterSecrets::random(), 0).unwrap();
         let binding = DiskKeyBinding::read(ca.deed(&key, own.id(), Role::Worker, MACHINE), owner.public()).unwrap();
-        let written = |key, keys| Header::new(binding.clone(), key, keys, None, Vec::new()).unwrap().encode();
+        let written = |key, keys| Header::encode(&binding, key, keys, None, &[]).unwrap();
         let parse = |bytes: &[u8]| Header::parse(bytes, owner.public(), MACHINE);
 
         let bytes = written(&key, &own);

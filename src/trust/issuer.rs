@@ -108,6 +108,11 @@ impl Issuer {
         self.ca.generation()
     }
 
+    /// Where the revocation counter and the specification's version begin, so that a restore comes after all before it.
+    pub(crate) fn first_count(&self) -> u64 {
+        u64::from(self.generation()) << u32::BITS
+    }
+
     pub fn policy(&self) -> Arc<Policy> {
         self.policy.borrow().policy.clone()
     }

@@ -33,7 +33,8 @@ impl Operators {
             Some(list) => list,
             None => {
                 let valid = revocations::operators(saved, stored)?;
-                let mut list = read(&stored.folder);
+                // A list that cannot be read lets nobody in, until the registry's comes.
+                let mut list: Vec<Operator> = stored.folder.read_json(FILE).ok().flatten().unwrap_or_default();
                 list.retain(|operator| valid.contains(&operator.id));
                 list
             }
@@ -83,9 +84,4 @@ impl Operators {
         }
         Ok(())
     }
-}
-
-/// A list that cannot be read lets nobody in, until the registry's comes.
-fn read(folder: &Folder) -> Vec<Operator> {
-    folder.read_json(FILE).ok().flatten().unwrap_or_default()
 }

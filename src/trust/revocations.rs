@@ -20,11 +20,6 @@ pub(crate) struct Valid {
     pub operators: Vec<OperatorId>,
 }
 
-/// A restore counts anew, so the generation is the upper half.
-pub(crate) fn first_of(issuer: &Issuer) -> u64 {
-    u64::from(issuer.generation()) << u32::BITS
-}
-
 /// Whether the saved policy and list of control planes are recent enough to give this node its key without quorum.
 pub(crate) fn may_unlock(saved: &Saved, stored: &Stored, issuer: &Issuer, id: NodeId) -> Result<bool> {
     let floor = saved.floor()?;

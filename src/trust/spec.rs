@@ -61,7 +61,7 @@ impl Spec {
 
     /// Takes the one that an earlier boot saved, if it is later than the join bundle's.
     pub(crate) fn load(&self, stored: &Stored) -> Result<()> {
-        let saved = stored.folder.spec(FILE)?.map(Versioned::try_from).transpose()?;
+        let saved = stored.folder.read_secret::<api::VersionedSpec>(FILE)?.map(Versioned::try_from).transpose()?;
         self.0.send_modify(|versions| versions.held = versions.held.clone().or_later(saved));
         Ok(())
     }
@@ -72,7 +72,7 @@ impl Spec {
     pub fn adopt(&self, message: api::VersionedSpec, stored: &Stored) -> Result<()> {
         if message.version > self.held().version {
             let new = Versioned::try_from(message.clone())?;
-            stored.folder.save_spec(FILE, &message)?;
+            stored.folder.write_secret(FILE, &message)?;
             self.0.send_modify(|versions| versions.held = new);
             tracing::info!("the cluster's specification has changed");
         }
@@ -88,11 +88,6 @@ impl Spec {
 }
 
 impl Versioned {
-    /// As Init gave it.
-    pub fn first(spec: &ClusterSpec, generation: u32) -> Self {
-        Self { version: u64::from(generation) << u32::BITS, spec: Arc::new(spec.clone()) }
-    }
-
     pub fn or_later(self, other: Option<Self>) -> Self {
         other.filter(|other| other.version > self.version).unwrap_or(self)
     }

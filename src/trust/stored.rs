@@ -105,11 +105,11 @@ impl Stored {
 
     /// The last specification that this control plane's API server came up with.
     pub fn proven_spec(&self) -> Result<Option<api::VersionedSpec>> {
-        self.folder.spec(PROVEN_SPEC)
+        self.folder.read_secret(PROVEN_SPEC)
     }
 
     pub fn save_proven_spec(&self, spec: &api::VersionedSpec) -> Result<()> {
-        self.folder.save_spec(PROVEN_SPEC, spec)
+        self.folder.write_secret(PROVEN_SPEC, spec)
     }
 
     /// A time that has passed, in Unix seconds.
@@ -123,36 +123,46 @@ impl Stored {
 }
 
 #[cfg(test)]
-mod tests {
+pub(crate) mod tests {
     use std::fs::{self, File};
 
     use cairn_api::required;
     use cairn_host::state_disk::header::{self, Found};
     use cairn_kube::kubeadm::Stage;
-    use cairn_model::{NodeConfig, Role};
+    use cairn_model::{NodeConfig, PublicKey, Role};
 
     use super::*;
     use crate::bundle::JoinBundle;
     use crate::folder::Mark;
     use crate::header::Header;
 
+    const SAMPLE: &str = "../../tests/samples/node-v1";
+
+    /// A control plane's join bundle, its owner, its disk's header and its keys.
+    pub fn sample() -> (api::Ticket, PublicKey, Header, Keys) {
+        let (sample, mut disk) = (Path::new(SAMPLE), tempfile::NamedTempFile::new().unwrap());
+        let mut start = flate2::read::GzDecoder::new(File::open(sample.join("disk-start.gz")).unwrap());
+        std::io::copy(&mut start, &mut disk).unwrap();
+        let Found::Header(bytes) = header::read(disk.path()).unwrap() else { panic!("no header") };
+        let owner = NodeConfig::parse(&fs::read(sample.join("node.toml")).unwrap()).unwrap().owner_key;
+        let message = Folder::plain(sample.join("state")).bundle().unwrap().unwrap();
+        let header = Header::parse(&bytes, owner, message.deed.as_ref().unwrap().machine.parse().unwrap()).unwrap();
+        let keys = header.open(&required("disk_key", message.disk_key.clone()).unwrap()).unwrap();
+        (message, owner, header, keys)
+    }
+
     #[test]
     fn the_disk_and_state_of_version_1_open() {
-        let (sample, root) = (Path::new("../../tests/samples/node-v1"), tempfile::tempdir().unwrap());
-        let (disk, state) = (root.path().join("disk"), root.path().join("var/lib/cairn"));
-        let mut start = flate2::read::GzDecoder::new(File::open(sample.join("disk-start.gz")).unwrap());
-        std::io::copy(&mut start, &mut File::create(&disk).unwrap()).unwrap();
+        let (_, owner, header, keys) = sample();
+        let (sample, root) = (Path::new(SAMPLE), tempfile::tempdir().unwrap());
+        let state = root.path().join("var/lib/cairn");
         fs::create_dir_all(&state).unwrap();
         for file in fs::read_dir(sample.join("state")).unwrap().flatten() {
             fs::copy(file.path(), state.join(file.file_name())).unwrap();
         }
-        let owner = NodeConfig::parse(&fs::read(sample.join("node.toml")).unwrap()).unwrap().owner_key;
-
-        let plain = Folder::plain(state.clone());
-        let [record] = &plain.read_json::<Vec<Record>>(CONTROL_PLANES).unwrap().unwrap()[..] else { panic!("not one") };
-        let Found::Header(bytes) = header::read(&disk).unwrap() else { panic!("no header") };
-        let header = Header::parse(&bytes, owner, record.node.as_ref().unwrap().machine).unwrap();
-        let keys = header.open(&required("disk_key", plain.bundle().unwrap().unwrap().disk_key).unwrap()).unwrap();
+        let records: Vec<Record> = Folder::plain(state.clone()).read_json(CONTROL_PLANES).unwrap().unwrap();
+        let [record] = &records[..] else { panic!("not one") };
+        assert_eq!(header.binding.machine, record.node.as_ref().unwrap().machine);
         assert_eq!(keys.state, StateFormat::Plain);
 
         let stored = Stored::open(root.path(), &keys).unwrap();
@@ -185,7 +195,7 @@ mod tests {
     fn a_new_disk_has_no_secret_that_a_replayed_block_could_show() {
         let root = tempfile::tempdir().unwrap();
         let stored = Stored::open(root.path(), &Keys::generate().unwrap()).unwrap();
-        let ticket = Folder::plain("../../tests/samples/node-v1/state".into()).bundle().unwrap().unwrap();
+        let ticket = sample().0;
         stored.folder.save_bundle(&ticket).unwrap();
         assert!(stored.folder.bundle().unwrap().unwrap() == ticket);
         let master = ticket.secrets.unwrap().master_secret;
@@ -202,6 +212,6 @@ mod tests {
         let stored = Stored::open(root.path(), &keys).unwrap();
         let file = hex::decode("000102030405060708090a0bcc5744df68f2de5a11c3594e3f276a815107").unwrap();
         stored.tags.write(&stored.folder.path.join("spec.pb"), &file).unwrap();
-        assert_eq!(stored.folder.spec("spec.pb").unwrap().unwrap().version, 5);
+        assert_eq!(stored.folder.read_secret::<api::VersionedSpec>("spec.pb").unwrap().unwrap().version, 5);
     }
 }

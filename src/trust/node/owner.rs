@@ -14,7 +14,6 @@ use crate::bundle::JoinBundle;
 use crate::founding::{Founding, already};
 use crate::joining::Invitation;
 use crate::phase::Phase;
-use crate::revocations;
 use crate::status::REMOVED;
 use crate::unlocking::Lock;
 
@@ -91,7 +90,7 @@ impl Node {
         if (self.is_returning || phase.member().is_some()) && floor > 0 {
             // A registry that is older goes out of service.
             if let Some(authority) = phase.authority() {
-                authority.store.raise_floor(floor.saturating_sub(revocations::first_of(&authority.issuer)));
+                authority.store.raise_floor(floor.saturating_sub(authority.issuer.first_count()));
             }
             return self.own.boot.saved.raise_floor(floor).map_err(api::internal);
         }

@@ -1,49 +1,23 @@
 //! The calls that yield a key or a signature. Each has passed the gate, and the caller alone says whose key it is.
 
-use std::sync::Arc;
 use std::time::Duration;
 
 use cairn_api::{self as api, field};
-use cairn_attest::UnprovisionedNode;
 use cairn_channel::statement::{Member, Statement};
 use cairn_channel::{Principal, Who};
 use cairn_kube::operators::{Holder, kubeconfig};
-use cairn_model::{Digest, KeyScope, Record};
+use cairn_model::{Digest, KeyScope};
 use cairn_registry::etcd::Etcd;
 use cairn_registry::now;
 use prost::bytes::Bytes;
 use tonic::Status;
 
 use super::Node;
-use crate::admission::{self, Admitted};
 use crate::gate;
 
 const MAX_KUBECONFIG_SECONDS: u64 = 365 * 24 * 3600;
 
 impl Node {
-    /// Join. `None` while the candidate waits for approval.
-    pub async fn admit(
-        &self,
-        candidate: &UnprovisionedNode,
-        request: api::JoinRequest,
-    ) -> Result<Option<Admitted>, Status> {
-        self.authority()?.admit(candidate, request).await
-    }
-
-    /// Rejoin. Returns the record of the node whose key it is, too.
-    pub async fn release_key(
-        &self,
-        candidate: &UnprovisionedNode,
-        request: api::RejoinRequest,
-    ) -> Result<(api::DiskKey, Arc<Record>), Status> {
-        let id = field("node_id", &request.node_id)?;
-        let phase = self.phase.borrow().clone();
-        match phase.member() {
-            Some(member) => admission::release_key(member, phase.authority().map(Arc::as_ref), candidate, id).await,
-            None => Err(Status::unavailable("this control plane is still starting")),
-        }
-    }
-
     pub fn data_key(&self, who: &Who, request: api::GetDataKeyRequest) -> Result<api::GetDataKeyResponse, Status> {
         let authority = self.authority()?;
         let scope = match *who {
