@@ -3,22 +3,23 @@
 //! The kubelet's own graceful shutdown needs systemd's logind, and fails each pod for good. Here only the containers
 //! end, so the kubelet of the next boot starts them again.
 
-mod hook;
-mod runtime;
+mod container;
 
 use std::collections::BTreeMap;
 use std::path::Path;
 use std::time::Duration;
 
 use anyhow::{Context, Result};
+use container::Container;
 use futures::future::join_all;
 use k8s_openapi::api::core::v1::{Pod, PodSpec};
 use k8s_openapi::jiff::Timestamp;
 use kube::api::{Api, Patch, PatchParams};
-use runtime::{Container, Runtime};
 use serde_json::json;
 use tokio::sync::watch;
 use tokio::time::{Instant, timeout, timeout_at};
+
+use super::addons::NAMESPACE;
 
 /// The messages of `proto/kubernetes/cri.proto`.
 pub mod cri {
@@ -36,11 +37,8 @@ pub const LIMITS: Limits = Limits { ordinary: Duration::from_secs(120), critical
 
 /// How long a containerd or an API server that does not answer may hold up each step.
 const ANSWER_LIMIT: Duration = Duration::from_secs(10);
-/// What the kubelet too leaves a container whose hook has used up its grace period.
-const LEAST_GRACE: Duration = Duration::from_secs(2);
 /// That of `system-cluster-critical`, the lower of Kubernetes' two critical classes.
 const CRITICAL_PRIORITY: i32 = 2_000_000_000;
-const SYSTEM_NAMESPACE: &str = "kube-system";
 /// All other pods may need these while they stop. They have no hooks, and end with the machine's other processes.
 const CLUSTER_CONTAINERS: [&str; 6] =
     ["etcd", "kube-apiserver", "kube-controller-manager", "kube-scheduler", "kube-proxy", "coredns"];
@@ -55,13 +53,17 @@ struct RunningPod {
 
 /// The kubelet must have ended, or it would start the containers again. Returns how many pods there were.
 pub async fn stop_pods(socket: &Path, kubernetes: Option<&kube::Client>, limits: Limits) -> Result<usize> {
-    let listing = async {
-        let runtime = Runtime::connect(socket).await?;
-        let containers = runtime.running().await?;
-        anyhow::Ok((runtime, containers))
-    };
-    let (runtime, containers) = timeout(ANSWER_LIMIT, listing).await.context("containerd does not answer")??;
-    let mut pods = by_pod(containers);
+    let running = timeout(ANSWER_LIMIT, Container::running(socket)).await.context("containerd does not answer")??;
+    let mut by_pod = BTreeMap::<_, Vec<_>>::new();
+    for container in running {
+        let (namespace, pod) = container.pod();
+        let is_the_clusters = namespace == NAMESPACE && CLUSTER_CONTAINERS.contains(&container.name());
+        if !is_the_clusters || container.pre_stop().is_some() {
+            by_pod.entry((namespace, pod)).or_default().push(container);
+        }
+    }
+    let pod = |((namespace, name), containers)| RunningPod { namespace, name, containers, spec: None };
+    let mut pods: Vec<_> = by_pod.into_iter().map(pod).collect();
     if let Some(kubernetes) = kubernetes {
         join_all(pods.iter_mut().map(|pod| pod.look_up(kubernetes))).await;
     }
@@ -69,26 +71,12 @@ pub async fn stop_pods(socket: &Path, kubernetes: Option<&kube::Client>, limits:
     let began = Instant::now();
     for (critical, limit) in [(false, limits.ordinary), (true, limits.critical)] {
         let group = pods.iter().filter(|pod| pod.is_critical() == critical);
-        let stopping = join_all(group.map(|pod| pod.stop(&runtime, kubernetes, began + limit)));
+        let stopping = join_all(group.map(|pod| pod.stop(kubernetes, began + limit)));
         if timeout_at(began + limit + ANSWER_LIMIT, stopping).await.is_err() {
             tracing::warn!("some containers have not ended, though they were killed");
         }
     }
     Ok(pods.len())
-}
-
-fn by_pod(containers: Vec<Container>) -> Vec<RunningPod> {
-    let mut pods = BTreeMap::<_, Vec<_>>::new();
-    for container in containers {
-        let is_the_clusters = container.namespace == SYSTEM_NAMESPACE
-            && CLUSTER_CONTAINERS.contains(&container.name.as_str())
-            && container.pre_stop.is_none();
-        if !is_the_clusters {
-            pods.entry((container.namespace.clone(), container.pod.clone())).or_default().push(container);
-        }
-    }
-    let pod = |((namespace, name), containers)| RunningPod { namespace, name, containers, spec: None };
-    pods.into_iter().map(pod).collect()
 }
 
 impl RunningPod {
@@ -105,17 +93,17 @@ impl RunningPod {
     fn is_critical(&self) -> bool {
         match &self.spec {
             Some(spec) => spec.priority >= Some(CRITICAL_PRIORITY),
-            None => self.namespace == SYSTEM_NAMESPACE,
+            None => self.namespace == NAMESPACE,
         }
     }
 
     /// Lower turns end first: the main containers, then the sidecars from the last to the first.
     fn turn(&self, container: &Container) -> usize {
         let init_containers = self.spec.iter().flat_map(|spec| spec.init_containers.iter().flatten());
-        init_containers.rev().position(|init| init.name == container.name).map_or(0, |position| position + 1)
+        init_containers.rev().position(|init| init.name == container.name()).map_or(0, |position| position + 1)
     }
 
-    async fn stop(&self, runtime: &Runtime, kubernetes: Option<&kube::Client>, limit: Instant) {
+    async fn stop(&self, kubernetes: Option<&kube::Client>, limit: Instant) {
         tracing::info!("stopping the pod {}/{}", self.namespace, self.name);
         let unfinished = &watch::Sender::new(self.containers.iter().map(|it| self.turn(it)).collect::<Vec<_>>());
         let containers = self.containers.iter().enumerate().map(|(index, container)| async move {
@@ -123,7 +111,7 @@ impl RunningPod {
             let its_turn = async {
                 let _ = turns.wait_for(|turns| turns.iter().all(|turn| *turn >= self.turn(container))).await;
             };
-            stop_container(runtime, container, its_turn, limit).await;
+            container.stop(its_turn, limit).await;
             unfinished.send_modify(|turns| turns[index] = usize::MAX);
         });
         tokio::join!(self.leave_services(kubernetes), join_all(containers));
@@ -140,23 +128,5 @@ impl RunningPod {
         if !matches!(timeout(ANSWER_LIMIT, api.patch_status(&self.name, &options, &patch)).await, Ok(Ok(_))) {
             tracing::warn!("cannot mark the pod {}/{} as not ready", self.namespace, self.name);
         }
-    }
-}
-
-/// The hook and the wait for its turn both count against the grace period.
-async fn stop_container(runtime: &Runtime, container: &Container, its_turn: impl Future<Output = ()>, limit: Instant) {
-    let Container { namespace, pod, name, .. } = container;
-    let now = Instant::now();
-    let deadline = now + container.grace.min(limit.saturating_duration_since(now));
-    if let Some(hook) = container.pre_stop.as_ref().filter(|_| deadline > now) {
-        // The cause stays out, as in the kubelet's events: it may quote the hook, and a password in that.
-        if !matches!(timeout_at(deadline, hook::run(runtime, container, hook)).await, Ok(Ok(()))) {
-            tracing::warn!("the preStop hook of {name} in {namespace}/{pod} failed, or ran out of time");
-        }
-    }
-    let _ = timeout_at(deadline, its_turn).await;
-    let grace = deadline.saturating_duration_since(Instant::now()).max(LEAST_GRACE);
-    if let Err(error) = runtime.stop(container, grace).await {
-        tracing::warn!("cannot stop {name} in {namespace}/{pod}: {error:#}");
     }
 }
