@@ -1,7 +1,10 @@
-//! What Cairn adds to kubeadm's API server.
+//! What Cairn and the owner add to kubeadm's API server.
+
+use std::path::PathBuf;
 
 use anyhow::Result;
-use cairn_model::{ClusterSpec, ports};
+use cairn_model::settings::{ADMISSION_PLUGINS, OIDC_CA_FILE};
+use cairn_model::{ClusterSpec, Digest, Settings, ports};
 use cairn_os::files;
 use serde_json::{Value, json};
 
@@ -32,7 +35,34 @@ pub fn flags(paths: &Paths, spec: &ClusterSpec) -> Vec<(&'static str, String)> {
     flags
 }
 
-/// Writes the files that the flags name.
+/// Adds the owner's arguments to `flags`. No name comes twice, since kubeadm would pass on both.
+pub fn add_owners_flags<'a>(flags: &mut Vec<(&'a str, String)>, paths: &Paths, settings: &'a Settings) {
+    for (name, value) in &settings.api_server_args {
+        match flags.iter().position(|(own, _)| *own == name.as_str()) {
+            Some(index) if name == ADMISSION_PLUGINS => flags[index].1.push_str(&format!(",{value}")),
+            // Cairn's own value wins.
+            Some(_) => {}
+            None if name == OIDC_CA_FILE => {
+                flags.push((OIDC_CA_FILE, oidc_ca(paths, settings.files.get(value)).display().to_string()));
+            }
+            None => flags.push((name.as_str(), value.clone())),
+        }
+    }
+}
+
+/// Writes the file that the owner's arguments may name.
+pub(super) fn write_oidc_ca(paths: &Paths, settings: &Settings) -> Result<()> {
+    let Some(name) = settings.api_server_args.get(OIDC_CA_FILE) else { return Ok(()) };
+    let certificates = settings.files.get(name);
+    files::write(&oidc_ca(paths, certificates), certificates, files::PUBLIC)
+}
+
+/// Named by its content, so that another CA makes another argument, and the API server starts again.
+fn oidc_ca(paths: &Paths, certificates: &str) -> PathBuf {
+    paths.control_plane().join(format!("oidc-{}.crt", Digest::of(certificates)))
+}
+
+/// Writes the files that Cairn's own flags name.
 pub fn write_files(paths: &Paths, spec: &ClusterSpec) -> Result<()> {
     audit::write_files(paths)?;
     let authorizer = json!({ "server": format!("http://{}", client::loopback(ports::AUTHORIZER)) });

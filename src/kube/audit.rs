@@ -1,6 +1,6 @@
 //! The API server's audit log: who asked for what, and never what an object holds.
 
-use std::fs::{self, DirBuilder, File};
+use std::fs::{DirBuilder, File};
 use std::io::{Read, Seek, SeekFrom};
 use std::os::unix::fs::DirBuilderExt;
 
@@ -24,9 +24,8 @@ const CONTROLLERS: [&str; 3] = ["system:kube-controller-manager", "system:kube-s
 
 /// The latest events, oldest first, also from before a rotation. `None` where no API server has run.
 pub fn recent(paths: &Paths) -> Result<Option<String>> {
-    let mut logs: Vec<_> = fs::read_dir(paths.audit()).into_iter().flatten().flatten().map(|log| log.path()).collect();
     // `audit-TIME.log` comes before `audit.log`.
-    logs.sort();
+    let logs = files::children(paths.audit());
     let mut bytes = Vec::new();
     for log in logs.iter().rev() {
         let (mut file, mut older) = (File::open(log)?, Vec::new());
@@ -58,11 +57,6 @@ pub(super) fn write_files(paths: &Paths) -> Result<()> {
     let made = DirBuilder::new().recursive(true).mode(0o700).create(paths.audit());
     made.with_context(|| format!("cannot make {}", paths.audit().display()))?;
     files::write(&paths.control_plane().join(POLICY), policy().to_string(), files::PUBLIC)
-}
-
-/// The log's folder, for kubeadm's list of volumes.
-pub(super) fn volume(paths: &Paths) -> Value {
-    json!({ "name": "audit", "hostPath": paths.audit(), "mountPath": paths.audit() })
 }
 
 /// The first rule that matches decides. None is above `Metadata`, so no body is ever logged.

@@ -6,6 +6,7 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow};
 use cairn_model::{NodeId, NodeName};
+use futures::future::{TryFutureExt, ready};
 use http::{Request, Response, StatusCode};
 use http_body_util::{BodyExt, Limited};
 use hyper::body::Incoming;
@@ -43,14 +44,8 @@ where
         };
         let (live_name, is_valid) = (live_name.clone(), is_valid.clone());
         let service = service_fn(move |request| {
-            let answer = answer(request, live_name.clone(), is_valid.clone());
-            async move {
-                Ok::<_, Infallible>(answer.await.unwrap_or_else(|error| {
-                    let mut response = Response::new(format!("{error:#}"));
-                    *response.status_mut() = StatusCode::BAD_REQUEST;
-                    response
-                }))
-            }
+            answer(request, live_name.clone(), is_valid.clone())
+                .or_else(|error| ready(Response::builder().status(StatusCode::BAD_REQUEST).body(format!("{error:#}"))))
         });
         make_room(&mut open);
         open.push_back(tokio::spawn(http1::Builder::new().serve_connection(TokioIo::new(stream), service)));

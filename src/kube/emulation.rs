@@ -39,8 +39,8 @@ pub(super) const CONTROLLER_FLAGS: [(&str, &str); 3] = [
 ];
 pub(super) const CONTROLLER_MANAGER_FLAGS: [(&str, &str); 1] = [("node-monitor-grace-period", "120s")];
 
-/// A patch for the static pod of this name.
-pub(super) fn static_pod(name: &str) -> Value {
+/// A patch for the container of the static pod of this name.
+pub(super) fn container(name: &str) -> Value {
     // A request is also a weight, and everything waits for etcd. Together they fit one processor.
     let cpu = match name {
         "etcd" | "kube-apiserver" => "350m",
@@ -58,5 +58,5 @@ pub(super) fn static_pod(name: &str) -> Value {
     if name != "kube-controller-manager" {
         container["readinessProbe"] = probe;
     }
-    json!({ "containers": [container] })
+    container
 }

@@ -5,12 +5,12 @@ use std::net::Ipv4Addr;
 use std::os::unix::fs::MetadataExt;
 
 use anyhow::Result;
-use cairn_model::settings::Membership;
+use cairn_model::settings::{FEATURE_GATES, Membership};
 use cairn_model::{ClusterSpec, Record, ports};
 use cairn_os::files;
 use serde_json::{Value, json};
 
-use super::{Paths, api_server, arguments, audit, client, containerd, emulation, host_program, kubelet, merged};
+use super::{BASE_IMAGE, Paths, api_server, client, containerd, emulation, kubelet};
 
 const API_VERSION: &str = "kubeadm.k8s.io/v1beta4";
 const CONTROLLER_TLS: [&str; 2] = ["controllers.crt", "controllers.key"];
@@ -114,7 +114,7 @@ impl Setup<'_> {
     /// Writes the files that a control plane's configuration names, and returns its documents.
     fn prepare_init(&self, stage: Stage) -> Result<Vec<Value>> {
         self.write_patches()?;
-        arguments::write_files(self.paths, &self.spec.settings)?;
+        api_server::write_oidc_ca(self.paths, &self.spec.settings)?;
         if stage == Stage::Controllers {
             self.write_controller_certificate()?;
         }
@@ -123,7 +123,11 @@ impl Setup<'_> {
             files::remove(&self.paths.pki("apiserver.crt"))?;
             files::remove(&self.paths.pki("apiserver.key"))?;
         }
-        Ok(vec![self.init(), self.cluster(), kubelet::configuration(self.paths, self.spec)])
+        let mut init = self.node("InitConfiguration");
+        init["localAPIEndpoint"] =
+            json!({ "advertiseAddress": self.record.addresses.mesh, "bindPort": ports::KUBERNETES_API });
+        init["patches"] = json!({ "directory": self.paths.patches() });
+        Ok(vec![init, self.cluster(), kubelet::configuration(self.paths, self.spec)])
     }
 
     /// All that the specification decides of the API server. It must start again if this changes.
@@ -156,21 +160,14 @@ impl Setup<'_> {
     }
 
     fn join(&self) -> Value {
-        let discovery = json!({ "discovery": { "file": { "kubeConfigPath": self.paths.kubelet_kubeconfig() } } });
-        merged(self.node("JoinConfiguration"), discovery)
+        let mut join = self.node("JoinConfiguration");
+        join["discovery"] = json!({ "file": { "kubeConfigPath": self.paths.kubelet_kubeconfig() } });
+        join
     }
 
     fn upgrade(&self) -> Value {
         let apply = json!({ "kubernetesVersion": self.kubernetes_version });
         json!({ "apiVersion": API_VERSION, "kind": "UpgradeConfiguration", "apply": apply, "timeouts": timeouts() })
-    }
-
-    fn init(&self) -> Value {
-        let settings = json!({
-            "localAPIEndpoint": { "advertiseAddress": self.record.addresses.mesh, "bindPort": ports::KUBERNETES_API },
-            "patches": { "directory": self.paths.patches() },
-        });
-        merged(self.node("InitConfiguration"), settings)
     }
 
     fn cluster(&self) -> Value {
@@ -180,6 +177,7 @@ impl Setup<'_> {
         let read_only =
             |name, folder| json!({ "name": name, "hostPath": folder, "mountPath": folder, "readOnly": true });
         let shared = read_only("cairn", files.clone());
+        let audit_log = json!({ "name": "audit", "hostPath": self.paths.audit(), "mountPath": self.paths.audit() });
         let [certificate, key] = CONTROLLER_TLS.map(|name| files.join(name).display().to_string());
         let mut common = vec![("profiling", "false"), ("tls-cert-file", &certificate), ("tls-private-key-file", &key)];
         // The registry allots pod ranges. Kubernetes would allot them a second time.
@@ -194,8 +192,9 @@ impl Setup<'_> {
             api.extend(emulation::API_SERVER_FLAGS.map(|(name, value)| (name, value.into())));
             etcd.extend(emulation::ETCD_FLAGS);
         }
-        arguments::extend(&mut api, self.paths, &spec.settings);
-        common.extend(arguments::for_controllers(&spec.settings));
+        api_server::add_owners_flags(&mut api, self.paths, &spec.settings);
+        // Most features need the controller manager or the scheduler too.
+        common.extend(spec.settings.api_server_args.get(FEATURE_GATES).map(|gates| (FEATURE_GATES, gates.as_str())));
         manager.extend(spec.cloud.is_some().then_some(("cloud-provider", "external")));
         manager.extend(&common);
         if let Some(members) = self.etcd_members.as_deref() {
@@ -212,7 +211,7 @@ impl Setup<'_> {
             "apiServer": {
                 "certSANs": sans.chain([Ipv4Addr::LOCALHOST.to_string()]).collect::<Vec<_>>(),
                 "extraArgs": extra_args(&api),
-                "extraVolumes": [shared, read_only("kms", self.paths.kms()), audit::volume(self.paths)],
+                "extraVolumes": [shared, read_only("kms", self.paths.kms()), audit_log],
             },
             "controllerManager": { "extraArgs": extra_args(&manager), "extraVolumes": [shared] },
             "scheduler": { "extraArgs": extra_args(&common), "extraVolumes": [shared] },
@@ -231,13 +230,16 @@ impl Setup<'_> {
         files::write(&key, made.signing_key.serialize_pem(), files::SECRET)
     }
 
+    /// They make each static pod run the host's program.
     fn write_patches(&self) -> Result<()> {
         for name in ["etcd", "kube-apiserver", "kube-controller-manager", "kube-scheduler"] {
-            let mut spec = host_program(name);
-            if self.emulated {
-                spec = merged(spec, emulation::static_pod(name));
-            }
-            let mut patch = json!({ "spec": spec });
+            let mut container = if self.emulated { emulation::container(name) } else { json!({}) };
+            container["name"] = name.into();
+            container["image"] = BASE_IMAGE.into();
+            container["imagePullPolicy"] = "Never".into();
+            container["volumeMounts"] = json!([{ "name": "usr", "mountPath": "/usr", "readOnly": true }]);
+            let usr = json!({ "name": "usr", "hostPath": { "path": "/usr", "type": "Directory" } });
+            let mut patch = json!({ "spec": { "containers": [container], "volumes": [usr] } });
             // The two that have a kubeconfig read it only at their start, so a new one must make a new pod.
             let kubeconfig = std::fs::metadata(self.paths.kubeconfig(name.trim_start_matches("kube-")));
             if let Ok(kubeconfig) = kubeconfig {

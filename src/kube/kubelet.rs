@@ -1,6 +1,7 @@
 //! The kubelet's identity and settings. Its certificates come with the join bundle, never from a token or a CSR.
 
 use std::ffi::OsString;
+use std::thread::available_parallelism;
 use std::time::Duration;
 
 use anyhow::{Context, Result};
@@ -15,7 +16,7 @@ use zeroize::{Zeroize, Zeroizing};
 
 use super::launch::Launch;
 use super::pki::{Certified, Pki, Subject};
-use super::{CONTROL_PLANE_ROLE, Paths, client, cloud, containerd, emulation, merged, reserve};
+use super::{CONTROL_PLANE_ROLE, Paths, client, cloud, containerd, emulation};
 
 /// On loopback.
 pub const HEALTH_PORT: u16 = 10248;
@@ -28,6 +29,17 @@ pub(super) const IDENTITY_GROUP_PREFIX: &str = "cairn:node:";
 pub(super) const VOLUME_PLUGINS: &str = "/var/lib/kubelet/volumeplugins";
 /// Threads count too. Without a limit, one pod could take every process that the others may have.
 const POD_PROCESSES: u32 = 4096;
+
+// What a node keeps from its pods, for the kernel, the agent, containerd and the kubelet.
+const BASE_MEMORY_MIB: u64 = 256;
+/// Their needs grow with the number of pods, and so with the machine.
+const MEMORY_SHARE: u64 = 16;
+const MAX_MEMORY_MIB: u64 = 4096;
+/// For each processor but the first, all of which a small control plane's pods request.
+const MILLICORES: usize = 25;
+const MAX_MILLICORES: usize = 250;
+/// Threads count too, and each pod has a shim with a dozen.
+const PROCESSES: u32 = 2000;
 
 /// The private key of both of the kubelet's certificates. It never leaves the node.
 #[derive(Clone, Serialize, Deserialize)]
@@ -98,11 +110,19 @@ pub fn write_credentials(paths: &Paths, join: &api::KubernetesJoin, key: &Kubele
 
 /// kubeadm's own copy is on the state disk, where a node that was taken over could have changed it.
 pub fn write_configuration(paths: &Paths, spec: &ClusterSpec) -> Result<()> {
-    files::write(
-        &paths.kubelet_config(),
-        merged(reserve::here()?, configuration(paths, spec)).to_string(),
-        files::PUBLIC,
-    )
+    let memory = nix::sys::sysinfo::sysinfo().context("cannot find the size of the memory")?.ram_total();
+    let processors = available_parallelism().context("cannot count the processors")?.get();
+    let mut configuration = configuration(paths, spec);
+    configuration["enforceNodeAllocatable"] = json!(["pods"]);
+    configuration["kubeReserved"] = reserved(memory >> 20, processors);
+    files::write(&paths.kubelet_config(), configuration.to_string(), files::PUBLIC)
+}
+
+/// The kubelet limits the cgroup of all pods to the rest, so pods that want too much kill pods and not the node.
+pub fn reserved(memory_mib: u64, processors: usize) -> Value {
+    let memory = (BASE_MEMORY_MIB + memory_mib / MEMORY_SHARE).min(MAX_MEMORY_MIB).min(memory_mib / 2);
+    let cpu = (MILLICORES * processors.saturating_sub(1)).min(MAX_MILLICORES);
+    json!({ "cpu": format!("{cpu}m"), "memory": format!("{memory}Mi"), "pid": PROCESSES.to_string() })
 }
 
 /// The settings that all kubelets share.

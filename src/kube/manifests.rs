@@ -12,7 +12,7 @@ use tokio::time::timeout;
 
 use super::addons::NAMESPACE;
 use super::joining_node::Fence;
-use super::nodes::found;
+use super::objects;
 
 /// A ConfigMap with the `digest` of the manifests that were last tried, and their `problem`.
 const OUTCOME: &str = "cairn-manifests";
@@ -49,18 +49,11 @@ impl Rollout {
         }
         let (mut causes, mut index) = (Vec::new(), 0);
         while let Some(object) = self.pending.get(index) {
-            let applied = apply(client, object, fence).await;
-            match applied {
-                Ok(()) => drop(self.pending.remove(index)),
-                Err(error) => {
-                    causes.push(format!(
-                        "{} {}: {}",
-                        object.kind,
-                        text::one_line(&object.name),
-                        explain(object, error)
-                    ));
-                    index += 1;
-                }
+            if let Err(error) = apply(client, object, fence).await {
+                causes.push(format!("{} {}: {}", object.kind, text::one_line(&object.name), explain(object, error)));
+                index += 1;
+            } else {
+                self.pending.remove(index);
             }
         }
         let problem = match causes.as_slice() {
@@ -125,13 +118,7 @@ async fn apply(client: &Client, object: &Object, fence: &Fence) -> Result<(), Fa
 
 /// Null where there is nothing.
 async fn get(client: &Client, path: &str) -> Result<Value, Failure> {
-    let request = http::Request::get(path).body(Vec::new()).context("the path is not valid")?;
-    let reply = timeout(REQUEST_LIMIT, client.request_text(request)).await.map_err(|_| anyhow!("no answer"))?;
-    Ok(found(reply)?
-        .map(|text| serde_json::from_str::<Value>(&text))
-        .transpose()
-        .context("the reply is not JSON")?
-        .unwrap_or_default())
+    Ok(timeout(REQUEST_LIMIT, objects::get(client, path)).await.map_err(|_| anyhow!("no answer"))??)
 }
 
 async fn send(client: &Client, path: &str, body: &Value, fence: &Fence) -> Result<(), Failure> {

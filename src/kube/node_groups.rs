@@ -5,11 +5,11 @@ use std::collections::BTreeMap;
 use anyhow::Result;
 use cairn_model::Digest;
 use cairn_model::settings::Membership;
-use k8s_openapi::api::core::v1::Taint;
+use k8s_openapi::api::core::v1::{Node, Taint};
 use kube::{Client, ResourceExt};
 use serde_json::{Value, json};
 
-use super::nodes;
+use super::objects;
 
 /// One such label stands for each label or taint that a group gave. Unlike an annotation, a kubelet cannot write
 /// it, and so cannot have the leader take away what somebody else has set.
@@ -17,11 +17,11 @@ const RECEIPT: &str = "node-restriction.kubernetes.io/cairn-group-";
 
 /// The names of the Nodes that are not as their groups say. `wanted` is by name.
 pub async fn differing(client: &Client, wanted: &BTreeMap<String, Membership>) -> Result<Vec<String>> {
-    nodes::names(client, |node| {
+    let name_if_differing = |node: Node| {
         let taints = node.spec.as_ref().and_then(|spec| spec.taints.as_deref()).unwrap_or_default();
-        wanted.get(&node.name_any()).is_some_and(|wanted| patch(node.labels(), taints, wanted).is_some())
-    })
-    .await
+        patch(node.labels(), taints, wanted.get(&node.name_any())?).map(|_| node.name_any())
+    };
+    objects::list(client, name_if_differing).await
 }
 
 /// A merge patch, unless the Node is as it should be. It must be sent with the version that was seen.

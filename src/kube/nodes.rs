@@ -15,39 +15,29 @@ use serde_json::json;
 use tokio::time::{Instant, sleep};
 
 use super::joining_node::Fence;
-use super::pages::Pages;
-use super::volumes::Inventory;
+use super::objects::{found, list};
+use super::volumes::inventory;
 
 const DRAIN_POLL: Duration = Duration::from_secs(1);
 const MIRROR_POD: &str = "kubernetes.io/config.mirror";
 
 /// The names of the nodes that are Ready.
 pub async fn ready(client: &Client) -> Result<Vec<String>> {
-    names(client, |node| {
-        let mut conditions = node.status.iter().flat_map(|status| status.conditions.iter().flatten());
-        conditions.any(|condition| condition.type_ == "Ready" && condition.status == "True")
-    })
-    .await
+    list(client, |node| is_ready(&node).then(|| node.name_any())).await
 }
 
-/// The names of the Nodes that nobody has deleted. A kubelet's finalizer does not keep its own among them.
-pub async fn present(client: &Client) -> Result<HashSet<String>> {
-    Ok(names(client, |node| node.metadata.deletion_timestamp.is_none()).await?.into_iter().collect())
+pub(super) fn is_ready(node: &Node) -> bool {
+    let mut conditions = node.status.iter().flat_map(|status| status.conditions.iter().flatten());
+    conditions.any(|condition| condition.type_ == "Ready" && condition.status == "True")
 }
 
-/// Like [`present`], with those of `records` that have volumes. A deleted Node does not prove that its disk is gone.
+/// The names of the Nodes that nobody has deleted, and of those of `records` that have volumes.
+///
+/// A kubelet's finalizer does not keep its own among them. A deleted Node does not prove that its disk is gone.
 pub async fn present_or_with_volumes(client: &Client, records: &[Arc<Record>]) -> Result<HashSet<String>> {
-    let mut names = present(client).await?;
-    names.extend(Inventory::read(client).await?.holders(records));
-    Ok(names)
-}
-
-pub(super) async fn names(client: &Client, wanted: impl Fn(&Node) -> bool) -> Result<Vec<String>> {
-    let mut names = Vec::new();
-    let mut pages = Pages::of(Api::<Node>::all(client.clone()));
-    while let Some(nodes) = pages.next().await? {
-        names.extend(nodes.iter().filter(|node| wanted(node)).map(ResourceExt::name_any));
-    }
+    let present = |node: Node| node.metadata.deletion_timestamp.is_none().then(|| node.name_any());
+    let mut names: HashSet<_> = list(client, present).await?;
+    names.extend(inventory::holders(&inventory::read(client).await?, records));
     Ok(names)
 }
 
@@ -124,17 +114,10 @@ where
     K: Resource + Clone + DeserializeOwned + Debug,
 {
     let seen = Preconditions { uid: object.uid(), resource_version: object.resource_version() };
-    found(api.delete(&object.name_any(), &DeleteParams::default().grace_period(0).preconditions(seen)).await)?;
+    api.delete_opt(&object.name_any(), &DeleteParams::default().grace_period(0).preconditions(seen)).await?;
     Ok(())
 }
 
 fn pods_on(name: &NodeName) -> ListParams {
     ListParams::default().fields(&format!("spec.nodeName={name}"))
-}
-
-pub(super) fn found<T>(result: kube::Result<T>) -> kube::Result<Option<T>> {
-    match result {
-        Err(kube::Error::Api(status)) if status.is_not_found() => Ok(None),
-        other => other.map(Some),
-    }
 }

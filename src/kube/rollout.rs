@@ -7,8 +7,8 @@ use kube::api::{Api, ListParams, Patch, PatchParams};
 use kube::{Client, ResourceExt};
 use serde_json::{Value, json};
 
-use super::containerd;
 use super::joining_node::COMPONENTS_ANNOTATION;
+use super::{containerd, nodes};
 
 /// Its value says how the Node was before. NodeRestriction keeps kubelets from it.
 const HELD: &str = "node-restriction.kubernetes.io/cairn-upgrade";
@@ -44,11 +44,11 @@ pub async fn release(client: &Client, name: &NodeName, components: Digest) -> Re
 
 /// A Node stays Ready through a quick reboot, so the kernel's boot ID tells whose word that is.
 pub async fn check_ready(client: &Client, name: &NodeName, boot: Option<&str>) -> Result<()> {
-    let status = api(client).get(name.as_str()).await?.status.context("the Node has no status")?;
-    let reported = status.node_info.map(|info| info.boot_id);
-    ensure!(boot.is_none() || reported.as_deref() == boot, "the kubelet has not reported in this boot");
-    let mut conditions = status.conditions.iter().flatten();
-    ensure!(conditions.any(|found| found.type_ == "Ready" && found.status == "True"), "the Node is not Ready");
+    let node = api(client).get(name.as_str()).await?;
+    let reported =
+        node.status.as_ref().context("the Node has no status")?.node_info.as_ref().map(|info| &*info.boot_id);
+    ensure!(boot.is_none() || reported == boot, "the kubelet has not reported in this boot");
+    ensure!(nodes::is_ready(&node), "the Node is not Ready");
     Ok(())
 }
 

@@ -13,8 +13,7 @@ use serde_json::{Value, json};
 use tokio::time::{sleep, timeout};
 
 use super::addons::{NAMESPACE, apply_manifest, manifest};
-use super::nodes::found;
-use super::pages::Pages;
+use super::objects::{found, list};
 
 pub const REFUSAL: &str =
     "only kube-system and the control_plane_namespaces of cluster.toml may run pods on a control plane";
@@ -53,7 +52,7 @@ pub async fn clear(client: &Client, node: &NodeName, listed: &[Namespace]) -> Re
         // Not by its version, which its tenant could keep changing.
         let same = Preconditions { uid: pod.uid(), resource_version: None };
         let at_once = DeleteParams::default().grace_period(0).preconditions(same);
-        let deleted = found(Api::<Pod>::namespaced(client.clone(), &namespace).delete(&name, &at_once).await);
+        let deleted = Api::<Pod>::namespaced(client.clone(), &namespace).delete_opt(&name, &at_once).await;
         deleted.with_context(|| format!("cannot take the pod {namespace}/{name} off {node}"))?;
         tracing::warn!("took the pod {namespace}/{name} off the control plane {node}");
     }
@@ -75,24 +74,21 @@ async fn until_refused(client: &Client, node: &NodeName) {
 
 /// The API server refuses only new `externalIPs`. Those from a backup or an earlier release move to an annotation.
 pub async fn remove_external_addresses(client: &Client) -> Result<()> {
-    let mut pages = Pages::of(Api::<Service>::all(client.clone()));
-    while let Some(services) = pages.next().await? {
-        for service in &services {
-            let addresses = service.spec.as_ref().and_then(|spec| spec.external_ips.as_ref());
-            let Some(addresses) = addresses.map(|addresses| addresses.join(",")) else { continue };
-            let (namespace, name) = (service.namespace().unwrap_or_default(), service.name_any());
-            let patch = Patch::Merge(json!({
-                "metadata": { "annotations": { REMOVED_ADDRESSES: addresses } },
-                "spec": { "externalIPs": null },
-            }));
-            let api = Api::<Service>::namespaced(client.clone(), &namespace);
-            if found(api.patch(&name, &PatchParams::default(), &patch).await).is_err() {
-                // A tenant can leave no room for the annotation.
-                let bare = Patch::Merge(json!({ "spec": { "externalIPs": null } }));
-                api.patch(&name, &PatchParams::default(), &bare).await?;
-            }
-            tracing::warn!("took the externalIPs {addresses} from the Service {namespace}/{name}");
+    let with_addresses = |service: Service| {
+        let addresses = service.spec?.external_ips?.join(",");
+        Some((service.metadata.namespace?, service.metadata.name?, addresses))
+    };
+    let services: Vec<_> = list(client, with_addresses).await?;
+    for (namespace, name, addresses) in services {
+        let api = Api::<Service>::namespaced(client.clone(), &namespace);
+        let bare = json!({ "spec": { "externalIPs": null } });
+        let mut noted = bare.clone();
+        noted["metadata"] = json!({ "annotations": { REMOVED_ADDRESSES: addresses } });
+        if found(api.patch(&name, &PatchParams::default(), &Patch::Merge(noted)).await).is_err() {
+            // A tenant can leave no room for the annotation.
+            api.patch(&name, &PatchParams::default(), &Patch::Merge(bare)).await?;
         }
+        tracing::warn!("took the externalIPs {addresses} from the Service {namespace}/{name}");
     }
     Ok(())
 }

@@ -5,13 +5,11 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow};
 use cairn_kube::joining_node::{self, Fence};
-use cairn_kube::volumes::Inventory;
 use cairn_kube::{labels, nodes};
 use cairn_model::Phase;
 use cairn_registry::vanished::Vanished;
 use cairn_registry::{Term, admission, holds, membership, now};
 use futures::FutureExt;
-use tokio::sync::watch;
 use tokio::time::{Instant, timeout};
 
 use super::gathering::Gatherer;
@@ -97,38 +95,21 @@ impl Election {
         sweeper.start_with((leading.clone(), Arc::new(Vanished::default())), sweep);
         duty("absent-nodes").start_with(plane.clone(), outreach::call_absent_nodes);
 
-        let seen = Arc::new(Seen::default());
+        let seen = Arc::new(labels::Nodes::default());
         duty("node-labels").start_with((leading.clone(), seen.clone()), label_nodes);
         let kubernetes = plane.kubernetes.clone();
-        duty("node-watch").serve(async move {
-            tokio::join!(seen.nodes.watch(&kubernetes), Inventory::watch(&kubernetes, &seen.volumes).boxed())
-        });
+        duty("node-watch").serve(async move { seen.watch(&kubernetes).await });
         duty("joining-nodes").serve(joining_node::control(plane.kubernetes.clone(), fence));
         duty("volumes").serve(volumes::provide(leading.clone()));
         manifests::start(duties, leading, self.report.subscribe());
     }
 }
 
-/// The leader's copy of what Kubernetes has.
-#[derive(Default)]
-struct Seen {
-    nodes: labels::Nodes,
-    volumes: watch::Sender<Option<Inventory>>,
-}
-
-async fn label_nodes((Leading { plane, fence, .. }, seen): (Leading, Arc<Seen>)) -> Result<Next> {
+async fn label_nodes((Leading { plane, fence, .. }, seen): (Leading, Arc<labels::Nodes>)) -> Result<Next> {
     // A copy that is not loaded yet would take every node's labels.
     plane.store.require_quorum()?;
-    let wanted = {
-        let view = plane.store.view();
-        let mut wanted = labels::wanted(&view.records);
-        labels::add_groups(&mut wanted, &view.records, &plane.spec.get().settings);
-        if let Some(volumes) = &*seen.volumes.borrow() {
-            labels::add_volumes(&mut wanted, &volumes.holders(view.records.values()));
-        }
-        wanted
-    };
-    seen.nodes.mark(&plane.kubernetes, &wanted, &fence).await?;
+    let wanted = seen.wanted(&plane.store.view().records, &plane.spec.get().settings);
+    seen.mark(&plane.kubernetes, &wanted, &fence).await?;
     Ok(Next::After(plane.store.timing.round))
 }
 

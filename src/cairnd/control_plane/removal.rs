@@ -3,7 +3,7 @@
 use anyhow::{Result, anyhow};
 use cairn_api::volumes_client::VolumesClient;
 use cairn_api::{self as api, Reason};
-use cairn_kube::volumes::Inventory;
+use cairn_kube::volumes::inventory;
 use cairn_model::text::some_of;
 use cairn_model::{NodeId, Record, VolumeName};
 use tokio::time::{Instant, sleep, timeout};
@@ -15,7 +15,7 @@ use super::gathering::Gatherer;
 /// Refuses a node that has volumes, and any node while Kubernetes cannot say.
 pub async fn check_no_volumes(plane: &ControlPlane, record: &Record) -> Result<(), Status> {
     let (name, timing) = (&record.name, plane.store.timing);
-    let inventory = timeout(timing.silence, Inventory::read(&plane.kubernetes)).await;
+    let inventory = timeout(timing.silence, inventory::read(&plane.kubernetes)).await;
     let inventory = inventory.unwrap_or_else(|_| Err(anyhow!("the API server does not answer"))).map_err(|error| {
         Status::unavailable(format!(
             "cannot tell whether {name} has volumes: {error:#}; try again, or add --delete-volumes"
@@ -24,7 +24,7 @@ pub async fn check_no_volumes(plane: &ControlPlane, record: &Record) -> Result<(
     // A retained volume outlasts its PersistentVolume, and only the node knows of it then. One that is down cannot say.
     let on_disk = timeout(timing.etcd, list_on_disk(plane, record)).await;
     let on_disk = on_disk.ok().and_then(Result::ok).unwrap_or_default();
-    let at_stake = inventory.lost_with(record, &on_disk);
+    let at_stake = inventory::lost_with(&inventory, record, &on_disk);
     if at_stake.is_empty() {
         return Ok(());
     }

@@ -5,7 +5,6 @@
 
 mod places;
 mod relay;
-mod tokens;
 
 use std::convert::Infallible;
 use std::net::{IpAddr, Ipv4Addr};
@@ -144,9 +143,6 @@ impl FrontProxy {
             place = self.places.take(Holder::User(client.user.clone()));
         }
         let (headers, may_be_a_pod) = (relay::headers(from, client.as_ref())?, AtomicBool::new(false));
-        let on_request = |sent: &_| {
-            may_be_a_pod.fetch_or(!tokens::is_foreign(sent), Ordering::Relaxed);
-        };
         let ended = async {
             until_ended(client.as_ref()).await;
             // What ends a pod's token does not end an identity provider's.
@@ -158,7 +154,7 @@ impl FrontProxy {
             biased;
             () = ended => Ok(()),
             _ = place => Ok(()),
-            relayed = relay::relay(near, far, &headers, on_request) => relayed,
+            relayed = relay::relay(near, far, &headers, &may_be_a_pod) => relayed,
         }
     }
 

@@ -7,23 +7,23 @@ use kube::api::{Api, DeleteParams, ObjectMeta, Patch, PatchParams, PostParams};
 use kube::{Client, ResourceExt};
 use serde_json::json;
 
-use crate::nodes::found;
+use crate::addons::NAMESPACE;
+use crate::objects::found;
 
 /// Where API servers keep Secrets in etcd, by namespace and name.
 pub const PREFIX: &str = "/registry/secrets/";
-const PROBE_NAMESPACE: &str = "kube-system";
 
 /// Writes an empty Secret and deletes it again. Returns the key and the revision at which etcd still has it.
 pub async fn probe(client: &Client, node: NodeId) -> Result<(String, i64)> {
-    let (secrets, name) = (Api::<Secret>::namespaced(client.clone(), PROBE_NAMESPACE), format!("cairn-probe-{node}"));
+    let (secrets, name) = (Api::<Secret>::namespaced(client.clone(), NAMESPACE), format!("cairn-probe-{node}"));
     // A probe that was cut short leaves one behind.
-    found(secrets.delete(&name, &DeleteParams::default()).await)?;
+    secrets.delete_opt(&name, &DeleteParams::default()).await?;
     let empty =
         Secret { metadata: ObjectMeta { name: Some(name.clone()), ..Default::default() }, ..Default::default() };
     let created = secrets.create(&PostParams::default(), &empty).await?;
-    found(secrets.delete(&name, &DeleteParams::default()).await)?;
+    secrets.delete_opt(&name, &DeleteParams::default()).await?;
     let revision = created.resource_version().context("the API server gave no version")?.parse()?;
-    Ok((format!("{PREFIX}{PROBE_NAMESPACE}/{name}"), revision))
+    Ok((format!("{PREFIX}{NAMESPACE}/{name}"), revision))
 }
 
 /// Changes nothing, which an API server takes as the occasion to store a Secret under its current key.

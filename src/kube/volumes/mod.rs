@@ -1,15 +1,14 @@
-//! Persistent volumes on the nodes' state disks, as Kubernetes sees them: `local` PersistentVolumes of one provisioner.
+//! Persistent volumes on the nodes' state disks, as Kubernetes sees them: `local` PersistentVolumes of one provisioner,
+//! and what a claim or a volume needs next.
 
-mod inventory;
-mod jobs;
+pub mod inventory;
 mod requests;
-mod shield;
 mod watch;
 
-pub use inventory::Inventory;
-pub use jobs::{Claim, Job, Volume};
+use cairn_model::{NodeId, VolumeName};
+use serde_json::Value;
+
 pub use requests::Requests;
-pub use shield::Shield;
 pub use watch::Backlog;
 
 /// Under the root. Each volume is mounted at its name.
@@ -32,3 +31,143 @@ const UNMADE: &str = "cairn.io/unmade";
 /// The label by which a PersistentVolume names its node to the scheduler.
 const HOSTNAME: &str = "kubernetes.io/hostname";
 const FINALIZER: &str = "cairn.io/volume-data";
+/// On a claim, once Kubernetes has found no volume for it.
+const WANTED_FROM: &str = "volume.kubernetes.io/storage-provisioner";
+/// Kubernetes' own finalizer, which stays while a claim is bound.
+const IN_USE: &str = "kubernetes.io/pv-protection";
+
+#[derive(Clone, Debug)]
+pub enum Job {
+    Provision(Claim),
+    Make(Volume),
+    /// Its claim is gone.
+    Delete(Volume),
+    /// It is being deleted, and its data goes first.
+    Erase(Volume),
+    /// It is being deleted, and its data stays.
+    LetGo(Volume),
+}
+
+#[derive(Clone, Debug)]
+pub struct Claim {
+    pub namespace: String,
+    pub name: String,
+    pub node: String,
+    uid: String,
+    version: String,
+    spec: Value,
+}
+
+#[derive(Clone, Debug)]
+pub struct Volume {
+    pub name: VolumeName,
+    pub node: NodeId,
+    pub bytes: u64,
+    uid: String,
+    version: String,
+    other_finalizers: Vec<String>,
+}
+
+impl Job {
+    pub fn of_claim(claim: &Value) -> Option<Self> {
+        let (metadata, spec) = (&claim["metadata"], &claim["spec"]);
+        let is_waiting = metadata["annotations"][WANTED_FROM] == PROVISIONER
+            && metadata["deletionTimestamp"].is_null()
+            && spec["volumeName"].as_str().is_none_or(str::is_empty);
+        if !is_waiting {
+            return None;
+        }
+        Some(Self::Provision(Claim {
+            namespace: text(&metadata["namespace"])?,
+            name: text(&metadata["name"])?,
+            node: text(&metadata["annotations"][SELECTED_NODE])?,
+            uid: text(&metadata["uid"])?,
+            version: text(&metadata["resourceVersion"])?,
+            spec: spec.clone(),
+        }))
+    }
+
+    pub fn of_volume(object: &Value) -> Option<Self> {
+        let (metadata, spec) = (&object["metadata"], &object["spec"]);
+        if metadata["annotations"][PROVISIONED_BY] != PROVISIONER {
+            return None;
+        }
+        let finalizers = items(&metadata["finalizers"]).filter_map(text);
+        let (ours, other_finalizers): (Vec<_>, Vec<_>) = finalizers.partition(|name| name == FINALIZER);
+        let is_released = object["status"]["phase"] == "Released";
+        let is_unused = is_released || other_finalizers.iter().all(|name| name != IN_USE);
+        let is_deleted = !metadata["deletionTimestamp"].is_null();
+        let is_retained = spec["persistentVolumeReclaimPolicy"] != "Delete";
+        let volume = Volume {
+            name: metadata["name"].as_str()?.parse().ok()?,
+            node: metadata["annotations"][NODE_ID].as_str()?.parse().ok()?,
+            bytes: bytes(&spec["capacity"]["storage"])?,
+            uid: text(&metadata["uid"])?,
+            version: text(&metadata["resourceVersion"])?,
+            other_finalizers,
+        };
+        if is_deleted && is_unused {
+            (!ours.is_empty()).then_some(if is_retained { Self::LetGo(volume) } else { Self::Erase(volume) })
+        } else if is_released {
+            (!is_retained).then_some(Self::Delete(volume))
+        } else {
+            metadata["annotations"].get(UNMADE).map(|_| Self::Make(volume))
+        }
+    }
+
+    /// Differs for each object, and after each change to it.
+    pub fn key(&self) -> String {
+        match self {
+            Self::Provision(Claim { uid, version, .. }) => format!("{uid}/{version}"),
+            Self::Make(volume) | Self::Delete(volume) | Self::Erase(volume) | Self::LetGo(volume) => {
+                format!("{}/{}", volume.uid, volume.version)
+            }
+        }
+    }
+}
+
+impl Claim {
+    /// The size of its volume, or why it can have none.
+    pub fn size(&self) -> Result<u64, &'static str> {
+        let spec = &self.spec;
+        if items(&spec["accessModes"]).any(|mode| *mode != "ReadWriteOnce" && *mode != "ReadWriteOncePod") {
+            return Err("a volume is on one node; ask for ReadWriteOnce or ReadWriteOncePod");
+        }
+        if spec["volumeMode"] == "Block" {
+            return Err("there are no block volumes; ask for the volumeMode Filesystem");
+        }
+        if ["dataSource", "dataSourceRef", "selector"].iter().any(|field| !spec[*field].is_null()) {
+            return Err("a new volume is empty and has no labels; leave out dataSource, dataSourceRef and selector");
+        }
+        let wanted = bytes(&spec["resources"]["requests"]["storage"]).ok_or("its size is not understood")?;
+        Ok(wanted.max(MIN_BYTES).div_ceil(MIB).saturating_mul(MIB))
+    }
+
+    fn volume_name(&self) -> String {
+        format!("pvc-{}", self.uid)
+    }
+}
+
+fn text(value: &Value) -> Option<String> {
+    value.as_str().map(String::from)
+}
+
+fn items(list: &Value) -> impl Iterator<Item = &Value> {
+    list.as_array().into_iter().flatten()
+}
+
+/// A Kubernetes quantity, rounded up.
+fn bytes(quantity: &Value) -> Option<u64> {
+    let quantity = quantity.as_str()?;
+    let number = quantity.trim_end_matches(char::is_alphabetic);
+    let suffix = &quantity[number.len()..];
+    let power = |units: [&str; 6], base: f64| {
+        units.into_iter().zip(1..).find(|(unit, _)| *unit == suffix).map(|(_, exponent)| base.powi(exponent))
+    };
+    let scale = match suffix {
+        "" => 1.0,
+        "m" => 0.001,
+        _ => power(["Ki", "Mi", "Gi", "Ti", "Pi", "Ei"], 1024.0).or(power(["k", "M", "G", "T", "P", "E"], 1000.0))?,
+    };
+    Some((number.parse::<f64>().ok()? * scale).ceil() as u64)
+}

@@ -1,6 +1,6 @@
-//! What the provisioner asks of the API server. A write to an object that has changed is dropped: the watch brings it.
+//! What the provisioner asks of the API server.
 
-use anyhow::{Context, Result};
+use anyhow::{Result, ensure};
 use cairn_model::{Digest, Record};
 use http::Method;
 use kube::Client;
@@ -13,6 +13,7 @@ use super::{
     Volume,
 };
 use crate::joining_node::Fence;
+use crate::objects::{change, get};
 
 const VOLUMES: &str = "/api/v1/persistentvolumes";
 
@@ -23,16 +24,14 @@ pub struct Requests<'a> {
 
 impl Requests<'_> {
     pub async fn has_volume(&self, claim: &Claim) -> Result<bool> {
-        Ok(self.send(Method::GET, format!("{VOLUMES}/{}", claim.volume_name()), None).await?.is_some())
+        Ok(!get(self.client, &format!("{VOLUMES}/{}", claim.volume_name())).await?.is_null())
     }
 
     /// It comes before the data, so that no crash leaves data that nothing names. Returns what is then to be made.
     pub async fn create_volume(&self, claim: &Claim, node: &Record, bytes: u64) -> Result<Option<Volume>> {
         let (name, class_name) = (claim.volume_name(), claim.spec["storageClassName"].as_str().unwrap_or_default());
-        let class =
-            self.send(Method::GET, format!("/apis/storage.k8s.io/v1/storageclasses/{class_name}"), None).await?;
-        let class = class.filter(|class| class["provisioner"] == PROVISIONER);
-        let class = class.with_context(|| format!("{PROVISIONER} has no StorageClass {class_name:?}"))?;
+        let class = get(self.client, &format!("/apis/storage.k8s.io/v1/storageclasses/{class_name}")).await?;
+        ensure!(class["provisioner"] == PROVISIONER, "{PROVISIONER} has no StorageClass {class_name:?}");
         let on_node = json!({ "key": HOSTNAME, "operator": "In", "values": [node.name] });
         let volume = json!({
             "apiVersion": "v1",
@@ -52,7 +51,7 @@ impl Requests<'_> {
                 "storageClassName": class_name,
             },
         });
-        let created = self.send(Method::POST, VOLUMES.into(), Some(volume)).await?;
+        let created = change(self.client, self.fence, Method::POST, VOLUMES, volume).await?;
         Ok(match created.as_ref().and_then(Job::of_volume) {
             Some(Job::Make(volume)) => Some(volume),
             _ => None,
@@ -100,20 +99,7 @@ impl Requests<'_> {
     }
 
     async fn write(&self, method: Method, path: String, body: Value) -> Result<()> {
-        self.send(method, path, Some(body)).await.map(drop)
-    }
-
-    async fn send(&self, method: Method, path: String, body: Option<Value>) -> Result<Option<Value>> {
-        if body.is_some() {
-            (self.fence)().await?;
-        }
-        let kind = if method == Method::PATCH { "application/merge-patch+json" } else { "application/json" };
-        let body = body.map(|body| body.to_string().into_bytes()).unwrap_or_default();
-        let request = http::Request::builder().method(method).uri(path).header("content-type", kind).body(body)?;
-        match self.client.request_text(request).await {
-            Err(kube::Error::Api(status)) if [404, 409].contains(&status.code) => Ok(None),
-            other => Ok(Some(serde_json::from_str(&other?)?)),
-        }
+        change(self.client, self.fence, method, &path, body).await.map(drop)
     }
 }
 

@@ -1,27 +1,27 @@
 //! Follows claims and PersistentVolumes, and keeps only those that need something.
 
-use std::borrow::Cow;
 use std::collections::BTreeMap;
+use std::marker::PhantomData;
 
-use futures::StreamExt;
-use kube::api::{ApiResource, GroupVersionKind, ObjectMeta};
-use kube::core::DynamicResourceScope;
-use kube::runtime::WatchStreamExt;
-use kube::runtime::watcher::{self, Event};
-use kube::{Api, Client, Resource};
+use k8s_openapi::api::core::v1::{PersistentVolume, PersistentVolumeClaim};
+use k8s_openapi::{Metadata, Resource};
+use kube::Client;
+use kube::api::ObjectMeta;
+use kube::runtime::watcher::Event;
 use serde::Deserialize;
 use serde_json::Value;
 use tokio::sync::{Notify, watch};
 
 use super::Job;
+use crate::objects::follow;
 
 /// By the object's UID.
-type Jobs = watch::Sender<BTreeMap<String, Job>>;
+type Jobs = BTreeMap<String, Job>;
 
 #[derive(Default)]
 pub struct Backlog {
-    volumes: Jobs,
-    claims: Jobs,
+    volumes: watch::Sender<Jobs>,
+    claims: watch::Sender<Jobs>,
     pub grown: Notify,
 }
 
@@ -29,8 +29,8 @@ impl Backlog {
     /// Keeps it current until it is dropped.
     pub async fn watch(&self, client: &Client) {
         tokio::join!(
-            self.follow(client, "PersistentVolume", Job::of_volume, &self.volumes),
-            self.follow(client, "PersistentVolumeClaim", Job::of_claim, &self.claims),
+            follow(client, &self.volumes, |event, jobs| self.note::<PersistentVolume>(event, Job::of_volume, jobs)),
+            follow(client, &self.claims, |event, jobs| self.note::<PersistentVolumeClaim>(event, Job::of_claim, jobs)),
         );
     }
 
@@ -41,81 +41,56 @@ impl Backlog {
         }
     }
 
-    async fn follow(&self, client: &Client, kind: &str, job_of: fn(&Value) -> Option<Job>, jobs: &Jobs) {
-        let events = watcher::watcher(objects(client, kind), watcher::Config::default());
-        let mut events = events.default_backoff().boxed();
-        while let Some(event) = events.next().await {
-            let (job, object) = match event {
-                Ok(Event::InitApply(object) | Event::Apply(object)) => (job_of(&object.whole), object),
-                Ok(Event::Delete(object)) => (None, object),
-                Ok(Event::Init) => {
-                    jobs.send_modify(BTreeMap::clear);
-                    continue;
-                }
-                Ok(Event::InitDone) => continue,
-                Err(error) => {
-                    tracing::debug!("watching each {kind}: {error}");
-                    continue;
-                }
-            };
-            let uid = object.metadata.uid.unwrap_or_default();
-            match job {
-                Some(job) => {
-                    jobs.send_modify(|all| drop(all.insert(uid, job)));
-                    self.grown.notify_one();
-                }
-                None => jobs.send_modify(|all| drop(all.remove(&uid))),
-            }
+    fn note<K>(&self, event: Event<Object<K>>, job_of: fn(&Value) -> Option<Job>, jobs: &mut Jobs) {
+        let (job, object) = match event {
+            Event::Init => return jobs.clear(),
+            Event::InitDone => return,
+            Event::InitApply(object) | Event::Apply(object) => (job_of(&object.whole), object),
+            Event::Delete(object) => (None, object),
+        };
+        let uid = object.metadata.uid.unwrap_or_default();
+        jobs.remove(&uid);
+        if let Some(job) = job {
+            jobs.insert(uid, job);
+            self.grown.notify_one();
         }
     }
 }
 
-/// All objects of a kind of the core API.
-pub(super) fn objects(client: &Client, kind: &str) -> Api<Object> {
-    Api::all_with(client.clone(), &ApiResource::from_gvk(&GroupVersionKind::gvk("", "v1", kind)))
-}
-
-/// Any JSON parses as this, so no tenant's odd date stops the watch for all.
+/// An object of the kind `K`. Any JSON parses as this, so no tenant's odd date stops the watch for all.
 #[derive(Clone, Debug, Deserialize)]
 #[serde(from = "Value")]
-pub(super) struct Object {
+pub(crate) struct Object<K> {
     metadata: ObjectMeta,
     pub whole: Value,
+    kind: PhantomData<K>,
 }
 
-impl From<Value> for Object {
+impl<K> From<Value> for Object<K> {
     fn from(whole: Value) -> Self {
         let [name, uid, resource_version] =
             ["name", "uid", "resourceVersion"].map(|field| whole["metadata"][field].as_str().map(String::from));
-        Self { metadata: ObjectMeta { name, uid, resource_version, ..ObjectMeta::default() }, whole }
+        Self { metadata: ObjectMeta { name, uid, resource_version, ..ObjectMeta::default() }, whole, kind: PhantomData }
     }
 }
 
-impl Resource for Object {
-    type DynamicType = ApiResource;
-    type Scope = DynamicResourceScope;
+impl<K: Resource> Resource for Object<K> {
+    const API_VERSION: &'static str = K::API_VERSION;
+    const GROUP: &'static str = K::GROUP;
+    const KIND: &'static str = K::KIND;
+    const VERSION: &'static str = K::VERSION;
+    const URL_PATH_SEGMENT: &'static str = K::URL_PATH_SEGMENT;
+    type Scope = K::Scope;
+}
 
-    fn kind(resource: &ApiResource) -> Cow<'_, str> {
-        resource.kind.as_str().into()
-    }
+impl<K: Resource> Metadata for Object<K> {
+    type Ty = ObjectMeta;
 
-    fn group(resource: &ApiResource) -> Cow<'_, str> {
-        resource.group.as_str().into()
-    }
-
-    fn version(resource: &ApiResource) -> Cow<'_, str> {
-        resource.version.as_str().into()
-    }
-
-    fn plural(resource: &ApiResource) -> Cow<'_, str> {
-        resource.plural.as_str().into()
-    }
-
-    fn meta(&self) -> &ObjectMeta {
+    fn metadata(&self) -> &ObjectMeta {
         &self.metadata
     }
 
-    fn meta_mut(&mut self) -> &mut ObjectMeta {
+    fn metadata_mut(&mut self) -> &mut ObjectMeta {
         &mut self.metadata
     }
 }

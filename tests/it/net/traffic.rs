@@ -6,7 +6,7 @@ use std::process::Stdio;
 use cairn_host::net::firewall::Firewall;
 use cairn_image::kubernetes;
 use cairn_image::tools::Tools;
-use cairn_kube::{reserve, upstream_dns};
+use cairn_kube::{kubelet, upstream_dns};
 use cairn_model::{Invalid, Traffic, text};
 use serde_json::json;
 use tempfile::TempDir;
@@ -176,6 +176,6 @@ fn the_reserve_grows_with_the_machine_and_leaves_a_small_one_its_processor() {
         [(400, 1, "200Mi", "0m"), (2048, 2, "384Mi", "25m"), (1 << 20, 128, "4096Mi", "250m")]
     {
         let reserved = json!({ "cpu": cpu, "memory": memory, "pid": "2000" });
-        assert_eq!(reserve::settings(memory_mib, processors)["kubeReserved"], reserved);
+        assert_eq!(kubelet::reserved(memory_mib, processors), reserved);
     }
 }

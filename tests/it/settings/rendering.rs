@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::path::Path;
 
 use base64::prelude::{BASE64_STANDARD, Engine};
-use cairn_kube::{Paths, arguments, containerd, kubelet, node_groups};
+use cairn_kube::{Paths, api_server, containerd, kubelet, node_groups};
 use cairn_model::settings::Membership;
 use k8s_openapi::api::core::v1::Taint;
 use serde_json::{Value, json};
@@ -40,7 +40,7 @@ fn containerd_gets_mirrors_logins_authorities_and_the_proxy() {
 fn admission_plugins_are_added_to_the_clusters_own() {
     let spec = spec("[settings.api_server_args]\nenable-admission-plugins = 'AlwaysPullImages'\nv = '1'").unwrap();
     let mut flags = vec![("enable-admission-plugins", "NodeRestriction".to_owned())];
-    arguments::extend(&mut flags, &Paths::under(Path::new("/")), &spec.settings);
+    api_server::add_owners_flags(&mut flags, &Paths::under(Path::new("/")), &spec.settings);
     assert_eq!(json!(flags), json!([["enable-admission-plugins", "NodeRestriction,AlwaysPullImages"], ["v", "1"]]));
 }
 
