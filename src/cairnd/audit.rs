@@ -34,6 +34,7 @@ pub enum Part {
     Refusals,
 }
 
+/// Their names, in the same order.
 const PARTS: [&str; 5] = ["owner", "admins", "admissions", "members", "refusals"];
 
 #[derive(Clone)]
@@ -68,7 +69,7 @@ impl Audit {
     /// Returns once the entry is on the disk, or has been counted as beyond the share of `source`.
     pub async fn write(&self, part: Part, source: &str, entry: AuditEntry) -> Result<()> {
         let Some(line) = self.line(part, source, entry) else { return Ok(()) };
-        let written = timeout(WRITE_LIMIT, self.journal.append(part.name(), line)).await;
+        let written = timeout(WRITE_LIMIT, self.journal.append(PARTS[part as usize], line)).await;
         let written = written.context("the disk does not answer").and_then(|outcome| outcome.map(drop));
         written.inspect_err(|error| tracing::warn!("cannot write the audit log: {error:#}"))
     }
@@ -76,7 +77,7 @@ impl Audit {
     /// Like [`Self::write`], for a caller that cannot wait.
     pub fn offer(&self, part: Part, source: &str, entry: AuditEntry) {
         if let Some(line) = self.line(part, source, entry) {
-            self.journal.offer(part.name(), line);
+            self.journal.offer(PARTS[part as usize], line);
         }
     }
 
@@ -121,12 +122,6 @@ pub fn entry(caller: String, from: Option<IpAddr>, action: &str) -> AuditEntry {
         address: from.map(|address| address.to_string()).unwrap_or_default(),
         action: action.into(),
         ..AuditEntry::default()
-    }
-}
-
-impl Part {
-    fn name(self) -> &'static str {
-        PARTS[self as usize]
     }
 }
 

@@ -18,7 +18,6 @@ use futures::FutureExt;
 use sd_notify::NotifyState;
 
 use crate::audit::Audit;
-use crate::clock::Clock;
 use crate::cloud::{self, Cloud};
 use crate::controller::{self, Next, Runner};
 use crate::diagnosis::Diagnosis;
@@ -27,7 +26,7 @@ use crate::logs::Logs;
 use crate::machine::{Init, Machine};
 use crate::site::{Environment, Image, Site};
 use crate::surroundings::Configured;
-use crate::{console, endorsements, name_servers, rpc, systemd, upgrade};
+use crate::{clock, console, endorsements, name_servers, rpc, systemd, upgrade};
 
 /// For the reply to the call that unlocks or ends the node. The caller copes if it is lost.
 const LAST_REPLY: Duration = Duration::from_millis(250);
@@ -49,6 +48,7 @@ pub async fn run(environment: Environment, machine: Arc<dyn Machine>, logs: Logs
         shutdown: Default::default(),
         underlay: Default::default(),
         clock: Default::default(),
+        setting_clock: Default::default(),
         environment,
         machine,
         image,
@@ -64,8 +64,7 @@ pub async fn run(environment: Environment, machine: Arc<dyn Machine>, logs: Logs
     let attester = Attester::new(hardware.clone(), SigningKey::random(), Secret::random().wireguard_key())
         .with_cmdline(&std::fs::read_to_string(root.join("proc/cmdline")).unwrap_or_default())
         .with_quote_service(site.metadata.clone().map(endorsements::quote_service));
-    let clock = Arc::new(Clock { site: site.clone(), ntp: config.ntp.clone(), setting: Default::default() });
-    let configured = Arc::new(Configured { site: site.clone(), config: config.clone(), cloud, clock });
+    let configured = Arc::new(Configured { site: site.clone(), config: config.clone(), cloud });
     let boot = Arc::new(Boot {
         machine: Default::default(),
         surroundings: configured.clone(),
@@ -182,7 +181,7 @@ fn start_underlay(runner: &Runner, site: &Arc<Site>, fixed: Option<StaticNetwork
 
 /// Serves the node under one set of keys, until it is unlocked or the machine is to stop.
 async fn serve(boot: &Arc<Boot>, configured: &Arc<Configured>, audit: &Audit, lasting: &Runner) -> Result<()> {
-    let Configured { site, cloud, clock, .. } = &**configured;
+    let Configured { site, config, cloud } = &**configured;
     let booted = Booted::new(boot.clone()).await?;
     let node = booted.node();
     let state_folder = node.stored().folder.path;
@@ -195,7 +194,7 @@ async fn serve(boot: &Arc<Boot>, configured: &Arc<Configured>, audit: &Audit, la
 
     let runner = lasting.group();
     if site.environment.init == Init::Own {
-        clock.clone().start(&runner, node.stored());
+        clock::start(&runner, site.clone(), config.ntp.clone(), node.stored());
     }
     configured.clone().start_search(&runner, node.observer(), node.hints().clone());
     upgrade::limit_trial(&runner, site.clone(), node.observer());

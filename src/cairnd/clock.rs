@@ -16,7 +16,6 @@ use cairn_registry::now;
 use cairn_trust::{Note, Stored};
 use futures::StreamExt;
 use futures::future::join_all;
-use tokio::sync::Mutex;
 use tokio::time::Instant;
 use tokio_stream::wrappers::WatchStream;
 
@@ -36,16 +35,10 @@ const STEP_ABOVE: Duration = Duration::from_millis(500);
 /// The start of 2025, for a node that has no saved time at hand.
 const EARLIEST: i64 = 1_735_689_600;
 
-pub struct Clock {
-    pub site: Arc<Site>,
-    /// The configuration's.
-    pub ntp: Vec<Endpoint>,
-    /// Held to compare the clock with the saved time and set it.
-    pub setting: Mutex<()>,
-}
-
 struct Synchroniser {
-    clock: Arc<Clock>,
+    site: Arc<Site>,
+    /// The configuration's servers.
+    ntp: Vec<Endpoint>,
     stored: Stored,
     /// The servers that want to be left alone, and until when.
     resting: BTreeMap<Endpoint, Instant>,
@@ -57,38 +50,53 @@ struct Saver {
     last: Instant,
 }
 
-impl Clock {
-    pub fn start(self: Arc<Self>, runner: &Runner, stored: Stored) {
-        let (clock, mut last) = (self.clone(), None);
-        let other_servers = WatchStream::new(self.site.underlay.subscribe()).filter_map(move |underlay| {
-            let servers = underlay.map(|underlay| clock.servers(&underlay));
-            let is_new = servers.is_some() && std::mem::replace(&mut last, servers.clone()) != servers;
-            std::future::ready(is_new.then_some(()))
-        });
-        let synchroniser = Synchroniser { clock: self, stored, resting: BTreeMap::new() };
-        runner.controller("clock").events(other_servers).retry(FIRST_RETRY, POLL).start(synchroniser);
-    }
+pub fn start(runner: &Runner, site: Arc<Site>, ntp: Vec<Endpoint>, stored: Stored) {
+    let (configured, mut last) = (ntp.clone(), None);
+    let other_servers = WatchStream::new(site.underlay.subscribe()).filter_map(move |underlay| {
+        let servers = underlay.map(|underlay| servers(&configured, &underlay));
+        let is_new = servers.is_some() && std::mem::replace(&mut last, servers.clone()) != servers;
+        std::future::ready(is_new.then_some(()))
+    });
+    let synchroniser = Synchroniser { site, ntp, stored, resting: BTreeMap::new() };
+    runner.controller("clock").events(other_servers).retry(FIRST_RETRY, POLL).start(synchroniser);
+}
 
-    pub fn servers(&self, underlay: &Underlay) -> Vec<Endpoint> {
-        if !self.ntp.is_empty() {
-            return self.ntp.clone();
+pub fn servers(configured: &[Endpoint], underlay: &Underlay) -> Vec<Endpoint> {
+    if !configured.is_empty() {
+        return configured.to_vec();
+    }
+    let offered = underlay.time_servers.iter().take(NodeConfig::MAX_NTP_SERVERS);
+    offered.map(|address| Endpoint { host: Host::Ip((*address).into()), port: None }).collect()
+}
+
+/// Puts the clock forward to a time that has passed.
+pub async fn advance(site: &Site, passed: i64) -> Result<()> {
+    let _setting = site.setting_clock.lock().await;
+    if passed > now() {
+        tracing::warn!("the clock was {} seconds behind the time that this node has seen", passed - now());
+        site.machine.set_clock(SystemTime::UNIX_EPOCH + Duration::from_secs(passed.try_into()?)).await?;
+    }
+    Ok(())
+}
+
+impl Reconcile for Synchroniser {
+    async fn reconcile(&mut self) -> Result<Next> {
+        let servers = self.site.underlay.borrow().as_ref().map(|underlay| servers(&self.ntp, underlay));
+        let sample = match servers {
+            None => return Ok(Next::After(POLL)),
+            Some(servers) if servers.is_empty() => self.site.machine.hypervisor_time().await?,
+            Some(servers) => Some(self.ask_all(&servers).await?),
+        };
+        if let Some(sample) = sample {
+            self.follow(&sample).await?;
         }
-        let offered = underlay.time_servers.iter().take(NodeConfig::MAX_NTP_SERVERS);
-        offered.map(|address| Endpoint { host: Host::Ip((*address).into()), port: None }).collect()
+        Ok(Next::After(POLL))
     }
+}
 
-    /// Puts the clock forward to a time that has passed.
-    pub async fn advance(&self, passed: i64) -> Result<()> {
-        let _setting = self.setting.lock().await;
-        if passed > now() {
-            tracing::warn!("the clock was {} seconds behind the time that this node has seen", passed - now());
-            self.site.machine.set_clock(SystemTime::UNIX_EPOCH + Duration::from_secs(passed.try_into()?)).await?;
-        }
-        Ok(())
-    }
-
-    async fn follow(&self, sample: &Sample, stored: &Stored) -> Result<()> {
-        let _setting = self.setting.lock().await;
+impl Synchroniser {
+    async fn follow(&self, sample: &Sample) -> Result<()> {
+        let _setting = self.site.setting_clock.lock().await;
         let Site { machine, this_boot, clock, .. } = &*self.site;
         let (source, offset) = (&sample.source, sample.offset());
         let publish = |offset_seconds| {
@@ -98,7 +106,7 @@ impl Clock {
         if offset.abs() <= (STEP_ABOVE + sample.error).as_secs_f64() {
             return machine.slew_clock(offset).await;
         }
-        let floor = stored.clock()?.unwrap_or(EARLIEST).max(EARLIEST);
+        let floor = self.stored.clock()?.unwrap_or(EARLIEST).max(EARLIEST);
         let short = floor - i64::try_from(sample.now().duration_since(SystemTime::UNIX_EPOCH)?.as_secs())?;
         ensure!(short <= 0, "{source} is {short} seconds behind a time that has passed; check its clock");
         if this_boot.note::<i64>(Note::ClockBeforeSteps)?.is_none() {
@@ -109,24 +117,7 @@ impl Clock {
         publish(0.0);
         Ok(())
     }
-}
 
-impl Reconcile for Synchroniser {
-    async fn reconcile(&mut self) -> Result<Next> {
-        let servers = self.clock.site.underlay.borrow().as_ref().map(|underlay| self.clock.servers(underlay));
-        let sample = match servers {
-            None => return Ok(Next::After(POLL)),
-            Some(servers) if servers.is_empty() => self.clock.site.machine.hypervisor_time().await?,
-            Some(servers) => Some(self.ask_all(&servers).await?),
-        };
-        if let Some(sample) = sample {
-            self.clock.follow(&sample, &self.stored).await?;
-        }
-        Ok(Next::After(POLL))
-    }
-}
-
-impl Synchroniser {
     async fn ask_all(&mut self, servers: &[Endpoint]) -> Result<Sample> {
         self.resting.retain(|server, until| servers.contains(server) && *until > Instant::now());
         let awake: Vec<_> = servers.iter().filter(|server| !self.resting.contains_key(server)).collect();
@@ -148,7 +139,7 @@ impl Synchroniser {
     }
 
     async fn ask(&self, server: &Endpoint) -> Result<Sample, Failure> {
-        let addresses = resolve_under(&self.clock.site.environment.root, server, sntp::PORT).await?;
+        let addresses = resolve_under(&self.site.environment.root, server, sntp::PORT).await?;
         let address = addresses.into_iter().find(|address| address.is_ipv4()).context("it has no IPv4 address")?;
         sntp::ask(address).await
     }

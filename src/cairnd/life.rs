@@ -25,11 +25,9 @@ use crate::controller::{Next, Runner};
 use crate::diagnosis::{Diagnosis, history, metrics};
 use crate::kubeadm::Kubeadm;
 use crate::member::follower::Follower;
-use crate::member::report::Report;
 use crate::member::session::Session;
-use crate::member::settings::Applier;
 use crate::member::volumes::Volumes;
-use crate::member::{balancer, in_force, listen_on_loopback, network_policy, renewal, upkeep};
+use crate::member::{balancer, in_force, listen_on_loopback, network_policy, renewal, settings, upkeep};
 use crate::rpc::Running;
 use crate::site::Site;
 use crate::{clock, upgrade};
@@ -69,7 +67,7 @@ impl Life<'_> {
         renewal::resume_reboot(self.site)?;
         let member = mounted.into_member().await?;
 
-        let kubeadm = Arc::new(Kubeadm::new(self.site.clone(), &member));
+        let kubeadm = Arc::new(Kubeadm::new(self.site.clone(), member.clone()));
         member.write_kubelet_credentials(&kubeadm.paths)?;
         self.start_upkeep(&node, &member, &kubeadm);
         self.bring_up(&node, &member, &kubeadm).await?;
@@ -102,7 +100,8 @@ impl Life<'_> {
         let Self { boot, site, running, lasting, .. } = *self;
         let status = &site.status;
         let Member { bundle, peers, measured, .. } = &**member;
-        let report = Report::channel(bundle.role);
+        let report = &running.link.report;
+        report.send_modify(|report| report.api_server_version = (bundle.role == Role::ControlPlane).then_some(0));
 
         let rules = in_force::firewall(&bundle.spec.get(), bundle.role);
         let follower = status.step("joining the mesh", || self.join_mesh(member, &rules)).await;
@@ -112,7 +111,6 @@ impl Life<'_> {
             spec: bundle.spec.clone(),
             stored: member.stored.clone(),
             link: running.link.clone(),
-            report: report.clone(),
             site: site.clone(),
             boot_id: node.boot_id,
         };
@@ -125,16 +123,15 @@ impl Life<'_> {
         // Early, since other control planes may be waiting for their disk keys.
         let refusals = control_plane::take_evidence(member, self.audit);
 
-        let applier = Applier { site: site.clone(), measured: measured.clone() };
-        let apply = || async { applier.apply(&bundle.spec.wanted().spec).await };
+        let apply = || async { settings::apply(site, measured, &bundle.spec.wanted().spec).await };
         status.step("putting the settings in force", apply).await;
-        in_force::start(lasting, member, running.link.clone(), report.clone(), applier, rules);
+        in_force::start(lasting, site.clone(), member, running.link.clone(), rules);
         status.step("starting containerd", || site.machine.start_runtime(measured, &bundle.record.name)).await;
 
         kubelet::write_configuration(&kubeadm.paths, &bundle.spec.get())?;
         match &bundle.issuer {
             Some(issuer) => {
-                let starting = Starting { boot, node, member, issuer, kubeadm, report: &report, runner: lasting };
+                let starting = Starting { boot, node, member, issuer, kubeadm, report, runner: lasting };
                 starting.bring_up(self.audit, refusals, &running.plane, &running.restore, &running.link).await?;
             }
             None => {

@@ -89,13 +89,23 @@ async fn run_in_image(init: Init) -> Result<u8> {
         kernel: Arc::new(RunningKernel),
         wireguard: Backend::Kernel,
         init,
-        services: cloud_services(),
+        services: Services {
+            metadata: "http://169.254.169.254".into(),
+            wire_server: "http://168.63.129.16".into(),
+            ec2: "https://ec2.{region}.amazonaws.com".into(),
+            compute_engine: "https://compute.googleapis.com".into(),
+            resource_manager: "https://management.azure.com".into(),
+            time_limit: Duration::from_secs(20),
+            retry: Retry::default(),
+        },
         timing: Timing::default().stretched(if cpu::is_emulated() { emulation::PATIENCE } else { 1 }),
     };
     let outcome = tokio::select! {
         outcome = run(environment, machine.clone(), logs.clone()) => outcome,
         () = button_pressed(), if init == Init::Own => Ok(Exit::PowerOff),
-        exit = kernel_asks(), if init == Init::Own => Ok(exit),
+        asked = power::requested(Path::new("/")), if init == Init::Own => {
+            Ok(if asked == power::REBOOT { Exit::Reboot } else { Exit::PowerOff })
+        }
     };
     match &outcome {
         Ok(exit) => tracing::info!("the agent ends, and asks for {exit:?}"),
@@ -121,27 +131,11 @@ async fn run_in_image(init: Init) -> Result<u8> {
     })
 }
 
-fn cloud_services() -> Services {
-    Services {
-        metadata: "http://169.254.169.254".into(),
-        wire_server: "http://168.63.129.16".into(),
-        ec2: "https://ec2.{region}.amazonaws.com".into(),
-        compute_engine: "https://compute.googleapis.com".into(),
-        resource_manager: "https://management.azure.com".into(),
-        time_limit: Duration::from_secs(20),
-        retry: Retry::default(),
-    }
-}
-
 async fn button_pressed() {
     if let Err(error) = button::pressed().await {
         tracing::warn!("the power button will not work: {error:#}");
         pending().await
     }
-}
-
-async fn kernel_asks() -> Exit {
-    if power::requested(Path::new("/")).await == power::REBOOT { Exit::Reboot } else { Exit::PowerOff }
 }
 
 fn report(error: &anyhow::Error) {

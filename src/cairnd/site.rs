@@ -12,7 +12,7 @@ use cairn_model::Components;
 use cairn_os::tasks::filled;
 use cairn_registry::Timing;
 use cairn_trust::{Folder, Shutdown, Status};
-use tokio::sync::watch;
+use tokio::sync::{Mutex, watch};
 use wireguard_control::Backend;
 
 use crate::logs::Logs;
@@ -51,6 +51,8 @@ pub struct Site {
     pub metadata: Option<Metadata>,
     /// The last word of the source of time, whose offset is zero after a step. Empty where the system keeps the time.
     pub clock: watch::Sender<Option<ClockReport>>,
+    /// Held to compare the clock with the saved time and set it.
+    pub setting_clock: Mutex<()>,
 }
 
 /// What the image says of itself.

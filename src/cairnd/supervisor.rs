@@ -233,27 +233,21 @@ mod tests {
     }
 
     #[tokio::test]
-    async fn a_restart_ends_a_service_and_is_no_failure() {
+    async fn a_restart_is_no_failure_and_one_service_is_stopped_while_the_other_goes_on() {
         let supervisor = Supervisor::default();
-        let starts = || supervisor.logs.read("sh", 0).lines().count();
-        let script = vec!["-c".into(), "echo up; exec sleep 600".into()];
-        supervisor.start("sh", script, || async { starts() == 1 }).await.unwrap();
-        supervisor.restart("sh");
-        supervisor.start("sh", Vec::new(), || async { starts() == 2 }).await.unwrap();
-        assert_eq!(supervisor.services(), [ServiceReport { name: "sh".into(), running: true, ..Default::default() }]);
-        supervisor.stop().await;
-    }
-
-    #[tokio::test]
-    async fn one_service_is_stopped_and_the_other_goes_on() {
-        let supervisor = Supervisor::default();
+        let starts = |program| supervisor.logs.read(program, 0).lines().count();
+        let running = |name: &str| ServiceReport { name: name.into(), running: true, ..Default::default() };
         for program in ["sh", "bash"] {
-            let is_up = || async { !supervisor.logs.read(program, 0).is_empty() };
-            supervisor.start(program, vec!["-c".into(), "echo up; exec sleep 600".into()], is_up).await.unwrap();
+            let script = vec!["-c".into(), "echo up; exec sleep 600".into()];
+            supervisor.start(program, script, || async { starts(program) == 1 }).await.unwrap();
         }
+        supervisor.restart("sh");
+        supervisor.start("sh", Vec::new(), || async { starts("sh") == 2 }).await.unwrap();
+        assert_eq!(supervisor.services(), ["bash", "sh"].map(running));
+
         supervisor.stop_one("sh").await;
-        let running: Vec<_> = supervisor.services().into_iter().filter(|service| service.running).collect();
-        assert_eq!(running, [ServiceReport { name: "bash".into(), running: true, ..Default::default() }]);
+        let left: Vec<_> = supervisor.services().into_iter().filter(|service| service.running).collect();
+        assert_eq!(left, [running("bash")]);
         supervisor.stop().await;
     }
 

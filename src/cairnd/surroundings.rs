@@ -20,12 +20,11 @@ use futures::future::join_all;
 use ipnet::Ipv4Net;
 use tokio::time::timeout;
 
-use crate::clock::Clock;
 use crate::cloud::Cloud;
 use crate::controller::{Next, Reconcile, Runner};
 use crate::machine::Init;
 use crate::site::Site;
-use crate::upgrade;
+use crate::{clock, upgrade};
 
 /// A name that does not resolve in this time says nothing about the ranges.
 const LOOKUP_LIMIT: Duration = Duration::from_secs(5);
@@ -37,7 +36,6 @@ pub struct Configured {
     pub site: Arc<Site>,
     pub config: NodeConfig,
     pub cloud: Option<Cloud>,
-    pub clock: Arc<Clock>,
 }
 
 #[tonic::async_trait]
@@ -51,7 +49,7 @@ impl Surroundings for Configured {
     }
 
     async fn advance_clock(&self, passed: i64) -> Result<()> {
-        self.clock.advance(passed).await
+        clock::advance(&self.site, passed).await
     }
 
     async fn online(&self) {
@@ -93,13 +91,16 @@ impl Surroundings for Configured {
         let mut named = spec.settings.pull_hosts();
         named.extend(self.config.collateral.endpoints().into_iter().map(|it| ("the node's collateral mirror", it)));
         if self.site.environment.init == Init::Own {
-            named.extend(self.clock.servers(&underlay).into_iter().map(|it| ("the node's time server", it)));
+            let servers = clock::servers(&self.config.ntp, &underlay);
+            named.extend(servers.into_iter().map(|it| ("the node's time server", it)));
         }
-        let mut checks = Vec::new();
-        for (what, endpoint) in named {
-            checks.push(self.check_name(spec, what, endpoint));
+        let root = &self.site.environment.root;
+        let found = join_all(named.iter().map(|(_, name)| timeout(LOOKUP_LIMIT, resolve_under(root, name, 0)))).await;
+        for ((what, _), found) in named.iter().zip(found) {
+            let Ok(Ok(addresses)) = found else { continue };
+            addresses.iter().try_for_each(|address| spec.ranges.check_outside(what, &Host::Ip(address.ip())))?;
         }
-        join_all(checks).await.into_iter().collect()
+        Ok(())
     }
 
     async fn find_control_planes(&self, cluster: &JoinConfig) -> Vec<Endpoint> {
@@ -130,12 +131,6 @@ impl Configured {
         let longest = heartbeat * MAX_HEARTBEATS_BETWEEN_SEARCHES;
         let search = Search { configured: self, node, hints, pauses: Backoff::new(heartbeat * 3, longest) };
         runner.controller("control-plane-search").retry(heartbeat * 3, longest).start(search);
-    }
-
-    async fn check_name(&self, spec: &ClusterSpec, what: &'static str, endpoint: Endpoint) -> Result<(), Invalid> {
-        let found = timeout(LOOKUP_LIMIT, resolve_under(&self.site.environment.root, &endpoint, 0)).await;
-        let Ok(Ok(addresses)) = found else { return Ok(()) };
-        addresses.iter().try_for_each(|address| spec.ranges.check_outside(what, &Host::Ip(address.ip())))
     }
 
     /// Each address of each name, since the first that takes a connection may be no control plane.

@@ -5,7 +5,6 @@ mod modules;
 mod mounts;
 mod shutdown;
 mod supervisor;
-mod trial;
 pub mod verity;
 
 use std::fmt::Display;
@@ -25,10 +24,13 @@ const OPEN_FILES: u64 = 1 << 20;
 const READING_TIME: Duration = Duration::from_secs(10);
 
 pub fn main() -> ! {
-    ignore_console_input();
+    // Failures are ignored, since a machine need not have a console.
+    let _ = reboot::set_cad_enabled(false);
+    ignore_keys(&io::stderr());
     let mode = run().unwrap_or_else(|error| {
         say(format_args!("error: {error:#}"));
-        if trial::may_be_under_way() {
+        // Also where the disk is not found, since a new image may lack its driver.
+        if matches!(supervisor::is_on_trial(), Ok(Some(true) | None)) {
             std::thread::sleep(READING_TIME);
             return RebootMode::RB_AUTOBOOT;
         }
@@ -60,12 +62,6 @@ fn enter(root: &Root) -> Result<()> {
 }
 
 /// Nothing reads the console, but the terminal itself would echo, and stop output on Ctrl-S.
-/// Failures are ignored, since a machine need not have a console.
-fn ignore_console_input() {
-    let _ = reboot::set_cad_enabled(false);
-    ignore_keys(&io::stderr());
-}
-
 fn ignore_keys(terminal: &impl AsFd) {
     if let Ok(mut settings) = termios::tcgetattr(terminal) {
         settings.local_flags = LocalFlags::empty();

@@ -36,15 +36,12 @@ pub fn stop_machine(mode: RebootMode) -> ! {
 }
 
 fn end_processes(grace: Duration) {
-    signal_all(Signal::SIGTERM, grace);
-    signal_all(Signal::SIGKILL, KILL_DEADLINE);
-}
-
-fn signal_all(signal: Signal, deadline: Duration) {
-    let _ = kill(EVERY_PROCESS, signal);
-    let started = Instant::now();
-    while reap(|_| ()) && started.elapsed() < deadline {
-        sleep(TICK);
+    for (signal, deadline) in [(Signal::SIGTERM, grace), (Signal::SIGKILL, KILL_DEADLINE)] {
+        let _ = kill(EVERY_PROCESS, signal);
+        let started = Instant::now();
+        while reap(|_| ()) && started.elapsed() < deadline {
+            sleep(TICK);
+        }
     }
 }
 

@@ -7,16 +7,18 @@ use std::thread::sleep;
 use std::time::{Duration, Instant};
 
 use anyhow::{Result, ensure};
+use cairn_host::partitions::BootDisk;
 use cairn_host::watchdog::Watchdog;
 use cairn_os::power::{EXIT_POWER_OFF, EXIT_REBOOT};
+use cairn_slots::Slots;
 use nix::errno::Errno;
 use nix::sys::reboot::RebootMode;
 use nix::sys::wait::{WaitPidFlag, WaitStatus, waitpid};
 use nix::unistd::Pid;
 
 use super::liveness::Liveness;
+use super::say;
 use super::verity::Root;
-use super::{say, trial};
 
 /// PID 1 keeps the initramfs's copy in memory anyway. The root's would be read through dm-verity, and held twice.
 const AGENT: &str = "/proc/self/exe";
@@ -31,16 +33,18 @@ pub const TICK: Duration = Duration::from_millis(200);
 const FIRST_DELAY: Duration = Duration::from_secs(1);
 /// Keeps a crash loop from flooding the console. An agent that ran for longer than this was not in one.
 const LONGEST_DELAY: Duration = Duration::from_secs(30);
+/// The agent gives up a slot on trial sooner. This is for one that hangs, or never gets that far.
+const TRIAL_LIMIT: Duration = Duration::from_secs(30 * 60);
 
 /// Returns when the agent asks to stop the machine, the root turns out to be damaged, or a trial takes too long.
 pub fn run(root: &Root) -> Result<RebootMode> {
     // Any return but a reboot disarms it, so that a halted machine keeps its cause on the console.
     let mut watchdog = arm_watchdog();
     let mut liveness = Liveness::of_this_machine();
-    let (mut delay, mut trial_ends) = (Duration::ZERO, Some(Instant::now() + trial::LIMIT));
+    let (mut delay, mut trial_ends) = (Duration::ZERO, Some(Instant::now() + TRIAL_LIMIT));
     let mut check = || {
         let is_due = trial_ends.take_if(|end| *end <= Instant::now()).is_some();
-        ensure!(!(is_due && trial::is_under_way()), "the new image was not committed in time");
+        ensure!(!(is_due && matches!(is_on_trial(), Ok(Some(true)))), "the new image was not committed in time");
         root.check()
     };
     loop {
@@ -84,6 +88,13 @@ pub fn reap(mut ended: impl FnMut(WaitStatus)) -> bool {
     }
 }
 
+/// A slot that was booted once must not hold the machine: the next boot is of the other. `None` without a boot disk.
+pub fn is_on_trial() -> Result<Option<bool>> {
+    let Some(disk) = BootDisk::find()? else { return Ok(None) };
+    let file = std::fs::File::open(disk.path)?;
+    Slots::open(&file, disk.root_hash)?.is_on_trial().map(Some)
+}
+
 fn arm_watchdog() -> Watchdog {
     let watchdog = Watchdog::arm(Path::new(WATCHDOG)).unwrap_or_else(|error| {
         say(format_args!("warning: {error:#}"));
@@ -111,17 +122,16 @@ fn wait_for(agent: Pid, mut check: impl FnMut() -> Result<()>, mut tick: impl Fn
         tick();
         let mut ending = None;
         reap(|status| ending = ending.or((status.pid() == Some(agent)).then_some(status)));
-        // The second test is for an ending that nix could not express.
-        if let Some(status) = ending.or_else(|| gone(agent)) {
+        if let Some(status) = ending {
             return Ok(status);
+        }
+        // For an ending that nix could not express.
+        if nix::sys::signal::kill(agent, None).is_err() {
+            return Ok(WaitStatus::Exited(agent, -1));
         }
         check()?;
         sleep(TICK);
     }
-}
-
-fn gone(agent: Pid) -> Option<WaitStatus> {
-    nix::sys::signal::kill(agent, None).is_err().then_some(WaitStatus::Exited(agent, -1))
 }
 
 fn next_delay(last: Duration, ran_for: Duration) -> Duration {

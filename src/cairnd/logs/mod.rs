@@ -71,7 +71,7 @@ impl Logs {
             name if name.starts_with(JOURNAL_FIELDS) => Ok(()),
             name => write!(line, " {name}={value:?}"),
         });
-        let layer = tracing_subscriber::fmt::layer().with_target(false).with_writer(move || AgentLog(writer.clone()));
+        let layer = tracing_subscriber::fmt::layer().with_target(false).with_writer(move || writer.clone());
         layer.fmt_fields(fields).with_filter(own_events())
     }
 
@@ -173,11 +173,10 @@ fn own_events() -> Targets {
     Targets::new().with_target("cairn", Level::INFO)
 }
 
-struct AgentLog(Logs);
-
-impl Write for AgentLog {
+/// Writes to the agent's own log.
+impl Write for Logs {
     fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
-        self.0.append(AGENT, bytes);
+        self.append(AGENT, bytes);
         Ok(bytes.len())
     }
 

@@ -2,16 +2,15 @@
 
 use std::convert::Infallible;
 use std::net::Ipv4Addr;
-use std::sync::Arc;
 use std::time::Duration;
 
 use cairn_model::{Record, Secret, ports};
 use cairn_os::race::first_success;
 use tokio::io::copy_bidirectional;
 use tokio::net::{TcpListener, TcpStream};
-use tokio::sync::Semaphore;
 use tokio::sync::watch::Receiver;
 use tokio::time::{sleep, timeout};
+use tokio_util::task::TaskTracker;
 
 /// How long one server has before the next is tried beside it.
 const HEAD_START: Duration = Duration::from_millis(500);
@@ -23,17 +22,11 @@ const ACCEPT_PAUSE: Duration = Duration::from_millis(100);
 const MAX_CONNECTIONS: usize = 4096;
 
 pub async fn serve(listener: TcpListener, control_planes: Receiver<Vec<Record>>) -> Infallible {
-    let places = Arc::new(Semaphore::new(MAX_CONNECTIONS));
+    let connections = TaskTracker::new();
     loop {
         match listener.accept().await {
-            Ok((client, _)) => {
-                let Ok(place) = places.clone().try_acquire_owned() else { continue };
-                let forwarding = forward(client, control_planes.clone());
-                tokio::spawn(async move {
-                    forwarding.await;
-                    drop(place);
-                });
-            }
+            Ok(_) if connections.len() >= MAX_CONNECTIONS => {}
+            Ok((client, _)) => drop(connections.spawn(forward(client, control_planes.clone()))),
             Err(_) => sleep(ACCEPT_PAUSE).await,
         }
     }
@@ -43,7 +36,11 @@ async fn forward(mut client: TcpStream, mut control_planes: Receiver<Vec<Record>
     let mut addresses = backends(&control_planes.borrow());
     let first = usize::from(Secret::random().expose()[0]).checked_rem(addresses.len())?;
     addresses.rotate_left(first);
-    let (address, mut server) = timeout(CONNECT_LIMIT, connect(addresses)).await.ok()??;
+    let attempts = addresses.into_iter().map(|address| async move {
+        TcpStream::connect((address, ports::KUBERNETES_API)).await.map(|stream| (address, stream))
+    });
+    let connecting = first_success(attempts.collect(), HEAD_START);
+    let (address, mut server) = timeout(CONNECT_LIMIT, connecting).await.ok()?.ok()?;
     client.set_nodelay(true).and(server.set_nodelay(true)).ok()?;
     // A server without power closes nothing, and its clients would wait on it for minutes.
     tokio::select! {
@@ -51,13 +48,6 @@ async fn forward(mut client: TcpStream, mut control_planes: Receiver<Vec<Record>
         _ = control_planes.wait_for(|records| !backends(records).contains(&address)) => {}
     }
     Some(())
-}
-
-async fn connect(addresses: Vec<Ipv4Addr>) -> Option<(Ipv4Addr, TcpStream)> {
-    let attempts = addresses.into_iter().map(|address| async move {
-        TcpStream::connect((address, ports::KUBERNETES_API)).await.map(|stream| (address, stream))
-    });
-    first_success(attempts.collect(), HEAD_START).await.ok()
 }
 
 /// The healthy API servers or, where none is known to be, all of them.

@@ -6,28 +6,36 @@ use std::sync::Arc;
 use anyhow::{Result, ensure};
 use cairn_api::ServiceReport;
 use cairn_host::net::firewall::Firewall;
+use cairn_host::tpm::Measured;
 use cairn_model::{ClusterSpec, Role};
+use cairn_registry::Timing;
 use cairn_trust::{Member, Peers, Spec, Versioned};
 use tokio::time::Instant;
 
 use super::Link;
-use super::probation::{FAILURES, Health, Probation};
-use super::report::{Outcome, Reports};
-use super::settings::{Applied, Applier, Fault, Part};
+use super::report::Outcome;
+use super::settings::{self, Applied, Fault, Part};
 use crate::console;
 use crate::controller::{Next, Reconcile, Runner};
+use crate::site::Site;
 
 /// How many times `silence` a node may go unheard before it gives up a trial.
 const CUT_OFF: u32 = 2;
 const SERVICES: [&str; 2] = ["containerd", "kubelet"];
+/// How often a service must have ended before it counts as broken. A kubelet ends while containerd restarts.
+const FAILURES: u32 = 3;
+/// For how many heartbeats it must stay up. A kubelet listens before it has checked all its arguments.
+const STEADY_HEARTBEATS: u32 = 3;
+/// How many times `silence` it has to come up.
+const PATIENCE: u32 = 3;
 
 struct Keeper {
     spec: Spec,
     role: Role,
     peers: Arc<Peers>,
     link: Arc<Link>,
-    report: Reports,
-    applier: Applier,
+    site: Arc<Site>,
+    measured: Measured,
     /// How often a control plane's kubelet was found ended before its etcd was up.
     early_failures: u32,
     /// What it last tried to put in force, and when.
@@ -42,15 +50,15 @@ struct Keeper {
 }
 
 /// The services must have been given their settings, and `firewall` must be in force.
-pub fn start(runner: &Runner, member: &Member, link: Arc<Link>, report: Reports, applier: Applier, firewall: Firewall) {
+pub fn start(runner: &Runner, site: Arc<Site>, member: &Member, link: Arc<Link>, firewall: Firewall) {
     let heartbeat = member.peers.timing.heartbeat;
     runner.controller("settings").input(member.bundle.spec.subscribe()).retry(heartbeat, heartbeat).start(Keeper {
         spec: member.bundle.spec.clone(),
         role: member.bundle.role,
         peers: member.peers.clone(),
+        measured: member.measured.clone(),
         link,
-        report,
-        applier,
+        site,
         early_failures: 0,
         attempt: None,
         firewall,
@@ -88,7 +96,7 @@ impl Reconcile for Keeper {
         } else {
             self.judge(&wanted).await;
         }
-        let fault = self.report.borrow().outcome.fault.clone();
+        let fault = self.link.report.borrow().outcome.fault.clone();
         ensure!(fault.is_empty(), "the specification is not in force: {fault}");
         Ok(Next::After(timing.heartbeat))
     }
@@ -115,7 +123,7 @@ impl Keeper {
         if self.early_failures < FAILURES {
             return false;
         }
-        if let Err(error) = self.applier.withhold_kubelet_args(spec) {
+        if let Err(error) = settings::withhold_kubelet_args(&self.site, spec) {
             tracing::warn!("cannot start the kubelet without kubelet_args: {error:#}");
             self.early_failures -= 1;
         } else {
@@ -125,7 +133,7 @@ impl Keeper {
     }
 
     async fn apply(&mut self, wanted: &Versioned) {
-        let applied = self.applier.apply(&wanted.spec).await;
+        let applied = settings::apply(&self.site, &self.measured, &wanted.spec).await;
         let mut applied = applied.unwrap_or_else(|error| Applied {
             faults: vec![Fault::new(Part::Services, "cannot configure the services", &error)],
             disturbed: false,
@@ -170,11 +178,11 @@ impl Keeper {
     }
 
     fn report(&self, outcome: Outcome) {
-        self.report.send_if_modified(|report| std::mem::replace(&mut report.outcome, outcome.clone()) != outcome);
+        self.link.report.send_if_modified(|report| std::mem::replace(&mut report.outcome, outcome.clone()) != outcome);
     }
 
     async fn observe(&mut self, program: &'static str) -> Health {
-        let is_up = self.applier.site.machine.is_up(program).await;
+        let is_up = self.site.machine.is_up(program).await;
         if is_up && !self.probations.contains_key(program) {
             return Health::Good;
         }
@@ -185,8 +193,85 @@ impl Keeper {
     }
 
     async fn service(&self, program: &str) -> ServiceReport {
-        let services = self.applier.site.machine.services().await.unwrap_or_default();
+        let services = self.site.machine.services().await.unwrap_or_default();
         let listed = services.into_iter().find(|service| service.name == program);
         listed.unwrap_or_else(|| ServiceReport { name: program.into(), ..Default::default() })
+    }
+}
+
+/// Whether a service that has started, or was found down, has settled.
+struct Probation {
+    began: Instant,
+    /// The count of its restarts at the beginning.
+    earlier_restarts: u32,
+    /// Since when it has been up, and with which count.
+    up: Option<(Instant, u32)>,
+}
+
+#[derive(Debug, PartialEq, Eq)]
+enum Health {
+    Unknown,
+    Good,
+    /// It may still recover.
+    Bad(String),
+}
+
+impl Probation {
+    fn begin(now: Instant) -> Self {
+        Self { began: now, earlier_restarts: u32::MAX, up: None }
+    }
+
+    fn observe(&mut self, now: Instant, is_up: bool, service: &ServiceReport, timing: Timing) -> Health {
+        let ServiceReport { name, restarts, last_exit, last_words, .. } = service;
+        // systemd counts from zero again after a restart that was asked for.
+        self.earlier_restarts = self.earlier_restarts.min(*restarts);
+        let unbroken = self.up.filter(|(_, count)| count == restarts);
+        self.up = is_up.then(|| unbroken.unwrap_or((now, *restarts)));
+
+        let ends = restarts - self.earlier_restarts;
+        let is_late = !is_up && now - self.began > timing.silence * PATIENCE;
+        if self.up.is_some_and(|(since, _)| now - since >= timing.heartbeat * STEADY_HEARTBEATS) {
+            Health::Good
+        } else if ends >= FAILURES || (is_late && !service.running && !last_exit.is_empty()) {
+            Health::Bad(format!("{name} keeps ending ({last_exit}): {last_words}"))
+        } else if is_late {
+            Health::Bad(format!("{name} does not answer"))
+        } else {
+            Health::Unknown
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::time::Duration;
+
+    use super::*;
+
+    /// Each look has its second, whether the service is up, and its count of restarts.
+    fn after(looks: &[(u64, bool, u32)]) -> Health {
+        let (began, mut health) = (Instant::now(), Health::Unknown);
+        let mut probation = Probation::begin(began);
+        for &(second, running, restarts) in looks {
+            let (last_exit, last_words) = ("exit status: 1".into(), "no such flag".into());
+            let service = ServiceReport { name: "kubelet".into(), running: true, restarts, last_exit, last_words };
+            health = probation.observe(began + Duration::from_secs(second), running, &service, Timing::default());
+        }
+        health
+    }
+
+    #[test]
+    fn a_service_is_good_only_once_it_has_stayed_up() {
+        assert_eq!(after(&[(0, true, 9), (15, true, 9)]), Health::Good);
+        assert_eq!(after(&[(0, true, 9), (5, false, 9), (15, true, 9)]), Health::Unknown);
+        assert_eq!(after(&[(0, true, 9), (15, true, 10)]), Health::Unknown, "it ended between two looks");
+    }
+
+    #[test]
+    fn one_that_keeps_ending_or_never_answers_is_bad_until_it_recovers() {
+        let ending = [(0, true, 9), (5, true, 0), (10, true, 3)];
+        assert_eq!(after(&ending), Health::Bad("kubelet keeps ending (exit status: 1): no such flag".into()));
+        assert_eq!(after(&[&ending[..], &[(25, true, 3)]].concat()), Health::Good);
+        assert_eq!(after(&[(0, false, 0), (121, false, 0)]), Health::Bad("kubelet does not answer".into()));
     }
 }

@@ -5,7 +5,6 @@ mod ending;
 pub mod follower;
 pub mod in_force;
 pub mod network_policy;
-mod probation;
 pub mod renewal;
 pub mod report;
 pub mod session;
@@ -15,6 +14,7 @@ pub mod volumes;
 
 use std::net::Ipv4Addr;
 use std::sync::Arc;
+use std::sync::atomic::AtomicI64;
 
 use anyhow::{Context, Result};
 use cairn_api as api;
@@ -29,6 +29,10 @@ use tonic::transport::Channel;
 pub struct Link {
     /// The session's control plane, and the connection to it.
     connection: watch::Sender<Option<(NodeId, Channel)>>,
+    /// What its heartbeats say of this node.
+    pub report: report::Reports,
+    /// How far the mesh is known to follow the registry. Heartbeats carry it, and so acknowledge removals.
+    mesh_revision: AtomicI64,
     /// The reply to its last heartbeat.
     pub terms: watch::Sender<api::UpdateNodeStatusResponse>,
     /// Asks the session for a new snapshot.

@@ -1,7 +1,6 @@
 //! What a member reports of itself in its heartbeats.
 
 use cairn_api as api;
-use cairn_model::Role;
 use cairn_trust::{Spec, Status};
 use tokio::sync::watch;
 
@@ -26,10 +25,6 @@ pub struct Outcome {
 }
 
 impl Report {
-    pub fn channel(role: Role) -> Reports {
-        Reports::new(Self { api_server_version: (role == Role::ControlPlane).then_some(0), ..Self::default() })
-    }
-
     pub fn condition(&self, spec: &Spec, status: &Status) -> api::NodeCondition {
         let unfinished = || status.explain(&format!("{}, {}", status.state(), status.current_step()));
         api::NodeCondition {

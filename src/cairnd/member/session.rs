@@ -6,7 +6,6 @@
 use std::convert::Infallible;
 use std::future::pending;
 use std::sync::Arc;
-use std::sync::atomic::AtomicI64;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
@@ -26,7 +25,6 @@ use tonic::transport::Channel;
 use super::Link;
 use super::ending::{Attempts, Ended, Ending};
 use super::follower::Follower;
-use super::report::Reports;
 use crate::controller::{self, Next, Reconcile, Runner};
 use crate::site::Site;
 
@@ -37,7 +35,6 @@ pub struct Session {
     pub spec: Spec,
     pub stored: Stored,
     pub link: Arc<Link>,
-    pub report: Reports,
     pub site: Arc<Site>,
     pub boot_id: BootId,
 }
@@ -128,14 +125,13 @@ impl Session {
         if route == Route::Mesh {
             tracing::info!("the session with {} runs through the mesh, since the underlay gave no answer", record.name);
         }
-        // Heartbeats carry it, and so acknowledge removals.
-        let mesh_revision = AtomicI64::new(follower.revision);
+        self.link.mesh_revision.store(follower.revision, Relaxed);
         self.link.connection.send_replace(Some((record.id, channel.clone())));
         let _offered = Offered(self);
         tokio::select! {
             ended = self.follow_operators(channel.clone()) => ended,
-            ended = self.follow_nodes(channel.clone(), follower, &mesh_revision) => ended,
-            ended = self.send_heartbeats(channel, route, &mesh_revision) => ended,
+            ended = self.follow_nodes(channel.clone(), follower) => ended,
+            ended = self.send_heartbeats(channel, route) => ended,
         }
     }
 
@@ -150,12 +146,7 @@ impl Session {
         }
     }
 
-    async fn follow_nodes(
-        &self,
-        channel: Channel,
-        follower: &mut Follower,
-        mesh_revision: &AtomicI64,
-    ) -> Result<Infallible, Ended> {
+    async fn follow_nodes(&self, channel: Channel, follower: &mut Follower) -> Result<Infallible, Ended> {
         let mut client = RegistryClient::new(channel);
         let mut terms = self.link.terms.subscribe();
         terms.mark_changed();
@@ -172,21 +163,16 @@ impl Session {
                     }
                 };
                 follower.apply(event).await?;
-                mesh_revision.store(follower.revision, Relaxed);
+                self.link.mesh_revision.store(follower.revision, Relaxed);
             }
         }
     }
 
-    async fn send_heartbeats(
-        &self,
-        channel: Channel,
-        route: Route,
-        mesh_revision: &AtomicI64,
-    ) -> Result<Infallible, Ended> {
+    async fn send_heartbeats(&self, channel: Channel, route: Route) -> Result<Infallible, Ended> {
         let timing = self.peers.timing;
         let mut client = RegistryClient::new(channel);
         let mut underlay = self.site.underlay.subscribe();
-        let mut reports = self.report.subscribe();
+        let mut reports = self.link.report.subscribe();
         loop {
             let address = filled(&self.site.underlay).await.address.addr().into();
             let report = reports.borrow_and_update().clone();
@@ -199,7 +185,7 @@ impl Session {
                 first_of_boot,
                 spec_version: report.spec_version(),
                 condition: Some(report.condition(&self.spec, &self.site.status)),
-                mesh_revision: mesh_revision.load(Relaxed),
+                mesh_revision: self.link.mesh_revision.load(Relaxed),
             };
             // This is also how a control plane that lost power is noticed.
             match timeout(timing.etcd, client.update_node_status(request)).await.context("no answer to a heartbeat")? {

@@ -1,7 +1,6 @@
 //! Puts the owner's settings in force on this node: name servers, sysctls, containerd and the kubelet.
 
 use std::collections::BTreeMap;
-use std::sync::Arc;
 
 use anyhow::Result;
 use cairn_host::tpm::Measured;
@@ -28,11 +27,6 @@ struct InForce {
     sysctls: BTreeMap<String, String>,
     /// The digest of the arguments with which the kubelet kept ending.
     withheld: Option<String>,
-}
-
-pub struct Applier {
-    pub site: Arc<Site>,
-    pub measured: Measured,
 }
 
 pub struct Applied {
@@ -80,75 +74,74 @@ impl Part {
     }
 }
 
-impl Applier {
-    /// From the next `apply` on, and for as long as they stay the same.
-    pub fn withhold_kubelet_args(&self, spec: &ClusterSpec) -> Result<()> {
-        let withheld = Some(digest(&kubelet::launch(spec))?);
-        let in_force: InForce = self.site.this_boot.note(Note::Settings)?.unwrap_or_default();
-        self.site.this_boot.save_note(Note::Settings, &InForce { withheld, ..in_force })
-    }
+/// From the next `apply` on, and for as long as they stay the same.
+pub fn withhold_kubelet_args(site: &Site, spec: &ClusterSpec) -> Result<()> {
+    let withheld = Some(digest(&kubelet::launch(spec))?);
+    let in_force: InForce = site.this_boot.note(Note::Settings)?.unwrap_or_default();
+    site.this_boot.save_note(Note::Settings, &InForce { withheld, ..in_force })
+}
 
-    /// It fails only if the services have no settings to start with. Another fault must not keep the node out of the
-    /// cluster, where it can be corrected.
-    pub async fn apply(&self, spec: &ClusterSpec) -> Result<Applied> {
-        let before: InForce = self.site.this_boot.note(Note::Settings)?.unwrap_or_default();
-        let mut now = InForce { sysctls: spec.settings.sysctls.clone(), ..before.clone() };
-        let mut faults = self.set_sysctls(&mut now).await;
-        let configured = self.configure_services(spec, &mut now).await;
-        if now != before {
-            self.site.this_boot.save_note(Note::Settings, &now)?;
-        }
-        faults.extend(configured?);
-        Ok(Applied { faults, disturbed: now.services != before.services || now.sysctls != before.sysctls })
+/// It fails only if the services have no settings to start with. Another fault must not keep the node out of the
+/// cluster, where it can be corrected.
+pub async fn apply(site: &Site, measured: &Measured, spec: &ClusterSpec) -> Result<Applied> {
+    let before: InForce = site.this_boot.note(Note::Settings)?.unwrap_or_default();
+    let mut now = InForce { sysctls: spec.settings.sysctls.clone(), ..before.clone() };
+    let mut faults = set_sysctls(site, measured, &mut now).await;
+    let configured = configure(site, measured, spec, &mut now).await;
+    if now != before {
+        site.this_boot.save_note(Note::Settings, &now)?;
     }
+    faults.extend(configured?);
+    Ok(Applied { faults, disturbed: now.services != before.services || now.sysctls != before.sysctls })
+}
 
-    async fn set_sysctls(&self, InForce { sysctls: wanted, originals, .. }: &mut InForce) -> Vec<Fault> {
-        // One that is no longer wanted gets its earlier value back.
-        let mut values = originals.clone();
-        values.extend(wanted.clone());
-        let mut faults = Vec::new();
-        for (name, value) in values {
-            match self.site.machine.replace_sysctl(&self.measured, &name, &value).await {
-                Ok(earlier) if wanted.contains_key(&name) => {
-                    originals.entry(name).or_insert(earlier);
-                }
-                Ok(_) => drop(originals.remove(&name)),
-                Err(error) => {
-                    let what = format!("cannot set the sysctl {name}");
-                    faults.push(Fault::new(Part::Sysctl(name), &what, &error));
-                }
+async fn set_sysctls(site: &Site, measured: &Measured, now: &mut InForce) -> Vec<Fault> {
+    let InForce { sysctls: wanted, originals, .. } = now;
+    // One that is no longer wanted gets its earlier value back.
+    let mut values = originals.clone();
+    values.extend(wanted.clone());
+    let mut faults = Vec::new();
+    for (name, value) in values {
+        match site.machine.replace_sysctl(measured, &name, &value).await {
+            Ok(earlier) if wanted.contains_key(&name) => {
+                originals.entry(name).or_insert(earlier);
+            }
+            Ok(_) => drop(originals.remove(&name)),
+            Err(error) => {
+                let what = format!("cannot set the sysctl {name}");
+                faults.push(Fault::new(Part::Sysctl(name), &what, &error));
             }
         }
-        faults
     }
+    faults
+}
 
-    async fn configure_services(&self, spec: &ClusterSpec, in_force: &mut InForce) -> Result<Vec<Fault>> {
-        let (root, dns) = (&self.site.environment.root, &spec.settings.dns);
-        let has_systemd = self.site.environment.init == Init::Systemd;
-        let mut faults = Vec::new();
-        name_servers::set(root, dns)?;
-        if has_systemd && let Err(error) = systemd::use_name_servers(dns).await {
-            faults.push(Fault::new(Part::NameServers, "the system keeps its own name servers", &error));
-        }
-        let underlay = filled(&self.site.underlay).await.address;
-        let runtime = containerd::launch(root, spec, underlay, has_systemd);
-        let mut kubelet = kubelet::launch(spec);
-        if in_force.withheld == Some(digest(&kubelet)?) {
-            kubelet.arguments.clear();
-            let cause = "the kubelet runs without kubelet_args, since it kept ending with them".into();
-            faults.push(Fault { part: Part::Services, cause });
-        }
-        for launch in [runtime, kubelet] {
-            let digest = digest(&launch)?;
-            let restart = in_force.services.get(launch.program).is_some_and(|earlier| *earlier != digest);
-            for (path, content) in &launch.files {
-                files::write(path, content, files::SECRET)?;
-            }
-            self.site.machine.configure(&self.measured, &launch, restart).await?;
-            in_force.services.insert(launch.program.to_owned(), digest);
-        }
-        Ok(faults)
+async fn configure(site: &Site, measured: &Measured, spec: &ClusterSpec, now: &mut InForce) -> Result<Vec<Fault>> {
+    let (root, dns) = (&site.environment.root, &spec.settings.dns);
+    let has_systemd = site.environment.init == Init::Systemd;
+    let mut faults = Vec::new();
+    name_servers::set(root, dns)?;
+    if has_systemd && let Err(error) = systemd::use_name_servers(dns).await {
+        faults.push(Fault::new(Part::NameServers, "the system keeps its own name servers", &error));
     }
+    let underlay = filled(&site.underlay).await.address;
+    let runtime = containerd::launch(root, spec, underlay, has_systemd);
+    let mut kubelet = kubelet::launch(spec);
+    if now.withheld == Some(digest(&kubelet)?) {
+        kubelet.arguments.clear();
+        let cause = "the kubelet runs without kubelet_args, since it kept ending with them".into();
+        faults.push(Fault { part: Part::Services, cause });
+    }
+    for launch in [runtime, kubelet] {
+        let digest = digest(&launch)?;
+        let restart = now.services.get(launch.program).is_some_and(|earlier| *earlier != digest);
+        for (path, content) in &launch.files {
+            files::write(path, content, files::SECRET)?;
+        }
+        site.machine.configure(measured, &launch, restart).await?;
+        now.services.insert(launch.program.to_owned(), digest);
+    }
+    Ok(faults)
 }
 
 fn digest(launch: &Launch) -> Result<String> {

@@ -45,12 +45,10 @@ impl Volumes {
 
     /// Mounts the volumes of earlier boots. One that is damaged holds up only its own pods.
     pub fn start_mounting(volumes: &SharedVolumes, runner: &Runner) {
-        runner
-            .controller("volume-mounts")
-            .retry(MOUNT_RETRY, MOUNT_RETRY)
-            .start_with(volumes.clone(), |volumes| async move {
-                volumes.lock().await.mount_all().await.map(|()| Next::Never)
-            });
+        let controller = runner.controller("volume-mounts").retry(MOUNT_RETRY, MOUNT_RETRY);
+        controller.start_with(volumes.clone(), |volumes| async move {
+            volumes.lock().await.mount_all().await.map(|()| Next::Never)
+        });
     }
 
     /// The size of the largest volume that may be made.
