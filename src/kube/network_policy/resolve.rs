@@ -12,7 +12,7 @@ use kube::core::{Selector, SelectorExt};
 
 use super::addresses::Addresses;
 use super::objects::{Cluster, Endpoint};
-use super::rules::{Grant, NodeRules, PodRules, Ports};
+use super::rules::{Grant, NodeRules, PodRules};
 
 /// For all pods of a namespace. Policies multiply with pods, so a few large ones could fill a control plane's memory.
 const MAX_GRANTS: usize = 1 << 21;
@@ -71,24 +71,27 @@ struct Policy<'a> {
 }
 
 /// One port of one rule. What a port's name means depends on the pod that is called.
-struct Permit<'a> {
-    peers: Arc<Addresses>,
-    port: Port<'a>,
+enum Permit<'a> {
+    Numbered(Grant),
+    Named { peers: Arc<Addresses>, protocol: u8, name: &'a str },
 }
 
-#[derive(Clone, Copy)]
-enum Port<'a> {
-    Numbered(Option<Ports>),
-    Named(u8, &'a str),
-}
+impl<'a> Permit<'a> {
+    fn new(peers: Arc<Addresses>, port: &'a NetworkPolicyPort) -> Option<Self> {
+        let protocol = protocol_number(port.protocol.as_deref())?;
+        let (first, last) = match &port.port {
+            None => (0, u16::MAX.into()),
+            Some(IntOrString::Int(first)) => (*first, port.end_port.unwrap_or(*first)),
+            Some(IntOrString::String(name)) => return Some(Self::Named { peers, protocol, name }),
+        };
+        Some(Self::Numbered(Grant { peers, protocol, first: first.try_into().ok()?, last: last.try_into().ok()? }))
+    }
 
-impl Permit<'_> {
     fn to(&self, pod: &Endpoint) -> Vec<Grant> {
-        let grant = |ports| Grant { peers: self.peers.clone(), ports };
-        match self.port {
-            Port::Numbered(ports) => vec![grant(ports)],
-            Port::Named(protocol, name) => {
-                numbers(pod, protocol, name).map(|number| grant(Some(single(protocol, number)))).collect()
+        match self {
+            Self::Numbered(grant) => vec![grant.clone()],
+            Self::Named { peers, protocol, name } => {
+                numbers(pod, *protocol, name).map(|number| single(peers.clone(), *protocol, number)).collect()
             }
         }
     }
@@ -128,18 +131,17 @@ impl<'a> Resolver<'a> {
         ports: &'a [NetworkPolicyPort],
     ) -> Vec<Permit<'a>> {
         let peers = self.peers(namespace, peers);
-        let permit = |port| Permit { peers: peers.clone(), port };
         match ports {
-            [] => vec![permit(Port::Numbered(None))],
-            ports => ports.iter().filter_map(port).map(permit).collect(),
+            [] => vec![Permit::Numbered(Grant { peers, protocol: 0, first: 0, last: 0 })],
+            ports => ports.iter().filter_map(|port| Permit::new(peers.clone(), port)).collect(),
         }
     }
 
     /// A name stands for each peer's own port of that name.
-    fn outward(&mut self, Permit { peers, port }: Permit) -> Vec<Grant> {
-        let (protocol, name) = match port {
-            Port::Numbered(ports) => return vec![Grant { peers, ports }],
-            Port::Named(protocol, name) => (protocol, name),
+    fn outward(&mut self, permit: Permit) -> Vec<Grant> {
+        let (peers, protocol, name) = match permit {
+            Permit::Numbered(grant) => return vec![grant],
+            Permit::Named { peers, protocol, name } => (peers, protocol, name),
         };
         let mut by_number = BTreeMap::<u16, Vec<_>>::new();
         for pod in self.cluster.namespaces.values().flat_map(|space| space.pods.values()) {
@@ -148,10 +150,7 @@ impl<'a> Resolver<'a> {
                 address.inspect(|address| by_number.entry(number).or_default().push((*address, *address)));
             }
         }
-        let grant = |(number, pods)| Grant {
-            peers: self.share(Addresses::from_iter(pods)),
-            ports: Some(single(protocol, number)),
-        };
+        let grant = |(number, pods)| single(self.share(Addresses::from_iter(pods)), protocol, number);
         by_number.into_iter().map(grant).collect()
     }
 
@@ -209,7 +208,7 @@ fn isolate(filter: &mut Option<Vec<Grant>>, grants: impl Iterator<Item = Grant>,
     *room -= filter.len() - before;
 }
 
-/// An absent selector is an empty one, which selects everything. One with an unknown operator gives `None`.
+/// An absent selector is an empty one, which selects everything. One that an API server refuses gives `None`.
 fn selector(written: &Option<LabelSelector>) -> Option<Selector> {
     written.clone().unwrap_or_default().try_into().ok()
 }
@@ -222,18 +221,8 @@ fn listed<T>(list: &Option<Vec<T>>) -> &[T] {
     list.as_deref().unwrap_or_default()
 }
 
-fn port(port: &NetworkPolicyPort) -> Option<Port<'_>> {
-    let protocol = protocol_number(port.protocol.as_deref())?;
-    let (first, last) = match &port.port {
-        None => (0, u16::MAX),
-        Some(IntOrString::Int(first)) => ((*first).try_into().ok()?, port.end_port.unwrap_or(*first).try_into().ok()?),
-        Some(IntOrString::String(name)) => return Some(Port::Named(protocol, name)),
-    };
-    Some(Port::Numbered(Some(Ports { protocol, first, last })))
-}
-
-fn single(protocol: u8, number: u16) -> Ports {
-    Ports { protocol, first: number, last: number }
+fn single(peers: Arc<Addresses>, protocol: u8, port: u16) -> Grant {
+    Grant { peers, protocol, first: port, last: port }
 }
 
 fn numbers(pod: &Endpoint, protocol: u8, name: &str) -> impl Iterator<Item = u16> {

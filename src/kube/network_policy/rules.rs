@@ -27,12 +27,7 @@ pub(super) struct PodRules {
 pub(super) struct Grant {
     /// Equal sets are one and the same.
     pub peers: Arc<Addresses>,
-    /// `None` for every protocol.
-    pub ports: Option<Ports>,
-}
-
-#[derive(Clone, Copy, PartialEq)]
-pub(super) struct Ports {
+    /// 0 for every protocol, and then the ports mean nothing.
     pub protocol: u8,
     pub first: u16,
     pub last: u16,
@@ -74,7 +69,7 @@ impl Encoder {
         api::Filter { grants: grants.unwrap_or_default() }
     }
 
-    fn grant(&mut self, Grant { peers, ports }: &Grant) -> Option<api::Grant> {
+    fn grant(&mut self, &Grant { ref peers, protocol, first, last }: &Grant) -> Option<api::Grant> {
         let is_new = !self.indexes.contains_key(&Arc::as_ptr(peers));
         let entries = self.entries + 1 + if is_new { peers.ranges().len() } else { 0 };
         self.entries = (entries <= MAX_ENTRIES).then_some(entries)?;
@@ -83,7 +78,6 @@ impl Encoder {
             self.sets.push(api::AddressSet { bounds: bounds.collect() });
             self.sets.len() as u32 - 1
         });
-        let Ports { protocol, first, last } = ports.unwrap_or(Ports { protocol: 0, first: 0, last: 0 });
         Some(api::Grant { peers: *index, protocol: protocol.into(), first_port: first.into(), last_port: last.into() })
     }
 }
