@@ -14,6 +14,7 @@ use container::Container;
 use futures::future::join_all;
 use k8s_openapi::api::core::v1::{Pod, PodSpec};
 use k8s_openapi::jiff::Timestamp;
+use kube::Client;
 use kube::api::{Api, Patch, PatchParams};
 use serde_json::json;
 use tokio::sync::watch;
@@ -47,12 +48,12 @@ struct RunningPod {
     namespace: String,
     name: String,
     containers: Vec<Container>,
-    /// Known only if an API server answers.
-    spec: Option<PodSpec>,
+    /// Only if an API server answers.
+    known: Option<(Api<Pod>, PodSpec)>,
 }
 
 /// The kubelet must have ended, or it would start the containers again. Returns how many pods there were.
-pub async fn stop_pods(socket: &Path, kubernetes: Option<&kube::Client>, limits: Limits) -> Result<usize> {
+pub async fn stop_pods(socket: &Path, kubernetes: Option<&Client>, limits: Limits) -> Result<usize> {
     let running = timeout(ANSWER_LIMIT, Container::running(socket)).await.context("containerd does not answer")??;
     let mut by_pod = BTreeMap::<_, Vec<_>>::new();
     for container in running {
@@ -62,16 +63,12 @@ pub async fn stop_pods(socket: &Path, kubernetes: Option<&kube::Client>, limits:
             by_pod.entry((namespace, pod)).or_default().push(container);
         }
     }
-    let pod = |((namespace, name), containers)| RunningPod { namespace, name, containers, spec: None };
-    let mut pods: Vec<_> = by_pod.into_iter().map(pod).collect();
-    if let Some(kubernetes) = kubernetes {
-        join_all(pods.iter_mut().map(|pod| pod.look_up(kubernetes))).await;
-    }
+    let pods = join_all(by_pod.into_iter().map(|(pod, containers)| RunningPod::new(pod, containers, kubernetes))).await;
 
     let began = Instant::now();
     for (critical, limit) in [(false, limits.ordinary), (true, limits.critical)] {
         let group = pods.iter().filter(|pod| pod.is_critical() == critical);
-        let stopping = join_all(group.map(|pod| pod.stop(kubernetes, began + limit)));
+        let stopping = join_all(group.map(|pod| pod.stop(began + limit)));
         if timeout_at(began + limit + ANSWER_LIMIT, stopping).await.is_err() {
             tracing::warn!("some containers have not ended, though they were killed");
         }
@@ -80,30 +77,30 @@ pub async fn stop_pods(socket: &Path, kubernetes: Option<&kube::Client>, limits:
 }
 
 impl RunningPod {
-    fn api(&self, kubernetes: &kube::Client) -> Api<Pod> {
-        Api::namespaced(kubernetes.clone(), &self.namespace)
-    }
-
-    async fn look_up(&mut self, kubernetes: &kube::Client) {
-        if let Ok(Ok(pod)) = timeout(ANSWER_LIMIT, self.api(kubernetes).get(&self.name)).await {
-            self.spec = pod.spec;
-        }
+    async fn new((namespace, name): (String, String), containers: Vec<Container>, kubernetes: Option<&Client>) -> Self {
+        let look_up = async {
+            let api = Api::<Pod>::namespaced(kubernetes?.clone(), &namespace);
+            let spec = api.get(&name).await.ok()?.spec?;
+            Some((api, spec))
+        };
+        let known = timeout(ANSWER_LIMIT, look_up).await.unwrap_or_default();
+        Self { namespace, name, containers, known }
     }
 
     fn is_critical(&self) -> bool {
-        match &self.spec {
-            Some(spec) => spec.priority >= Some(CRITICAL_PRIORITY),
+        match &self.known {
+            Some((_, spec)) => spec.priority >= Some(CRITICAL_PRIORITY),
             None => self.namespace == NAMESPACE,
         }
     }
 
     /// Lower turns end first: the main containers, then the sidecars from the last to the first.
     fn turn(&self, container: &Container) -> usize {
-        let init_containers = self.spec.iter().flat_map(|spec| spec.init_containers.iter().flatten());
+        let init_containers = self.known.iter().flat_map(|(_, spec)| spec.init_containers.iter().flatten());
         init_containers.rev().position(|init| init.name == container.name()).map_or(0, |position| position + 1)
     }
 
-    async fn stop(&self, kubernetes: Option<&kube::Client>, limit: Instant) {
+    async fn stop(&self, limit: Instant) {
         tracing::info!("stopping the pod {}/{}", self.namespace, self.name);
         let unfinished = &watch::Sender::new(self.containers.iter().map(|it| self.turn(it)).collect::<Vec<_>>());
         let containers = self.containers.iter().enumerate().map(|(index, container)| async move {
@@ -114,17 +111,17 @@ impl RunningPod {
             container.stop(its_turn, limit).await;
             unfinished.send_modify(|turns| turns[index] = usize::MAX);
         });
-        tokio::join!(self.leave_services(kubernetes), join_all(containers));
+        tokio::join!(self.leave_services(), join_all(containers));
     }
 
     /// Otherwise Services would send it traffic until the node is missed. The next boot's kubelet undoes this.
-    async fn leave_services(&self, kubernetes: Option<&kube::Client>) {
-        let Some(kubernetes) = kubernetes.filter(|_| self.spec.is_some()) else { return };
+    async fn leave_services(&self) {
+        let Some((api, _)) = &self.known else { return };
         let now = Timestamp::now().strftime("%FT%TZ").to_string();
         let not_ready =
             json!({ "type": "Ready", "status": "False", "reason": "NodeShutdown", "lastTransitionTime": now });
         let patch = Patch::Strategic(json!({ "status": { "conditions": [not_ready] } }));
-        let (api, options) = (self.api(kubernetes), PatchParams::default());
+        let options = PatchParams::default();
         if !matches!(timeout(ANSWER_LIMIT, api.patch_status(&self.name, &options, &patch)).await, Ok(Ok(_))) {
             tracing::warn!("cannot mark the pod {}/{} as not ready", self.namespace, self.name);
         }
