@@ -6,7 +6,6 @@ use std::time::Duration;
 use anyhow::{Context, Result};
 use cairn_model::{Digest, NodeName};
 use futures::StreamExt;
-use futures::future::BoxFuture;
 use k8s_openapi::api::core::v1::Node;
 use kube::api::{Api, ApiResource, DynamicObject, GroupVersionKind, Patch, PatchParams};
 use kube::core::PartialObjectMeta;
@@ -19,13 +18,11 @@ use serde_json::json;
 use time::OffsetDateTime;
 use time::format_description::well_known::Rfc3339;
 
-use super::nodes;
+use super::{Fence, nodes};
 
 /// On a Node: the reference of its Kubernetes components.
 pub const COMPONENTS_ANNOTATION: &str = "cairn.io/kubernetes-components";
 
-const GROUP: &str = "cairn.io";
-const VERSION: &str = "v1";
 const KIND: &str = "JoiningNode";
 /// Node events wake the controller; this is in case one is missed.
 const RECHECK: Duration = Duration::from_secs(30);
@@ -40,9 +37,6 @@ struct Spec {
     #[serde(default, skip_serializing_if = "Option::is_none")]
     deadline: Option<String>,
 }
-
-/// Succeeds only while this process may act for the cluster. It is asked before each write.
-pub type Fence = Arc<dyn Fn() -> BoxFuture<'static, Result<()>> + Send + Sync>;
 
 #[derive(Debug, thiserror::Error)]
 #[error("{0:#}")]
@@ -114,5 +108,5 @@ fn api(client: &Client) -> Api<DynamicObject> {
 }
 
 fn resource() -> ApiResource {
-    ApiResource::from_gvk(&GroupVersionKind::gvk(GROUP, VERSION, KIND))
+    ApiResource::from_gvk(&GroupVersionKind::gvk("cairn.io", "v1", KIND))
 }

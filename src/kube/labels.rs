@@ -15,9 +15,8 @@ use kube::{Client, ResourceExt};
 use serde_json::{Value, json};
 use tokio::time::timeout;
 
-use super::joining_node::Fence;
 use super::node_groups;
-use super::objects::{Mirror, change, mirror};
+use super::objects::{Fence, Mirror, change, mirror};
 use super::volumes::inventory;
 
 // NodeRestriction keeps kubelets from labels with this prefix, and from their taints.

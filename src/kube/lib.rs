@@ -32,6 +32,7 @@ pub mod tenancy;
 pub mod upstream_dns;
 pub mod volumes;
 
+pub use objects::Fence;
 pub use paths::Paths;
 
 /// An image with no programs. Pods get them from the host's `/usr`, so they stay under dm-verity.

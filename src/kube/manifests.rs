@@ -11,8 +11,7 @@ use serde_json::{Value, json};
 use tokio::time::timeout;
 
 use super::addons::NAMESPACE;
-use super::joining_node::Fence;
-use super::objects;
+use super::objects::{self, Fence};
 
 /// A ConfigMap with the `digest` of the manifests that were last tried, and their `problem`.
 const OUTCOME: &str = "cairn-manifests";

@@ -14,8 +14,7 @@ use serde::de::DeserializeOwned;
 use serde_json::json;
 use tokio::time::{Instant, sleep};
 
-use super::joining_node::Fence;
-use super::objects::{found, list};
+use super::objects::{Fence, found, list};
 use super::volumes::inventory;
 
 const DRAIN_POLL: Duration = Duration::from_secs(1);

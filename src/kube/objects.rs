@@ -2,9 +2,11 @@
 
 use std::collections::BTreeMap;
 use std::fmt::Debug;
+use std::sync::Arc;
 
 use anyhow::Result;
 use futures::StreamExt;
+use futures::future::BoxFuture;
 use http::Method;
 use kube::api::{Api, ListParams};
 use kube::runtime::WatchStreamExt;
@@ -14,9 +16,10 @@ use serde::de::DeserializeOwned;
 use serde_json::Value;
 use tokio::sync::watch;
 
-use super::joining_node::Fence;
-
 const PAGE: u32 = 250;
+
+/// Succeeds only while this process may act for the cluster. It is asked before each write.
+pub type Fence = Arc<dyn Fn() -> BoxFuture<'static, Result<()>> + Send + Sync>;
 
 /// Something of each object of a kind, by name. It is filled only once it is whole.
 pub type Mirror<T> = watch::Sender<Option<BTreeMap<String, T>>>;

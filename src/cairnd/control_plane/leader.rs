@@ -4,8 +4,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow};
-use cairn_kube::joining_node::{self, Fence};
-use cairn_kube::{labels, nodes};
+use cairn_kube::{Fence, joining_node, labels, nodes};
 use cairn_model::Phase;
 use cairn_registry::vanished::Vanished;
 use cairn_registry::{Term, admission, holds, membership, now};

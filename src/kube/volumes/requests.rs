@@ -12,8 +12,7 @@ use super::{
     Claim, DATA, FINALIZER, HOSTNAME, Job, MIB, MOUNTS, NODE_ID, PROVISIONED_BY, PROVISIONER, SELECTED_NODE, UNMADE,
     Volume,
 };
-use crate::joining_node::Fence;
-use crate::objects::{change, get};
+use crate::objects::{Fence, change, get};
 
 const VOLUMES: &str = "/api/v1/persistentvolumes";
 

@@ -8,9 +8,9 @@ use std::sync::atomic::{AtomicUsize, Ordering};
 use std::time::Duration;
 
 use anyhow::{Result, bail};
-use cairn_kube::joining_node::{self, COMPONENTS_ANNOTATION, Fence};
+use cairn_kube::joining_node::{self, COMPONENTS_ANNOTATION};
 use cairn_kube::pki::{Certified, Pki, Subject};
-use cairn_kube::{Paths, addons, api_server, authorizer, client, kms, nodes};
+use cairn_kube::{Fence, Paths, addons, api_server, authorizer, client, kms, nodes};
 use cairn_model::{ClusterSecrets, ClusterSpec, Components, Digest, NodeName, Ranges, ports};
 use cairn_registry::now;
 use futures::FutureExt;
