@@ -69,8 +69,8 @@ impl Agent {
         let bytes = files::read(path, MAX_BYTES).map_err(|error| Invalid(format!("{error:#}; {ADVICE}")))?;
         elf::static_program(&bytes)
             .map_err(|cause| Invalid(format!("the agent {} {cause}; {ADVICE}", path.display())))?;
-        let inputs = elf::section(&bytes, INPUTS_SECTION).map(|text| Pin::parse_all(&String::from_utf8_lossy(text)));
-        let inputs = inputs.unwrap_or_default();
+        let record = elf::section(&bytes, INPUTS_SECTION).unwrap_or_default();
+        let inputs = Pin::parse_all(&String::from_utf8_lossy(record));
         let causes = departures(&inputs).join("; ");
         if locked && !causes.is_empty() {
             let agent = path.display();

@@ -31,6 +31,8 @@ pub const STAMP_FILE: &str = "cairn.stamp";
 /// The tools root's package with the boot loader and the UKI's stub.
 const BOOT_PACKAGE: &str = "systemd-boot-efi";
 const SVSM_DRIVER: &str = "tpm_svsm";
+const NO_SVSM_DRIVER: &str = "Debian's kernel has no driver for an SVSM's TPM, so a node will find no TPM; \
+                              build tpm_svsm.ko as docs/platforms.md says, and add it with --module";
 /// systemd-boot sorts UKIs by these before their names. The same in every image, they leave the choice to the names.
 const SORT_KEYS: &str = "IMAGE_ID=cairn\nIMAGE_VERSION=any\n";
 const MODULES: &str = include_str!("../../initramfs/root-modules");
@@ -135,20 +137,14 @@ pub fn build(options: &Options, progress: &dyn Fn(&str)) -> Result<Built> {
     let [disk, uki, sbom_file, import] =
         [DISK_FILE, UKI_FILE, SBOM_FILE, platform.file()].map(|name| output.join(name));
     files::write(&sbom_file, sbom.to_json(Digest::of(fs::read(&uki)?), &departures), files::PUBLIC)?;
-    let warning = missing_driver(options, &base)?;
+    let warning = lacks_svsm_driver(options, &base)?.then(|| NO_SVSM_DRIVER.into());
     Ok(Built { disk, uki, sbom: sbom_file, import, warning, rebuilt, locked: departures.is_empty(), departures })
 }
 
-fn missing_driver(options: &Options, base: &Base) -> Result<Option<String>> {
+fn lacks_svsm_driver(options: &Options, base: &Base) -> Result<bool> {
     let added = options.module.iter().any(|module| module.contains(SVSM_DRIVER));
     let in_kernel = || base::kernel_modules(&base.root()).map(|(_, paths)| paths.contains(&format!("/{SVSM_DRIVER}.")));
-    let missing = options.platform == Target::Snp && !added && !in_kernel()?;
-    Ok(missing.then(|| {
-        format!(
-            "Debian's kernel has no driver for an SVSM's TPM, so a node will find no TPM; \
-             build {SVSM_DRIVER}.ko as docs/platforms.md says, and add it with --module"
-        )
-    }))
+    Ok(options.platform == Target::Snp && !added && !in_kernel()?)
 }
 
 /// Covers the outputs' sizes and times too, so that a file that was changed by hand is made again.

@@ -1,7 +1,6 @@
 //! Writes OCI archives of small images. The same input gives the same bytes.
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::fmt;
 use std::path::Path;
 
 use anyhow::{Context, Result};
@@ -33,16 +32,6 @@ pub enum Entry {
     File { content: Vec<u8>, mode: u32 },
     Folder { mode: u32 },
     Symlink { target: String },
-}
-
-impl fmt::Display for Entry {
-    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
-        match self {
-            Self::File { content, mode } => write!(f, "file {} {mode:o}", Digest::of(content)),
-            Self::Folder { mode } => write!(f, "folder {mode:o}"),
-            Self::Symlink { target } => write!(f, "link to {target}"),
-        }
-    }
 }
 
 impl Image {

@@ -5,7 +5,7 @@ use std::fs::File;
 use std::io::{self, BufRead, BufReader, Read};
 use std::path::Path;
 
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Context, Result, ensure};
 use flate2::bufread::MultiGzDecoder;
 use serde::Deserialize;
 
@@ -42,19 +42,17 @@ pub fn open(path: &Path) -> io::Result<Box<dyn Read + Send>> {
 
 /// Reads the whole archive, and fails unless a pod could ask for one of its images. Returns how many have no such name.
 pub fn check(archive: impl Read) -> Result<usize> {
-    let lists = read_lists(archive).with_context(|| format!("{NO_ARCHIVE}; {ADVICE}"))?;
-    let named: Vec<bool> = match (lists.contains_key("oci-layout"), lists.get("index.json"), lists.get("manifest.json"))
-    {
-        (true, Some(index), _) => {
-            let index: Index = serde_json::from_slice(index).context("its index.json is damaged")?;
-            index.manifests.iter().map(|image| is_full_name(name_in(&image.annotations))).collect()
-        }
+    let no_archive = || format!("{NO_ARCHIVE}; {ADVICE}");
+    let lists = read_lists(archive).with_context(no_archive)?;
+    let is_oci = lists.contains_key("oci-layout");
+    let list = lists.get(if is_oci { "index.json" } else { "manifest.json" }).with_context(no_archive)?;
+    let named: Vec<bool> = if is_oci {
+        let index: Index = serde_json::from_slice(list).context("its index.json is damaged")?;
+        index.manifests.iter().map(|image| is_full_name(name_in(&image.annotations))).collect()
+    } else {
         // containerd completes Docker's short names by itself.
-        (false, _, Some(manifest)) => {
-            let images: Vec<DockerImage> = serde_json::from_slice(manifest).context("its manifest.json is damaged")?;
-            images.iter().map(|image| image.tags.as_ref().is_some_and(|tags| !tags.is_empty())).collect()
-        }
-        _ => bail!("{NO_ARCHIVE}; {ADVICE}"),
+        let images: Vec<DockerImage> = serde_json::from_slice(list).context("its manifest.json is damaged")?;
+        images.iter().map(|image| image.tags.as_ref().is_some_and(|tags| !tags.is_empty())).collect()
     };
     ensure!(
         named.contains(&true),

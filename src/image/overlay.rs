@@ -84,7 +84,12 @@ impl Overlay {
 
     /// Differs whenever the result would.
     pub fn fingerprint(&self) -> String {
-        let entries: Vec<_> = self.entries.iter().map(|(path, entry)| (path, entry.to_string())).collect();
+        let describe = |entry: &Entry| match entry {
+            Entry::File { content, mode } => format!("file {} {mode:o}", Digest::of(content)),
+            Entry::Folder { mode } => format!("folder {mode:o}"),
+            Entry::Symlink { target } => format!("link to {target}"),
+        };
+        let entries: Vec<_> = self.entries.iter().map(|(path, entry)| (path, describe(entry))).collect();
         Digest::of(format!("{:?} {entries:?} {:?}", self.base, self.links)).to_string()
     }
 

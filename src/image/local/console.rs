@@ -224,19 +224,18 @@ mod tests {
     }
 
     #[test]
-    fn a_halt_or_a_boot_loop_is_the_end() {
-        assert_eq!(after(&["[ 3.1] reboot: System halted\n"]).0.dead_end, Some("it halted"));
-        assert!(after(&["BdsDxe: starting Boot1\nBdsDxe: starting Boot1\n"]).0.dead_end.is_some());
-        let reboot = "BdsDxe: starting Boot1\ncairn: member, address 192.0.2.1\nBdsDxe: starting Boot1\n";
-        assert_eq!(after(&[reboot]).0.dead_end, None);
-    }
-
-    #[test]
-    fn only_the_emulators_own_panic_is_waited_out() {
+    fn a_halt_a_boot_loop_or_a_panic_that_is_not_the_emulators_is_the_end() {
         let (start, panic) = ("BdsDxe: starting Boot1\n", "[ 3.1] Kernel panic - not syncing: Fatal exception\n");
         let crashed = format!("{start}[ 3.0] Oops: int3: 0000 [#1] PREEMPT SMP NOPTI\n{panic}{start}");
-        assert_eq!(after(&[&crashed]).0.dead_end, None);
-        assert_eq!(after(&[&format!("{crashed}{panic}")]).0.dead_end, Some("its kernel panicked"));
-        assert_eq!(after(&[&format!("{start}{panic}")]).0.dead_end, Some("its kernel panicked"));
+        for (console, dead_end) in [
+            ("[ 3.1] reboot: System halted\n".into(), Some("it halted")),
+            (format!("{start}{start}"), Some("it started over before its agent was up")),
+            (format!("{start}cairn: member, address 192.0.2.1\n{start}"), None),
+            (format!("{start}{panic}"), Some("its kernel panicked")),
+            (format!("{crashed}{panic}"), Some("its kernel panicked")),
+            (crashed, None),
+        ] {
+            assert_eq!(after(&[&console]).0.dead_end, dead_end, "{console}");
+        }
     }
 }

@@ -81,24 +81,21 @@ async fn resume(cairn: &Cairn, cluster: &mut Cluster, progress: Progress<'_>) ->
         let admitted = cluster.plan.nodes.iter().filter(|node| node.member || node.removed);
         let states: Vec<_> = admitted.map(|node| (*node, console::state(cluster, node))).collect();
         let planes = states.iter().filter(|(node, _)| node.role == Role::ControlPlane);
-        let planes: Vec<&str> = planes.map(|(_, state)| state.as_str()).filter(|state| !is_out(state)).collect();
+        let mut planes: Vec<&str> = planes.map(|(_, state)| state.as_str()).collect();
+        planes.retain(|state| !["pristine", "removed"].contains(state));
         let registry = match planes.contains(&"member") {
             true => ask(cairn, cluster, &[&"node", &"list"]).await.ok(),
             false => None,
         };
 
-        let mut returns = Vec::new();
-        for (node, state) in &states {
-            returns.push((*node, state, judge(state, registry.as_ref().map(|registry| registry.has(node)))));
-        }
-        let Some((late, state, _)) = returns.iter().find(|(.., it)| [Return::Awaited, Return::Lost].contains(it))
-        else {
-            return note(cluster, returns.into_iter().map(|(node, _, it)| (node, it)), progress);
-        };
-        if let Some((lost, ..)) = returns.iter().find(|(.., it)| *it == Return::Lost) {
+        let outcome = |node: &Node, state: &str| judge(state, registry.as_ref().map(|registry| registry.has(node)));
+        if let Some((lost, _)) = states.iter().find(|(node, state)| outcome(node, state) == Return::Lost) {
             let name = lost.name();
             bail!("{name} was reset, and the cluster still lists it; run `cairn node remove {name}`, then this again");
         }
+        let Some((late, state)) = states.iter().find(|(node, state)| outcome(node, state) == Return::Awaited) else {
+            return note(cluster, states.iter().map(|(node, state)| (*node, outcome(node, state))), progress);
+        };
         if planes.is_empty() || Instant::now() > deadline {
             bail!("{} was a member, and is now {state:?}; see {}", late.name(), cluster.console(late).display());
         }
@@ -107,10 +104,6 @@ async fn resume(cairn: &Cairn, cluster: &mut Cluster, progress: Progress<'_>) ->
         }
         sleep(POLL).await;
     }
-}
-
-fn is_out(state: &str) -> bool {
-    ["pristine", "removed"].contains(&state)
 }
 
 /// Only the registry tells a removed node from one that waits for its key. `is_listed` is `None` until it answers.

@@ -58,8 +58,8 @@ async fn accept(listener: TcpListener, targets: watch::Receiver<Vec<SocketAddr>>
 }
 
 async fn relay(mut client: TcpStream, mut targets: watch::Receiver<Vec<SocketAddr>>) -> Option<()> {
-    let candidates = targets.borrow().clone();
-    let mut guest = timeout(CONNECT_TIME, connect(candidates)).await.ok()??;
+    let attempts = targets.borrow().iter().copied().map(TcpStream::connect).collect();
+    let mut guest = timeout(CONNECT_TIME, first_success(attempts, HEAD_START)).await.ok()?.ok()?;
     let chosen = guest.peer_addr().ok()?;
     client.set_nodelay(true).and(guest.set_nodelay(true)).ok()?;
     tokio::select! {
@@ -68,10 +68,6 @@ async fn relay(mut client: TcpStream, mut targets: watch::Receiver<Vec<SocketAdd
         _ = targets.wait_for(|targets| !targets.contains(&chosen)) => {}
     }
     Some(())
-}
-
-async fn connect(targets: Vec<SocketAddr>) -> Option<TcpStream> {
-    first_success(targets.into_iter().map(TcpStream::connect).collect(), HEAD_START).await.ok()
 }
 
 #[cfg(test)]
