@@ -1,7 +1,7 @@
 //! Generates the gRPC code from `proto/`, with no need for `protoc`.
 
 use std::error::Error;
-use std::path::PathBuf;
+use std::path::Path;
 use std::{env, fs};
 
 use prost::Message;
@@ -21,22 +21,15 @@ const SECRET_MESSAGES: [&str; 7] = [
 
 fn main() -> Result<(), Box<dyn Error>> {
     println!("cargo::rerun-if-changed={PROTO}");
-    let protos = [
-        "node",
-        "public",
-        "registry",
-        "storage",
-        "keys",
-        "network_policy",
-        "volumes",
-        "spec",
-        "diagnosis",
-        "operators",
-        "upgrade",
-    ]
-    .map(|name| format!("cairn/v1/{name}.proto"));
+    let mut protos = Vec::new();
+    for file in fs::read_dir(format!("{PROTO}/cairn/v1"))? {
+        protos.push(Path::new("cairn/v1").join(file?.file_name()));
+    }
+    protos.retain(|path| path.extension().is_some_and(|extension| extension == "proto"));
+    // The same sources must give the same build.
+    protos.sort();
     let descriptors = protox::compile(protos, [PROTO])?;
-    fs::write(PathBuf::from(env::var("OUT_DIR")?).join("descriptors.bin"), descriptors.encode_to_vec())?;
+    fs::write(Path::new(&env::var("OUT_DIR")?).join("descriptors.bin"), descriptors.encode_to_vec())?;
     tonic_prost_build::configure()
         .build_transport(false)
         .btree_map(".")

@@ -1,17 +1,16 @@
 //! The gRPC API of `proto/`, and the checks that turn its messages into the model's types.
 
 mod convert;
-mod reason;
-mod state;
 
 use std::error::Error;
-use std::fmt::Display;
+use std::fmt::{self, Display};
 use std::str::FromStr;
 
 use cairn_model::Invalid;
 use futures::stream::BoxStream;
 use prost::Message;
 use prost::bytes::Bytes;
+use tonic::metadata::MetadataValue;
 use tonic::{Code, Status};
 
 #[allow(clippy::large_enum_variant)]
@@ -28,6 +27,9 @@ pub const MAX_REPLY_BYTES: usize = 32 << 20;
 
 /// The header in which a control plane tells the owner its revocation counter.
 pub const REVOCATIONS: &str = "cairn-revocations";
+
+/// The trailer with the typed reason that a failed call may carry beside its code.
+const REASON: &str = "cairn-reason";
 
 /// What gRPC puts before a message: that it is not compressed, and its length.
 pub const FRAME_HEADER: usize = 5;
@@ -84,6 +86,46 @@ pub fn internal(error: impl Display) -> Status {
 /// Whether the same call may work later or elsewhere. A broken connection shows as one of several codes.
 pub fn is_transient(status: &Status) -> bool {
     matches!(status.code(), Code::Unavailable | Code::Unknown | Code::Cancelled) || status.source().is_some()
+}
+
+impl Reason {
+    pub fn attach(self, mut status: Status) -> Status {
+        status.metadata_mut().insert(REASON, MetadataValue::from_static(self.as_str_name()));
+        status
+    }
+
+    /// [`Self::Unspecified`] where the status has none, or a later release's.
+    pub fn of(status: &Status) -> Self {
+        let name = status.metadata().get(REASON).and_then(|value| value.to_str().ok());
+        name.and_then(Self::from_str_name).unwrap_or_default()
+    }
+}
+
+/// The console, `--json` and the metrics show these words, so they never change.
+const WORDS: [(NodeState, &str); 7] = [
+    (NodeState::Starting, "starting"),
+    (NodeState::Unprovisioned, "pristine"),
+    (NodeState::Locked, "locked"),
+    (NodeState::Joining, "joining"),
+    (NodeState::Rejoining, "rejoining"),
+    (NodeState::Member, "member"),
+    (NodeState::Removed, "removed"),
+];
+
+impl Display for NodeState {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(WORDS.iter().find(|(state, _)| state == self).map_or("unknown", |(_, word)| word))
+    }
+}
+
+impl Description {
+    /// A node of release 0.1.0, which `cairn upgrade` must still read, sends the word alone.
+    pub fn node_state(&self) -> NodeState {
+        match WORDS.iter().find(|(_, word)| *word == self.state) {
+            Some((state, _)) if self.lifecycle() == NodeState::Unspecified => *state,
+            _ => self.lifecycle(),
+        }
+    }
 }
 
 /// Gives messages that hold secrets a `Debug` that shows only their name.
