@@ -20,7 +20,6 @@
 
 #![deny(missing_docs)]
 
-mod anchor;
 mod boot;
 mod bytes;
 pub mod cloud;
@@ -38,7 +37,6 @@ pub mod tpm;
 mod verdict;
 mod verifier;
 
-pub use anchor::claimed_machine;
 pub use boot::judge_rtmrs;
 pub use bytes::{Bytes, Measurement};
 pub use collateral::{Collateral, Unverified, Wanted};
@@ -52,4 +50,4 @@ pub use policy::{
 };
 pub use refusals::{Refusal, RefusalCode};
 pub use verdict::{AttestationResult, Findings, Replayed, UnprovisionedNode};
-pub use verifier::Verifier;
+pub use verifier::{Verifier, claimed_machine};

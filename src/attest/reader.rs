@@ -13,6 +13,11 @@ impl<'a> Reader<'a> {
         Self { rest: bytes, what }
     }
 
+    /// For a structure whose specification gives each field's offset.
+    pub fn at(&self, offset: usize) -> Self {
+        Self::new(self.rest.get(offset..).unwrap_or_default(), self.what)
+    }
+
     pub fn rest(&self) -> &'a [u8] {
         self.rest
     }

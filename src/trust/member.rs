@@ -83,7 +83,7 @@ impl Member {
 /// PCR 4 after a boot like this one, but for its last two programs: the UKI and its kernel.
 fn applications(firmware_log: &[u8], next: &ImageMeasurements) -> Result<Digest> {
     let log = EventLog::parse(firmware_log)?;
-    let events = log.events().iter().filter(|event| event.pcr == 4 && event.is_extended());
+    let events = log.events().filter(|event| event.pcr == 4);
     let digests: Vec<Digest> = events.filter_map(|event| event.digest(Bank::Sha256)?.try_into().ok()).collect();
     let (before, _) = digests.split_last_chunk::<2>().context("the firmware's log shows no UKI")?;
     Ok(before.iter().copied().chain([next.uki, next.kernel]).fold(Digest::ZERO, Digest::extended))

@@ -167,7 +167,7 @@ fn a_captured_boot_of_a_uki_passes() {
     let bytes = std::fs::read(crate::captures::case::root().join("tdx/ccel-only-gke/ccel.bin")).unwrap();
     let log = EventLog::parse(&bytes).unwrap();
     let of_type = |name: &str| -> Vec<Digest384> {
-        let events = log.events().iter().filter(|event| event.type_name() == name);
+        let events = log.events().filter(|event| event.type_name() == name);
         events.map(|event| event.digest(Bank::Sha384).unwrap().try_into().unwrap()).collect()
     };
     let [uki, kernel] = of_type("EV_EFI_BOOT_SERVICES_APPLICATION")[..] else { panic!() };

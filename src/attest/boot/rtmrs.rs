@@ -4,9 +4,9 @@
 
 use cairn_model::{Digest384, TdxMeasurements, text};
 
-use super::{BOOT_ACTIONS, SEPARATOR, binaries_cause, list};
+use super::{BOOT_ACTIONS, CONSTANTS, MAX_SHOWN, Register, advice};
 use crate::RefusalCode::{ModifiedBoot, WrongImage};
-use crate::{AcceptedImage, Bank, Event, EventLog, Policy, Refusal, refusal, refuse};
+use crate::{AcceptedImage, EventLog, Policy, Refusal, refuse};
 
 const EXIT_ACTIONS: [&[u8]; 3] = [
     b"Exit Boot Services Invocation",
@@ -23,17 +23,16 @@ pub fn judge_rtmrs<'a>(
     claimed_cmdline: &str,
 ) -> Result<&'a AcceptedImage, Refusal> {
     ccel.rtmrs()?;
-    let [settings, programs, input, _] = rtmrs.map(Digest384);
-    Register::replayed(ccel, 0, settings)?;
-    let (programs, input) = (Register::replayed(ccel, 1, programs)?, Register::replayed(ccel, 2, input)?);
-    policy.firmware.check_rtmr0(settings)?;
+    let rtmr = |n: usize| Register::sha384(format!("RTMR {n}"), Digest384(rtmrs[n]), ccel, n as u32 + 1);
+    let [_settings, programs, input] = [rtmr(0)?, rtmr(1)?, rtmr(2)?];
+    policy.firmware.check_rtmr0(Digest384(rtmrs[0]))?;
 
     let ran = programs.programs();
     let images = || policy.images.iter().filter_map(|image| Some((image, image.measurements.tdx.as_ref()?)));
     let mut closest = None;
     for (image, tdx) in images().filter(|(_, tdx)| ran.contains(&tdx.uki)) {
         let checked = programs
-            .check_programs(&ran, tdx, &policy.firmware.rtmr1)
+            .check_binaries(&ran, tdx.loader, [tdx.uki, tdx.kernel], &policy.firmware.rtmr1, &advice("rtmr1"))
             .and_then(|()| programs.check_one_attempt(tdx))
             .and_then(|()| input.check_input(tdx, &image.measurements.cmdline, claimed_cmdline));
         match checked {
@@ -49,58 +48,18 @@ pub fn judge_rtmrs<'a>(
              and add what `cairn image measure` prints"
         );
     }
-    Err(closest.unwrap_or_else(|| {
-        refusal!(
-            WrongImage,
-            "the UKI differs from every image in the policy (RTMR 1): the node ran {}, and the accepted UKIs are {}",
-            list(&ran),
-            list(&accepted)
-        )
-    }))
+    Err(closest.unwrap_or_else(|| programs.unknown_uki(&ran, &accepted)))
 }
 
-/// The events of one RTMR, proved by replaying their digests against its quoted value.
-struct Register<'a>(Vec<(Digest384, &'a Event<'a>)>);
-
-impl<'a> Register<'a> {
-    fn replayed(ccel: &'a EventLog<'a>, index: u32, quoted: Digest384) -> Result<Self, Refusal> {
-        let events = ccel.events().iter().filter(|event| event.pcr == index + 1);
-        let with_digest = |event: &'a Event<'a>| Some((event.digest(Bank::Sha384)?.try_into().ok()?, event));
-        let register = Self(events.filter_map(with_digest).collect());
-        let replayed = Digest384::replay(register.digests());
-        if replayed != quoted {
-            refuse!(
-                LogMismatch,
-                "the firmware log does not explain RTMR {index}: the register is {quoted}, and the log gives \
-                 {replayed}; the register was extended after boot with no event to explain it, or the log was changed"
-            );
-        }
-        Ok(register)
-    }
-
-    fn digests(&self) -> impl Iterator<Item = Digest384> {
-        self.0.iter().map(|(digest, _)| *digest)
-    }
-
+impl Register<'_, Digest384> {
     /// Every digest that is not proved to be something other than a program.
     fn programs(&self) -> Vec<Digest384> {
-        let constants = [SEPARATOR].into_iter().chain(BOOT_ACTIONS).chain(EXIT_ACTIONS);
-        let constants: Vec<Digest384> = constants.map(Digest384::of).collect();
+        let constants: Vec<Digest384> = CONSTANTS.into_iter().chain(EXIT_ACTIONS).map(Digest384::of).collect();
         // A partition table changes when a disk grows or a slot is written, and chooses nothing that is not measured.
         // The event's type proves nothing. Its data does: what is hashed of a program never begins like this.
         let is_table = |digest, data: &[u8]| data.starts_with(GPT_SIGNATURE) && Digest384::of(data) == digest;
-        let unproved = self.0.iter().filter(|(digest, event)| !is_table(*digest, event.data));
+        let unproved = self.digests.iter().zip(&self.events).filter(|(digest, event)| !is_table(**digest, event.data));
         unproved.map(|(digest, _)| *digest).filter(|digest| !constants.contains(digest)).collect()
-    }
-
-    fn check_programs(&self, ran: &[Digest384], image: &TdxMeasurements, listed: &[Digest384]) -> Result<(), Refusal> {
-        let Some((refusal, unknown)) = binaries_cause(ran, image.loader, [image.uki, image.kernel], listed, "RTMR 1")
-        else {
-            return Ok(());
-        };
-        let advice = "if you trust it, add it to firmware.rtmr1 in the policy";
-        let unknown = unknown.map(|digest| format!("; unknown is {}; {advice}", self.describe(digest)));
-        Err(refusal.reworded(|cause| cause + &unknown.unwrap_or_default()))
     }
 
     /// Firmware also measures a program that it loads and never starts. So a UKI that was loaded as a driver, or that
@@ -108,8 +67,8 @@ impl<'a> Register<'a> {
     fn check_one_attempt(&self, image: &TdxMeasurements) -> Result<(), Refusal> {
         let [calling, returning] = BOOT_ACTIONS.map(Digest384::of);
         let is_ours = |digest: &Digest384| Some(*digest) == image.loader || *digest == image.uki;
-        let called = self.digests().take_while(|digest| !is_ours(digest)).any(|digest| digest == calling);
-        let mut later = self.digests().skip_while(|digest| !is_ours(digest));
+        let called = self.digests.iter().copied().take_while(|digest| !is_ours(digest)).any(|digest| digest == calling);
+        let mut later = self.digests.iter().copied().skip_while(|digest| !is_ours(digest));
         if !called || later.any(|digest| digest == calling || digest == returning) {
             refuse!(
                 ModifiedBoot,
@@ -122,7 +81,7 @@ impl<'a> Register<'a> {
 
     fn check_input(&self, image: &TdxMeasurements, cmdline: &str, claimed: &str) -> Result<(), Refusal> {
         const ADDED: &str = "the host added a command line, credentials or an extension";
-        let measured: Vec<Digest384> = self.digests().collect();
+        let measured = &self.digests;
         let TdxMeasurements { sections, kernel_input, .. } = image;
         let (code, cause) = match measured.strip_prefix(sections.as_slice()) {
             // Where there is a TPM too, the kernel measures into that alone.
@@ -144,14 +103,9 @@ impl<'a> Register<'a> {
         };
         let mut cause = format!("{cause} (RTMR 2): {detail}");
         if claimed != cmdline && measured.contains(&Digest384::of(text::uefi_string(claimed))) {
-            let claimed: String = claimed.chars().take(super::cmdline::MAX_SHOWN).collect();
+            let claimed: String = claimed.chars().take(MAX_SHOWN).collect();
             cause += &format!("; the node booted with {claimed:?}, not {cmdline:?}");
         }
         Err(Refusal::new(code, cause))
-    }
-
-    /// A digest, and what the log claims that it is.
-    fn describe(&self, digest: Digest384) -> String {
-        super::describe(digest, self.0.iter().find(|(other, _)| *other == digest).map(|(_, event)| *event))
     }
 }

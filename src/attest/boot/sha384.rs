@@ -4,10 +4,8 @@ use std::collections::BTreeMap;
 
 use cairn_model::Digest384;
 
-use super::{ADDITIONS, APPLICATIONS, BOOT_ACTIONS, DRIVERS, KERNEL_INPUT, SEPARATOR, UKI_SECTIONS, binaries_cause};
-use crate::{AcceptedImage, Bank, EventLog, Measurement, Policy, Refusal, RefusalCode, refusal, refuse};
-
-const ADVICE: &str = "if you trust it, add it to firmware.sha384 in the policy";
+use super::{ADDITIONS, APPLICATIONS, CONSTANTS, DRIVERS, KERNEL_INPUT, Register, UKI_SECTIONS, advice};
+use crate::{AcceptedImage, EventLog, Measurement, Policy, Refusal, RefusalCode, refusal, refuse};
 
 pub fn check_sha384(
     policy: &Policy,
@@ -38,33 +36,10 @@ pub fn check_sha384(
     expect(KERNEL_INPUT, expected.pcr9, RefusalCode::WrongImage, "the command line or the initrd differs")?;
     expect(UKI_SECTIONS, expected.pcr11, RefusalCode::WrongImage, "the UKI's sections differ")?;
 
-    let constants = [SEPARATOR, BOOT_ACTIONS[0], BOOT_ACTIONS[1]].map(Digest384::of);
-    let programs = |index: u8| {
-        let events = log.events().iter().filter(|event| event.pcr == u32::from(index));
-        let mut digests: Vec<Digest384> =
-            events.filter_map(|event| event.digest(Bank::Sha384)?.try_into().ok()).collect();
-        if Digest384::replay(digests.iter().copied()) != signed(index)? {
-            refuse!(
-                LogMismatch,
-                "the firmware log does not explain SHA-384 PCR {index}: it was extended later, or the log was changed"
-            );
-        }
-        digests.retain(|digest| !constants.contains(digest));
-        Ok::<_, Refusal>(digests)
-    };
-    let listed = &policy.firmware.sha384;
-    if let Some(driver) = programs(DRIVERS)?.iter().find(|digest| !listed.contains(digest)) {
-        refuse!(
-            UnknownFirmware,
-            "the firmware ran an unknown driver or option ROM (SHA-384 PCR {DRIVERS}): {driver}; {ADVICE}"
-        );
-    }
-    let binaries = [expected.uki, expected.kernel];
-    match binaries_cause(&programs(APPLICATIONS)?, expected.loader, binaries, listed, "SHA-384 PCR 4") {
-        None => Ok(()),
-        Some((refusal, None)) => Err(refusal),
-        Some((refusal, Some(unknown))) => {
-            Err(refusal.reworded(|cause| format!("{cause}; unknown is {unknown}; {ADVICE}")))
-        }
-    }
+    let (constants, listed) = (CONSTANTS.map(Digest384::of), &policy.firmware.sha384);
+    let replayed = |index: u8| Register::sha384(format!("SHA-384 PCR {index}"), signed(index)?, log, index.into());
+    replayed(DRIVERS)?.check_drivers(|digest| constants.contains(digest) || listed.contains(digest), "sha384")?;
+    let applications = replayed(APPLICATIONS)?;
+    let ran = applications.without(&constants);
+    applications.check_binaries(&ran, expected.loader, [expected.uki, expected.kernel], listed, &advice("sha384"))
 }

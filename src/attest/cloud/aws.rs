@@ -3,7 +3,7 @@
 use cairn_model::text;
 use serde::{Deserialize, Serialize};
 
-use crate::pki::{SignedData, listed_certificates};
+use crate::pki::{SignedData, certificate, listed_certificates};
 use crate::{Refusal, refusal, refuse};
 
 const WHAT: &str = "the instance identity document";
@@ -43,7 +43,7 @@ struct Written {
 /// Accepts the bytes that `instance-identity/rsa2048` serves in base64, if a listed certificate signed them.
 pub fn verify(document: &[u8], policy: &Policy) -> Result<Verified, Refusal> {
     let document = SignedData::parse(WHAT, document)?;
-    let signed_by = |der: &Vec<u8>| document.signed_by(&x509_parser::parse_x509_certificate(der).ok()?.1);
+    let signed_by = |der: &Vec<u8>| document.signed_by(&certificate(der)?);
     let Some(content) = listed_certificates("aws.certificates", &policy.certificates)?.iter().find_map(signed_by)
     else {
         refuse!(

@@ -5,10 +5,11 @@ use std::time::SystemTime;
 use cairn_model::{Digest, MachineId};
 use serde::{Deserialize, Serialize};
 use x509_parser::asn1_rs::{Any, Class, Tag};
+use x509_parser::prelude::X509Certificate;
 
-use crate::pki::{Chain, der_value, der_values};
+use crate::pki::{Chain, certificate, der_value, der_values, extension};
 use crate::tpm::{EK_CERTIFICATE, Key};
-use crate::{Certificates, Refusal, Roots, refusal, refuse};
+use crate::{Certificates, Refusal, Roots, refuse};
 
 const INSTANCE_EXTENSION: &str = "1.3.6.1.4.1.11129.2.1.21";
 /// The tags of the security properties, and of the one among them that marks production.
@@ -73,7 +74,7 @@ pub fn verify(
     let Some(key) = Key::from_der(chain.leaf.public_key().raw) else {
         refuse!(Unsupported, "{what} has no RSA or P-256 key")
     };
-    let Some((instance, production)) = chain.extension(INSTANCE_EXTENSION).and_then(read_instance) else {
+    let Some((instance, production)) = read_instance(&chain.leaf) else {
         refuse!(UntrustedCertificate, "{what} names no Compute Engine instance");
     };
     if !production {
@@ -84,15 +85,11 @@ pub fn verify(
 }
 
 /// The machine that a certificate names, unverified.
-pub(crate) fn claimed_machine(certificate: &[u8]) -> Result<MachineId, Refusal> {
-    let read = || {
-        let (_, certificate) = x509_parser::parse_x509_certificate(certificate).ok()?;
-        let named = certificate.extensions().iter().find(|it| it.oid.to_id_string() == INSTANCE_EXTENSION)?;
-        Some(read_instance(named.value)?.0.machine())
+pub(crate) fn claimed_machine(certificates: &[Vec<u8>]) -> Result<MachineId, Refusal> {
+    let Some((instance, _)) = certificates.first().and_then(|der| read_instance(&certificate(der)?)) else {
+        refuse!(UntrustedCertificate, "the attestation key has no certificate that names a Compute Engine instance")
     };
-    read().ok_or_else(|| {
-        refusal!(UntrustedCertificate, "the attestation key has no certificate that names a Compute Engine instance")
-    })
+    Ok(instance.machine())
 }
 
 impl Instance {
@@ -103,8 +100,8 @@ impl Instance {
 }
 
 /// Returns the instance, and whether it is in production.
-fn read_instance(extension: &[u8]) -> Option<(Instance, bool)> {
-    let fields = der_values(der_value(extension)?.data)?;
+fn read_instance(certificate: &X509Certificate) -> Option<(Instance, bool)> {
+    let fields = der_values(der_value(extension(certificate, INSTANCE_EXTENSION)?)?.data)?;
     let [zone, project_number, project_id, instance_id, instance_name, rest @ ..] = fields.as_slice() else {
         return None;
     };

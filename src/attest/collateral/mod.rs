@@ -2,7 +2,6 @@
 
 pub(super) mod encoding;
 mod items;
-mod table;
 mod wanted;
 
 use std::time::SystemTime;
@@ -12,9 +11,18 @@ use serde::{Deserialize, Serialize};
 
 use super::cloud::azure;
 use super::pki::{ListFacts, keep_newer_list};
+use super::reader::Reader;
+pub use super::snp::choose::verify_snp;
+pub use super::tdx::choose::verify_tdx;
 use super::{HardwarePolicy, Refusal, Roots, parse_certificates, parse_revocation_list, snp, tdx};
 pub use items::Item;
 pub use wanted::{PckCa, Wanted};
+
+/// GUIDs of a host's certificate table, in the order in which they are written.
+const VCEK: u128 = 0x63da758d_e664_4564_adc5_f4b93be8accd;
+const VLEK: u128 = 0xa8074bc2_a25a_483e_aae6_39c045a0b8a1;
+const REVOCATION_LIST: u128 = 0x92f81bc3_5811_4d3d_97ff_d19f88dc67ea;
+const MAX_ENTRIES: usize = 32;
 
 /// Public items, none of which is trusted for being here.
 #[derive(Clone, PartialEq, Eq, prost::Message, Serialize, Deserialize)]
@@ -52,37 +60,7 @@ impl From<Unverified> for Refusal {
     }
 }
 
-/// Verifies a report with its VCEK or VLEK from either side, against the revocation lists of both.
-pub fn verify_snp(
-    report: &[u8],
-    cached: &Collateral,
-    presented: &Collateral,
-    roots: &Roots,
-    policy: &snp::Policy,
-    now: SystemTime,
-) -> Result<snp::Verified, Unverified> {
-    let both = [cached, presented];
-    let keys = both.into_iter().flat_map(|side| first(&side.amd_certificates, Collateral::MAX_AMD_CERTIFICATES));
-    let lists: Vec<_> = both.iter().flat_map(|side| first(&side.amd_revocation_lists, Collateral::MAX_LISTS)).collect();
-    let certificates = snp::choose(report, keys, &lists, policy, roots, now)?;
-    Ok(snp::verify(report, &certificates, policy, roots, now)?)
-}
-
-/// Verifies a quote with the newest of Intel's current words, if that is no older than any in the cache.
-pub fn verify_tdx(
-    quote: &[u8],
-    cached: &Collateral,
-    presented: &Collateral,
-    roots: &Roots,
-    policy: &tdx::Policy,
-    now: SystemTime,
-) -> Result<tdx::Verified, Unverified> {
-    let [cached, presented] = [cached, presented].map(|side| first(&side.intel, Collateral::MAX_INTEL_SETS));
-    let [of_platform, of_enclave] = tdx::choose(quote, cached, presented, roots, now)?;
-    Ok(tdx::verify_with(quote, [&of_platform, &of_enclave], policy, roots, now)?)
-}
-
-/// Verifies the report of Azure's paravisor in the same way. On SEV-SNP, `quote` is not read.
+/// Verifies the report of Azure's paravisor by [`verify_snp`] or [`verify_tdx`]. On SEV-SNP, `quote` is not read.
 pub fn verify_azure(
     report: &[u8],
     quote: &[u8],
@@ -111,6 +89,29 @@ impl Collateral {
     pub const MAX_ITEM_BYTES: usize = 64 * 1024;
     /// A host that has been updated has had a few keys.
     const MAX_PRESENTED: usize = 3;
+
+    /// Reads the certificates that a SEV-SNP host hands to its guests, as AMD's GHCB specification lays them out.
+    /// Takes the VCEK or VLEK and any revocation list, and never an issuer. A host may leave the table empty.
+    pub fn from_certificate_table(auxblob: &[u8]) -> Result<Self, Invalid> {
+        let (mut found, mut reader) = (Self::default(), Reader::new(auxblob, "the host's certificate table"));
+        if auxblob.iter().all(|byte| *byte == 0) {
+            return Ok(found);
+        }
+        for _ in 0..=MAX_ENTRIES {
+            let (guid, offset, length) = table_entry(&mut reader).map_err(|refusal| Invalid(refusal.cause))?;
+            let content = auxblob.get(offset..).and_then(|rest| rest.get(..length));
+            let content = content.ok_or_else(|| Invalid("it points past the table's end".into()));
+            let taken = match guid {
+                0 => return Ok(found),
+                _ if length == 0 => Ok(()),
+                VCEK | VLEK => content.and_then(|content| found.add_amd_certificate(content)),
+                REVOCATION_LIST => content.and_then(|content| found.add_amd_revocation_list(content)),
+                _ => Ok(()),
+            };
+            taken.map_err(|cause| Invalid(format!("entry {guid:032x} of the host's certificate table: {cause}")))?;
+        }
+        Err(Invalid(format!("the host's certificate table has more than {MAX_ENTRIES} entries")))
+    }
 
     /// Whether it has no item of either vendor's.
     pub fn is_empty(&self) -> bool {
@@ -203,15 +204,15 @@ impl Collateral {
     }
 }
 
+fn table_entry(reader: &mut Reader) -> Result<(u128, usize, usize), Refusal> {
+    Ok((u128::from_be_bytes(reader.array()?), reader.le32()? as usize, reader.le32()? as usize))
+}
+
 fn bounded(item: &[u8]) -> Result<&[u8], Invalid> {
     if item.len() > Collateral::MAX_ITEM_BYTES {
         return Err(Invalid(format!("an item of collateral has at most {} bytes", Collateral::MAX_ITEM_BYTES)));
     }
     Ok(item)
-}
-
-fn first<T>(items: &[T], limit: usize) -> &[T] {
-    items.get(..limit).unwrap_or(items)
 }
 
 fn keep_last<T>(items: &mut Vec<T>, limit: usize) {

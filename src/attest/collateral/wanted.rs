@@ -5,7 +5,7 @@ use std::fmt;
 use super::Collateral;
 use crate::cloud::azure;
 use crate::pki::ListFacts;
-use crate::snp::{Claimed, KeyFacts, Product, SigningKey, Tcb};
+use crate::snp::{KeyFacts, Product, Report, SigningKey, Tcb};
 use crate::{Bytes, Evidence, Refusal, refuse, tdx};
 
 /// An item to fetch, so that a machine's evidence can be judged.
@@ -46,19 +46,15 @@ pub enum PckCa {
 impl Wanted {
     /// The report is not verified. For a VLEK, which AMD gives only to its cloud provider, this is the list alone.
     pub fn of_snp(report: &[u8]) -> Result<Self, Refusal> {
-        let Claimed { product, other_product, report } = Claimed::read(report)?;
+        let (report, products) = Report::claimed(report)?;
         if report.signing_key == SigningKey::Vlek {
-            return Ok(Self::AmdList { product });
+            return Ok(Self::AmdList { product: products[0] });
         }
         if report.chip_id == Bytes::ZERO {
             refuse!(MissingCollateral, "the host masks the chip's ID, so only its certificate table can give the VCEK");
         }
-        let chip = report.chip_id.0[..product.chip_bytes()].to_vec();
-        Ok(Self::Vcek {
-            products: [product].into_iter().chain(other_product).collect(),
-            chip,
-            tcb: report.reported_tcb,
-        })
+        let chip = report.chip_id.0[..products[0].chip_bytes()].to_vec();
+        Ok(Self::Vcek { products: products.to_vec(), chip, tcb: report.reported_tcb })
     }
 
     /// `None` for evidence with no report of a processor's.
@@ -72,8 +68,8 @@ impl Wanted {
 
     /// The quote is not verified.
     pub fn of_tdx(quote: &[u8]) -> Result<Self, Refusal> {
-        let (fmspc, issuer) = tdx::claimed_platform(quote)?;
-        Ok(Self::Intel { fmspc, ca: PckCa::named(&issuer).unwrap_or(PckCa::Platform) })
+        let (platform, issuer) = tdx::Quote::parse(quote)?.claimed_platform()?;
+        Ok(Self::Intel { fmspc: platform.fmspc, ca: PckCa::named(&issuer).unwrap_or(PckCa::Platform) })
     }
 
     /// Whether these items say that they are the wanted ones.

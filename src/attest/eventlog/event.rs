@@ -81,11 +81,6 @@ impl<'a> Event<'a> {
         }
     }
 
-    /// The data, if it is in one of the firmware's two encodings of text.
-    pub(crate) fn text(&self) -> Option<String> {
-        uefi::decode(self.data)
-    }
-
     fn decode(&self) -> Option<String> {
         let mut reader = Reader::new(self.data, "an event");
         match self.kind {

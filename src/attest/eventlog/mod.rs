@@ -13,6 +13,7 @@ use super::reader::Reader;
 use super::{Refusal, refuse};
 pub use bank::{Bank, Banks};
 pub use event::Event;
+pub(crate) use uefi::decode_text;
 
 const SPEC_ID: &[u8] = b"Spec ID Event03\0";
 const STARTUP_LOCALITY: &[u8] = b"StartupLocality\0";
@@ -31,9 +32,7 @@ pub struct EventLog<'a> {
     sizes: Option<BTreeMap<u16, usize>>,
     banks: Vec<Bank>,
     startup_locality: Option<u8>,
-    events: Vec<Event<'a>>,
-    /// The records that only inform.
-    notes: Vec<Event<'a>>,
+    records: Vec<Event<'a>>,
 }
 
 /// How a log and quoted PCRs fit together. Each entry is a bank and an index.
@@ -58,8 +57,7 @@ impl<'a> EventLog<'a> {
     /// Takes the SHA-1 format too. Padding of zeros or 0xff after the last record is ignored.
     pub fn parse_any_format(bytes: &'a [u8]) -> Result<Self, Refusal> {
         let mut reader = Reader::new(bytes, "the firmware log");
-        let banks = vec![Bank::Sha1];
-        let mut log = Self { sizes: None, banks, startup_locality: None, events: Vec::new(), notes: Vec::new() };
+        let mut log = Self { sizes: None, banks: vec![Bank::Sha1], startup_locality: None, records: Vec::new() };
         let padding = padding_length(bytes);
         if padding == bytes.len() {
             refuse!(MalformedEvidence, "the firmware log is empty");
@@ -71,7 +69,7 @@ impl<'a> EventLog<'a> {
     }
 
     fn read_record(&mut self, reader: &mut Reader<'a>) -> Result<(), Refusal> {
-        let number = self.events.len() + self.notes.len();
+        let number = self.records.len();
         let (pcr, kind) = (reader.le32()?, reader.le32()?);
         if pcr >= PCRS && kind != kind::NO_ACTION {
             refuse!(
@@ -84,9 +82,8 @@ impl<'a> EventLog<'a> {
             None => vec![(Bank::Sha1, reader.take(Bank::Sha1.size())?)],
         };
         let data = reader.le32_sized()?;
-        let event = Event { number, pcr, kind, data, digests };
-        if event.is_extended() {
-            self.events.push(event);
+        self.records.push(Event { number, pcr, kind, data, digests });
+        if kind != kind::NO_ACTION {
             return Ok(());
         }
         if let (0, Some(header)) = (number, data.strip_prefix(SPEC_ID)) {
@@ -96,7 +93,6 @@ impl<'a> EventLog<'a> {
         } else if let (0, Some([locality])) = (pcr, data.strip_prefix(STARTUP_LOCALITY)) {
             self.startup_locality = Some(*locality);
         }
-        self.notes.push(event);
         Ok(())
     }
 
@@ -107,8 +103,9 @@ impl<'a> EventLog<'a> {
 
     /// Nothing in a CCEL says what it is. But a TPM's firmware extends PCRs 0 to 7, and a CCEL has no index above 4.
     pub fn looks_like_ccel(&self) -> bool {
-        let uses = |index| self.events.iter().any(|event| event.pcr == index);
-        let header_names_rtmr = self.notes.first().is_some_and(|header| header.pcr != 0);
+        let uses = |index| self.events().any(|event| event.pcr == index);
+        let header_names_rtmr =
+            self.records.iter().find(|record| !record.is_extended()).is_some_and(|header| header.pcr != 0);
         self.rtmrs().is_ok() && (header_names_rtmr || !uses(0))
     }
 
@@ -118,27 +115,25 @@ impl<'a> EventLog<'a> {
     }
 
     /// The records that were extended.
-    pub fn events(&self) -> &[Event<'a>] {
-        &self.events
+    pub fn events(&self) -> impl Iterator<Item = &Event<'a>> {
+        self.records.iter().filter(|record| record.is_extended())
     }
 
     /// Every record in order, with the header and the others that only inform.
-    pub fn records(&self) -> Vec<&Event<'a>> {
-        let mut records: Vec<_> = self.events.iter().chain(&self.notes).collect();
-        records.sort_by_key(|record| record.number);
-        records
+    pub fn records(&self) -> &[Event<'a>] {
+        &self.records
     }
 
     /// The last byte of PCR 0's first value.
     pub fn startup_locality(&self) -> u8 {
-        let hcrtm = self.events.iter().any(|event| (event.pcr, event.kind) == (0, kind::EFI_HCRTM_EVENT));
+        let hcrtm = self.events().any(|event| (event.pcr, event.kind) == (0, kind::EFI_HCRTM_EVENT));
         self.startup_locality.unwrap_or(if hcrtm { HCRTM_LOCALITY } else { 0 })
     }
 
     /// The value of each PCR that the log extends in this bank.
     pub fn replay(&self, bank: Bank) -> BTreeMap<u32, Vec<u8>> {
         let mut pcrs = BTreeMap::new();
-        for event in &self.events {
+        for event in self.events() {
             let Some(measured) = event.digest(bank) else { continue };
             let value = pcrs.entry(event.pcr).or_insert_with(|| self.initial_value(event.pcr, bank));
             *value = bank.hash(&[value, measured].concat());
@@ -177,7 +172,7 @@ impl<'a> EventLog<'a> {
         if self.banks != [Bank::Sha384] {
             refuse!(MalformedEvidence, "the log is not a CCEL, which has SHA-384 digests and no others");
         }
-        if let Some(event) = self.events.iter().find(|event| event.pcr != 0 && !RTMR_INDEXES.contains(&event.pcr)) {
+        if let Some(event) = self.events().find(|event| event.pcr != 0 && !RTMR_INDEXES.contains(&event.pcr)) {
             refuse!(
                 MalformedEvidence,
                 "the log is not a CCEL: record {} has the index {}, which is no RTMR's",

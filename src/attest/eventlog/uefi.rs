@@ -33,7 +33,7 @@ impl<'a> Variable<'a> {
 }
 
 /// Firmware writes UTF-16 or UTF-8, and the log does not say which.
-pub fn decode(data: &[u8]) -> Option<String> {
+pub fn decode_text(data: &[u8]) -> Option<String> {
     match data {
         [b' '..=b'~', 0, ..] => String::from_utf16(&units(data).collect::<Vec<_>>()).ok(),
         _ => String::from_utf8(data.to_vec()).ok(),
@@ -42,7 +42,7 @@ pub fn decode(data: &[u8]) -> Option<String> {
 
 /// Data that is text and nothing else.
 pub fn text(data: &[u8]) -> Option<String> {
-    let decoded = decode(data)?;
+    let decoded = decode_text(data)?;
     let trimmed = decoded.trim_end_matches('\0').trim();
     let is_text = trimmed.chars().all(|c| !c.is_control() || c.is_whitespace());
     (is_text && !trimmed.is_empty()).then(|| trimmed.into())

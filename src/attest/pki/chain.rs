@@ -11,7 +11,7 @@ use webpki::ring::RSA_PSS_2048_8192_SHA384_LEGACY_KEY as RSA_PSS_SHA384;
 use webpki::{EndEntityCert, KeyUsage};
 use x509_parser::prelude::X509Certificate;
 
-use super::{check_dates, date, unix_time};
+use super::{certificate, check_dates, date, unix_time};
 use crate::{Refusal, RefusalCode, refusal, refuse};
 
 /// The longest chain, AWS's, has five.
@@ -37,21 +37,11 @@ impl<'a> Chain<'a> {
         usage: Option<&'static [u8]>,
         now: SystemTime,
     ) -> Result<Self, Refusal> {
-        Self::build(what, sent, vendor, is_root, usage, now)
+        Self::verify_under(what, sent, vendor, is_root, usage, now)
     }
 
-    /// Like [`Self::verify`], but each of the owner's CAs ends a chain, whoever issued it.
+    /// Like [`Self::verify`], but `is_anchor` says which of the vendor's certificates end a chain.
     pub fn verify_under(
-        what: &'static str,
-        sent: &'a [Vec<u8>],
-        trusted: &'a [Vec<u8>],
-        usage: Option<&'static [u8]>,
-        now: SystemTime,
-    ) -> Result<Self, Refusal> {
-        Self::build(what, sent, trusted, |_| true, usage, now)
-    }
-
-    fn build(
         what: &'static str,
         sent: &'a [Vec<u8>],
         vendor: &'a [Vec<u8>],
@@ -63,15 +53,13 @@ impl<'a> Chain<'a> {
         if sent.len() > MAX_CERTIFICATES {
             refuse!(MalformedEvidence, "{what} comes with more than {MAX_CERTIFICATES} certificates");
         }
-        let parse = |der: &'a [u8]| match x509_parser::parse_x509_certificate(der) {
-            Ok((_, certificate)) => Ok(certificate),
-            Err(_) => Err(refusal!(MalformedEvidence, "{what} or one of its issuers is malformed")),
-        };
+        let malformed = || refusal!(MalformedEvidence, "{what} or one of its issuers is malformed");
+        let parse = |der: &'a [u8]| certificate(der).ok_or_else(malformed);
         let borrowed = |der: &'a Vec<u8>| CertificateDer::from(der.as_slice());
         let (leaf_der, leaf) = (borrowed(leaf), parse(leaf)?);
         let roots: Vec<_> = vendor.iter().filter(|der| is_anchor(der)).map(borrowed).collect();
-        let others = || vendor.iter().chain(sent_issuers).filter(|der| !is_root(der));
-        let intermediates: Vec<_> = others().map(borrowed).collect();
+        let intermediates: Vec<_> =
+            vendor.iter().chain(sent_issuers).filter(|der| !is_root(der)).map(borrowed).collect();
 
         let explained = |error| explain(what, &leaf, error);
         let anchors = roots.iter().map(webpki::anchor_from_trusted_cert).collect::<Result<Vec<_>, _>>();
@@ -103,19 +91,10 @@ impl<'a> Chain<'a> {
         let key = &self.leaf.public_key().subject_public_key.data;
         UnparsedPublicKey::new(algorithm, key).verify(message, signature).is_ok()
     }
-
-    /// The content of the leaf's extension with this dotted OID.
-    pub fn extension(&self, oid: &str) -> Option<&'a [u8]> {
-        super::extension(&self.leaf, oid)
-    }
-
-    pub fn common_name(&self) -> Option<&str> {
-        self.leaf.subject().iter_common_name().next()?.as_str().ok()
-    }
 }
 
 pub(super) fn is_root(der: &[u8]) -> bool {
-    x509_parser::parse_x509_certificate(der).is_ok_and(|(_, it)| it.subject().as_raw() == it.issuer().as_raw())
+    certificate(der).is_some_and(|it| it.subject().as_raw() == it.issuer().as_raw())
 }
 
 fn explain(what: &str, leaf: &X509Certificate, error: webpki::Error) -> Refusal {

@@ -1,4 +1,4 @@
-//! Revocation lists that anybody may have sent: which are an issuer's, and which is the newest.
+//! Revocation lists. Anybody may have sent them, and vendors differ in which issuers publish one.
 
 use std::iter;
 use std::time::SystemTime;
@@ -6,8 +6,11 @@ use std::time::SystemTime;
 use cairn_model::text;
 use x509_parser::prelude::{CertificateRevocationList, X509Certificate};
 
-use super::{Chain, common_name, der_value, der_values, unix_time};
+use super::{Chain, certificate, check_dates, common_name, der_value, der_values, unix_time};
 use crate::{Refusal, refuse};
+
+/// Room for every list of one vendor.
+const MAX_LISTS: usize = 8;
 
 /// What a list says of itself, unverified.
 pub struct ListFacts {
@@ -47,9 +50,60 @@ impl Chain<'_> {
         }
         Ok(current)
     }
+
+    /// Refuses a revoked certificate, and says for each of `issuers` whether a list of its own was given.
+    /// Other issuers' lists are passed over, unless there are only such.
+    pub fn check_revocation(&self, lists: &[Vec<u8>], now: SystemTime) -> Result<Vec<bool>, Refusal> {
+        if lists.len() > MAX_LISTS {
+            refuse!(MalformedEvidence, "there are more than {MAX_LISTS} revocation lists");
+        }
+        let mut covered = vec![false; self.issuers.len()];
+        for der in lists {
+            let list = parse_list(der)?;
+            let links = iter::once(&self.leaf).chain(&self.issuers).zip(&self.issuers);
+            for ((certificate, issuer), covered) in links.zip(&mut covered) {
+                if list.issuer().as_raw() == issuer.subject().as_raw() {
+                    self.check_list(&list, certificate, issuer, now)?;
+                    *covered = true;
+                }
+            }
+        }
+        if !lists.is_empty() && !covered.contains(&true) {
+            refuse!(MissingCollateral, "no revocation list is from an issuer of {}", self.what);
+        }
+        Ok(covered)
+    }
+
+    fn check_list(
+        &self,
+        list: &CertificateRevocationList,
+        certificate: &X509Certificate,
+        issuer: &X509Certificate,
+        now: SystemTime,
+    ) -> Result<(), Refusal> {
+        let name = format!("the revocation list of \"{}\"", text::one_line(&issuer.subject().to_string()));
+        if list.verify_signature(issuer.public_key()).is_err() {
+            refuse!(BadSignature, "the signature of {name} is not that issuer's");
+        }
+        // Such an extension makes it a delta or a part, whose silence proves nothing.
+        if list.extensions().iter().any(|extension| extension.critical) {
+            refuse!(MissingCollateral, "{name} has a critical extension; give the issuer's complete list");
+        }
+        let Some(until) = list.next_update() else { refuse!(MalformedEvidence, "{name} does not say when it expires") };
+        check_dates(&name, list.last_update().timestamp(), until.timestamp(), now)?;
+        self.check_not_listed(certificate, list)
+    }
+
+    fn check_not_listed(&self, certificate: &X509Certificate, list: &CertificateRevocationList) -> Result<(), Refusal> {
+        if list.iter_revoked_certificates().any(|revoked| *revoked.serial() == certificate.serial) {
+            let subject = text::one_line(&certificate.subject().to_string());
+            refuse!(Revoked, "\"{subject}\" in the chain of {} is revoked", self.what);
+        }
+        Ok(())
+    }
 }
 
-pub(super) fn parse_list(der: &[u8]) -> Result<CertificateRevocationList<'_>, Refusal> {
+fn parse_list(der: &[u8]) -> Result<CertificateRevocationList<'_>, Refusal> {
     match x509_parser::parse_x509_crl(der) {
         Ok((_, list)) if has_exact_envelope(der) == Some(true) => Ok(list),
         _ => refuse!(MalformedEvidence, "a revocation list is malformed"),
@@ -67,21 +121,14 @@ fn has_exact_envelope(der: &[u8]) -> Option<bool> {
 
 /// Refuses a list unless one of the vendor's certificates signed it, or a CA in `sent` that one of those issued.
 pub fn check_list_signature(der: &[u8], vendor: &[Vec<u8>], sent: &[Vec<u8>]) -> Result<(), Refusal> {
-    fn parsed(certificates: &[Vec<u8>]) -> Vec<X509Certificate<'_>> {
-        certificates.iter().filter_map(|der| Some(x509_parser::parse_x509_certificate(der).ok()?.1)).collect()
-    }
-
     let list = parse_list(der)?;
-    let (vendor, sent) = (parsed(vendor), parsed(sent));
+    let [vendor, sent] = [vendor, sent].map(|all| Vec::from_iter(all.iter().filter_map(|der| certificate(der))));
     let is_vendors = |ca: &&X509Certificate| {
         ca.is_ca() && vendor.iter().any(|issuer| ca.verify_signature(Some(issuer.public_key())).is_ok())
     };
     if !vendor.iter().chain(sent.iter().filter(is_vendors)).any(|issuer| is_from(&list, issuer)) {
-        refuse!(
-            UntrustedCertificate,
-            "the revocation list of \"{}\" leads to no trusted root",
-            text::one_line(common_name(list.issuer()))
-        );
+        let issuer = text::one_line(common_name(list.issuer()));
+        refuse!(UntrustedCertificate, "the revocation list of \"{issuer}\" leads to no trusted root");
     }
     Ok(())
 }

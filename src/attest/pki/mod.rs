@@ -1,23 +1,22 @@
 //! The vendors' certificates: their roots, the chains to them, and revocation.
 
 mod chain;
-mod files;
 mod lists;
 mod pkcs7;
-mod revocation;
 
 use std::sync::LazyLock;
 use std::time::{Duration, SystemTime};
 
+pub use cairn_model::der::certificates as parse_certificates;
+use cairn_model::{Invalid, der};
 use time::OffsetDateTime;
 use time::format_description::well_known::Rfc3339;
 use x509_parser::asn1_rs::{Any, FromDer};
-use x509_parser::prelude::{X509Certificate, X509Name};
+use x509_parser::oid_registry::OID_PKIX_ACCESS_DESCRIPTOR_CA_ISSUERS;
+use x509_parser::prelude::{GeneralName, ParsedExtension, X509Certificate, X509Name};
 
-use super::{Refusal, refuse};
+use super::{Refusal, refusal, refuse};
 pub(super) use chain::{Chain, date_code};
-pub use files::{issuer_url, parse_certificates, parse_revocation_list};
-pub(super) use files::{listed_certificates, to_pem};
 pub(super) use lists::{ListFacts, check_list_signature, keep_newer_list};
 pub(super) use pkcs7::SignedData;
 
@@ -43,19 +42,14 @@ pub struct Roots {
 impl Roots {
     /// The roots and intermediates of AMD, Intel, Microsoft, Google and AWS that this release ships.
     pub fn built_in() -> Self {
-        static PARSED: LazyLock<Roots> = LazyLock::new(Roots::parse_built_in);
+        static PARSED: LazyLock<Roots> = LazyLock::new(|| Roots {
+            amd: parse_certificates(include_bytes!("roots/amd.pem")).unwrap_or_default(),
+            intel: parse_certificates(include_bytes!("roots/intel.pem")).unwrap_or_default(),
+            azure: parse_certificates(include_bytes!("roots/azure.pem")).unwrap_or_default(),
+            google: parse_certificates(include_bytes!("roots/google.pem")).unwrap_or_default(),
+            aws: parse_certificates(include_bytes!("roots/aws.pem")).unwrap_or_default(),
+        });
         PARSED.clone()
-    }
-
-    fn parse_built_in() -> Self {
-        let read = |pem: &[u8]| parse_certificates(pem).unwrap_or_default();
-        Self {
-            amd: read(include_bytes!("roots/amd.pem")),
-            intel: read(include_bytes!("roots/intel.pem")),
-            azure: read(include_bytes!("roots/azure.pem")),
-            google: read(include_bytes!("roots/google.pem")),
-            aws: read(include_bytes!("roots/aws.pem")),
-        }
     }
 
     /// A root among them is left out.
@@ -72,6 +66,46 @@ impl Roots {
         let [amd, intel, azure, google, aws] = std::array::from_fn(|_| certificates.to_vec());
         Self { amd, intel, azure, google, aws }
     }
+}
+
+/// The certificates under a key of the policy. Each entry is PEM text, which may be indented.
+pub(super) fn listed_certificates(key: &str, entries: &[String]) -> Result<Vec<Vec<u8>>, Refusal> {
+    let mut certificates = Vec::new();
+    for (number, entry) in (1..).zip(entries) {
+        let parsed = parse_certificates(entry.as_bytes());
+        certificates.extend(parsed.map_err(|cause| refusal!(InvalidPolicy, "entry {number} of {key}: {cause}"))?);
+    }
+    Ok(certificates)
+}
+
+/// Takes a user's or a vendor's file in DER or PEM, and returns DER.
+pub fn parse_revocation_list(bytes: &[u8]) -> Result<Vec<u8>, Invalid> {
+    if let Ok((_, list)) = x509_parser::parse_x509_crl(bytes) {
+        return Ok(list.as_raw().to_vec());
+    }
+    let one = <[_; 1]>::try_from(der::labelled(bytes, "X509 CRL"));
+    one.map(|[list]| list).map_err(|_| Invalid("this is not one revocation list in PEM or DER form".into()))
+}
+
+pub(super) fn to_pem(certificate: &[u8]) -> String {
+    let unix = pem::EncodeConfig::new().set_line_ending(pem::LineEnding::LF);
+    pem::encode_config(&pem::Pem::new("CERTIFICATE", certificate), unix)
+}
+
+/// Where a certificate says that its issuer's is, unverified.
+pub fn issuer_url(der: &[u8]) -> Option<String> {
+    certificate(der)?.extensions().iter().find_map(|extension| {
+        let ParsedExtension::AuthorityInfoAccess(access) = extension.parsed_extension() else { return None };
+        match access.iter().find(|way| way.access_method == OID_PKIX_ACCESS_DESCRIPTOR_CA_ISSUERS)?.access_location {
+            GeneralName::URI(url) => Some(url.to_owned()),
+            _ => None,
+        }
+    })
+}
+
+/// Bytes after the certificate are ignored.
+pub(super) fn certificate(der: &[u8]) -> Option<X509Certificate<'_>> {
+    x509_parser::parse_x509_certificate(der).ok().map(|(_, certificate)| certificate)
 }
 
 /// Takes Unix times, and includes both.

@@ -4,8 +4,12 @@ use std::collections::BTreeSet;
 
 use cairn_model::{Digest, ImageMeasurements, Sha384Measurements, TdxMeasurements};
 use serde::Serialize;
+use serde_json::Value;
 
 use super::{AcceptedImage, Admission, EndorsementCa, Policy};
+
+/// Where one of these is empty, anything passes, or the vendors' own roots do.
+const OPEN_IF_EMPTY: [&str; 3] = ["hardware.snp.measurements", "hardware.tdx.measurements", "hardware.roots"];
 
 /// One way in which two policies differ.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize)]
@@ -56,7 +60,8 @@ impl Policy {
             (own, theirs) => more.extend(missing(own, theirs).map(|value| format!("accepts {value} in RTMR 0"))),
         }
 
-        more.extend(super::hardware::beyond(&self.hardware, &other.hardware));
+        let [own, theirs] = [self, other].map(|policy| serde_json::to_value(&policy.hardware).unwrap_or_default());
+        more.extend(setting_beyond("hardware", &own, &theirs));
         // A pin on one processor shuts out the other's guests, so a pin on both accepts more.
         let (own, theirs) = (self.pinned_processors(), other.pinned_processors());
         if !theirs.is_empty() {
@@ -106,6 +111,35 @@ fn ca_beyond(ca: &EndorsementCa, other: &Policy) -> Option<String> {
         Some(false) if ca.ours => Some(format!("counts as the owner's all TPMs of {name}")),
         Some(_) => None,
     }
+}
+
+/// Goes by each setting's name, and takes one that it cannot rank for laxer. So a new setting is never overlooked.
+fn setting_beyond(key: &str, own: &Value, theirs: &Value) -> Vec<String> {
+    let is_laxer = match (own, theirs) {
+        _ if own == theirs => false,
+        (Value::Object(own), _) => {
+            return own
+                .iter()
+                .flat_map(|(name, own)| setting_beyond(&format!("{key}.{name}"), own, &theirs[name]))
+                .collect();
+        }
+        (Value::Array(own), _) if own.is_empty() => OPEN_IF_EMPTY.contains(&key),
+        (_, Value::Array(theirs))
+            if theirs.is_empty() && key.ends_with(".measurements") && OPEN_IF_EMPTY.contains(&key) =>
+        {
+            false
+        }
+        (Value::Array(own), Value::Array(theirs)) => {
+            let more = own.iter().filter(|entry| !theirs.contains(entry));
+            return more.map(|entry| format!("has {:.120} in {key}", entry.to_string())).collect();
+        }
+        (Value::Bool(own), _) if key.contains(".allow_") => *own,
+        (Value::Bool(own), _) if key.contains(".require_") => !own,
+        (Value::Number(_), _) if key.contains(".minimum_") => own.as_u64() < theirs.as_u64(),
+        (Value::Number(_), _) if key.contains(".max_") => own.as_u64() > theirs.as_u64(),
+        _ => true,
+    };
+    Vec::from_iter(is_laxer.then(|| format!("has {key} = {own}")))
 }
 
 fn missing<'a, T: Ord>(own: &'a [T], theirs: &'a [T]) -> impl Iterator<Item = &'a T> {

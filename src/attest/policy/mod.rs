@@ -2,18 +2,17 @@
 
 mod compare;
 mod firmware;
-mod hardware;
-mod reattestation;
+
+use std::time::Duration;
 
 use cairn_model::{Assurance, ClusterId, ImageMeasurements, Invalid, MachineId, Processor, PublicKey, Role, text};
 use rustls_pki_types::CertificateDer;
-use serde::{Deserialize, Serialize};
+use serde::{Deserialize, Deserializer, Serialize, Serializer};
 
 use super::pki::to_pem;
 use super::{Collateral, HardwarePolicy, Refusal, parse_certificates, refuse};
 pub use compare::Difference;
 pub use firmware::{Firmware, FirmwarePcr};
-pub use reattestation::{OnFailure, Reattestation};
 
 /// The default is empty, and accepts nothing.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -98,6 +97,33 @@ pub struct EndorsementCa {
     /// Whether it certifies the owner's machines alone, unlike a manufacturer's CA.
     #[serde(default)]
     pub ours: bool,
+}
+
+/// The table `[reattestation]` of a policy. By default members attest each hour.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct Reattestation {
+    /// Whole seconds in the file, and at least one.
+    #[serde(serialize_with = "write_seconds", deserialize_with = "read_seconds")]
+    pub interval: Duration,
+    /// By default the member is only tainted.
+    pub on_failure: OnFailure,
+}
+
+/// What happens to a member whose evidence is refused, mildest first.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum OnFailure {
+    /// Its Kubernetes node is tainted.
+    Taint,
+    /// It is also cut from the mesh.
+    Isolate,
+}
+
+impl Default for Reattestation {
+    fn default() -> Self {
+        Self { interval: Duration::from_secs(60 * 60), on_failure: OnFailure::Taint }
+    }
 }
 
 impl Policy {
@@ -200,13 +226,25 @@ fn least_assurance() -> Assurance {
     Assurance::Tpm
 }
 
-fn known_version<'de, D: serde::Deserializer<'de>>(deserializer: D) -> Result<u32, D::Error> {
+fn known_version<'de, D: Deserializer<'de>>(deserializer: D) -> Result<u32, D::Error> {
     match u32::deserialize(deserializer)? {
         Policy::VERSION => Ok(Policy::VERSION),
         other => Err(serde::de::Error::custom(format!(
             "the policy has version {other}, and this release reads version {}; use the release that wrote it",
             Policy::VERSION
         ))),
+    }
+}
+
+fn write_seconds<S: Serializer>(interval: &Duration, serializer: S) -> Result<S::Ok, S::Error> {
+    serializer.serialize_u64(interval.as_secs())
+}
+
+/// 32 bits, so that adding it to a time cannot overflow.
+fn read_seconds<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Duration, D::Error> {
+    match u32::deserialize(deserializer) {
+        Ok(seconds @ 1..) => Ok(Duration::from_secs(seconds.into())),
+        _ => Err(serde::de::Error::custom(format!("interval is a number of seconds, from 1 to {}", u32::MAX))),
     }
 }
 

@@ -1,23 +1,22 @@
 //! AMD SEV-SNP attestation reports.
 
-mod choose;
+pub(super) mod choose;
 mod policy;
 mod report;
 mod tcb;
 
+use std::fmt;
 use std::time::SystemTime;
 
 use cairn_model::{Digest, MachineId, text};
 use ring::signature::ECDSA_P384_SHA384_FIXED;
 use serde::Serialize;
-use x509_parser::prelude::X509Certificate;
 
 use super::pki::{self, Chain, der_value};
 use super::{Bytes, Certificates, Refusal, Roots, refusal, refuse};
-pub(super) use choose::{Claimed, KeyFacts, choose};
 pub use policy::Policy;
 pub use report::Report;
-pub(super) use report::{Cpuid, SigningKey};
+pub(super) use report::SigningKey;
 pub use tcb::{MinimumTcb, Product, Tcb};
 
 /// AMD's extensions lie under this OID.
@@ -44,12 +43,16 @@ pub struct Verified {
     revocation_checked: bool,
 }
 
-/// What AMD certified about a VCEK or VLEK.
-struct Endorsed<'a> {
-    product: Product,
-    tcb: Tcb,
-    chip: Option<&'a [u8]>,
+/// What a VCEK or VLEK says of itself. AMD certified it only if the certificate's chain holds.
+pub(super) struct KeyFacts {
+    pub product: Product,
+    pub tcb: Tcb,
+    pub chip: Option<Vec<u8>>,
     provider: Option<String>,
+    pub public_key: Vec<u8>,
+    /// Unix times.
+    pub issued: i64,
+    pub expires: i64,
 }
 
 /// `certificates` starts with the VCEK or VLEK. Bytes after the report are ignored.
@@ -76,12 +79,12 @@ pub fn verify(
             "the report's signature is not the certificate's: it was changed, or is from another chip or TCB"
         );
     }
-    let endorsed = Endorsed::read(&chain.leaf)?;
+    let endorsed = KeyFacts::read(chain.leaf.as_raw())?;
     let report = Report::parse(signed, endorsed.product)?;
     endorsed.check(&report)?;
     policy.judge(&report, endorsed.product)?;
 
-    let machine = endorsed.chip.map(|chip| MachineId(Digest::of_parts("cairn sev-snp chip", &[chip]).0));
+    let machine = endorsed.chip.map(|chip| MachineId(Digest::of_parts("cairn sev-snp chip", &[&chip]).0));
     Ok(Verified {
         product: endorsed.product,
         machine,
@@ -100,9 +103,12 @@ pub(super) fn claimed_guest(report: &[u8]) -> Result<MachineId, Refusal> {
     Ok(MachineId(Digest::of_parts("cairn sev-snp guest", &[&chip_id.0, &host_data.0]).0))
 }
 
-impl<'a> Endorsed<'a> {
-    fn read(certificate: &X509Certificate<'a>) -> Result<Self, Refusal> {
-        let extension = |arc: &str| pki::extension(certificate, &format!("{AMD}.{arc}"));
+impl KeyFacts {
+    pub fn read(der: &[u8]) -> Result<Self, Refusal> {
+        let Some(certificate) = pki::certificate(der) else {
+            refuse!(MalformedEvidence, "the VCEK or VLEK is malformed")
+        };
+        let extension = |arc: &str| pki::extension(&certificate, &format!("{AMD}.{arc}"));
         let string = |arc| der_value(extension(arc)?)?.as_any_str().ok();
         let level = |arc| {
             let level = extension(arc).and_then(der_value).and_then(|value| value.as_u8().ok());
@@ -117,7 +123,15 @@ impl<'a> Endorsed<'a> {
         let fmc = if product == Product::Turin { level("3.9")? } else { 0 };
         let tcb =
             Tcb { fmc, bootloader: level("3.1")?, tee: level("3.2")?, snp: level("3.3")?, microcode: level("3.8")? };
-        Ok(Self { product, tcb, chip: extension("4"), provider: string("5") })
+        Ok(Self {
+            product,
+            tcb,
+            chip: extension("4").map(<[u8]>::to_vec),
+            provider: string("5"),
+            public_key: certificate.public_key().raw.to_vec(),
+            issued: certificate.validity().not_before.timestamp(),
+            expires: certificate.validity().not_after.timestamp(),
+        })
     }
 
     fn check(&self, report: &Report) -> Result<(), Refusal> {
@@ -130,25 +144,28 @@ impl<'a> Endorsed<'a> {
                 report.reported_tcb
             );
         }
-        match (report.signing_key, self.chip, &self.provider) {
-            (SigningKey::Vcek, Some(chip), None) => {
-                if report.chip_id != Bytes::ZERO && report.chip_id.0[..self.product.chip_bytes()] != *chip {
-                    refuse!(
-                        UntrustedCertificate,
-                        "the VCEK is for the chip {}, and the report claims {}",
-                        hex::encode(chip),
-                        report.chip_id
-                    );
-                }
-                Ok(())
+        let (chip, claimed) = match (report.signing_key, &self.chip, &self.provider) {
+            (SigningKey::Vcek, Some(chip), None) => (chip, report.chip_id),
+            (SigningKey::Vlek, None, Some(_)) => return Ok(()),
+            (named, ..) => {
+                let named = if named == SigningKey::Vcek { "VCEK" } else { "VLEK" };
+                refuse!(UntrustedCertificate, "the report names a {named} as its signer, and the certificate is none")
             }
-            (SigningKey::Vlek, None, Some(_)) => Ok(()),
-            (SigningKey::Vcek, ..) => {
-                refuse!(UntrustedCertificate, "the report names a VCEK as its signer, and the certificate is none")
-            }
-            (SigningKey::Vlek, ..) => {
-                refuse!(UntrustedCertificate, "the report names a VLEK as its signer, and the certificate is none")
-            }
+        };
+        if claimed != Bytes::ZERO && claimed.0[..self.product.chip_bytes()] != chip[..] {
+            let chip = hex::encode(chip);
+            refuse!(UntrustedCertificate, "the VCEK is for the chip {chip}, and the report claims {claimed}");
+        }
+        Ok(())
+    }
+}
+
+impl fmt::Display for KeyFacts {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let Self { product, tcb, .. } = self;
+        match &self.chip {
+            Some(chip) => write!(f, "the VCEK of {product:?} chip {:.16} at {tcb}", hex::encode(chip)),
+            None => write!(f, "the {product:?} VLEK of {} at {tcb}", self.provider.as_deref().unwrap_or("nobody")),
         }
     }
 }

@@ -89,54 +89,67 @@ pub(super) fn split(bytes: &[u8]) -> Result<(&[u8], Vec<u8>), Refusal> {
 
 impl Report {
     pub(super) fn parse(signed: &[u8], product: Product) -> Result<Self, Refusal> {
-        let mut reader = Reader::new(signed, "the SEV-SNP report");
-        let version @ 2.. = reader.le32()? else { refuse!(Unsupported, "the SEV-SNP report is older than version 2") };
-        let (guest_svn, guest_policy) = (reader.le32()?, reader.le64()?);
-        let (family_id, image_id, vmpl) = (reader.bytes()?, reader.bytes()?, reader.le32()?);
-        if reader.le32()? != ECDSA_P384_SHA384 {
+        let report = Reader::new(signed, "the SEV-SNP report");
+        let version @ 2.. = report.at(0).le32()? else {
+            refuse!(Unsupported, "the SEV-SNP report is older than version 2")
+        };
+        if report.at(0x34).le32()? != ECDSA_P384_SHA384 {
             refuse!(Unsupported, "the SEV-SNP report names another algorithm than ECDSA with P-384");
         }
-        let (current_tcb, platform_info) = (product.tcb(reader.array()?), reader.le64()?);
-        let signing_key = match reader.le64()? >> 2 & 7 {
-            0 => SigningKey::Vcek,
-            1 => SigningKey::Vlek,
-            _ => refuse!(MalformedEvidence, "the SEV-SNP report names neither a VCEK nor a VLEK as its signer"),
-        };
-        let (report_data, measurement, host_data) = (reader.bytes()?, reader.bytes()?, reader.bytes()?);
-        let (id_key_digest, author_key_digest, report_id) = (reader.bytes()?, reader.bytes()?, reader.bytes()?);
-        let (_agent_report_id, reported_tcb) = (reader.take(32)?, product.tcb(reader.array()?));
-        let [family, model, stepping, ..] = reader.array::<24>()?;
-        let (chip_id, committed_tcb) = (reader.bytes()?, product.tcb(reader.array()?));
-        let [build, minor, major, ..] = reader.array::<8>()?;
-        let launch_tcb = product.tcb(reader.array()?);
-        let (launch_mitigations, current_mitigations) = (reader.le64()?, reader.le64()?);
+        let guest_policy = report.at(0x08).le64()?;
+        let [family, model, stepping] = report.at(0x188).array()?;
+        let [build, minor, major] = report.at(0x1e8).array()?;
         Ok(Self {
             version,
-            guest_svn,
+            guest_svn: report.at(0x04).le32()?,
             guest_policy,
             debug: guest_policy & DEBUG != 0,
             migration_agent: guest_policy & MIGRATION_AGENT != 0,
             smt_allowed: guest_policy & SMT != 0,
-            family_id,
-            image_id,
-            vmpl,
-            platform_info,
-            signing_key,
-            report_data,
-            measurement,
-            host_data,
-            id_key_digest,
-            author_key_digest,
-            report_id,
-            chip_id,
-            current_tcb,
-            reported_tcb,
-            committed_tcb,
-            launch_tcb,
-            current_firmware: format!("{major}.{minor}.{build}"),
+            family_id: report.at(0x10).bytes()?,
+            image_id: report.at(0x20).bytes()?,
+            vmpl: report.at(0x30).le32()?,
+            current_tcb: product.tcb(report.at(0x38).array()?),
+            platform_info: report.at(0x40).le64()?,
+            signing_key: match report.at(0x48).le64()? >> 2 & 7 {
+                0 => SigningKey::Vcek,
+                1 => SigningKey::Vlek,
+                _ => refuse!(MalformedEvidence, "the SEV-SNP report names neither a VCEK nor a VLEK as its signer"),
+            },
+            report_data: report.at(0x50).bytes()?,
+            measurement: report.at(0x90).bytes()?,
+            host_data: report.at(0xc0).bytes()?,
+            id_key_digest: report.at(0xe0).bytes()?,
+            author_key_digest: report.at(0x110).bytes()?,
+            report_id: report.at(0x140).bytes()?,
+            reported_tcb: product.tcb(report.at(0x180).array()?),
             cpuid: (version >= 3).then_some(Cpuid { family, model, stepping }),
-            launch_mit_vector: (version >= 5).then_some(launch_mitigations),
-            current_mit_vector: (version >= 5).then_some(current_mitigations),
+            chip_id: report.at(0x1a0).bytes()?,
+            committed_tcb: product.tcb(report.at(0x1e0).array()?),
+            current_firmware: format!("{major}.{minor}.{build}"),
+            launch_tcb: product.tcb(report.at(0x1f0).array()?),
+            launch_mit_vector: (version >= 5).then_some(report.at(0x1f8).le64()?),
+            current_mit_vector: (version >= 5).then_some(report.at(0x200).le64()?),
         })
+    }
+
+    /// A report that is only parsed, and the products that it may be from. It is read as the first one's.
+    pub(crate) fn claimed(bytes: &[u8]) -> Result<(Self, &'static [Product]), Refusal> {
+        let (signed, _) = split(bytes)?;
+        let Self { cpuid, chip_id: Bytes(chip), .. } = Self::parse(signed, Product::Milan)?;
+        let (start, rest) = chip.split_at(Product::Turin.chip_bytes());
+        let is_short = start.iter().any(|byte| *byte != 0) && rest.iter().all(|byte| *byte == 0);
+        let products: &[Product] = match cpuid {
+            Some(Cpuid { family: 0x19, model: ..0x10, .. }) => &[Product::Milan],
+            Some(Cpuid { family: 0x19, .. }) => &[Product::Genoa],
+            Some(Cpuid { family: 0x1a, model: ..0x20, .. }) => &[Product::Turin],
+            None | Some(Cpuid { family: 0, .. }) if is_short => &[Product::Turin],
+            None | Some(Cpuid { family: 0, .. }) => &[Product::Milan, Product::Genoa],
+            Some(Cpuid { family, model, .. }) => refuse!(
+                Unsupported,
+                "this release does not know AMD's processors of family {family:#x} and model {model:#x}"
+            ),
+        };
+        Ok((Self::parse(signed, products[0])?, products))
     }
 }

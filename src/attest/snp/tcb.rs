@@ -73,17 +73,14 @@ impl Tcb {
 
     /// Each part counts by itself: a newer one does not make up for an older one.
     pub(crate) fn is_at_least(self, minimum: Self) -> bool {
-        self.parts().into_iter().zip(minimum.parts()).all(|(level, least)| level >= least)
-    }
-
-    fn parts(self) -> [u8; 5] {
-        [self.fmc, self.bootloader, self.tee, self.snp, self.microcode]
+        let parts = |Self { fmc, bootloader, tee, snp, microcode }| [fmc, bootloader, tee, snp, microcode];
+        parts(self).into_iter().zip(parts(minimum)).all(|(level, least)| level >= least)
     }
 }
 
 impl fmt::Display for Tcb {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let [fmc, bootloader, tee, snp, microcode] = self.parts();
+        let Self { fmc, bootloader, tee, snp, microcode } = self;
         write!(f, "{{fmc = {fmc}, bootloader = {bootloader}, tee = {tee}, snp = {snp}, microcode = {microcode}}}")
     }
 }

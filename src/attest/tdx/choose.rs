@@ -5,13 +5,13 @@ use std::time::SystemTime;
 use cairn_model::text;
 
 use super::collateral::{Document, Edition, QE_IDENTITY, TCB_INFO};
-use super::{Collateral, Platform, Quote};
-use crate::pki::{Chain, common_name, date, system_time, unix_time};
-use crate::{self as evidence, Bytes, Refusal, Roots, Unverified, refusal};
+use super::{Collateral, Platform, Policy, Quote, Verified, verify_with};
+use crate::pki::{Chain, certificate, common_name, date, system_time, unix_time};
+use crate::{self as evidence, Roots, Unverified, refusal};
 
 struct Search<'a> {
-    cached: &'a [Collateral],
-    presented: &'a [Collateral],
+    /// Each with whether it is the cache's.
+    sets: Vec<(bool, &'a Collateral)>,
     /// A list speaks for its issuer, whichever set it came in.
     lists: Vec<&'a Vec<u8>>,
     platform: &'a Platform,
@@ -19,34 +19,39 @@ struct Search<'a> {
     now: SystemTime,
 }
 
-/// The sets whose TCB info and whose QE identity count, each with the current revocation lists.
-pub(crate) fn choose(
+/// Verifies a quote with the newest of Intel's current words, if that is no older than any in the cache.
+pub fn verify_tdx(
     quote: &[u8],
-    cached: &[Collateral],
-    presented: &[Collateral],
+    cached: &evidence::Collateral,
+    presented: &evidence::Collateral,
     roots: &Roots,
+    policy: &Policy,
     now: SystemTime,
-) -> Result<[Collateral; 2], Unverified> {
+) -> Result<Verified, Unverified> {
     let quote = Quote::parse(quote)?;
     let at = |time| Chain::verify("the PCK certificate", &quote.pck_chain, &roots.intel, None, time);
     let pck = at(now).map_err(|refusal| {
-        let leaf = quote.pck_chain.first().and_then(|der| x509_parser::parse_x509_certificate(der).ok());
+        let leaf = quote.pck_chain.first().and_then(|der| certificate(der));
         // A wrong clock says nothing against the machine.
-        match leaf.is_some_and(|(_, leaf)| at(system_time(leaf.validity().not_before.timestamp())).is_ok()) {
+        match leaf.is_some_and(|leaf| at(system_time(leaf.validity().not_before.timestamp())).is_ok()) {
             true => Unverified::Lacking(refusal),
             false => refusal.into(),
         }
     })?;
     quote.check_signatures(&pck)?;
     let platform = Platform::of(&pck.leaf)?;
-    let sets = cached.iter().chain(presented);
-    let mut lists: Vec<_> =
-        sets.flat_map(|set| set.revocation_lists.iter().take(evidence::Collateral::MAX_LISTS)).collect();
+    let (mut sets, mut lists) = (Vec::new(), Vec::new());
+    for (is_cached, side) in [(true, cached), (false, presented)] {
+        for set in side.intel.iter().take(evidence::Collateral::MAX_INTEL_SETS) {
+            sets.push((is_cached, set));
+            lists.extend(set.revocation_lists.iter().take(evidence::Collateral::MAX_LISTS));
+        }
+    }
     lists.sort();
     lists.dedup();
     let current = pck.current_lists(&lists, now)?;
 
-    let search = Search { cached, presented, lists, platform: &platform, roots, now };
+    let search = Search { sets, lists, platform: &platform, roots, now };
     let chosen = [search.newest(&TCB_INFO)?, search.newest(&QE_IDENTITY)?];
     let mut revocation_lists = Vec::new();
     for (list, issuer) in current.into_iter().zip(&pck.issuers) {
@@ -54,14 +59,8 @@ pub(crate) fn choose(
         let missing = || search.lacking(format!("no current revocation list of \"{issuer}\" is at hand"));
         revocation_lists.push(list.ok_or_else(missing)?);
     }
-    Ok(chosen.map(|set| Collateral { revocation_lists: revocation_lists.clone(), ..set.clone() }))
-}
-
-/// The FMSPC and the name of the PCK certificate's issuer, unverified.
-pub(crate) fn claimed_platform(quote: &[u8]) -> Result<(Bytes<6>, String), Refusal> {
-    let quote = Quote::parse(quote)?;
-    let pck = quote.claimed_pck()?;
-    Ok((Platform::of(&pck)?.fmspc, common_name(pck.issuer()).into()))
+    let chosen = chosen.map(|set| Collateral { revocation_lists: revocation_lists.clone(), ..set.clone() });
+    Ok(verify_with(&quote, chosen.each_ref(), policy, roots, now)?)
 }
 
 impl<'a> Search<'a> {
@@ -69,8 +68,7 @@ impl<'a> Search<'a> {
         let (what, now) = (document.what, unix_time(self.now));
         let (mut known, mut newest) = (None::<Edition>, None::<(Edition, &Collateral)>);
         let mut passed_over = String::new();
-        let sides = self.cached.iter().map(|set| (true, set)).chain(self.presented.iter().map(|set| (false, set)));
-        for (is_cached, set) in sides.filter(|(_, set)| document.is_for(set, self.platform)) {
+        for &(is_cached, set) in self.sets.iter().filter(|(_, set)| document.is_for(set, self.platform)) {
             let (edition, until) = match document.authenticate(set, &self.lists, self.roots, self.now) {
                 Ok(authentic) => authentic,
                 Err(cause) => {

@@ -12,7 +12,9 @@ use time::format_description::well_known::Rfc3339;
 
 use super::Platform;
 use crate::collateral::encoding;
-use crate::pki::{Chain, check_dates, date, system_time};
+use crate::pki::{
+    Chain, ListFacts, check_dates, check_list_signature, common_name, date, keep_newer_list, system_time,
+};
 use crate::{Bytes, Refusal, Roots, refusal, refuse};
 
 const SIGNER: &str = "Intel SGX TCB Signing";
@@ -52,15 +54,15 @@ pub(super) struct Edition {
 /// What both documents have, and the platform that a TCB info is for.
 #[derive(Deserialize)]
 #[serde(rename_all = "camelCase")]
-pub(super) struct Header {
+struct Header {
     id: String,
     version: u32,
     #[serde(deserialize_with = "written_time")]
     issue_date: i64,
     #[serde(deserialize_with = "written_time")]
-    pub next_update: i64,
+    next_update: i64,
     tcb_evaluation_data_number: u32,
-    pub fmspc: Option<Bytes<6>>,
+    fmspc: Option<Bytes<6>>,
     pce_id: Option<Bytes<2>>,
 }
 
@@ -84,6 +86,43 @@ pub(super) const QE_IDENTITY: Document = Document {
 };
 
 impl Collateral {
+    /// Unverified.
+    pub fn fmspc(&self) -> Option<Bytes<6>> {
+        TCB_INFO.header(self).ok()?.fmspc
+    }
+
+    /// The Unix time at which the first of its parts expires, by their own word.
+    pub(crate) fn expires(&self) -> Option<i64> {
+        let documents = [TCB_INFO.header(self).ok()?.next_update, QE_IDENTITY.header(self).ok()?.next_update];
+        self.revocation_lists.iter().filter_map(|der| Some(ListFacts::read(der)?.expires)).chain(documents).min()
+    }
+
+    /// Takes each part of a set for the same FMSPC that is newer, by its own word.
+    pub(crate) fn merge(&mut self, other: Self) {
+        let edition = |document: &Document, set: &Self| document.header(set).ok().map(|header| header.edition());
+        let [tcb_info, qe_identity] = [TCB_INFO, QE_IDENTITY].map(|it| edition(&it, &other) > edition(&it, self));
+        // A set has one signer, so under a new one both documents change together.
+        let same_signer = self.tcb_signing_chain.first() == other.tcb_signing_chain.first();
+        if (same_signer && qe_identity) || (!same_signer && tcb_info) {
+            self.qe_identity = other.qe_identity;
+        }
+        if tcb_info {
+            (self.tcb_info, self.tcb_signing_chain) = (other.tcb_info, other.tcb_signing_chain);
+        }
+        for der in other.revocation_lists {
+            keep_newer_list(&mut self.revocation_lists, der);
+        }
+    }
+
+    /// The issuer of a revocation list must be the root, or be in the signing chain.
+    pub(crate) fn check_signatures(&self, roots: &Roots, now: SystemTime) -> Result<(), Refusal> {
+        let lists: Vec<_> = self.revocation_lists.iter().collect();
+        for document in [TCB_INFO, QE_IDENTITY] {
+            document.authenticate(self, &lists, roots, now)?;
+        }
+        lists.iter().try_for_each(|der| check_list_signature(der, &roots.intel, &self.tcb_signing_chain))
+    }
+
     /// A chain to Intel's root, with a revocation list from every issuer.
     pub(super) fn chain<'a>(
         &self,
@@ -95,11 +134,8 @@ impl Collateral {
         let chain = Chain::verify(what, sent, &roots.intel, None, now)?;
         let covered = chain.check_revocation(&self.revocation_lists, now)?;
         if let Some((issuer, _)) = chain.issuers.iter().zip(covered).find(|(_, covered)| !covered) {
-            refuse!(
-                MissingCollateral,
-                "the collateral has no revocation list from \"{}\"",
-                text::one_line(&issuer.subject().to_string())
-            );
+            let issuer = text::one_line(&issuer.subject().to_string());
+            refuse!(MissingCollateral, "the collateral has no revocation list from \"{issuer}\"");
         }
         Ok(chain)
     }
@@ -135,7 +171,7 @@ impl Document {
     }
 
     /// Unverified.
-    pub fn header(&self, set: &Collateral) -> Result<Header, Refusal> {
+    fn header(&self, set: &Collateral) -> Result<Header, Refusal> {
         self.parse(self.signed(set)?)
     }
 
@@ -153,7 +189,7 @@ impl Document {
         }
 
         // Each platform's PCK has the same root, and must not judge its own TCB.
-        if signer.issuers.len() != 1 || signer.common_name() != Some(SIGNER) {
+        if signer.issuers.len() != 1 || common_name(signer.leaf.subject()) != SIGNER {
             refuse!(UntrustedCertificate, "the collateral's signer is not \"{SIGNER}\", directly under the root");
         }
         let (what, Signed { signature }) = (self.what, self.parse((self.reply)(set))?);
@@ -165,15 +201,9 @@ impl Document {
             );
         }
         let header = self.header(set)?;
-        if header.id != self.id || header.version != self.version {
-            refuse!(
-                Unsupported,
-                "{what} is version {} of {:?}, not {} of {:?}",
-                header.version,
-                header.id,
-                self.version,
-                self.id
-            );
+        let Header { id, version, .. } = &header;
+        if id != self.id || *version != self.version {
+            refuse!(Unsupported, "{what} is version {version} of {id:?}, not {} of {:?}", self.version, self.id);
         }
         Ok(header)
     }
@@ -192,7 +222,7 @@ impl Document {
 }
 
 impl Header {
-    pub fn edition(&self) -> Edition {
+    fn edition(&self) -> Edition {
         Edition { evaluation: self.tcb_evaluation_data_number, issued: self.issue_date }
     }
 }

@@ -1,11 +1,10 @@
 //! Intel TDX quotes.
 
-mod choose;
+pub(super) mod choose;
 mod collateral;
 mod platform;
 mod policy;
 mod quote;
-mod set;
 mod tcb;
 
 use std::time::SystemTime;
@@ -14,12 +13,11 @@ use cairn_model::{Digest, MachineId};
 use serde::Serialize;
 
 use super::{Bytes, EventLog, Measurement, Refusal, Roots, refuse};
-pub(super) use choose::{choose, claimed_platform};
 pub use collateral::Collateral;
 use collateral::{QE_IDENTITY, TCB_INFO};
 use platform::Platform;
 pub use policy::Policy;
-use quote::Quote;
+pub(super) use quote::Quote;
 pub use quote::Report;
 pub use tcb::{Assessment, TcbStatus};
 
@@ -55,25 +53,24 @@ pub fn verify(
     roots: &Roots,
     now: SystemTime,
 ) -> Result<Verified, Refusal> {
-    verify_with(quote, [collateral; 2], policy, roots, now)
+    verify_with(&Quote::parse(quote)?, [collateral; 2], policy, roots, now)
 }
 
 /// Takes the TCB info from one set and the QE identity from another.
-pub(super) fn verify_with(
-    quote: &[u8],
+fn verify_with(
+    quote: &Quote,
     [of_platform, of_enclave]: [&Collateral; 2],
     policy: &Policy,
     roots: &Roots,
     now: SystemTime,
 ) -> Result<Verified, Refusal> {
-    let quote = Quote::parse(quote)?;
     let pck = of_platform.chain("the PCK certificate", &quote.pck_chain, roots, now)?;
     quote.check_signatures(&pck)?;
     let platform = Platform::of(&pck.leaf)?;
     let (tcb_info, platform_evaluation) = TCB_INFO.open(of_platform, roots, now)?;
     let (enclave, enclave_evaluation) = QE_IDENTITY.open(of_enclave, roots, now)?;
     let evaluation = platform_evaluation.min(enclave_evaluation);
-    let tcb = Assessment::new((&tcb_info, &enclave), &platform, &quote.report, &quote.enclave)?;
+    let tcb = Assessment::new(&tcb_info, &enclave, &platform, quote)?;
     policy.judge(&quote.report, &tcb, evaluation)?;
 
     let machine = MachineId(Digest::of_parts("cairn tdx platform", &[&platform.ppid.0]).0);
@@ -92,7 +89,7 @@ pub(super) fn verify_with(
 /// The guest that a quote says it is of, unverified: its platform, and what the host gave it at launch.
 pub(super) fn claimed_guest(quote: &[u8]) -> Result<MachineId, Refusal> {
     let quote = Quote::parse(quote)?;
-    let platform = Platform::of(&quote.claimed_pck()?)?;
+    let (platform, _) = quote.claimed_platform()?;
     Ok(MachineId(Digest::of_parts("cairn tdx guest", &[&platform.ppid.0, &quote.report.mr_config_id.0]).0))
 }
 

@@ -9,7 +9,7 @@ use crate::{Bytes, Refusal, refusal};
 /// Intel's extension, and the start of the OID of each of its fields.
 const SGX: &str = "1.2.840.113741.1.13.1";
 
-pub(super) struct Platform {
+pub(crate) struct Platform {
     /// Names the platform in all its certificates.
     pub ppid: Bytes<16>,
     /// The kind of platform, by which collateral is published.

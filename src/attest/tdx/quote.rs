@@ -3,9 +3,9 @@
 use cairn_model::Digest;
 use ring::signature::{ECDSA_P256_SHA256_FIXED, UnparsedPublicKey};
 use serde::Serialize;
-use x509_parser::prelude::X509Certificate;
 
-use crate::pki::{Chain, to_pem};
+use super::Platform;
+use crate::pki::{Chain, certificate, common_name, to_pem};
 use crate::reader::Reader;
 use crate::{Bytes, Measurement, Refusal, refusal, refuse};
 
@@ -24,14 +24,14 @@ const SEPT_VE_DISABLE: u64 = 1 << 28;
 const MIGRATABLE: u64 = 1 << 29;
 
 /// A quote that is only parsed.
-pub(super) struct Quote<'a> {
+pub(crate) struct Quote<'a> {
     pub report: Report,
-    pub enclave: Enclave,
+    /// Of the SGX enclave that signs quotes.
+    pub enclave_report: &'a [u8],
     pub pck_chain: Vec<Vec<u8>>,
     signed: &'a [u8],
     signature: &'a [u8],
     key: &'a [u8],
-    enclave_report: &'a [u8],
     enclave_signature: &'a [u8],
     authentication: &'a [u8],
 }
@@ -67,16 +67,6 @@ pub struct Report {
     pub(crate) mr_servicetd: Option<Measurement>,
 }
 
-/// The SGX enclave that signs quotes.
-pub(super) struct Enclave {
-    pub miscselect: Bytes<4>,
-    pub attributes: Bytes<16>,
-    pub signer: Bytes<32>,
-    pub product: u16,
-    pub svn: u16,
-    report_data: [u8; 64],
-}
-
 impl<'a> Quote<'a> {
     /// Bytes after the quote are ignored.
     pub fn parse(bytes: &'a [u8]) -> Result<Self, Refusal> {
@@ -104,18 +94,8 @@ impl<'a> Quote<'a> {
         let Some(pck_chain) = pck_chain(certification(reader, PCK_CHAIN)?) else {
             refuse!(MalformedEvidence, "the TDX quote's PCK certificates are malformed");
         };
-        let (report, enclave) = (Report::parse(version, body)?, Enclave::parse(enclave_report)?);
-        Ok(Self {
-            report,
-            enclave,
-            pck_chain,
-            signed,
-            signature,
-            key,
-            enclave_report,
-            enclave_signature,
-            authentication,
-        })
+        let report = Report::parse(version, body)?;
+        Ok(Self { report, pck_chain, signed, signature, key, enclave_report, enclave_signature, authentication })
     }
 
     /// The platform's key signs the enclave's report, which names the key that signs the quote.
@@ -123,7 +103,8 @@ impl<'a> Quote<'a> {
         if !pck.signed(&ECDSA_P256_SHA256_FIXED, self.enclave_report, self.enclave_signature) {
             refuse!(BadSignature, "the signature of the quoting enclave's report is not the PCK certificate's");
         }
-        if self.enclave.report_data[..] != [Digest::of([self.key, self.authentication].concat()).0, [0; 32]].concat() {
+        let report_data = [Digest::of([self.key, self.authentication].concat()).0, [0; 32]].concat();
+        if !self.enclave_report.ends_with(&report_data) {
             refuse!(BadSignature, "the quoting enclave's report does not name the quote's key");
         }
         let uncompressed = [&[4], self.key].concat();
@@ -132,12 +113,12 @@ impl<'a> Quote<'a> {
             .map_err(|_| refusal!(BadSignature, "the TDX quote's signature is not its key's"))
     }
 
-    /// The PCK certificate, unverified.
-    pub fn claimed_pck(&self) -> Result<X509Certificate<'_>, Refusal> {
-        let Some(Ok((_, pck))) = self.pck_chain.first().map(|der| x509_parser::parse_x509_certificate(der)) else {
+    /// The platform in the PCK certificate, and the name of that certificate's issuer, unverified.
+    pub fn claimed_platform(&self) -> Result<(Platform, String), Refusal> {
+        let Some(pck) = self.pck_chain.first().and_then(|der| certificate(der)) else {
             refuse!(MalformedEvidence, "the PCK certificate is malformed");
         };
-        Ok(pck)
+        Ok((Platform::of(&pck)?, common_name(pck.issuer()).into()))
     }
 }
 
@@ -164,44 +145,29 @@ fn pck_chain(text: &[u8]) -> Option<Vec<Vec<u8>>> {
 
 impl Report {
     fn parse(version: u16, body: &[u8]) -> Result<Self, Refusal> {
-        let mut reader = Reader::new(body, "the TDX quote's body");
-        let (tee_tcb_svn, mr_seam, mr_signer_seam) = (reader.bytes()?, reader.bytes()?, reader.bytes()?);
-        let (seam_attributes, attributes, xfam) = (reader.bytes()?, reader.le64()?, reader.bytes()?);
-        let (mr_td, mr_config_id) = (reader.bytes()?, reader.bytes()?);
-        let (mr_owner, mr_owner_config) = (reader.bytes()?, reader.bytes()?);
-        let rtmrs = [reader.bytes()?, reader.bytes()?, reader.bytes()?, reader.bytes()?];
-        let report_data = reader.bytes()?;
-        let (tee_tcb_svn2, mr_servicetd) = (reader.bytes().ok(), reader.bytes().ok());
+        let body = Reader::new(body, "the TDX quote's body");
+        let attributes = body.at(120).le64()?;
+        let mr_servicetd = body.at(600).bytes().ok();
         Ok(Self {
             version,
-            tee_tcb_svn,
-            mr_seam,
-            mr_signer_seam,
-            seam_attributes,
+            tee_tcb_svn: body.at(0).bytes()?,
+            mr_seam: body.at(16).bytes()?,
+            mr_signer_seam: body.at(64).bytes()?,
+            seam_attributes: body.at(112).bytes()?,
             td_attributes: Bytes(attributes.to_le_bytes()),
             debug: attributes & UNDER_DEBUG != 0,
             sept_ve_disable: attributes & SEPT_VE_DISABLE != 0,
             migratable: attributes & (MIGRATABLE | SERVICE_TD) != 0 || mr_servicetd.is_some_and(|td| td != Bytes::ZERO),
-            xfam,
-            mr_td,
-            mr_config_id,
-            mr_owner,
-            mr_owner_config,
-            rtmrs,
-            report_data,
-            tee_tcb_svn2,
+            xfam: body.at(128).bytes()?,
+            mr_td: body.at(136).bytes()?,
+            mr_config_id: body.at(184).bytes()?,
+            mr_owner: body.at(232).bytes()?,
+            mr_owner_config: body.at(280).bytes()?,
+            rtmrs: [body.at(328).bytes()?, body.at(376).bytes()?, body.at(424).bytes()?, body.at(472).bytes()?],
+            report_data: body.at(520).bytes()?,
+            tee_tcb_svn2: body.at(584).bytes().ok(),
             mr_servicetd,
         })
-    }
-}
-
-impl Enclave {
-    fn parse(report: &[u8]) -> Result<Self, Refusal> {
-        let mut reader = Reader::new(report, "the quoting enclave's report");
-        let (_cpu_svn, miscselect, _) = (reader.take(16)?, reader.bytes()?, reader.take(28)?);
-        let (attributes, _measurement, signer) = (reader.bytes()?, reader.take(64)?, reader.bytes()?);
-        let (_, product, svn, _) = (reader.take(96)?, reader.le16()?, reader.le16()?, reader.take(60)?);
-        Ok(Self { miscselect, attributes, signer, product, svn, report_data: reader.array()? })
     }
 }
 

@@ -5,9 +5,8 @@ use std::fmt;
 
 use serde::{Deserialize, Serialize};
 
-use super::Report;
-use super::platform::Platform;
-use super::quote::Enclave;
+use super::{Platform, Quote, Report};
+use crate::reader::Reader;
 use crate::{Bytes, Measurement, Refusal, refusal, refuse};
 
 /// Under Intel's names.
@@ -107,13 +106,13 @@ struct SoftwareTcb {
 
 impl Assessment {
     pub(super) fn new(
-        (info, identity): (&TcbInfo, &EnclaveIdentity),
+        info: &TcbInfo,
+        qe: &EnclaveIdentity,
         platform: &Platform,
-        report: &Report,
-        enclave: &Enclave,
+        quote: &Quote,
     ) -> Result<Self, Refusal> {
-        let platform = info.platform_level(platform, report)?;
-        let (module, enclave) = (info.module_level(report)?, identity.level(enclave)?);
+        let platform = info.platform_level(platform, &quote.report)?;
+        let (module, enclave) = (info.module_level(&quote.report)?, qe.level(quote.enclave_report)?);
         let software = || module.into_iter().chain([enclave]);
         let advisories = software().flat_map(|level| &level.advisories).chain(&platform.advisories);
         Ok(Self {
@@ -167,17 +166,19 @@ impl TcbInfo {
 }
 
 impl EnclaveIdentity {
-    fn level(&self, enclave: &Enclave) -> Result<&Level<SoftwareTcb>, Refusal> {
-        if (enclave.signer, enclave.product) != (self.mrsigner, self.isvprodid)
-            || masked(enclave.miscselect, self.miscselect_mask) != self.miscselect
-            || masked(enclave.attributes, self.attributes_mask) != self.attributes
+    fn level(&self, enclave_report: &[u8]) -> Result<&Level<SoftwareTcb>, Refusal> {
+        let report = Reader::new(enclave_report, "the quoting enclave's report");
+        if masked(report.at(16).bytes()?, self.miscselect_mask) != self.miscselect
+            || masked(report.at(48).bytes()?, self.attributes_mask) != self.attributes
+            || report.at(128).bytes()? != self.mrsigner
+            || report.at(256).le16()? != self.isvprodid
         {
             refuse!(
                 UnknownFirmware,
                 "the quote was not made by Intel's quoting enclave: its signer, product or attributes differ"
             );
         }
-        software_level(&self.tcb_levels, enclave.svn, "quoting enclave")
+        software_level(&self.tcb_levels, report.at(258).le16()?, "quoting enclave")
     }
 }
 

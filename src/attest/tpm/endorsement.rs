@@ -1,19 +1,24 @@
-//! Whether the policy accepts a TPM's endorsement key.
+//! A TPM's endorsement key: whether the policy accepts it, and the challenge that only it opens.
 
 use std::time::{Duration, SystemTime};
 
-use cairn_model::{Digest, MachineId, text};
+use aes::Aes128;
+use aes::cipher::{AsyncStreamCipher, KeyIvInit};
+use cairn_model::{Digest, MachineId, Secret, text};
+use rand_core::OsRng;
+use ring::hmac;
 use rsa::pkcs8::EncodePublicKey;
 use rsa::traits::PublicKeyParts;
-use rsa::{BigUint, RsaPublicKey};
+use rsa::{BigUint, Oaep, RsaPublicKey};
 use rustls_pki_types::{CertificateDer, UnixTime};
-use webpki::{EndEntityCert, KeyUsage};
+use sha2::Sha256;
+use webpki::{ALL_VERIFICATION_ALGS, EndEntityCert, KeyUsage};
 use x509_parser::prelude::{GeneralName, X509Certificate};
+use zeroize::Zeroizing;
 
-use super::Key;
-use super::public::PublicArea;
+use super::{AttestationKey, Key};
 use crate::pki::date_code;
-use crate::{Endorsement, Refusal, refusal, refuse};
+use crate::{Challenge, Endorsement, Refusal, refusal, refuse};
 
 const KEY_BITS: usize = 2048;
 /// tcg-kp-EKCertificate, 2.23.133.8.1.
@@ -27,7 +32,7 @@ const CLOCK_SKEW: Duration = Duration::from_secs(24 * 60 * 60);
 
 /// The RSA-2048 key that names a TPM. Nothing about it is trusted before a policy has judged it.
 pub struct EndorsementKey {
-    pub(super) key: RsaPublicKey,
+    key: RsaPublicKey,
     machine: MachineId,
 }
 
@@ -35,7 +40,7 @@ impl EndorsementKey {
     /// Takes a TPMT_PUBLIC.
     pub fn parse(public_area: &[u8]) -> Result<Self, Refusal> {
         let unfit = || refusal!(Unsupported, "the endorsement key is not an RSA-{KEY_BITS} key");
-        let Key::Rsa { modulus, exponent } = PublicArea::parse(public_area, "the endorsement key")?.key else {
+        let (Key::Rsa { modulus, exponent }, _) = Key::with_attributes(public_area, "the endorsement key")? else {
             return Err(unfit());
         };
         let key = RsaPublicKey::new(BigUint::from_bytes_be(&modulus), exponent.into());
@@ -47,6 +52,24 @@ impl EndorsementKey {
     /// The SHA-256 of the key's SubjectPublicKeyInfo, which a policy pins.
     pub fn machine(&self) -> MachineId {
         self.machine
+    }
+
+    /// Wraps `secret` so that only a TPM with both this key and `subject` can unwrap it.
+    ///
+    /// This is TPM2_MakeCredential for the default RSA endorsement key: SHA-256 and AES-128 in CFB mode.
+    pub fn make_credential(&self, subject: &AttestationKey, secret: &Secret) -> Result<Challenge, Refusal> {
+        let seed = Secret::random();
+        let encrypted_seed =
+            self.key.encrypt(&mut OsRng, Oaep::new_with_label::<Sha256, _>("IDENTITY\0"), seed.expose());
+        let encrypted_seed = encrypted_seed.map_err(|e| refusal!(UnfitKey, "the endorsement key is unusable: {e}"))?;
+
+        let storage_key = derive::<16>(&seed, b"STORAGE\0", &subject.name);
+        let mut wrapped = sized(secret.expose());
+        cfb_mode::Encryptor::<Aes128>::new((&*storage_key).into(), &[0; 16].into()).encrypt(&mut wrapped);
+
+        let integrity_key = hmac::Key::new(hmac::HMAC_SHA256, derive::<32>(&seed, b"INTEGRITY\0", &[]).as_slice());
+        let integrity = hmac::sign(&integrity_key, &[&wrapped, subject.name.as_slice()].concat());
+        Ok(Challenge { credential: [sized(integrity.as_ref()), wrapped].concat(), seed: encrypted_seed })
     }
 
     /// Refuses a key that the policy does not accept, and otherwise says whether the machine is ours.
@@ -106,15 +129,7 @@ impl EndorsementKey {
             let cas: Vec<_> = policy.cas.iter().filter(|ca| ca.ours == ours).filter_map(|ca| ca.der().ok()).collect();
             let anchors: Vec<_> = cas.iter().filter_map(|ca| webpki::anchor_from_trusted_cert(ca).ok()).collect();
             let usage = KeyUsage::required_if_present(EK_CERTIFICATE);
-            match leaf.verify_for_usage(
-                webpki::ALL_VERIFICATION_ALGS,
-                &anchors,
-                &intermediates,
-                time,
-                usage,
-                None,
-                None,
-            ) {
+            match leaf.verify_for_usage(ALL_VERIFICATION_ALGS, &anchors, &intermediates, time, usage, None, None) {
                 Ok(_) => return Ok(ours),
                 Err(webpki::Error::UnknownIssuer) => {}
                 Err(error) => failure = Some(error),
@@ -140,4 +155,18 @@ fn names_tpm_manufacturer(certificate: &X509Certificate) -> bool {
         matches!(name, GeneralName::DirectoryName(name)
             if name.iter_attributes().any(|attribute| attribute.attr_type().as_bytes() == TPM_MANUFACTURER))
     })
+}
+
+/// KDFa, for outputs of one block at most.
+fn derive<const N: usize>(seed: &Secret, label: &[u8], context: &[u8]) -> Zeroizing<[u8; N]> {
+    const { assert!(N <= 32) };
+    let (counter, bits) = (1u32.to_be_bytes(), (8 * N as u32).to_be_bytes());
+    let key = hmac::Key::new(hmac::HMAC_SHA256, seed.expose());
+    let block = hmac::sign(&key, &[&counter, label, context, &bits].concat());
+    Zeroizing::new(std::array::from_fn(|i| block.as_ref()[i]))
+}
+
+/// A TPM2B around a digest.
+fn sized(digest: &[u8]) -> Vec<u8> {
+    [&(digest.len() as u16).to_be_bytes(), digest].concat()
 }

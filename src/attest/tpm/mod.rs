@@ -1,15 +1,12 @@
 //! The structures of TPM 2.0 that a verifier reads and writes, as part 2 of its specification lays them out.
 
-mod credential;
 mod endorsement;
 mod key;
-mod public;
 mod quote;
 
 pub(super) use endorsement::EK_CERTIFICATE;
 pub use endorsement::EndorsementKey;
-pub use key::Key;
-pub use public::AttestationKey;
+pub use key::{AttestationKey, Key};
 pub use quote::{AnyQuote, Quote};
 
 /// Values of TPM_ALG_ID.

@@ -17,9 +17,6 @@ const MAX_BITMAP_BYTES: u8 = 4;
 /// A TPM lists no more selections than it has hash algorithms.
 const MAX_SELECTIONS: u32 = 8;
 
-/// A bank, an index and a value.
-type Pcr<'a> = (Bank, u8, &'a [u8]);
-
 /// A quote that can admit a node: its signature holds, and it uses SHA-256 throughout.
 pub struct Quote<'a>(AnyQuote<'a>);
 
@@ -38,8 +35,8 @@ pub struct AnyQuote<'a> {
 
 impl<'a> Quote<'a> {
     /// Takes a TPMS_ATTEST and its TPMT_SIGNATURE.
-    pub fn verify(key: &impl AsRef<Key>, attest: &'a [u8], signature: &[u8]) -> Result<Self, Refusal> {
-        let quote = AnyQuote::verify(key.as_ref(), attest, signature)?;
+    pub fn verify(key: &Key, attest: &'a [u8], signature: &[u8]) -> Result<Self, Refusal> {
+        let quote = AnyQuote::verify(key, attest, signature)?;
         if quote.hash != Bank::Sha256 {
             refuse!(Unsupported, "the quote is signed with {}, not with SHA-256", quote.hash.name());
         }
@@ -56,8 +53,8 @@ impl<'a> Quote<'a> {
 
     /// Those of the claimed PCR values that the quote covers, if they are what it signed.
     pub fn pcrs(&self, claimed: &BTreeMap<u32, Vec<u8>>) -> Result<BTreeMap<u8, Digest>, Refusal> {
-        let covered = self.0.covered(|_, index| claimed.get(&index))?;
-        Ok(covered.into_iter().filter_map(|(_, index, value)| Some((index, value.try_into().ok()?))).collect())
+        let covered = self.0.pcrs(&[(Bank::Sha256, claimed.clone())].into())?.into_values().flatten();
+        Ok(covered.filter_map(|(index, value)| Some((index.try_into().ok()?, value[..].try_into().ok()?))).collect())
     }
 }
 
@@ -85,25 +82,18 @@ impl<'a> AnyQuote<'a> {
 
     /// Those of the claimed PCR values that the quote covers, if they are what it signed.
     pub fn pcrs(&self, claimed: &Banks) -> Result<Banks, Refusal> {
-        let mut banks = Banks::new();
-        for (bank, index, value) in self.covered(|bank, index| claimed.get(&bank)?.get(&index))? {
-            banks.entry(bank).or_default().insert(index.into(), value.to_vec());
-        }
-        Ok(banks)
-    }
-
-    fn covered<'b>(&self, claimed: impl Fn(Bank, u32) -> Option<&'b Vec<u8>>) -> Result<Vec<Pcr<'b>>, Refusal> {
-        let mut covered = Vec::new();
+        let (mut covered, mut values) = (Banks::new(), Vec::new());
         for (bank, indexes) in &self.selections {
-            for &index in indexes {
+            for index in indexes.iter().copied().map(u32::from) {
                 // Values are hashed back to back, so one of another length could shift bytes into its neighbour.
-                let Some(value) = claimed(*bank, index.into()).filter(|value| value.len() == bank.size()) else {
+                let value = claimed.get(bank).and_then(|pcrs| pcrs.get(&index));
+                let Some(value) = value.filter(|value| value.len() == bank.size()) else {
                     refuse!(MalformedEvidence, "the evidence has no {} value for the quoted PCR {index}", bank.name());
                 };
-                covered.push((*bank, index, value.as_slice()));
+                values.extend_from_slice(value);
+                covered.entry(*bank).or_default().insert(index, value.clone());
             }
         }
-        let values: Vec<u8> = covered.iter().flat_map(|(_, _, value)| *value).copied().collect();
         if self.hash.hash(&values) != self.pcr_digest {
             refuse!(BadSignature, "the PCR values are not the ones that the TPM quoted");
         }

@@ -59,7 +59,7 @@ fn assert_extends_rtmrs(root: &Path) {
 /// The SHA-384 digests that firmware gave a TPM, in the registers of a TDX guest.
 fn as_tdx_would_log(tpm_log: &[u8]) -> Ccel {
     let log = EventLog::parse(tpm_log).unwrap();
-    let records = log.events().iter().filter_map(|event| {
+    let records = log.events().filter_map(|event| {
         let rtmr = match (event.pcr, event.type_name().as_str()) {
             // RTMR 1 gets one separator, and systemd-boot measures loader.conf into a TPM alone.
             (2 | 3 | 5 | 6, "EV_SEPARATOR") | (5, "EV_EVENT_TAG") => return None,

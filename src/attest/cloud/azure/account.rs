@@ -8,7 +8,7 @@ use time::{Date, Month};
 use x509_parser::prelude::GeneralName;
 
 use super::Policy;
-use crate::pki::{Chain, SignedData, check_dates, listed_certificates};
+use crate::pki::{Chain, SignedData, certificate, check_dates, common_name, listed_certificates};
 use crate::{Refusal, refusal, refuse};
 
 const WHAT: &str = "the attested document";
@@ -53,12 +53,13 @@ pub fn verify(document: &[u8], policy: &Policy, now: SystemTime) -> Result<Verif
     let trusted = listed_certificates("azure.certificates", &policy.certificates)?;
     let mut sent = document.certificates.clone();
     // The signer's certificate need not come first.
-    sent.sort_by_key(|der| x509_parser::parse_x509_certificate(der).is_ok_and(|(_, it)| it.is_ca()));
-    let chain = Chain::verify_under("the attested document's signer", &sent, &trusted, Some(SERVER), now)
+    sent.sort_by_key(|der| certificate(der).is_some_and(|it| it.is_ca()));
+    // Each of the owner's CAs ends a chain, whoever issued it.
+    let chain = Chain::verify_under("the attested document's signer", &sent, &trusted, |_| true, Some(SERVER), now)
         .map_err(|refusal| refusal.reworded(|cause| format!("{cause}; azure.certificates must list its issuer")))?;
     let names = chain.leaf.subject_alternative_name().ok().flatten();
     if !names.is_some_and(|names| names.value.general_names.iter().any(is_service)) {
-        let name = text::one_line(chain.common_name().unwrap_or_default());
+        let name = text::one_line(common_name(chain.leaf.subject()));
         refuse!(UntrustedCertificate, "the signer of {WHAT} is \"{name}\", and not Azure's metadata service");
     }
     let Some(content) = document.signed_by(&chain.leaf) else {

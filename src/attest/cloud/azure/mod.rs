@@ -1,19 +1,24 @@
 //! Azure's confidential VMs, whose virtual TPM runs in a paravisor inside the guest.
 
 pub mod account;
-mod claims;
 
 use std::time::SystemTime;
 
-use cairn_model::{Digest, MachineId};
-use claims::{Claims, Envelope};
+use base64::Engine;
+use base64::engine::general_purpose::URL_SAFE_NO_PAD;
+use cairn_model::{Digest, MachineId, text};
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value};
 
 use crate::pki::Chain;
+use crate::reader::Reader;
 use crate::tpm::Key;
-use crate::{Bytes, Certificates, HardwarePolicy, Measurement, Refusal, Roots, refuse, snp, tdx};
+use crate::{Bank, Bytes, Certificates, HardwarePolicy, Measurement, Refusal, Roots, refusal, refuse, snp, tdx};
 
+const SIGNATURE: [u8; 4] = *b"HCLA";
+const HARDWARE_REPORT_BYTES: usize = 1184;
+const SNP: u32 = 2;
+const TDX: u32 = 4;
 const TDX_REPORT_BYTES: usize = 1024;
 /// tcg-kp-AIKCertificate, 2.23.133.8.3.
 const AK_CERTIFICATE: &[u8] = &[0x67, 0x81, 0x05, 0x08, 0x03];
@@ -107,12 +112,12 @@ pub fn verify(
 
 /// The SEV-SNP report inside the paravisor's, unverified. There is none on TDX.
 pub fn snp_report(report: &[u8]) -> Option<&[u8]> {
-    Envelope::parse(report).ok().filter(|envelope| envelope.kind == claims::SNP).map(|it| it.hardware_report)
+    Envelope::parse(report).ok().filter(|envelope| envelope.kind == SNP).map(|it| it.hardware_report)
 }
 
 /// The TDX report inside the paravisor's, which only its own machine can verify. There is none on SEV-SNP.
 pub fn tdx_report(report: &[u8]) -> Option<&[u8]> {
-    Envelope::parse(report).ok().filter(|it| it.kind == claims::TDX)?.hardware_report.get(..TDX_REPORT_BYTES)
+    Envelope::parse(report).ok().filter(|it| it.kind == TDX)?.hardware_report.get(..TDX_REPORT_BYTES)
 }
 
 /// The machine that a report's claims name, unverified.
@@ -133,14 +138,12 @@ pub(crate) fn verify_by<E: From<Refusal>>(
 ) -> Result<Verified, E> {
     let envelope = Envelope::parse(report)?;
     let hardware = match envelope.kind {
-        claims::SNP => {
+        SNP => {
             // The guest runs at a higher VMPL, and could ask for a report over claims of its own.
             let policy = snp::Policy { measurements: Vec::new(), max_vmpl: 0, ..policy.snp.clone() };
             Hardware::Snp(verify_snp(envelope.hardware_report, &policy)?.into())
         }
-        claims::TDX => {
-            Hardware::Tdx(verify_tdx(&tdx::Policy { measurements: Vec::new(), ..policy.tdx.clone() })?.into())
-        }
+        TDX => Hardware::Tdx(verify_tdx(&tdx::Policy { measurements: Vec::new(), ..policy.tdx.clone() })?.into()),
         other => refuse!(Unsupported, "the paravisor's report has type {other}, which is neither SEV-SNP nor TDX"),
     };
     let (report_data, measurement, id_key) = match &hardware {
@@ -197,5 +200,94 @@ impl Verified {
             refuse!(UntrustedCertificate, "{what} is for another key than the one in the paravisor's claims");
         }
         Ok(chain.leaf.subject().to_string())
+    }
+}
+
+/// The report that the paravisor leaves in its virtual TPM: a hardware report, and claims in JSON.
+/// Nothing here is signed but the hardware report, and through its report data the claims.
+struct Envelope<'a> {
+    /// [`SNP`] or [`TDX`].
+    kind: u32,
+    /// On TDX, a report that only its own machine can verify.
+    hardware_report: &'a [u8],
+    hash: Bank,
+    claims: &'a [u8],
+}
+
+struct Claims {
+    attestation_key: Key,
+    vm_id: String,
+    vm_configuration: Map<String, Value>,
+    user_data: Option<Bytes<64>>,
+}
+
+#[derive(Deserialize)]
+#[serde(rename_all = "kebab-case")]
+struct Written {
+    keys: Vec<WebKey>,
+    vm_configuration: Map<String, Value>,
+    user_data: Option<String>,
+}
+
+#[derive(Deserialize)]
+struct WebKey {
+    kid: String,
+    n: Option<String>,
+    e: Option<String>,
+}
+
+impl<'a> Envelope<'a> {
+    /// Bytes after the claims are ignored.
+    fn parse(bytes: &'a [u8]) -> Result<Self, Refusal> {
+        let mut reader = Reader::new(bytes, "the paravisor's report");
+        if reader.array()? != SIGNATURE {
+            refuse!(MalformedEvidence, "this is not the report of Azure's paravisor, which starts with HCLA");
+        }
+        let (_header, hardware_report) = (reader.take(28)?, reader.take(HARDWARE_REPORT_BYTES)?);
+        let (_size, version, kind) = (reader.le32()?, reader.le32()?, reader.le32()?);
+        let hash = match reader.le32()? {
+            1 => Bank::Sha256,
+            2 => Bank::Sha384,
+            3 => Bank::Sha512,
+            other => refuse!(Unsupported, "the paravisor's report names the unknown hash {other}"),
+        };
+        if version != 1 {
+            refuse!(Unsupported, "the paravisor's claims have version {version}, and this release reads version 1");
+        }
+        Ok(Self { kind, hardware_report, hash, claims: reader.le32_sized()? })
+    }
+
+    /// The claims, if they are the ones that verified hardware reported.
+    fn claims(&self, report_data: Bytes<64>) -> Result<Claims, Refusal> {
+        let mut digest = self.hash.hash(self.claims);
+        digest.resize(report_data.0.len(), 0);
+        if digest != report_data.0 {
+            refuse!(BadSignature, "the paravisor's claims are not the ones whose hash the hardware signed");
+        }
+        self.unsigned_claims()
+    }
+
+    fn unsigned_claims(&self) -> Result<Claims, Refusal> {
+        let malformed = |cause: &str| {
+            refusal!(MalformedEvidence, "the paravisor's claims are malformed: {}", text::one_line(cause))
+        };
+        let Written { keys, vm_configuration, user_data } =
+            serde_json::from_slice(self.claims).map_err(|cause| malformed(&cause.to_string()))?;
+        let attestation_key = keys.iter().find(|key| key.kid == "HCLAkPub").and_then(WebKey::rsa);
+        let vm_id = vm_configuration.get("vmUniqueId").and_then(Value::as_str);
+        let user_data = user_data.filter(|data| !data.is_empty()).map(|data| Bytes::from_plain_hex(&data)).transpose();
+        Ok(Claims {
+            attestation_key: attestation_key.ok_or_else(|| malformed("they have no RSA key HCLAkPub"))?,
+            vm_id: vm_id.ok_or_else(|| malformed("they have no vmUniqueId"))?.to_ascii_lowercase(),
+            user_data: user_data.map_err(|_| malformed("user-data is not 64 bytes in hex"))?,
+            vm_configuration,
+        })
+    }
+}
+
+impl WebKey {
+    fn rsa(&self) -> Option<Key> {
+        let number = |text: &Option<String>| URL_SAFE_NO_PAD.decode(text.as_ref()?.trim_end_matches('=')).ok();
+        Key::rsa(&number(&self.n)?, &number(&self.e)?)
     }
 }

@@ -1,17 +1,20 @@
 //! The verifier's two steps: challenge a hello, then judge the evidence.
 
+mod anchor;
+
 use std::collections::BTreeMap;
 use std::time::{Duration, SystemTime};
 
 use cairn_model::{AgentEvent, Digest, Digest384, Identity, Invalid, NodeKeys, Platform, PublicKey, Secret};
 use ring::digest;
 
-use super::anchor::{Anchor, Case, claimed_machine};
 use super::tpm::{AttestationKey, EndorsementKey, Key, Quote};
 use super::{
     AcceptedImage, AttestationResult, Binding, Challenge, EventLog, Evidence, Findings, Hello, Measurement, Policy,
     Purpose, Refusal, Replayed, Transcript, Unverified, boot, refusal, refuse,
 };
+use anchor::Anchor;
+pub use anchor::claimed_machine;
 
 /// A verifier that has sent its challenge and waits for the evidence.
 pub struct Verifier<'a> {
@@ -19,6 +22,7 @@ pub struct Verifier<'a> {
     binding: Binding,
     keys: NodeKeys,
     hello: Hello,
+    platform: Platform,
     now: SystemTime,
     /// Whether the endorsement key is ours.
     ours: bool,
@@ -53,7 +57,7 @@ impl<'a> Verifier<'a> {
             );
         }
         let secret = Secret::random();
-        let mut verifier = Self { policy, binding, keys, hello: hello.clone(), now, ours: false, secret };
+        let mut verifier = Self { policy, binding, keys, hello: hello.clone(), platform, now, ours: false, secret };
         if !platform.needs_activation() {
             return Ok((verifier, Challenge::default()));
         }
@@ -96,19 +100,19 @@ impl<'a> Verifier<'a> {
         Ok(Some(Replayed(Self { secret, ..verifier }.examine(evidence)?)))
     }
 
-    /// A member's record fixes its machine, and the host sets the clock that could otherwise fail it.
+    /// A member's record fixes its machine. The host sets the clock that could otherwise fail it, and a vendor's
+    /// outage says nothing against it.
     fn ignores_dates(&self) -> bool {
         self.binding.purpose == Purpose::Renew
     }
 
     fn examine(self, evidence: &Evidence) -> Result<Findings, Unverified> {
-        let (Self { policy, binding, keys, .. }, platform) = (&self, self.hello.checked_platform()?);
-        let Anchor { key, rtmrs, sha384_pcrs, ours, assurance, processor, chip, instance } =
-            self.anchor(platform, evidence)?;
+        let Self { policy, binding, keys, platform, .. } = self;
+        let Anchor { key, rtmrs, sha384_pcrs, ours, assurance, processor, chip, instance } = self.anchor(evidence)?;
         let events: Result<Vec<_>, _> = evidence.agent_log.iter().map(|event| AgentEvent::decode(event)).collect();
         let (events, mut pcrs, mut image) = (events.map_err(malformed)?, BTreeMap::new(), None);
         if let Some(key) = key {
-            pcrs = self.quoted_pcrs(platform, &key, evidence)?;
+            pcrs = self.quoted_pcrs(&key, evidence)?;
             let log = EventLog::parse(&evidence.firmware_log)?;
             let booted = *image.insert(boot::judge(policy, &pcrs, &log, &evidence.cmdline)?);
             let register = boot::quoted(&pcrs, AgentEvent::PCR)?;
@@ -137,9 +141,9 @@ impl<'a> Verifier<'a> {
             refuse!(WrongNode, "the node measured the ID {node}, but its key belongs to {}", keys.identity.node_id());
         }
         let findings = Findings {
-            keys: *keys,
+            keys,
             machine: claimed_machine(&self.hello, evidence)?,
-            quoted_value: binding.quoted_value(keys),
+            quoted_value: binding.quoted_value(&keys),
             ours,
             assurance,
             platform,
@@ -157,25 +161,10 @@ impl<'a> Verifier<'a> {
         Ok(findings)
     }
 
-    fn anchor(&self, platform: Platform, evidence: &Evidence) -> Result<Anchor, Unverified> {
-        let Self { policy, binding, keys, now, .. } = *self;
-        let case =
-            Case { policy, binding, keys, now, evidence, hello: &self.hello, ignores_dates: self.ignores_dates() };
-        let challenged = || AttestationKey::parse(&self.hello.attestation_key).map(|key| key.as_ref().clone());
-        match platform {
-            Platform::Tpm => case.with_report(Anchor::of_tpm(challenged()?, self.ours)),
-            Platform::Aws => case.aws(),
-            Platform::Azure => case.azure(),
-            Platform::Gcp => case.gcp(),
-            Platform::Svsm => case.svsm(challenged()?),
-            Platform::Tdx => case.tdx(),
-        }
-    }
-
-    fn quoted_pcrs(&self, platform: Platform, key: &Key, evidence: &Evidence) -> Result<BTreeMap<u8, Digest>, Refusal> {
+    fn quoted_pcrs(&self, key: &Key, evidence: &Evidence) -> Result<BTreeMap<u8, Digest>, Refusal> {
         let quote = Quote::verify(key, &evidence.quote, &evidence.signature)?;
         self.binding.check(quote.value(), |binding| binding.quoted_value(&self.keys).0.to_vec())?;
-        if platform.needs_activation()
+        if self.platform.needs_activation()
             && !self.binding.is_activation_proof(&self.keys, self.secret.expose(), &evidence.activation_proof)
         {
             let machine = EndorsementKey::parse(&self.hello.endorsement_key)?.machine();

@@ -3,15 +3,15 @@
 use std::collections::BTreeMap;
 use std::time::{Duration, SystemTime};
 
-use cairn_model::{Assurance, Digest384, MachineId, NodeKeys, Platform, Processor};
-use ring::digest;
+use cairn_model::{Assurance, Digest384, MachineId, Platform, Processor};
 
-use super::cloud::{aws, azure, gcp, nitro};
-use super::pki::system_time;
-use super::tpm::{EndorsementKey, Key};
-use super::{
-    Binding, Certificates, Collateral, Evidence, Hello, Measurement, Policy, Refusal, Roots, Unverified, collateral,
-    refusal, refuse, snp, tdx,
+use super::Verifier;
+use crate::cloud::{aws, azure, gcp, nitro};
+use crate::pki::{certificate, system_time};
+use crate::tpm::{AttestationKey, EndorsementKey, Key};
+use crate::{
+    Bank, Certificates, Collateral, Evidence, Hello, Measurement, Refusal, Roots, Unverified, collateral, refusal,
+    refuse, snp, tdx,
 };
 
 /// A cloud certifies a key moments before it is used, by a clock that may be ahead of the verifier's.
@@ -32,25 +32,13 @@ pub(super) struct Anchor {
     pub instance: Option<String>,
 }
 
-/// One exchange, and whom to believe about it.
-pub(super) struct Case<'a> {
-    pub policy: &'a Policy,
-    pub binding: Binding,
-    pub keys: NodeKeys,
-    pub hello: &'a Hello,
-    pub evidence: &'a Evidence,
-    pub now: SystemTime,
-    /// For a member: the host sets the clock, and a vendor's outage says nothing against the node.
-    pub ignores_dates: bool,
-}
-
 /// The machine that evidence says it comes from. It is proved once that evidence has passed.
 pub fn claimed_machine(hello: &Hello, evidence: &Evidence) -> Result<MachineId, Refusal> {
     match hello.checked_platform()? {
         Platform::Tpm => Ok(EndorsementKey::parse(&hello.endorsement_key)?.machine()),
         Platform::Aws => Ok(nitro::claimed(&evidence.nitro_document)?.0),
         Platform::Azure => azure::claimed_machine(&evidence.paravisor_report),
-        Platform::Gcp => gcp::claimed_machine(hello.certificates.first().map_or(&[], Vec::as_slice)),
+        Platform::Gcp => gcp::claimed_machine(&hello.certificates),
         // Not the endorsement key, which an SVSM makes anew at each boot.
         Platform::Svsm => snp::claimed_guest(&evidence.snp_report),
         Platform::Tdx => tdx::claimed_guest(&evidence.tdx_quote),
@@ -58,8 +46,8 @@ pub fn claimed_machine(hello: &Hello, evidence: &Evidence) -> Result<MachineId, 
 }
 
 impl Anchor {
-    pub fn of_tpm(key: Key, ours: bool) -> Self {
-        let (key, assurance) = (Some(key), Assurance::Tpm);
+    fn new(key: Option<Key>, ours: bool) -> Self {
+        let assurance = Assurance::Tpm;
         Self { key, rtmrs: None, sha384_pcrs: None, ours, assurance, processor: None, chip: None, instance: None }
     }
 
@@ -68,10 +56,23 @@ impl Anchor {
     }
 }
 
-impl Case<'_> {
+impl Verifier<'_> {
+    pub(super) fn anchor(&self, evidence: &Evidence) -> Result<Anchor, Unverified> {
+        let challenged = || AttestationKey::parse(&self.hello.attestation_key).map(|parsed| Key::clone(&parsed));
+        let anchor = match self.platform {
+            Platform::Tpm => Anchor::new(Some(challenged()?), self.ours),
+            Platform::Aws => self.aws(evidence)?,
+            Platform::Gcp => self.gcp()?,
+            Platform::Azure => return self.azure(evidence),
+            Platform::Svsm => return self.svsm(challenged()?, evidence),
+            Platform::Tdx => return self.tdx(evidence),
+        };
+        self.with_report(anchor, evidence)
+    }
+
     /// The document must show the boot itself, since any instance's software can name a key in it.
-    pub fn aws(&self) -> Result<Anchor, Unverified> {
-        let (document, hardware) = (&self.evidence.nitro_document, &self.policy.hardware);
+    fn aws(&self, evidence: &Evidence) -> Result<Anchor, Unverified> {
+        let (document, hardware) = (&evidence.nitro_document, &self.policy.hardware);
         let at = self.time_for(nitro::claimed(document)?.1);
         let verified = nitro::verify(document, &hardware.nitro, &hardware.trusted_roots()?, at)?;
         let nonce = verified.document.nonce.as_deref().unwrap_or_default();
@@ -79,27 +80,27 @@ impl Case<'_> {
         let Some(key) = verified.named_key() else {
             refuse!(MalformedEvidence, "the Nitro document names no attestation key")
         };
-        let in_account = aws::verify(&self.evidence.identity_document, &hardware.aws)
+        let in_account = aws::verify(&evidence.identity_document, &hardware.aws)
             .is_ok_and(|identity| identity.ours && identity.instance_id == verified.instance_id);
         let sha384_pcrs = Some(verified.document.pcrs.clone());
         let instance = Some(format!("/{}", verified.instance_id));
-        self.with_report(Anchor { sha384_pcrs, instance, ..Anchor::of_tpm(key, verified.ours || in_account) })
+        Ok(Anchor { sha384_pcrs, instance, ..Anchor::new(Some(key), verified.ours || in_account) })
     }
 
-    pub fn gcp(&self) -> Result<Anchor, Unverified> {
+    fn gcp(&self) -> Result<Anchor, Unverified> {
         let ((certificates, at), hardware) = (self.cloud_certificates()?, &self.policy.hardware);
         // A node that has just started may not have its certificate's issuers yet.
         let verified =
             gcp::verify(&certificates, &hardware.gcp, &hardware.trusted_roots()?, at).map_err(Unverified::Lacking)?;
         let gcp::Instance { project_id, zone, instance_name, .. } = &verified.instance;
         let instance = Some(format!("/{project_id}/{zone}/{instance_name}"));
-        self.with_report(Anchor { instance, ..Anchor::of_tpm(verified.attestation_key, verified.ours) })
+        Ok(Anchor { instance, ..Anchor::new(Some(verified.attestation_key), verified.ours) })
     }
 
-    pub fn azure(&self) -> Result<Anchor, Unverified> {
-        let (Evidence { paravisor_report, tdx_quote, identity_document, .. }, hardware) =
-            (self.evidence, &self.policy.hardware);
-        let verified = self.with_collateral(|cached, presented, roots, at| {
+    fn azure(&self, evidence: &Evidence) -> Result<Anchor, Unverified> {
+        let Evidence { paravisor_report, tdx_quote, identity_document, .. } = evidence;
+        let hardware = &self.policy.hardware;
+        let verified = self.with_collateral(evidence, |cached, presented, roots, at| {
             collateral::verify_azure(paravisor_report, tdx_quote, cached, presented, roots, hardware, at)
         })?;
         // Without it the hardware's report, and the TCB in it, could be as old as the boot.
@@ -110,7 +111,7 @@ impl Case<'_> {
             azure::Hardware::Snp(_) => Processor::SevSnp,
             azure::Hardware::Tdx(_) => Processor::Tdx,
         };
-        let anchor = Anchor::of_tpm(verified.attestation_key()?.clone(), ours);
+        let anchor = Anchor::new(Some(verified.attestation_key()?.clone()), ours);
         if verified.is_stateless() {
             return Ok(anchor.confidential(processor));
         }
@@ -121,10 +122,11 @@ impl Case<'_> {
     }
 
     /// `key` must be shown by activation to be in the TPM with the hello's endorsement key.
-    pub fn svsm(&self, key: Key) -> Result<Anchor, Unverified> {
+    fn svsm(&self, key: Key, evidence: &Evidence) -> Result<Anchor, Unverified> {
         let hardware = &self.policy.hardware;
         // The guest runs at a higher VMPL, and could ask for a report over a key of its own.
-        let verified = self.snp(&snp::Policy { measurements: Vec::new(), max_vmpl: 0, ..hardware.snp.clone() })?;
+        let verified =
+            self.snp(evidence, &snp::Policy { measurements: Vec::new(), max_vmpl: 0, ..hardware.snp.clone() })?;
         let snp::Report { measurement, report_data, .. } = &verified.report;
         if !hardware.svsm.measurements.contains(measurement) {
             refuse!(
@@ -134,39 +136,31 @@ impl Case<'_> {
         }
         self.binding.check(&report_data.0, |binding| {
             let manifest = self.hello.endorsement_key.as_slice();
-            digest::digest(&digest::SHA512, &[&binding.report_data(&self.keys), manifest].concat()).as_ref().to_vec()
+            Bank::Sha512.hash(&[&binding.report_data(&self.keys), manifest].concat())
         })?;
-        Ok(Anchor { chip: verified.machine, ..Anchor::of_tpm(key, verified.ours) }.confidential(Processor::SevSnp))
+        Ok(Anchor { chip: verified.machine, ..Anchor::new(Some(key), verified.ours) }.confidential(Processor::SevSnp))
     }
 
-    pub fn tdx(&self) -> Result<Anchor, Unverified> {
-        let verified = self.tdx_quote()?;
+    fn tdx(&self, evidence: &Evidence) -> Result<Anchor, Unverified> {
+        let verified = self.tdx_quote(evidence)?;
         check_pinned(&verified)?;
-        Ok(Anchor {
-            key: None,
-            rtmrs: Some(verified.report.rtmrs),
-            sha384_pcrs: None,
-            ours: verified.ours,
-            assurance: Assurance::Confidential,
-            processor: Some(Processor::Tdx),
-            chip: Some(verified.machine),
-            instance: None,
-        })
+        let anchor = Anchor::new(None, verified.ours).confidential(Processor::Tdx);
+        Ok(Anchor { rtmrs: Some(verified.report.rtmrs), chip: Some(verified.machine), ..anchor })
     }
 
     /// Judges the processor's report that comes beside a TPM outside the guest.
     ///
     /// On SEV-SNP it has no register, and so raises no assurance. On TDX with pinned firmware, its RTMRs do.
-    pub fn with_report(&self, anchor: Anchor) -> Result<Anchor, Unverified> {
-        let processor = match self.evidence {
+    fn with_report(&self, anchor: Anchor, evidence: &Evidence) -> Result<Anchor, Unverified> {
+        let processor = match evidence {
             Evidence { tdx_quote, .. } if !tdx_quote.is_empty() => Some(Processor::Tdx),
             Evidence { snp_report, .. } if !snp_report.is_empty() => Some(Processor::SevSnp),
             _ => None,
         };
         self.check_report_is_wanted(processor)?;
         let outcome = match processor {
-            Some(Processor::Tdx) => self.pinned_rtmrs(),
-            Some(Processor::SevSnp) => self.check_snp_report().map(|()| None),
+            Some(Processor::Tdx) => self.pinned_rtmrs(evidence),
+            Some(Processor::SevSnp) => self.check_snp_report(evidence).map(|()| None),
             None => return Ok(anchor),
         };
         let is_optional = self.policy.pinned_processors().is_empty() && !self.policy.hardware.require_report;
@@ -200,8 +194,8 @@ impl Case<'_> {
     }
 
     /// The RTMRs are only as honest as the firmware, so they count only where that is pinned.
-    fn pinned_rtmrs(&self) -> Result<Option<[Measurement; 4]>, Unverified> {
-        let verified = self.tdx_quote()?;
+    fn pinned_rtmrs(&self, evidence: &Evidence) -> Result<Option<[Measurement; 4]>, Unverified> {
+        let verified = self.tdx_quote(evidence)?;
         let rtmrs = verified.report.rtmrs;
         if self.policy.minimum_assurance == Assurance::Confidential {
             check_pinned(&verified)?;
@@ -210,20 +204,20 @@ impl Case<'_> {
         Ok(verified.firmware_pinned.then_some(rtmrs))
     }
 
-    fn check_snp_report(&self) -> Result<(), Unverified> {
-        let verified = self.snp(&self.policy.hardware.snp)?;
+    fn check_snp_report(&self, evidence: &Evidence) -> Result<(), Unverified> {
+        let verified = self.snp(evidence, &self.policy.hardware.snp)?;
         Ok(self.check_report_data(&verified.report.report_data.0)?)
     }
 
-    fn snp(&self, policy: &snp::Policy) -> Result<snp::Verified, Unverified> {
-        self.with_collateral(|cached, presented, roots, at| {
-            collateral::verify_snp(&self.evidence.snp_report, cached, presented, roots, policy, at)
+    fn snp(&self, evidence: &Evidence, policy: &snp::Policy) -> Result<snp::Verified, Unverified> {
+        self.with_collateral(evidence, |cached, presented, roots, at| {
+            collateral::verify_snp(&evidence.snp_report, cached, presented, roots, policy, at)
         })
     }
 
-    fn tdx_quote(&self) -> Result<tdx::Verified, Unverified> {
-        let verified = self.with_collateral(|cached, presented, roots, at| {
-            collateral::verify_tdx(&self.evidence.tdx_quote, cached, presented, roots, &self.policy.hardware.tdx, at)
+    fn tdx_quote(&self, evidence: &Evidence) -> Result<tdx::Verified, Unverified> {
+        let verified = self.with_collateral(evidence, |cached, presented, roots, at| {
+            collateral::verify_tdx(&evidence.tdx_quote, cached, presented, roots, &self.policy.hardware.tdx, at)
         })?;
         self.check_report_data(&verified.report.report_data.0)?;
         Ok(verified)
@@ -236,12 +230,13 @@ impl Case<'_> {
     /// Where dates are ignored and nothing current is at hand, the vendor's last word stands.
     fn with_collateral<T>(
         &self,
+        evidence: &Evidence,
         verify: impl Fn(&Collateral, &Collateral, &Roots, SystemTime) -> Result<T, Unverified>,
     ) -> Result<T, Unverified> {
         let (cached, roots) = (&self.policy.collateral, self.policy.hardware.trusted_roots()?);
-        let presented = &self.evidence.collateral.as_ref().map(Collateral::for_one_machine).unwrap_or_default();
+        let presented = &evidence.collateral.as_ref().map(Collateral::for_one_machine).unwrap_or_default();
         let outcome = verify(cached, presented, &roots, self.now);
-        if !self.ignores_dates || !matches!(outcome, Err(Unverified::Lacking(_))) {
+        if !self.ignores_dates() || !matches!(outcome, Err(Unverified::Lacking(_))) {
             return outcome;
         }
         let times = [presented, cached].map(Collateral::last_valid_times);
@@ -253,7 +248,7 @@ impl Case<'_> {
     /// The attestation key's, and when to judge them.
     fn cloud_certificates(&self) -> Result<(Certificates, SystemTime), Unverified> {
         let chain = self.hello.certificates.clone();
-        let Some(Ok((_, leaf))) = chain.first().map(|der| x509_parser::parse_x509_certificate(der)) else {
+        let Some(leaf) = chain.first().and_then(|der| certificate(der)) else {
             let cause = "the cloud has put no certificate for the attestation key in the TPM";
             return Err(Unverified::Lacking(refusal!(MissingCollateral, "{cause}")));
         };
@@ -264,17 +259,14 @@ impl Case<'_> {
     /// When to judge a cloud's certificate that was made or used at `issued`.
     fn time_for(&self, issued: SystemTime) -> SystemTime {
         let latest = self.now.checked_add(CLOCK_SKEW).unwrap_or(self.now);
-        if self.ignores_dates { issued } else { issued.clamp(self.now, latest) }
+        if self.ignores_dates() { issued } else { issued.clamp(self.now, latest) }
     }
 }
 
 fn check_pinned(quote: &tdx::Verified) -> Result<(), Refusal> {
     if !quote.firmware_pinned {
-        refuse!(
-            UnknownFirmware,
-            "unknown firmware: the MRTD {} is not in hardware.tdx.measurements",
-            quote.report.mr_td
-        );
+        let mr_td = quote.report.mr_td;
+        refuse!(UnknownFirmware, "unknown firmware: the MRTD {mr_td} is not in hardware.tdx.measurements");
     }
     Ok(())
 }
