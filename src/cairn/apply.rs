@@ -1,6 +1,5 @@
 //! `cairn apply`: makes a running cluster what the workspace's `cluster.toml` and `policy.toml` say.
 
-use std::collections::BTreeMap;
 use std::io::{self, IsTerminal};
 use std::net::Ipv4Addr;
 use std::time::Duration;
@@ -13,11 +12,12 @@ use cairn_model::Host;
 use cairn_model::changes::Change;
 use cairn_model::text::some_of;
 use clap::Args;
-use serde::Serialize;
+use serde_json::json;
 use tokio::time::{Instant, sleep};
 
-use super::cluster::{CALL_LIMIT, Cluster};
+use super::cluster::Cluster;
 use super::context::Context;
+use super::output::known;
 use super::policy::{self, listed};
 use super::workspace::{CLUSTER_FILE, POLICY_FILE};
 
@@ -36,24 +36,6 @@ pub struct Arguments {
     timeout: u32,
 }
 
-#[derive(Default, Serialize)]
-struct Applied {
-    changed: bool,
-    dry_run: bool,
-    cluster: Vec<Change>,
-    policy: Vec<Change>,
-    /// The nodes that run, and do not have it in force.
-    waiting: Vec<String>,
-    /// The cause, for those of them that name one.
-    faults: BTreeMap<String, String>,
-    /// Those that get it when they return.
-    down: Vec<String>,
-    /// What Kubernetes lacks of it.
-    unapplied: Option<String>,
-    failure: Option<String>,
-    went_back: bool,
-}
-
 pub async fn run(Arguments { dry_run, yes, timeout }: Arguments, context: &Context) -> Result<()> {
     let (cluster, output) = (Cluster::open(context)?, &context.output);
     // Each file is read once, so that what is shown is what is sent.
@@ -69,19 +51,23 @@ pub async fn run(Arguments { dry_run, yes, timeout }: Arguments, context: &Conte
     let planned = send(&cluster, &trial).await?;
     let checked = policy::send(&cluster, &wanted_policy, true).await?;
     policy::warn(&checked, context);
-    let applied = Applied {
-        changed: checked.changed || !planned.changes.is_empty(),
-        dry_run,
-        cluster: planned.changes.into_iter().map(Into::into).collect(),
-        policy: checked.changes.into_iter().map(Into::into).collect(),
-        ..Applied::default()
+    let changed = checked.changed || !planned.changes.is_empty();
+    let of_cluster: Vec<Change> = planned.changes.into_iter().map(Into::into).collect();
+    let of_policy: Vec<Change> = checked.changes.into_iter().map(Into::into).collect();
+    let result = |progress: &Progress| {
+        let Progress { waiting, faults, down, unapplied, failure, went_back, .. } = progress;
+        json!({
+            "changed": changed, "dry_run": dry_run, "cluster": of_cluster, "policy": of_policy,
+            "waiting": waiting, "faults": faults, "down": down,
+            "unapplied": known(unapplied), "failure": known(failure), "went_back": went_back,
+        })
     };
-    let difference = listed(CLUSTER_FILE, &applied.cluster) + &listed(POLICY_FILE, &applied.policy);
+    let difference = listed(CLUSTER_FILE, &of_cluster) + &listed(POLICY_FILE, &of_policy);
     if dry_run {
-        let end = if applied.changed { "Nothing was changed." } else { "The cluster has these files already." };
-        return output.result(&applied, difference + end);
+        let end = if changed { "Nothing was changed." } else { "The cluster has these files already." };
+        return output.result(&result(&Progress::default()), difference + end);
     }
-    if applied.changed {
+    if changed {
         output.note(difference.trim_end());
         ensure!(yes || is_confirmed(context)?, "nothing was changed; answer yes, or give --yes, to go ahead");
     }
@@ -97,32 +83,15 @@ pub async fn run(Arguments { dry_run, yes, timeout }: Arguments, context: &Conte
     let sent = if checked.changed { sent.context("only the policy is known to have changed") } else { Ok(sent?) };
     let progress = wait(&cluster, sent?.version, deadline, context).await;
     let progress = progress.context("the cluster has taken the change, but cannot say how far it is")?;
-    report(applied.with(&progress), &progress, context)?;
+    output.conclude(result(&progress), summary(&progress, changed), check(&progress))?;
     // The news of a failure lasts only until the next change.
     let is_kept = send(&cluster, &trial).await?.changes.is_empty();
     ensure!(is_kept, "someone else has changed the cluster meanwhile; run the command again");
     Ok(())
 }
 
-impl Applied {
-    fn with(self, progress: &Progress) -> Self {
-        let some = |text: &String| Some(text.clone()).filter(|text| !text.is_empty());
-        Self {
-            waiting: progress.waiting.clone(),
-            faults: progress.faults.clone(),
-            down: progress.down.clone(),
-            unapplied: some(&progress.unapplied),
-            failure: some(&progress.failure),
-            went_back: progress.went_back,
-            ..self
-        }
-    }
-}
-
 async fn send(cluster: &Cluster, request: &api::ApplySpecRequest) -> Result<api::ApplySpecResponse, Error> {
-    cluster
-        .call_service(CALL_LIMIT, SpecificationClient::new, async |mut it| it.apply_spec(request.clone()).await)
-        .await
+    cluster.call(SpecificationClient::new, async |mut it| it.apply_spec(request.clone()).await).await
 }
 
 fn is_confirmed(context: &Context) -> Result<bool> {
@@ -137,7 +106,7 @@ fn is_confirmed(context: &Context) -> Result<bool> {
 
 async fn progress(cluster: &Cluster, version: u64) -> Result<Progress, Error> {
     let request = api::SpecProgressRequest { version };
-    cluster.call_service(CALL_LIMIT, SpecificationClient::new, async |mut it| it.get_spec_progress(request).await).await
+    cluster.call(SpecificationClient::new, async |mut it| it.get_spec_progress(request).await).await
 }
 
 /// Its end decides what the difference is.
@@ -193,21 +162,20 @@ fn next_step(progress: &Progress) -> Option<String> {
     }
 }
 
-fn report(applied: Applied, progress: &Progress, context: &Context) -> Result<()> {
-    let (outcome, waiting) = (check(progress), some_of(&applied.waiting));
-    let mut text = match (applied.went_back, applied.waiting.is_empty()) {
+fn summary(progress: &Progress, changed: bool) -> String {
+    let waiting = some_of(&progress.waiting);
+    let mut text = match (progress.went_back, progress.waiting.is_empty()) {
         (true, true) => format!("The cluster is back on its earlier {CLUSTER_FILE}."),
         (true, false) => format!("The cluster goes back to its earlier {CLUSTER_FILE}. Not there yet: {waiting}."),
         (false, false) => format!("The change is not in force on {waiting}."),
-        _ if outcome.is_err() => "The change is not all in force.".into(),
-        _ if applied.changed => "The change is in force on every running node.".into(),
+        _ if check(progress).is_err() => "The change is not all in force.".into(),
+        _ if changed => "The change is in force on every running node.".into(),
         _ => "The cluster has these files already.".into(),
     };
-    if !applied.down.is_empty() {
-        text += &format!("\nThese nodes are down, and catch up when they return: {}.", some_of(&applied.down));
+    if !progress.down.is_empty() {
+        text += &format!("\nThese nodes are down, and catch up when they return: {}.", some_of(&progress.down));
     }
-    context.output.result(&applied, text)?;
-    outcome
+    text
 }
 
 /// Fails with the cause unless the change is in force.

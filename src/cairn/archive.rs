@@ -7,7 +7,7 @@ use std::io::{self, BufRead, BufReader, Read, Write};
 use age::stream::{StreamReader, StreamWriter};
 use age::x25519::Identity;
 use age::{DecryptError, Decryptor, Encryptor};
-use anyhow::{Result, anyhow};
+use anyhow::{Result, anyhow, bail, ensure};
 use bech32::{ToBase32, Variant};
 use cairn_api as api;
 use cairn_model::{ClusterSecrets, Digest, Invalid, Secret};
@@ -36,13 +36,9 @@ pub struct Reader<R: Read> {
 
 impl<W: Write> Writer<W> {
     pub fn new(output: W, secrets: &ClusterSecrets) -> Result<Self> {
-        Self::of_version(output, secrets, VERSION)
-    }
-
-    fn of_version(output: W, secrets: &ClusterSecrets, version: u32) -> Result<Self> {
         let recipient = identity(secrets)?.to_public();
         let mut output = Encryptor::with_recipients(std::iter::once(&recipient as _))?.wrap_output(output)?;
-        writeln!(output, "{INTRO}{version}")?;
+        writeln!(output, "{INTRO}{VERSION}")?;
         Ok(Self { output, tags: Tags::new(secrets) })
     }
 
@@ -77,11 +73,10 @@ impl<R: Read> Reader<R> {
         input.by_ref().take(MAX_INTRO_BYTES).read_line(&mut intro).map_err(damaged)?;
         match intro.strip_prefix(INTRO).and_then(|version| version.trim_end().parse::<u32>().ok()) {
             Some(VERSION) => Ok(Self { input, tags: Tags::new(secrets) }),
-            Some(other) => Err(Invalid(format!(
+            Some(other) => bail!(Invalid(format!(
                 "it has format version {other}, and this release reads only version {VERSION}; use a newer `cairn`"
-            ))
-            .into()),
-            None => Err(Invalid("it is not a backup; give a file that `cairn backup` wrote".into()).into()),
+            ))),
+            None => bail!(Invalid("it is not a backup; give a file that `cairn backup` wrote".into())),
         }
     }
 
@@ -90,18 +85,14 @@ impl<R: Read> Reader<R> {
         let (mut length, mut tag) = ([0; 4], [0; 32]);
         self.input.read_exact(&mut length).map_err(damaged)?;
         let length = usize::try_from(u32::from_be_bytes(length))?;
-        if length > MAX_PART_BYTES {
-            return Err(damaged("a part is too long").into());
-        }
+        ensure!(length <= MAX_PART_BYTES, damaged("a part is too long"));
         let mut bytes = Zeroizing::new(vec![0; length]);
         self.input.read_exact(&mut bytes).and_then(|()| self.input.read_exact(&mut tag)).map_err(damaged)?;
         let forged = |_| Invalid("it was not made with this workspace's secrets; check --workspace".into());
         self.tags.next(&bytes)?.verify_slice(&tag).map_err(forged)?;
         self.tags.last = tag;
         let part = api::BackupPart::decode(bytes.as_slice()).map_err(damaged)?;
-        if part.last && !self.input.fill_buf().map_err(damaged)?.is_empty() {
-            return Err(damaged("more follows its end").into());
-        }
+        ensure!(!part.last || self.input.fill_buf().map_err(damaged)?.is_empty(), damaged("more follows its end"));
         Ok(part)
     }
 
@@ -191,7 +182,7 @@ mod tests {
     #[test]
     fn a_newer_version_is_refused() {
         let secrets = ClusterSecrets::random();
-        let bytes = written(Writer::of_version(Vec::new(), &secrets, 2).unwrap(), &parts());
+        let bytes = age::encrypt(&identity(&secrets).unwrap().to_public(), b"cairn backup 2\n").unwrap();
         assert_refused(&bytes, &secrets, "format version 2, and this release reads only version 1");
     }
 }

@@ -3,7 +3,7 @@
 use std::collections::HashMap;
 use std::time::Duration;
 
-use anyhow::{Context as _, Result, bail, ensure};
+use anyhow::{Context as _, Result, ensure};
 use cairn_api as api;
 use cairn_api::audit_client::AuditClient;
 use cairn_channel::{self as channel, Credentials, Expect, Unreachable};
@@ -11,12 +11,11 @@ use cairn_model::{AuditEntry, Endpoint, NodeId};
 use clap::Args;
 use futures::StreamExt;
 use serde_json::{Value, json};
-use time::OffsetDateTime;
 use tokio::time::timeout;
 
 use super::cluster::{Cluster, error_of, locate};
 use super::context::Context;
-use super::status::table;
+use super::output::{known, table};
 use super::times;
 
 const NODES_AT_ONCE: usize = 32;
@@ -33,12 +32,12 @@ pub struct Arguments {
     nodes: Vec<String>,
     /// Such as 12h, 30d or 2030-01-31T08:00:00Z
     #[arg(long, value_name = "TIME", value_parser = times::moment)]
-    since: Option<OffsetDateTime>,
+    since: Option<i64>,
 }
 
 pub async fn run(Arguments { nodes, since }: Arguments, context: &Context) -> Result<()> {
     let cluster = Cluster::open(context)?;
-    let (credentials, since) = (&cluster.user.credentials, since.map_or(0, |time| time.unix_timestamp() * 1000));
+    let (credentials, since) = (&cluster.user.credentials, since.unwrap_or(0) * 1000);
     let asked = sources(&cluster, nodes, context).await?.into_iter().map(|(name, id, endpoint)| async move {
         let fetched = timeout(NODE_LIMIT, fetch(&endpoint, id, credentials, since)).await;
         (name, fetched.unwrap_or_else(|_| Err(Unreachable("the log has no end".into()).into())))
@@ -60,19 +59,15 @@ pub async fn run(Arguments { nodes, since }: Arguments, context: &Context) -> Re
     let text =
         table(&rows, &["time", "node", "caller", "address", "action", "outcome", "subject", "reason", "omitted"]);
     context.output.result(&json!({ "entries": rows, "missing": missing }), text)?;
-    if !missing.is_empty() {
-        let (missing, all) = (missing.len(), logs.len());
-        bail!(Unreachable(format!(
-            "the logs of {missing} of {all} nodes are missing; `cairn status` shows their state"
-        )));
-    }
+    let lacking = format!("the logs of {} of {} nodes are missing", missing.len(), logs.len());
+    ensure!(missing.is_empty(), Unreachable(format!("{lacking}; `cairn status` shows their state")));
     Ok(())
 }
 
 async fn sources(cluster: &Cluster, nodes: Vec<String>, context: &Context) -> Result<Vec<(String, NodeId, Endpoint)>> {
     let mut sources = Vec::new();
     if nodes.is_empty() {
-        let contacts = cluster.workspace.contacts()?.into_iter();
+        let contacts = cluster.workspace.contacts()?.nodes.into_iter();
         let mut known: HashMap<_, _> = contacts.map(|contact| (contact.id, contact.endpoint)).collect();
         for record in cluster.overview().await?.records.iter().filter(|record| record.is_live()) {
             let endpoint = known.remove(&record.id).or_else(|| record.agent());
@@ -91,9 +86,9 @@ async fn fetch(endpoint: &Endpoint, id: NodeId, credentials: &Credentials, since
     let channel = channel::dial_member(endpoint, credentials, Expect::Node(id)).await?;
     let mut client = AuditClient::new(channel).max_decoding_message_size(MAX_ENTRY_BYTES);
     let reply = client.export_audit(api::ExportAuditRequest { since }).await;
-    let mut lines = reply.map_err(|status| error_of(&status))?.into_inner();
+    let mut lines = reply.map_err(error_of)?.into_inner();
     let (mut entries, mut places, mut bytes) = (Vec::<AuditEntry>::new(), HashMap::new(), 0);
-    while let Some(line) = lines.message().await.map_err(|status| error_of(&status))? {
+    while let Some(line) = lines.message().await.map_err(error_of)? {
         bytes += line.json.len().max(MIN_ENTRY_BYTES);
         ensure!(bytes <= MAX_NODE_BYTES, "it sends over {} MiB, which is more than a node keeps", MAX_NODE_BYTES >> 20);
         let entry: AuditEntry = serde_json::from_str(&line.json).context("it sends something that is no entry")?;
@@ -109,7 +104,6 @@ async fn fetch(endpoint: &Endpoint, id: NodeId, credentials: &Credentials, since
 
 /// The node is the one that proved its certificate, whatever the entry says.
 fn row(node: &str, entry: &AuditEntry) -> Value {
-    let known = |text: &String| (!text.is_empty()).then(|| text.clone());
     json!({
         "id": entry.id,
         "time": times::show(entry.time.div_euclid(1000)),

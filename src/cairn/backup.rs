@@ -11,7 +11,7 @@ use cairn_api::node_client::NodeClient;
 use cairn_api::{self as api, missing, required};
 use cairn_channel::{self as channel, Error, Expect, Unreachable};
 use cairn_model::text::some_of;
-use cairn_model::{ClusterSecrets, ClusterSpec, Digest, Invalid, Record, Role};
+use cairn_model::{ClusterSecrets, ClusterSpec, Digest, Invalid, Record};
 use cairn_os::race::first_success;
 use clap::Args;
 use prost::Message;
@@ -21,7 +21,7 @@ use tokio::time::timeout;
 use tonic::Streaming;
 
 use super::archive::{Reader, Writer};
-use super::cluster::error_of;
+use super::cluster::{error_of, silences};
 use super::context::Context;
 use super::workspace::{Contact, NO_CONTROL_PLANE, Owner, Workspace};
 
@@ -80,8 +80,12 @@ pub async fn run(Arguments { file, check }: Arguments, context: &Context) -> Res
         "nodes": nodes.collect::<Vec<_>>(), "left_out": LEFT_OUT.map(|(name, _)| name), "volumes": backup.volumes,
     });
     let (file, when, records) = (file.display(), backup.time(), backup.records.len());
-    let text = format!("{file} holds {cluster} as {source} had it at {when}: {records} records and {keys} keys.");
-    context.output.result(&value, format_args!("{text}\n{}", backup.omissions()))
+    let mut text = format!("{file} holds {cluster} as {source} had it at {when}: {records} records and {keys} keys.");
+    text += &format!("\nIt leaves out: {}.", LEFT_OUT.map(|(_, words)| words).join(", "));
+    if !backup.volumes.is_empty() {
+        text += &format!("\nBack up these volumes' data by other means: {}.", some_of(&backup.volumes));
+    }
+    context.output.result(&value, text)
 }
 
 /// The file gets its name only once it has been read back.
@@ -121,45 +125,34 @@ pub async fn take(path: &Path, workspace: &Workspace, owner: &Owner, context: &C
 
 /// The first member with a quorum, or else the one that has got furthest.
 async fn choose(workspace: &Workspace, owner: &Owner) -> Result<Source> {
-    let contacts = workspace.contacts()?;
-    let planes = contacts.iter().filter(|contact| contact.role == Role::ControlPlane);
+    let planes = workspace.control_planes()?;
+    ensure!(!planes.is_empty(), Invalid(NO_CONTROL_PLANE.into()));
     let with_quorum = async |contact: &Contact| match ask(contact, owner).await {
         Ok(source) if source.header.quorum => Ok(source),
         outcome => Err(outcome.map_err(|error| error.context(&contact.name))),
     };
-    let asked: Vec<_> = planes.map(with_quorum).collect();
-    ensure!(!asked.is_empty(), Invalid(NO_CONTROL_PLANE.into()));
-    let others = match first_success(asked, Duration::ZERO).await {
+    let others = match first_success(planes.iter().map(with_quorum).collect(), Duration::ZERO).await {
         Ok(source) => return Ok(source),
         Err(others) => others,
     };
-    let (mut behind, mut failures) = (Vec::new(), Vec::new());
-    for outcome in others {
-        match outcome {
-            Ok(source) => behind.push(source),
-            Err(error) => failures.push(error),
-        }
-    }
-    if let Some(source) = behind.into_iter().max_by_key(|source| source.header.revision) {
+    let (behind, failures): (Vec<_>, Vec<_>) = others.into_iter().partition(Result::is_ok);
+    if let Some(source) = behind.into_iter().flatten().max_by_key(|source| source.header.revision) {
         return Ok(source);
     }
-    if let Some(index) = failures.iter().position(|error| !matches!(error, Error::Unreachable(_))) {
-        return Err(failures.swap_remove(index).into());
-    }
-    let causes = failures.iter().map(|error| format!("{error:#}")).collect::<Vec<_>>().join("; ");
+    let causes = silences(failures.into_iter().filter_map(Result::err))?;
     bail!(Unreachable(format!("no control plane gives a backup: {causes}. A locked one needs `cairn recover` first")))
 }
 
 async fn ask(contact: &Contact, owner: &Owner) -> Result<Source, Error> {
     let channel = channel::dial_member(&contact.endpoint, &owner.credentials, Expect::ControlPlane).await?;
     let reply = timeout(PART_LIMIT, NodeClient::new(channel).backup(api::BackupRequest {})).await;
-    let mut parts = reply.map_err(|_| silent())?.map_err(|status| error_of(&status))?.into_inner();
+    let mut parts = reply.map_err(|_| silent())?.map_err(error_of)?.into_inner();
     Ok(Source { header: next_part(&mut parts).await?.header.ok_or_else(|| missing("header"))?, parts })
 }
 
 async fn next_part(parts: &mut Streaming<api::BackupPart>) -> Result<api::BackupPart, Error> {
     let part = timeout(PART_LIMIT, parts.message()).await.map_err(|_| silent())?;
-    Ok(part.map_err(|status| error_of(&status))?.ok_or_else(silent)?)
+    Ok(part.map_err(error_of)?.ok_or_else(silent)?)
 }
 
 fn silent() -> Unreachable {
@@ -189,14 +182,6 @@ impl Backup {
             }
         };
         read().with_context(|| format!("cannot use {}", path.display()))
-    }
-
-    fn omissions(&self) -> String {
-        let mut text = format!("It leaves out: {}.", LEFT_OUT.map(|(_, words)| words).join(", "));
-        if !self.volumes.is_empty() {
-            text += &format!("\nBack up these volumes' data by other means: {}.", some_of(&self.volumes));
-        }
-        text
     }
 
     pub fn time(&self) -> String {

@@ -2,12 +2,12 @@
 
 use std::time::Duration;
 
-use anyhow::{Result, anyhow};
+use anyhow::{Result, anyhow, ensure};
 use cairn_api as api;
 use cairn_api::node_client::NodeClient;
 use cairn_api::registry_client::RegistryClient;
-use cairn_channel::{self as channel, Error, Expect, Unreachable};
-use cairn_model::{Endpoint, Invalid, NodeId, NodeName, Record, Role};
+use cairn_channel::{self as channel, Credentials, Error, Expect, Unreachable};
+use cairn_model::{Endpoint, Invalid, NodeId, NodeName, Record};
 use cairn_os::backoff::Backoff;
 use futures::StreamExt;
 use futures::stream::FuturesUnordered;
@@ -19,7 +19,7 @@ use tonic::{Code, Response, Status};
 use super::context::Context;
 use super::output::Output;
 use super::workspace::user::User;
-use super::workspace::{NO_CONTROL_PLANE, Workspace};
+use super::workspace::{Contact, NO_CONTROL_PLANE, Workspace};
 
 /// For a call that does not wait on nodes or pods.
 pub const CALL_LIMIT: Duration = Duration::from_secs(90);
@@ -31,7 +31,7 @@ const LONGEST_PAUSE: Duration = Duration::from_secs(5);
 pub struct Cluster {
     pub workspace: Workspace,
     pub user: User,
-    control_planes: Vec<Endpoint>,
+    pub control_planes: Vec<Contact>,
 }
 
 /// The registry, as one control plane reported it.
@@ -44,26 +44,22 @@ pub struct Overview {
 impl Cluster {
     pub fn open(context: &Context) -> Result<Self> {
         let workspace = Workspace::open(context)?;
-        let contacts = workspace.contacts()?.into_iter().filter(|contact| contact.role == Role::ControlPlane);
-        let control_planes: Vec<_> = contacts.map(|contact| contact.endpoint).collect();
-        if control_planes.is_empty() {
-            return Err(Invalid(NO_CONTROL_PLANE.into()).into());
-        }
+        let control_planes = workspace.control_planes()?;
+        ensure!(!control_planes.is_empty(), Invalid(NO_CONTROL_PLANE.into()));
         Ok(Self { user: workspace.user()?, workspace, control_planes })
     }
 
-    /// Calls the registry.
-    pub async fn call<T>(
+    /// Like [`Self::call_within`], for a call that does not wait on nodes or pods.
+    pub async fn call<C, T>(
         &self,
-        limit: Duration,
-        rpc: impl AsyncFn(RegistryClient<Channel>) -> Result<Response<T>, Status>,
+        client: impl Fn(Channel) -> C,
+        rpc: impl AsyncFn(C) -> Result<Response<T>, Status>,
     ) -> Result<T, Error> {
-        let client = |channel| RegistryClient::new(channel).max_decoding_message_size(api::MAX_REPLY_BYTES);
-        self.call_service(limit, client, rpc).await
+        self.call_within(CALL_LIMIT, client, rpc).await
     }
 
     /// Tries the control planes in the order in which they answer. Every RPC is safe to repeat.
-    pub async fn call_service<C, T>(
+    pub async fn call_within<C, T>(
         &self,
         limit: Duration,
         client: impl Fn(Channel) -> C,
@@ -77,7 +73,7 @@ impl Cluster {
             }
             failures.clear();
             let dial = |endpoint| channel::dial_member(endpoint, &self.user.credentials, Expect::ControlPlane);
-            let mut dialled: FuturesUnordered<_> = self.control_planes.iter().map(dial).collect();
+            let mut dialled: FuturesUnordered<_> = self.control_planes.iter().map(|it| dial(&it.endpoint)).collect();
             let mut answered = false;
             while let Some(channel) = dialled.next().await {
                 let called = async {
@@ -92,8 +88,8 @@ impl Cluster {
                 };
                 match called.await {
                     Ok(Ok(response)) => return Ok(response.into_inner()),
-                    Ok(Err(status)) if !api::is_transient(&status) => return Err(error_of(&status)),
-                    Ok(Err(status)) => failures.push(error_of(&status)),
+                    Ok(Err(status)) if !api::is_transient(&status) => return Err(error_of(status)),
+                    Ok(Err(status)) => failures.push(error_of(status)),
                     Err(error) => failures.push(error),
                 }
             }
@@ -101,12 +97,7 @@ impl Cluster {
                 break;
             }
         }
-        // A wrong certificate says more than a silence.
-        if let Some(index) = failures.iter().position(|error| !matches!(error, Error::Unreachable(_))) {
-            return Err(failures.swap_remove(index));
-        }
-        let causes: Vec<_> = failures.iter().map(|error| format!("{error:#}")).collect();
-        Err(Unreachable(format!("no control plane can serve this: {}", causes.join("; "))).into())
+        Err(Unreachable(format!("no control plane can serve this: {}", silences(failures)?)).into())
     }
 
     /// Keeps the control plane's revocation counter or, if that is behind, gives it this workspace's.
@@ -137,14 +128,10 @@ impl Cluster {
         self.get(api::GetClusterRequest::default()).await
     }
 
-    /// Like [`Self::overview`], with which members work at this moment.
-    pub async fn roll_call(&self) -> Result<Overview, Error> {
-        self.get(api::GetClusterRequest { roll_call: true }).await
-    }
-
-    async fn get(&self, request: api::GetClusterRequest) -> Result<Overview, Error> {
+    /// Like [`Self::overview`], and it can ask which members work at this moment.
+    pub async fn get(&self, request: api::GetClusterRequest) -> Result<Overview, Error> {
         let stale = std::cell::RefCell::new(None);
-        let current = self.call(CALL_LIMIT, async |mut client| {
+        let current = self.call(registry, async |mut client| {
             let response = client.get_cluster(request).await?;
             if response.get_ref().quorum {
                 return Ok(response);
@@ -160,6 +147,20 @@ impl Cluster {
     }
 }
 
+/// A client that takes replies as long as the registry's.
+pub fn registry(channel: Channel) -> RegistryClient<Channel> {
+    RegistryClient::new(channel).max_decoding_message_size(api::MAX_REPLY_BYTES)
+}
+
+/// Lists why no node answered. It fails with any other kind of error, since a wrong certificate says more.
+pub fn silences(failures: impl IntoIterator<Item = Error>) -> Result<String, Error> {
+    let causes = failures.into_iter().map(|error| match error {
+        Error::Unreachable(Unreachable(cause)) => Ok(cause),
+        other => Err(other),
+    });
+    Ok(causes.collect::<Result<Vec<_>, _>>()?.join("; "))
+}
+
 /// A member's ID and endpoint: as the workspace remembers them, or else as the registry has them.
 pub async fn locate(node: &str, context: &Context) -> Result<(NodeId, Endpoint)> {
     if let Some(contact) = Workspace::open(context)?.contact(node)? {
@@ -168,6 +169,11 @@ pub async fn locate(node: &str, context: &Context) -> Result<(NodeId, Endpoint)>
     let overview = Cluster::open(context)?.overview().await?;
     let record = overview.find(node)?;
     Ok((record.id, record.agent().ok_or_else(|| Invalid(format!("{} runs no agent; name a node", record.name)))?))
+}
+
+pub async fn dial_named(node: &str, credentials: &Credentials, context: &Context) -> Result<Channel> {
+    let (id, endpoint) = locate(node, context).await?;
+    Ok(channel::dial_member(&endpoint, credentials, Expect::Node(id)).await?)
 }
 
 /// Like [`locate`] for a name or an ID. Anything else is an endpoint, where any node may answer.
@@ -191,10 +197,10 @@ impl Overview {
 }
 
 /// The error, and so the exit status, that a failed call amounts to.
-pub fn error_of(status: &Status) -> Error {
-    let cause = api::explain(status);
+pub fn error_of(status: Status) -> Error {
+    let cause = api::explain(&status);
     match status.code() {
-        _ if api::is_transient(status) => Unreachable(cause).into(),
+        _ if api::is_transient(&status) => Unreachable(cause).into(),
         Code::InvalidArgument | Code::NotFound => Invalid(cause).into(),
         _ => anyhow!(cause).into(),
     }

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::path::PathBuf;
 use std::time::Duration;
 
-use anyhow::{Context as _, Result, anyhow};
+use anyhow::{Context as _, Result, anyhow, bail};
 use cairn_api as api;
 use cairn_api::diagnosis_client::DiagnosisClient;
 use cairn_api::node_client::NodeClient;
@@ -20,6 +20,7 @@ use tonic::transport::Channel;
 use tonic::{Code, Status};
 
 use super::cluster::error_of;
+use super::context::Context;
 use super::logs;
 use super::output::Output;
 use super::workspace::{Contact, Owner, Workspace};
@@ -41,12 +42,12 @@ pub struct Target {
 }
 
 pub struct Enrolment<'a> {
-    pub target: &'a Target,
-    pub role: Role,
-    pub workspace: &'a Workspace,
-    pub owner: &'a Owner,
-    pub policy: &'a Policy,
-    pub output: &'a Output,
+    target: &'a Target,
+    role: Role,
+    output: &'a Output,
+    pub workspace: Workspace,
+    pub owner: Owner,
+    pub policy: Policy,
 }
 
 /// A new member, as its own evidence shows it.
@@ -63,7 +64,13 @@ pub struct Enrolled {
     pcrs: BTreeMap<&'static str, BTreeMap<u8, Digest>>,
 }
 
-impl Enrolment<'_> {
+impl<'a> Enrolment<'a> {
+    pub fn open(target: &'a Target, role: Role, context: &'a Context) -> Result<Self> {
+        let workspace = Workspace::open(context)?;
+        let (owner, policy) = (workspace.owner()?, workspace.policy()?);
+        Ok(Self { target, role, output: &context.output, workspace, owner, policy })
+    }
+
     /// `start` makes the call that the node then works on. It is made again after a broken connection.
     pub async fn run<S>(
         &self,
@@ -88,7 +95,7 @@ impl Enrolment<'_> {
                     Err(status) if status.code() == Code::Aborted => {
                         Err(self.explain(channel, node, &status).await.into())
                     }
-                    Err(status) => Err(error_of(&status)),
+                    Err(status) => Err(error_of(status)),
                 }
             };
             let error = match attempt.await {
@@ -97,9 +104,7 @@ impl Enrolment<'_> {
             };
             if Instant::now() >= give_up {
                 let advice = "look at its console, and run this again to resume";
-                return Err(error
-                    .context(format!("the node was not ready in {} seconds; {advice}", self.target.wait))
-                    .into());
+                bail!(error.context(format!("the node was not ready in {} seconds; {advice}", self.target.wait)));
             }
             let cause = error.to_string();
             // A joining node closes its attested connections when it measures its identity.
@@ -115,7 +120,7 @@ impl Enrolment<'_> {
     /// already.
     async fn connect(&self) -> Result<(Channel, AttestationResult), Error> {
         let (endpoint, credentials) = (&self.target.endpoint, &self.owner.credentials);
-        let (attested, verdict) = channel::dial_attested(endpoint, self.policy, Some(credentials)).await?;
+        let (attested, verdict) = channel::dial_attested(endpoint, &self.policy, Some(credentials)).await?;
         let node = verdict.node_id();
         let channel = match verdict.identity() {
             Some(identity) if identity == self.identity(node) => {
@@ -172,7 +177,7 @@ impl Enrolment<'_> {
     /// Attests the node again, so that the result rests on its register and not on its word.
     async fn confirm(&self, name: NodeName, node: NodeId, admitted: Assurance) -> Result<Enrolled, Error> {
         let endpoint = &self.target.endpoint;
-        let (_, verdict) = channel::dial_attested(endpoint, self.policy, Some(&self.owner.credentials)).await?;
+        let (_, verdict) = channel::dial_attested(endpoint, &self.policy, Some(&self.owner.credentials)).await?;
         let identity = self.identity(node);
         if verdict.identity() != Some(identity) {
             return Err(anyhow!("{endpoint} has not measured the identity that it was given").into());

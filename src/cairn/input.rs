@@ -10,8 +10,16 @@ use zeroize::Zeroizing;
 
 pub const MAX_FILE_BYTES: usize = Policy::MAX_BYTES;
 
+/// A file that cannot be read, or is longer than `limit`, is bad input.
+pub fn bytes(path: &Path, limit: usize) -> Result<Vec<u8>, Invalid> {
+    files::read(path, limit).map_err(|error| Invalid(format!("{error:#}")))
+}
+
 /// Reads and parses a file of the user's. Whatever is wrong with it is bad input, and names the file.
 pub fn read<T>(path: &Path, parse: impl FnOnce(&[u8]) -> Result<T, Invalid>) -> Result<T> {
-    let bytes = Zeroizing::new(files::read(path, MAX_FILE_BYTES).map_err(|error| Invalid(format!("{error:#}")))?);
-    parse(&bytes).with_context(|| path.display().to_string())
+    parse(&Zeroizing::new(bytes(path, MAX_FILE_BYTES)?)).with_context(|| path.display().to_string())
+}
+
+pub fn read_if_present<T>(path: &Path, parse: impl FnOnce(&[u8]) -> Result<T, Invalid>) -> Result<Option<T>> {
+    path.exists().then(|| read(path, parse)).transpose()
 }

@@ -1,11 +1,8 @@
 //! `cairn status NODE`: what one node says of itself, with no control plane in between.
 
-use anyhow::{Result, ensure};
+use anyhow::Result;
 use cairn_api as api;
 use cairn_api::diagnosis_client::DiagnosisClient;
-use cairn_attest::{Policy, refusal};
-use cairn_channel::{self as channel, Credentials, Expect};
-use cairn_model::{Endpoint, NodeId};
 use indicatif::HumanBytes;
 use serde_json::{Value, json};
 use time::OffsetDateTime;
@@ -13,8 +10,8 @@ use tonic::transport::Channel;
 
 use super::cluster::address_of;
 use super::context::Context;
-use super::direct;
-use super::status::table;
+use super::direct::{self, Caller};
+use super::output::{known, table};
 use super::times::date;
 use super::workspace::Workspace;
 
@@ -36,30 +33,9 @@ pub async fn run(node: &str, context: &Context) -> Result<()> {
 
 /// By a member's name, or any node's endpoint.
 pub async fn reach(node: &str, context: &Context) -> Result<Client> {
-    let workspace = Workspace::open(context)?;
-    let (credentials, policy) = (workspace.user()?.credentials, workspace.policy()?);
+    let caller = Caller::of(&Workspace::open(context)?)?;
     let (id, endpoint) = address_of(node, context).await?;
-    dial(id, &endpoint, &credentials, &policy).await
-}
-
-/// A member is asked for its certificate, since its evidence may be what fails. A node with none is attested.
-pub async fn dial(
-    id: Option<NodeId>,
-    endpoint: &Endpoint,
-    credentials: &Credentials,
-    policy: &Policy,
-) -> Result<Client> {
-    let channel = match channel::dial_member(endpoint, credentials, id.map_or(Expect::AnyNode, Expect::Node)).await {
-        Ok(channel) => channel,
-        Err(_) => {
-            let (channel, verdict) = channel::dial_attested(endpoint, policy, Some(credentials)).await?;
-            if let Some((id, found)) = id.zip(verdict.identity().map(|identity| identity.node)) {
-                ensure!(id == found, refusal!(WrongNode, "node {found} answers at {endpoint}, and not node {id}"));
-            }
-            channel
-        }
-    };
-    Ok(DiagnosisClient::new(channel))
+    caller.diagnose(&endpoint, id).await
 }
 
 impl Report {
@@ -158,17 +134,13 @@ impl Report {
             let [total, available, agent] = [memory.total_bytes, memory.available_bytes, memory.agent_bytes].map(bytes);
             format!("{available} of {total} available; the agent has {agent}")
         });
-        let measured = said.clock.as_ref().map_or_else(
-            || "no source of time has answered".to_owned(),
-            |clock| {
-                format!("{} was {:+.3} s from it, {}", clock.source, clock.offset_seconds, self.ago(clock.measured_at))
-            },
-        );
+        let measured = match &said.clock {
+            Some(it) => format!("{} was {:+.3} s from it, {}", it.source, it.offset_seconds, self.ago(it.measured_at)),
+            None => "no source of time has answered".to_owned(),
+        };
+        let node = format!("{}, Kubernetes {}, up {}", said.name, said.kubernetes_version, span(said.uptime_seconds));
         let facts = [
-            (
-                "node",
-                format!("{}, Kubernetes {}, up {}", said.name, said.kubernetes_version, span(said.uptime_seconds)),
-            ),
+            ("node", node),
             ("state", said.state.clone()),
             ("step", said.step.clone()),
             ("error", said.error.clone()),
@@ -222,10 +194,6 @@ fn span(seconds: u64) -> String {
 
 fn bytes(count: u64) -> String {
     HumanBytes(count).to_string()
-}
-
-fn known(text: &str) -> Option<&str> {
-    Some(text).filter(|text| !text.is_empty())
 }
 
 #[cfg(test)]

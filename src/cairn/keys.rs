@@ -2,18 +2,16 @@
 
 use std::time::Duration;
 
-use anyhow::{Result, bail};
+use anyhow::{Result, ensure};
 use cairn_api as api;
 use cairn_api::keys_client::KeysClient;
 use cairn_model::{DataKeyId, DataKeyLength};
 use clap::Subcommand;
 use serde_json::json;
 use tokio::time::{Instant, sleep};
-use tonic::transport::Channel;
-use tonic::{Response, Status};
 use zeroize::Zeroizing;
 
-use super::cluster::{CALL_LIMIT, Cluster};
+use super::cluster::Cluster;
 use super::context::Context;
 
 /// For a page of Secrets, or for a silent control plane, under emulation.
@@ -42,28 +40,25 @@ pub enum Command {
 
 pub async fn run(command: Command, context: &Context) -> Result<()> {
     match command {
-        Command::Get { id, length } => get(&id, length, context).await,
-        Command::Status => status(context).await,
+        Command::Get { id, length } => {
+            DataKeyLength::try_from(length)?;
+            let cluster = Cluster::open(context)?;
+            let request = api::GetDataKeyRequest { id: id.as_str().into(), length };
+            let reply = cluster.call(KeysClient::new, async |mut it| it.get_data_key(request.clone()).await).await?;
+            let key = Zeroizing::new(hex::encode(reply.key));
+            context.output.result(&json!({ "id": id.as_str(), "length": length, "key": *key }), &*key)
+        }
+        Command::Status => {
+            let api::KmsState { epoch, rotating } = state(&Cluster::open(context)?).await?;
+            let text = if rotating {
+                format!("The rotation to epoch {epoch} is unfinished. `cairn key rotate` resumes it.")
+            } else {
+                format!("Secrets are encrypted under the key of epoch {epoch}.")
+            };
+            context.output.result(&json!({ "epoch": epoch, "rotating": rotating }), text)
+        }
         Command::Rotate { wait } => rotate(Duration::from_secs(wait.into()), context).await,
     }
-}
-
-async fn get(id: &DataKeyId, length: u32, context: &Context) -> Result<()> {
-    DataKeyLength::try_from(length)?;
-    let (cluster, request) = (Cluster::open(context)?, api::GetDataKeyRequest { id: id.as_str().into(), length });
-    let reply = call(&cluster, CALL_LIMIT, async |mut client| client.get_data_key(request.clone()).await).await?;
-    let key = Zeroizing::new(hex::encode(reply.key));
-    context.output.result(&json!({ "id": id.as_str(), "length": length, "key": *key }), &*key)
-}
-
-async fn status(context: &Context) -> Result<()> {
-    let api::KmsState { epoch, rotating } = state(&Cluster::open(context)?).await?;
-    let text = if rotating {
-        format!("The rotation to epoch {epoch} is unfinished. `cairn key rotate` resumes it.")
-    } else {
-        format!("Secrets are encrypted under the key of epoch {epoch}.")
-    };
-    context.output.result(&json!({ "epoch": epoch, "rotating": rotating }), text)
 }
 
 async fn rotate(wait: Duration, context: &Context) -> Result<()> {
@@ -76,7 +71,8 @@ async fn rotate(wait: Duration, context: &Context) -> Result<()> {
     let (request, deadline) = (api::RotateKmsKeyRequest { epoch }, Instant::now() + wait);
     let (mut rewritten, mut shown) = (0_u64, String::new());
     loop {
-        let step = call(&cluster, STEP_LIMIT, async |mut client| client.rotate_kms_key(request).await).await?;
+        let step =
+            cluster.call_within(STEP_LIMIT, KeysClient::new, async |mut it| it.rotate_kms_key(request).await).await?;
         if step.finished {
             let text = format!("Secrets are encrypted under the key of epoch {epoch}. This run rewrote {rewritten}.");
             return output.result(&json!({ "epoch": epoch, "rewritten": rewritten }), text);
@@ -90,11 +86,8 @@ async fn rotate(wait: Duration, context: &Context) -> Result<()> {
         }
         let causes: Vec<_> = step.waiting_for.iter().map(|(name, cause)| format!("{name} ({cause})")).collect();
         let causes = causes.join(", ");
-        if Instant::now() >= deadline {
-            bail!(
-                "gave up waiting for {causes}; run this again to resume, and first mend or remove a node that is down"
-            );
-        }
+        let advice = "run this again to resume, and first mend or remove a node that is down";
+        ensure!(Instant::now() < deadline, "gave up waiting for {causes}; {advice}");
         if causes != shown {
             output.step(format_args!("Waiting for {causes}"));
             shown = causes;
@@ -104,13 +97,5 @@ async fn rotate(wait: Duration, context: &Context) -> Result<()> {
 }
 
 async fn state(cluster: &Cluster) -> Result<api::KmsState> {
-    call(cluster, CALL_LIMIT, async |mut client| client.get_kms_state(api::GetKmsStateRequest {}).await).await
-}
-
-async fn call<T>(
-    cluster: &Cluster,
-    limit: Duration,
-    rpc: impl AsyncFn(KeysClient<Channel>) -> Result<Response<T>, Status>,
-) -> Result<T> {
-    Ok(cluster.call_service(limit, KeysClient::new, rpc).await?)
+    Ok(cluster.call(KeysClient::new, async |mut it| it.get_kms_state(api::GetKmsStateRequest {}).await).await?)
 }

@@ -13,8 +13,6 @@ mod direct;
 mod doctor;
 mod enrol;
 mod evidence;
-mod exit;
-mod gitignore;
 mod image;
 mod init;
 mod input;
@@ -25,7 +23,6 @@ mod load;
 mod local;
 mod logs;
 mod manifest;
-mod measure;
 mod new;
 mod node;
 mod operator;
@@ -35,8 +32,6 @@ mod policy;
 mod power;
 mod private_keys;
 mod recover;
-mod reference;
-mod removal;
 mod restore;
 mod secrets;
 mod secrets_command;
@@ -48,15 +43,17 @@ mod verify;
 mod vpn;
 mod workspace;
 
-use std::path::PathBuf;
+use std::fs;
+use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 
 use anyhow::Result;
+use cairn_model::Invalid;
 use clap::{CommandFactory, Parser, Subcommand};
 use context::Context;
 pub use context::block_on;
-use exit::Exit;
 use output::Output;
+use serde_json::json;
 
 /// Confidential Kubernetes whose owner can prove what every node runs.
 #[derive(Parser)]
@@ -156,10 +153,7 @@ pub fn main() -> ExitCode {
     private_keys::keep_from_git(&context);
     match run(cli.command, &context) {
         Ok(()) => ExitCode::SUCCESS,
-        Err(error) => {
-            context.output.error(&error);
-            ExitCode::from(Exit::of(&error).status())
-        }
+        Err(error) => context.output.fail(&error),
     }
 }
 
@@ -192,7 +186,23 @@ fn run(command: Command, context: &Context) -> Result<()> {
         Command::Evidence(command) => evidence::run(*command, context),
         Command::Local(command) => local::run(command, context),
         Command::Doctor => doctor::run(context),
-        Command::Completions { shell } => reference::completions(Cli::command(), shell, context),
-        Command::ManPages { folder } => reference::man_pages(Cli::command(), &folder, context),
+        Command::Completions { shell } => completions(shell, context),
+        Command::ManPages { folder } => man_pages(&folder, context),
     }
+}
+
+fn completions(shell: clap_complete::Shell, context: &Context) -> Result<()> {
+    // Not straight to standard output, since the generator panics when a pipe closes.
+    let mut script = Vec::new();
+    clap_complete::generate(shell, &mut Cli::command(), "cairn", &mut script);
+    let script = String::from_utf8(script)?;
+    context.output.result(&json!({ "shell": shell.to_string(), "script": script }), &script)
+}
+
+fn man_pages(folder: &Path, context: &Context) -> Result<()> {
+    let shown = folder.display().to_string();
+    fs::create_dir_all(folder)
+        .and_then(|()| clap_mangen::generate_to(Cli::command(), folder))
+        .map_err(|error| Invalid(format!("cannot write to {shown}: {error}; name another folder")))?;
+    context.output.result(&json!({ "folder": shown }), format_args!("Wrote the man pages to {shown}"))
 }

@@ -2,61 +2,29 @@
 
 use std::collections::BTreeSet;
 use std::io::{self, Read};
-use std::path::{Path, PathBuf};
+use std::path::Path;
 
-use anyhow::{Context as _, Result, bail};
+use anyhow::{Context as _, Result, bail, ensure};
 use cairn_api as api;
 use cairn_api::node_client::NodeClient;
-use cairn_channel::{self as channel, Credentials, Expect};
 use cairn_image::oci_names;
 use cairn_model::Invalid;
-use clap::Subcommand;
 use serde_json::json;
 use tokio::sync::mpsc;
 use tokio::task::spawn_blocking;
 use tokio_stream::wrappers::ReceiverStream;
-use tonic::transport::Channel;
 
-use super::cluster::{error_of, locate};
+use super::cluster::{dial_named, error_of};
 use super::context::Context;
 use super::workspace::Workspace;
 
 const CHUNK_BYTES: u64 = 64 << 10;
 const CHUNKS_AHEAD: usize = 16;
 
-#[derive(Subcommand)]
-pub enum Command {
-    /// Put the images of an archive on nodes, where they stay until they are unloaded
-    Load {
-        /// An OCI archive or one of `docker save`, gzipped or not
-        file: PathBuf,
-        /// Names, IDs, or the endpoints at which they were added
-        #[arg(required = true)]
-        nodes: Vec<String>,
-    },
-    /// Delete a loaded image from nodes. Running containers go on
-    Unload {
-        /// Its full name, as `cairn node load` printed it
-        image: String,
-        /// Names, IDs, or the endpoints at which they were added
-        #[arg(required = true)]
-        nodes: Vec<String>,
-    },
-}
-
-pub async fn run(command: Command, context: &Context) -> Result<()> {
+pub async fn load(file: &Path, nodes: &[String], context: &Context) -> Result<()> {
     let owner = Workspace::open(context)?.owner()?;
-    match command {
-        Command::Load { file, nodes } => load(&file, &nodes, &owner.credentials, context).await,
-        Command::Unload { image, nodes } => unload(&image, &nodes, &owner.credentials, context).await,
-    }
-}
-
-async fn load(file: &Path, nodes: &[String], owner: &Credentials, context: &Context) -> Result<()> {
     let path = file.display();
-    if !file.is_file() {
-        bail!(Invalid(format!("{path} is not a file; give an OCI archive")));
-    }
+    ensure!(file.is_file(), Invalid(format!("{path} is not a file; give an OCI archive")));
     let unreadable = || format!("cannot read {path}");
     let archive = oci_names::open(file).with_context(unreadable)?;
     let unnamed = oci_names::check(archive).map_err(|error| Invalid(format!("cannot load {path}: {error:#}")))?;
@@ -66,12 +34,12 @@ async fn load(file: &Path, nodes: &[String], owner: &Credentials, context: &Cont
     let mut images = BTreeSet::new();
     for node in nodes {
         context.output.step(format_args!("Loading {path} on {node}"));
-        let mut client = dial(node, owner, context).await?;
+        let mut client = NodeClient::new(dial_named(node, &owner.credentials, context).await?);
         let archive = oci_names::open(file).with_context(unreadable)?;
         let (sender, chunks) = mpsc::channel(CHUNKS_AHEAD);
         let reading = spawn_blocking(move || send_chunks(archive, &sender));
         let loaded = client.load_image(ReceiverStream::new(chunks)).await;
-        images.extend(loaded.map_err(|status| error_of(&status)).context(node.clone())?.into_inner().images);
+        images.extend(loaded.map_err(error_of).context(node.clone())?.into_inner().images);
         reading.await?.with_context(unreadable)?;
     }
     let listed: String = images.iter().map(|image| format!("\n  {image}")).collect();
@@ -89,12 +57,13 @@ fn send_chunks(mut archive: impl Read, sender: &mpsc::Sender<api::LoadImageReque
     }
 }
 
-async fn unload(image: &str, nodes: &[String], owner: &Credentials, context: &Context) -> Result<()> {
+pub async fn unload(image: &str, nodes: &[String], context: &Context) -> Result<()> {
+    let owner = Workspace::open(context)?.owner()?;
     let (mut holders, mut loaded) = (Vec::new(), BTreeSet::new());
     for node in nodes {
         let request = api::UnloadImageRequest { image: image.into() };
-        let reply = dial(node, owner, context).await?.unload_image(request).await;
-        let had = reply.map_err(|status| error_of(&status)).context(node.clone())?.into_inner().loaded;
+        let reply = NodeClient::new(dial_named(node, &owner.credentials, context).await?).unload_image(request).await;
+        let had = reply.map_err(error_of).context(node.clone())?.into_inner().loaded;
         if had.iter().any(|name| name == image) {
             holders.push(node.as_str());
         }
@@ -106,9 +75,4 @@ async fn unload(image: &str, nodes: &[String], owner: &Credentials, context: &Co
     }
     let text = format!("Unloaded {image} from {}.", holders.join(", "));
     context.output.result(&json!({ "nodes": holders, "image": image }), text)
-}
-
-async fn dial(node: &str, owner: &Credentials, context: &Context) -> Result<NodeClient<Channel>> {
-    let (id, endpoint) = locate(node, context).await?;
-    Ok(NodeClient::new(channel::dial_member(&endpoint, owner, Expect::Node(id)).await?))
 }

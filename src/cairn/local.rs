@@ -1,14 +1,11 @@
 //! `cairn local`: a cluster under QEMU on this machine.
 
-use std::net::{Ipv4Addr, SocketAddr};
 use std::path::{Path, PathBuf};
 
 use anyhow::Result;
 use cairn_image::local::{self, Cairn, Cluster, Node, Options};
-use cairn_model::Role;
 use clap::Subcommand;
-use serde::Serialize;
-use serde_json::json;
+use serde_json::{Value, json};
 
 use super::context::{Context, block_on};
 use super::output::Output;
@@ -85,36 +82,26 @@ pub fn run(command: Command, context: &Context) -> Result<()> {
     }
 }
 
-#[derive(Serialize)]
-struct ShownNode {
-    name: String,
-    role: Role,
-    endpoint: SocketAddr,
-    address: Ipv4Addr,
-    console: String,
-}
-
-fn shown(cluster: &Cluster, nodes: &[Node]) -> Vec<ShownNode> {
-    let show = |node: &Node| ShownNode {
-        name: node.name(),
-        role: node.role,
-        endpoint: node.endpoint(),
-        address: node.address(),
-        console: cluster.console(node).display().to_string(),
-    };
-    nodes.iter().map(show).collect()
+fn shown(cluster: &Cluster, node: &Node) -> Value {
+    json!({
+        "name": node.name(),
+        "role": node.role,
+        "endpoint": node.endpoint(),
+        "address": node.address(),
+        "console": cluster.console(node).display().to_string(),
+    })
 }
 
 fn show_cluster(output: &Output, cluster: &Cluster) -> Result<()> {
-    let members: Vec<Node> = cluster.plan.nodes.iter().copied().filter(|node| node.member).collect();
-    let nodes = shown(cluster, &members);
+    let members = || cluster.plan.nodes.iter().filter(|node| node.member);
+    let nodes: Vec<_> = members().map(|node| shown(cluster, node)).collect();
     let kubeconfig = cluster.kubeconfig().display().to_string();
-    let rows = nodes.iter().map(|node| format!("{:<17}{:<17}{}\n", node.name, node.endpoint, node.console));
+    let row = |node: &Node| format!("{:<17}{:<17}{}\n", node.name(), node.endpoint(), cluster.console(node).display());
     let text = format!(
         "{:<17}{:<17}CONSOLE\n{}\nAll nodes are Ready. To use the cluster:\n  export KUBECONFIG='{}'",
         "NODE",
         "AGENT",
-        rows.collect::<String>(),
+        members().map(row).collect::<String>(),
         kubeconfig.replace('\'', r"'\''"),
     );
     let workspace = cluster.workspace().display().to_string();
@@ -123,5 +110,6 @@ fn show_cluster(output: &Output, cluster: &Cluster) -> Result<()> {
 
 fn show_nodes(output: &Output, cluster: &Cluster, nodes: &[Node], label: &str) -> Result<()> {
     let names: Vec<String> = nodes.iter().map(Node::name).collect();
-    output.result(&json!({ "nodes": shown(cluster, nodes) }), format_args!("{label}: {}", names.join(", ")))
+    let nodes: Vec<_> = nodes.iter().map(|node| shown(cluster, node)).collect();
+    output.result(&json!({ "nodes": nodes }), format_args!("{label}: {}", names.join(", ")))
 }

@@ -27,7 +27,7 @@ pub struct Arguments {
     #[arg(long, short, conflicts_with = "previous")]
     follow: bool,
     /// Only lines since a time, such as 2026-01-31T08:00:00Z, or of the last 30s, 10m, 2h or 1d
-    #[arg(long, value_name = "TIME", value_parser = parse_since)]
+    #[arg(long, value_name = "TIME", value_parser = times::since)]
     since: Option<Since>,
     /// Only the last lines of each log
     #[arg(long, value_name = "LINES")]
@@ -53,7 +53,7 @@ pub async fn read(client: &mut Client, request: api::ReadLogsRequest) -> Result<
     let mut chunks = direct::reply(client.read_logs(request)).await?;
     let all = async {
         let (mut logs, mut bytes) = (BTreeMap::<String, String>::new(), 0);
-        while let Some(chunk) = chunks.message().await.map_err(|status| error_of(&status))? {
+        while let Some(chunk) = chunks.message().await.map_err(error_of)? {
             bytes += chunk.encoded_len();
             ensure!(bytes <= api::MAX_REPLY_BYTES, "the node sends more than its logs can hold");
             logs.entry(chunk.service).or_default().extend(chunk.lines.into_iter().map(|line| line.text + "\n"));
@@ -67,7 +67,7 @@ pub async fn read(client: &mut Client, request: api::ReadLogsRequest) -> Result<
 
 async fn print_as_they_come(client: &mut Client, request: api::ReadLogsRequest, output: &Output) -> Result<()> {
     let mut chunks = direct::reply(client.read_logs(request)).await?;
-    while let Some(api::LogChunk { service, lines }) = chunks.message().await.map_err(|status| error_of(&status))? {
+    while let Some(api::LogChunk { service, lines }) = chunks.message().await.map_err(error_of)? {
         for api::LogLine { time_micros, text, .. } in lines {
             let value = json!({ "service": service, "time": times::date(time_micros / 1_000_000), "text": text });
             if !output.item(&value, format!("{service}: {text}"))? {
@@ -80,12 +80,4 @@ async fn print_as_they_come(client: &mut Client, request: api::ReadLogsRequest, 
 
 pub fn concatenate(logs: &BTreeMap<String, String>) -> String {
     logs.iter().map(|(service, text)| format!("==> {service} <==\n{}\n\n", text.trim_end())).collect()
-}
-
-/// A span is counted on the node's clock.
-fn parse_since(text: &str) -> Result<Since> {
-    Ok(match times::since(text)? {
-        times::Since::Last(span) => Since::LastSeconds(span.as_secs().try_into()?),
-        times::Since::Moment(moment) => Since::SinceMicros((moment.unix_timestamp_nanos() / 1000).try_into()?),
-    })
 }

@@ -5,26 +5,21 @@ use std::path::Path;
 use anyhow::Result;
 use cairn_model::{ClusterId, Invalid, PublicKey, text};
 use cairn_os::files;
+use serde::de::IgnoredAny;
 use serde::{Deserialize, Serialize};
 
-use super::input::read;
+use super::input::read_if_present;
 
 pub const FILE: &str = "workspace.toml";
 
-#[derive(Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, PartialEq, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct Facts {
+    /// [`Versioned`] reads it first.
+    #[serde(default, skip_serializing)]
+    pub version: IgnoredAny,
     pub owner_key: PublicKey,
     pub cluster_id: ClusterId,
-}
-
-#[derive(Deserialize)]
-#[serde(deny_unknown_fields)]
-struct Written {
-    #[serde(rename = "version")]
-    _version: Option<u64>,
-    owner_key: PublicKey,
-    cluster_id: ClusterId,
 }
 
 /// Any file of any release, read only for its version.
@@ -49,12 +44,10 @@ impl Versioned {
 
 /// A workspace without the file has version 1.
 pub fn load(folder: &Path) -> Result<Option<Facts>> {
-    let path = folder.join(FILE);
-    let parse = |bytes: &[u8]| {
+    read_if_present(&folder.join(FILE), |bytes| {
         text::parse_toml::<Versioned>(bytes)?.check()?;
-        text::parse_toml(bytes).map(|Written { owner_key, cluster_id, .. }| Facts { owner_key, cluster_id })
-    };
-    path.exists().then(|| read(&path, parse)).transpose()
+        text::parse_toml(bytes)
+    })
 }
 
 pub fn create(folder: &Path, facts: &Facts) -> Result<()> {

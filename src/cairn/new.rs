@@ -11,9 +11,9 @@ use clap::Args;
 use serde_json::json;
 
 use super::context::Context;
-use super::gitignore;
 use super::input::read;
 use super::passphrase::Passphrase;
+use super::private_keys;
 use super::secrets::{Fetch, Form};
 use super::workspace::{CLUSTER_FILE, POLICY_FILE, Workspace};
 
@@ -164,11 +164,11 @@ pub fn run(arguments: Arguments, context: &Context) -> Result<()> {
 
     // Git is kept from new secrets before they exist, and from an earlier run's once they are known to be usable.
     if !workspace.path("secrets").exists() {
-        gitignore::cover_workspace(workspace.folder())?;
+        private_keys::cover_workspace(workspace.folder())?;
     }
     // `cluster.toml` comes last and marks a whole workspace, so a run that was cut short can be repeated.
     let facts = workspace.make_secrets(&form)?;
-    gitignore::cover_workspace(workspace.folder())?;
+    private_keys::cover_workspace(workspace.folder())?;
     (policy.owner_key, policy.cluster_id) = (Some(facts.owner_key), Some(facts.cluster_id));
     let (policy_file, policy_text) = (workspace.path(POLICY_FILE), format!("{POLICY_HEADER}{}", policy.to_toml()));
     if !policy_file.exists() {

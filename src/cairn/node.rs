@@ -1,21 +1,24 @@
 //! `cairn node`: who is in the cluster.
 
+use std::path::PathBuf;
 use std::time::Duration;
 
-use anyhow::{Result, bail};
+use anyhow::{Result, bail, ensure};
 use cairn_api as api;
 use cairn_api::node_client::NodeClient;
 use cairn_attest::AttestationResult;
-use cairn_model::{Approval, Endpoint, Invalid, JoinConfig, Phase, Role, ports};
+use cairn_model::text::some_of;
+use cairn_model::{Approval, Endpoint, Invalid, JoinConfig, Phase, Record, Role, ports};
 use clap::Subcommand;
 use futures::TryStreamExt;
 use serde_json::json;
 
-use super::cluster::{CALL_LIMIT, Cluster, error_of};
+use super::cluster::{Cluster, error_of, registry};
 use super::context::Context;
 use super::enrol::{Enrolment, Target};
-use super::removal::{self, Removal};
-use super::{load, policy, power, status};
+use super::output::known;
+use super::power::{self, Removal};
+use super::{load, status};
 
 /// Thousands of nodes, some of them dead.
 const SYNC_LIMIT: Duration = Duration::from_secs(1800);
@@ -42,7 +45,14 @@ pub enum Command {
         all: bool,
     },
     /// Let the next evidence of failed nodes decide. Reset a node that may have been taken over
-    Pardon(policy::Pardon),
+    Pardon {
+        /// Names or IDs from `cairn node list`
+        #[arg(required_unless_present = "all", conflicts_with = "all")]
+        nodes: Vec<String>,
+        /// Every node that has failed
+        #[arg(long)]
+        all: bool,
+    },
     /// Have nodes take a new list of their peers
     Sync {
         /// Names or IDs [default: every member]
@@ -67,8 +77,22 @@ pub enum Command {
         #[arg(long)]
         force: bool,
     },
-    #[command(flatten)]
-    Images(load::Command),
+    /// Put the images of an archive on nodes, where they stay until they are unloaded
+    Load {
+        /// An OCI archive or one of `docker save`, gzipped or not
+        file: PathBuf,
+        /// Names, IDs, or the endpoints at which they were added
+        #[arg(required = true)]
+        nodes: Vec<String>,
+    },
+    /// Delete a loaded image from nodes. Running containers go on
+    Unload {
+        /// Its full name, as `cairn node load` printed it
+        image: String,
+        /// Names, IDs, or the endpoints at which they were added
+        #[arg(required = true)]
+        nodes: Vec<String>,
+    },
 }
 
 pub async fn run(command: Command, context: &Context) -> Result<()> {
@@ -77,18 +101,19 @@ pub async fn run(command: Command, context: &Context) -> Result<()> {
         Command::Add { target, role } => add(&cluster()?, &target, role, context).await,
         Command::List => status::list(&cluster()?, context).await,
         Command::Approve { nodes, .. } => approve(&cluster()?, &nodes, context).await,
-        Command::Pardon(nodes) => policy::pardon(&cluster()?, nodes, context).await,
+        Command::Pardon { nodes, all } => pardon(&cluster()?, &nodes, all, context).await,
         Command::Sync { nodes } => sync(&cluster()?, &nodes, context).await,
-        Command::Remove { node, removal } => removal::remove(&cluster()?, &node, removal, context).await,
+        Command::Remove { node, removal } => power::remove(&cluster()?, &node, removal, context).await,
         Command::Reboot(target) => power::reboot(&target, context).await,
         Command::Reset { target, removal, force } => power::reset(&target, removal, force, context).await,
-        Command::Images(command) => load::run(command, context).await,
+        Command::Load { file, nodes } => load::load(&file, &nodes, context).await,
+        Command::Unload { image, nodes } => load::unload(&image, &nodes, context).await,
     }
 }
 
 async fn add(cluster: &Cluster, target: &Target, role: Role, context: &Context) -> Result<()> {
-    let owner = &cluster.workspace.owner()?;
-    let (policy, overview) = (cluster.workspace.policy()?, cluster.overview().await?);
+    let enrolment = Enrolment::open(target, role, context)?;
+    let (owner, overview) = (&enrolment.owner, cluster.overview().await?);
     // As the nodes reach them, with the healthy first.
     let mut planes: Vec<_> = overview.records.iter().filter(|record| record.is_control_plane()).collect();
     planes.sort_by_key(|record| (record.phase != Phase::Member, !record.healthy));
@@ -102,14 +127,12 @@ async fn add(cluster: &Cluster, target: &Target, role: Role, context: &Context) 
             endpoints: endpoints.clone(),
             approval: Some((&Approval::sign(&owner.key, cluster_id, verdict.node_id(), role)).into()),
         };
-        let progress = client.activate(request).await.map_err(|status| error_of(&status))?.into_inner();
+        let progress = client.activate(request).await.map_err(error_of)?.into_inner();
         // One that is a member already may have been taken over, and would name itself after another.
         let record = overview.records.iter().find(|record| record.id == verdict.node_id());
         let name = record.map(|record| record.name.to_string());
         Ok(progress.map_ok(move |step| api::Progress { name: name.clone().unwrap_or(step.name), ..step }))
     };
-    let enrolment =
-        Enrolment { target, role, workspace: &cluster.workspace, owner, policy: &policy, output: &context.output };
     let node = enrolment.run(start).await?;
     if role == Role::ControlPlane && cluster.workspace.cluster_alone()?.endpoint.is_none() {
         context.output.note(format_args!(
@@ -144,7 +167,7 @@ async fn approve(cluster: &Cluster, nodes: &[String], context: &Context) -> Resu
     }
     let request = api::ApproveNodesRequest { node_ids: chosen.iter().map(|(id, ..)| id.clone()).collect() };
     if !chosen.is_empty() {
-        cluster.call(CALL_LIMIT, async |mut client| client.approve_nodes(request.clone()).await).await?;
+        cluster.call(registry, async |mut client| client.approve_nodes(request.clone()).await).await?;
     }
     let approved: Vec<_> = chosen.iter().map(|(id, name, _)| json!({ "name": name, "id": id })).collect();
     let names = chosen.iter().map(|(_, name, _)| *name).collect::<Vec<_>>().join(", ");
@@ -152,22 +175,38 @@ async fn approve(cluster: &Cluster, nodes: &[String], context: &Context) -> Resu
     context.output.result(&json!({ "approved": approved }), text)
 }
 
+async fn pardon(cluster: &Cluster, nodes: &[String], all: bool, context: &Context) -> Result<()> {
+    let overview = cluster.overview().await?;
+    let mut chosen: Vec<&Record> = nodes.iter().map(|node| overview.find(node)).collect::<Result<_, Invalid>>()?;
+    chosen.extend(overview.records.iter().filter(|_| all));
+    chosen.retain(|record| record.is_live() && record.failure().is_some());
+    let request = api::PardonNodesRequest { node_ids: chosen.iter().map(|record| record.id.to_string()).collect() };
+    let names: Vec<_> = chosen.iter().map(|record| record.name.to_string()).collect();
+    let text = if chosen.is_empty() {
+        "No node needed a pardon.".into()
+    } else {
+        cluster.call(registry, async |mut client| client.pardon_nodes(request.clone()).await).await?;
+        format!("Pardoned {}. The next evidence decides; see `cairn node list`.", some_of(&names))
+    };
+    context.output.result(&json!({ "pardoned": names }), text)
+}
+
 async fn sync(cluster: &Cluster, nodes: &[String], context: &Context) -> Result<()> {
     let overview = cluster.overview().await?;
     let ids = nodes.iter().map(|node| Ok(overview.find(node)?.id.to_string()));
     let request = api::SyncNodesRequest { node_ids: ids.collect::<Result<_, Invalid>>()? };
-    let mut results =
-        cluster.call(SYNC_LIMIT, async |mut client| client.sync_nodes(request.clone()).await).await?.results;
+    let mut results = cluster
+        .call_within(SYNC_LIMIT, registry, async |mut client| client.sync_nodes(request.clone()).await)
+        .await?
+        .results;
     results.sort_by(|a, b| a.name.cmp(&b.name));
     let (mut rows, mut text) = (Vec::new(), String::new());
     for api::SyncResult { name, peers, error } in &results {
-        let error = Some(error).filter(|error| !error.is_empty());
-        text += &format!("{name}: {}\n", error.cloned().unwrap_or_else(|| format!("{peers} peers")));
-        rows.push(json!({ "name": name, "peers": peers, "error": error }));
+        text += &if error.is_empty() { format!("{name}: {peers} peers\n") } else { format!("{name}: {error}\n") };
+        rows.push(json!({ "name": name, "peers": peers, "error": known(error) }));
     }
     context.output.result(&json!({ "nodes": rows }), text)?;
-    match results.iter().filter(|result| !result.error.is_empty()).count() {
-        0 => Ok(()),
-        failed => bail!("{failed} of {} nodes did not refresh; see `cairn status`", results.len()),
-    }
+    let failed = results.iter().filter(|result| !result.error.is_empty()).count();
+    ensure!(failed == 0, "{failed} of {} nodes did not refresh; see `cairn status`", results.len());
+    Ok(())
 }

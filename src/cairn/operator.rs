@@ -13,16 +13,15 @@ use cairn_model::{ClusterFile, Invalid, Level, Operator, OperatorName, Settings,
 use cairn_os::files;
 use clap::{Args, Subcommand};
 use serde_json::{Value, json};
-use tonic::transport::Channel;
-use tonic::{Response, Status};
+use zeroize::Zeroizing;
 
-use super::cluster::{CALL_LIMIT, Cluster};
+use super::cluster::Cluster;
 use super::context::Context;
 use super::input::MAX_FILE_BYTES;
-use super::status::table;
-use super::workspace::user::OperatorFile;
+use super::output::table;
+use super::workspace::user::{self, OperatorFile};
 use super::workspace::{CLUSTER_FILE, NODES_FILE, POLICY_FILE};
-use super::{gitignore, manifest, times};
+use super::{manifest, private_keys, times};
 
 /// In the workspace.
 pub const FOLDER: &str = "operators";
@@ -56,14 +55,15 @@ pub async fn run(command: Command, context: &Context) -> Result<()> {
     match command {
         Command::Add(arguments) => add(&cluster, arguments, context).await,
         Command::List => {
-            let list = call(&cluster, async |mut client| client.list_operators(api::ListOperatorsRequest {}).await);
+            let list = cluster
+                .call(OperatorsClient::new, async |mut it| it.list_operators(api::ListOperatorsRequest {}).await);
             let rows: Vec<_> = list.await?.check()?.iter().map(row).collect();
             let text = table(&rows, &["name", "level", "state", "expires", "id"]);
             context.output.result(&json!({ "operators": rows }), text)
         }
         Command::Revoke { name } => {
             let request = api::RevokeOperatorRequest { name: name.to_string() };
-            call(&cluster, async |mut client| client.revoke_operator(request.clone()).await).await?;
+            cluster.call(OperatorsClient::new, async |mut it| it.revoke_operator(request.clone()).await).await?;
             context.output.result(&json!({ "name": name }), format_args!("Revoked {name}."))
         }
     }
@@ -72,9 +72,8 @@ pub async fn run(command: Command, context: &Context) -> Result<()> {
 async fn add(cluster: &Cluster, Add { name, level, valid_for, output }: Add, context: &Context) -> Result<()> {
     let (workspace, owner) = (&cluster.workspace, cluster.workspace.owner()?);
     let folder = std::path::absolute(output.unwrap_or_else(|| workspace.path(FOLDER).join(name.as_str())))?;
-    let copies = [POLICY_FILE, NODES_FILE]
-        .map(|file| files::read(&workspace.path(file), MAX_FILE_BYTES).map(|bytes| (file, bytes)));
-    let copies = copies.into_iter().collect::<Result<Vec<_>>>()?;
+    let policy = files::read(&workspace.path(POLICY_FILE), MAX_FILE_BYTES)?;
+    let nodes = files::read(&workspace.path(NODES_FILE), MAX_FILE_BYTES)?;
     // The settings name logins, and files that the operator does not get.
     let public = toml::to_string_pretty(&ClusterFile { settings: Settings::default(), ..workspace.cluster_alone()? })?;
     workspace.check_key_allowed_at(&folder)?;
@@ -85,14 +84,16 @@ async fn add(cluster: &Cluster, Add { name, level, valid_for, output }: Add, con
     let certificates = ca.issue_operator(&key.public(), expires)?;
     let operator = Operator { id: key.public().operator_id(), name: name.clone(), level, expires, revoked: false };
     let request = api::Operator::from(&operator);
-    call(cluster, async |mut client| client.add_operator(request.clone()).await).await?;
+    cluster.call(OperatorsClient::new, async |mut it| it.add_operator(request.clone()).await).await?;
 
     let write = || {
-        gitignore::cover_workspace(&folder)?;
-        OperatorFile { name: name.clone(), key, certificates }.create(&folder)?;
+        private_keys::cover_workspace(&folder)?;
+        let credential = Zeroizing::new(toml::to_string(&OperatorFile { name: name.clone(), key, certificates })?);
+        files::create(&folder.join(user::FILE), credential, files::SECRET)?;
         manifest::create(&folder, &workspace.facts()?)?;
         files::create(&folder.join(CLUSTER_FILE), &public, files::PUBLIC)?;
-        copies.iter().try_for_each(|(file, bytes)| files::create(&folder.join(file), bytes, files::PUBLIC))
+        files::create(&folder.join(POLICY_FILE), &policy, files::PUBLIC)?;
+        files::create(&folder.join(NODES_FILE), &nodes, files::PUBLIC)
     };
     write().with_context(|| format!("{name} has no workspace; revoke the credential, and add it again"))?;
     let (mut value, path) = (row(&operator), folder.display().to_string());
@@ -117,11 +118,4 @@ fn row(operator: &Operator) -> Value {
         "state": operator.state(times::now()),
         "expires": times::show(operator.expires),
     })
-}
-
-pub(super) async fn call<T>(
-    cluster: &Cluster,
-    rpc: impl AsyncFn(OperatorsClient<Channel>) -> Result<Response<T>, Status>,
-) -> Result<T> {
-    Ok(cluster.call_service(CALL_LIMIT, OperatorsClient::new, rpc).await?)
 }

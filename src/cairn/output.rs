@@ -3,17 +3,19 @@
 use std::fmt::Display;
 use std::io::{self, ErrorKind, IsTerminal, Write};
 use std::pin::pin;
+use std::process::ExitCode;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, anyhow, ensure};
+use cairn_attest::{Refusal, RefusalCode};
+use cairn_channel::{Error, Unreachable};
+use cairn_image::local::CommandFailed;
 use cairn_model::Invalid;
 use cairn_model::text::{printable, printable_json};
 use indicatif::{ProgressBar, ProgressStyle};
 use serde::Serialize;
 use serde_json::{Value, json};
-
-use super::exit::Exit;
 
 /// Whether standard output holds a file, to which the result must not be added.
 static PRINTED_FILE: AtomicBool = AtomicBool::new(false);
@@ -21,8 +23,9 @@ static PRINTED_FILE: AtomicBool = AtomicBool::new(false);
 static PRINTED_RESULT: AtomicBool = AtomicBool::new(false);
 
 const NEWS_INTERVAL: Duration = Duration::from_secs(5);
+/// A longer cell is shown whole, but does not widen its column.
+const MAX_WIDTH: usize = 200;
 
-#[derive(Clone)]
 pub struct Output {
     json: bool,
     started: Instant,
@@ -92,12 +95,19 @@ impl Output {
     }
 
     /// Says why the command failed. With `--json`, a refusal is also the result, unless there has been one.
-    pub fn error(&self, error: &anyhow::Error) {
+    pub fn fail(&self, error: &anyhow::Error) -> ExitCode {
         self.note(format_args!("error: {error:#}"));
         if let Some(refusal) = refusal_object(error).filter(|_| self.json && !PRINTED_RESULT.load(Ordering::Relaxed)) {
             // The cause is out, and matters more than a failure to repeat it.
             let _ = self.result(&json!({ "error": refusal }), "");
         }
+        ExitCode::from(match Exit::of(error) {
+            Exit::Failed => 1,
+            Exit::BadInput => 2,
+            Exit::Refused(_) => 3,
+            Exit::Unreachable => 4,
+            Exit::Child(status) => status,
+        })
     }
 
     /// Prints one of a stream of results, with `--json` on a line of its own. Says whether anyone still reads.
@@ -114,6 +124,29 @@ pub fn print_file(content: &[u8]) -> Result<()> {
     ensure!(!stdout.is_terminal() || is_text(), Invalid(garbled.into()));
     PRINTED_FILE.store(true, Ordering::Relaxed);
     stdout.write_all(content).and_then(|()| stdout.flush()).context("cannot write to standard output")
+}
+
+/// An empty field of a message, as the null that JSON and tables show for it.
+pub fn known(text: &str) -> Option<&str> {
+    Some(text).filter(|text| !text.is_empty())
+}
+
+pub fn table(rows: &[Value], columns: &[&str]) -> String {
+    let cell = |value: &Value| match value {
+        Value::Null => "-".to_owned(),
+        Value::Bool(yes) => if *yes { "yes" } else { "no" }.to_owned(),
+        // A reason quotes what an unauthenticated peer sent, and must not pass for rows of its own.
+        Value::String(text) => text.replace(['\n', '\t'], " "),
+        other => other.to_string(),
+    };
+    let header = columns.iter().map(|column| column.to_uppercase().replace('_', "-")).collect();
+    let body = rows.iter().map(|row| columns.iter().map(|column| cell(&row[column])).collect());
+    let lines: Vec<Vec<String>> = std::iter::once(header).chain(body).collect();
+    let widths: Vec<_> =
+        (0..columns.len()).map(|i| lines.iter().map(|line| line[i].len()).max().unwrap_or(0).min(MAX_WIDTH)).collect();
+    let padded =
+        |line: &Vec<String>| line.iter().zip(&widths).map(|(cell, width)| format!("{cell:width$}  ")).collect();
+    lines.iter().map(padded).map(|line: String| format!("{}\n", line.trim_end())).collect()
 }
 
 fn refusal_object(error: &anyhow::Error) -> Option<Value> {
@@ -133,4 +166,30 @@ fn print(shown: &str) -> Result<bool> {
 fn say(line: &str) {
     // With standard error gone there is nobody to tell.
     let _ = writeln!(io::stderr(), "{}", printable(line));
+}
+
+/// What an error amounts to for a script.
+enum Exit {
+    Failed,
+    BadInput,
+    Refused(RefusalCode),
+    Unreachable,
+    /// As another `cairn` ended, which this one ran.
+    Child(u8),
+}
+
+impl Exit {
+    /// This is the one place that looks into a chain of errors.
+    fn of(error: &anyhow::Error) -> Self {
+        match error.downcast_ref() {
+            Some(Error::Refused(refusal)) => Self::Refused(refusal.code),
+            Some(Error::Unreachable(_)) => Self::Unreachable,
+            Some(Error::Local(inner)) => Self::of(inner),
+            None if let Some(CommandFailed { status, .. }) = error.downcast_ref() => Self::Child(*status),
+            None if error.is::<Invalid>() => Self::BadInput,
+            None if let Some(Refusal { code, .. }) = error.downcast_ref() => Self::Refused(*code),
+            None if error.is::<Unreachable>() => Self::Unreachable,
+            None => Self::Failed,
+        }
+    }
 }

@@ -42,24 +42,16 @@ impl Passphrase {
         Ok(first)
     }
 
-    pub fn recipient(&self) -> scrypt::Recipient {
+    pub fn encrypt(&self, plaintext: &[u8]) -> Result<Vec<u8>> {
         let mut recipient = scrypt::Recipient::new(self.0.clone());
         recipient.set_work_factor(WORK_FACTOR);
-        recipient
-    }
-
-    pub fn identity(&self) -> scrypt::Identity {
-        let mut identity = scrypt::Identity::new(self.0.clone());
-        identity.set_max_work_factor(MAX_WORK_FACTOR);
-        identity
-    }
-
-    pub fn encrypt(&self, plaintext: &[u8]) -> Result<Vec<u8>> {
-        age::encrypt(&self.recipient(), plaintext).context("cannot encrypt")
+        age::encrypt(&recipient, plaintext).context("cannot encrypt")
     }
 
     pub fn decrypt(&self, file: &[u8]) -> Result<Zeroizing<Vec<u8>>, Invalid> {
-        age::decrypt(&self.identity(), file).map(Zeroizing::new).map_err(|error| explain(&error))
+        let mut identity = scrypt::Identity::new(self.0.clone());
+        identity.set_max_work_factor(MAX_WORK_FACTOR);
+        age::decrypt(&identity, file).map(Zeroizing::new).map_err(|error| explain(&error))
     }
 
     fn from_environment(variable: &str) -> Result<Option<Self>> {
@@ -95,7 +87,7 @@ impl Passphrase {
     }
 }
 
-pub fn explain(error: &DecryptError) -> Invalid {
+fn explain(error: &DecryptError) -> Invalid {
     Invalid(match error {
         DecryptError::DecryptionFailed => "the passphrase is wrong".into(),
         DecryptError::ExcessiveWork { required, .. } => {

@@ -1,4 +1,4 @@
-//! `cairn policy apply` and `cairn node pardon`: what the cluster holds its members to.
+//! `cairn policy apply`: what the cluster holds its members to.
 
 use std::time::Duration;
 
@@ -8,11 +8,10 @@ use cairn_attest::{Policy, refuse};
 use cairn_channel::Error;
 use cairn_model::changes::Change;
 use cairn_model::text::some_of;
-use cairn_model::{Invalid, Record};
-use clap::{Args, Subcommand};
+use clap::Subcommand;
 use serde_json::json;
 
-use super::cluster::{CALL_LIMIT, Cluster};
+use super::cluster::{Cluster, registry};
 use super::context::Context;
 use super::workspace::POLICY_FILE;
 
@@ -29,19 +28,11 @@ pub enum Command {
     },
 }
 
-#[derive(Args)]
-pub struct Pardon {
-    /// Names or IDs from `cairn node list`
-    #[arg(required_unless_present = "all", conflicts_with = "all")]
-    nodes: Vec<String>,
-    /// Every node that has failed
-    #[arg(long)]
-    all: bool,
-}
-
 pub async fn run(Command::Apply { dry_run }: Command, context: &Context) -> Result<()> {
-    let api::ApplyPolicyResponse { changed, unchecked, dropped, changes, .. } =
-        apply(&Cluster::open(context)?, dry_run, context).await?;
+    let cluster = Cluster::open(context)?;
+    let response = send(&cluster, &cluster.workspace.policy()?, dry_run).await?;
+    warn(&response, context);
+    let api::ApplyPolicyResponse { changed, unchecked, dropped, changes, .. } = response;
     let text = match (changed, dry_run) {
         (false, _) => "The cluster enforces this policy already.",
         (true, true) => "The control planes accept this change. Nothing was changed.",
@@ -52,13 +43,10 @@ pub async fn run(Command::Apply { dry_run }: Command, context: &Context) -> Resu
     context.output.result(&value, listed(POLICY_FILE, &changes) + text)
 }
 
-pub async fn apply(cluster: &Cluster, dry_run: bool, context: &Context) -> Result<api::ApplyPolicyResponse> {
-    Ok(send(cluster, &cluster.workspace.policy()?, dry_run).await.inspect(|response| warn(response, context))?)
-}
-
 pub async fn send(cluster: &Cluster, policy: &Policy, dry_run: bool) -> Result<api::ApplyPolicyResponse, Error> {
     let request = api::ApplyPolicyRequest { policy: policy.to_toml(), dry_run };
-    let response = cluster.call(APPLY_LIMIT, async |mut client| client.apply_policy(request.clone()).await).await?;
+    let response =
+        cluster.call_within(APPLY_LIMIT, registry, async |mut it| it.apply_policy(request.clone()).await).await?;
     if !response.refusals.is_empty() {
         let causes = response.refusals.join("\n");
         refuse!(PolicyLockout, "this policy would lock out a control plane, so nothing was changed:\n{causes}");
@@ -75,22 +63,6 @@ pub fn warn(response: &api::ApplyPolicyResponse, context: &Context) {
             context.output.note(format_args!("warning: {warning}: {}", some_of(names)));
         }
     }
-}
-
-pub async fn pardon(cluster: &Cluster, Pardon { nodes, all }: Pardon, context: &Context) -> Result<()> {
-    let overview = cluster.overview().await?;
-    let mut chosen: Vec<&Record> = nodes.iter().map(|node| overview.find(node)).collect::<Result<_, Invalid>>()?;
-    chosen.extend(overview.records.iter().filter(|_| all));
-    chosen.retain(|record| record.is_live() && record.failure().is_some());
-    let request = api::PardonNodesRequest { node_ids: chosen.iter().map(|record| record.id.to_string()).collect() };
-    let names: Vec<_> = chosen.iter().map(|record| record.name.to_string()).collect();
-    let text = if chosen.is_empty() {
-        "No node needed a pardon.".into()
-    } else {
-        cluster.call(CALL_LIMIT, async |mut client| client.pardon_nodes(request.clone()).await).await?;
-        format!("Pardoned {}. The next evidence decides; see `cairn node list`.", some_of(&names))
-    };
-    context.output.result(&json!({ "pardoned": names }), text)
 }
 
 pub fn listed(file: &str, changes: &[Change]) -> String {

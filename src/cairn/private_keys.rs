@@ -1,22 +1,30 @@
 //! Where a workspace's private keys may lie: never in git, and in plain text only beside plain secrets.
 
-use std::path::Path;
+use std::fs::{self, File};
+use std::io::Write;
+use std::os::unix::ffi::OsStrExt;
+use std::path::{Path, PathBuf};
 
-use anyhow::Result;
-use cairn_model::{Invalid, NodeName, Secret};
+use anyhow::{Context as _, Result, ensure};
+use cairn_model::Invalid;
+use cairn_os::files;
 
 use super::context::Context;
-use super::destination::resolve;
-use super::gitignore;
-use super::workspace::{Workspace, user};
+use super::input::MAX_FILE_BYTES;
+use super::workspace::{CLUSTER_FILE, Workspace, user};
+
+const GITIGNORE: &str = ".gitignore";
+/// The last is a file that was being written during a crash.
+const IN_A_WORKSPACE: [&str; 8] =
+    ["/secrets", "/operators", "/operator.toml", "/kubeconfig", "/cairn.conf", "/backups", "/logs", "/.tmp*"];
 
 /// Before each command, since the `.gitignore` may be older, or have been replaced. A read-only workspace still works.
 pub fn keep_from_git(context: &Context) {
     if let Ok(workspace) = Workspace::open(context)
         && ["secrets", user::FILE].iter().any(|keys| workspace.path(keys).exists())
-        && (workspace.path(gitignore::FILE).exists() || gitignore::is_in_repository(workspace.folder()))
-        && let Err(error) = gitignore::cover_workspace(workspace.folder())
-        && gitignore::is_in_repository(workspace.folder())
+        && (workspace.path(GITIGNORE).exists() || is_in_repository(workspace.folder()))
+        && let Err(error) = cover_workspace(workspace.folder())
+        && is_in_repository(workspace.folder())
     {
         context.output.note(format_args!("warning: {error:#}"));
     }
@@ -36,16 +44,61 @@ impl Workspace {
         }
         Ok(())
     }
+}
 
-    /// The key of `cairn vpn` for this name, which is made if there is none.
-    pub fn vpn_key(&self, name: &NodeName) -> Result<Secret> {
-        let owner = self.owner()?;
-        self.secrets().vpn_key(name, &owner.secrets)
-    }
+/// An absolute path with the links resolved, as far as it exists.
+pub fn resolve(path: &Path) -> PathBuf {
+    let resolved = path.ancestors().find_map(|existing| {
+        let rest = path.strip_prefix(existing).ok()?.components();
+        Some(existing.canonicalize().ok()?.components().chain(rest).collect())
+    });
+    resolved.unwrap_or_else(|| path.to_owned())
+}
 
-    /// All keys of `cairn vpn`. One that is not in the secrets' form is put in it.
-    pub fn vpn_keys(&self) -> Result<Vec<Secret>> {
-        let owner = self.owner()?;
-        Ok(self.secrets().vpn_keys(&owner.secrets)?.into_iter().map(|(_, key)| key).collect())
+/// Keeps from git all that Cairn has in a workspace and that is not public.
+pub fn cover_workspace(folder: &Path) -> Result<()> {
+    add(folder, &IN_A_WORKSPACE.map(str::as_bytes))
+}
+
+/// One file, if it is in a repository, or in a workspace, which may become one.
+pub fn cover_file(file: &Path) -> Result<()> {
+    let (Some(folder), Some(name)) = (file.parent(), file.file_name()) else { return Ok(()) };
+    if !is_in_repository(folder) && !folder.ancestors().any(|above| above.join(CLUSTER_FILE).exists()) {
+        return Ok(());
     }
+    let mut pattern = vec![b'/'];
+    for &byte in name.as_bytes() {
+        match byte {
+            // A pattern is one line, so only a wildcard can match these.
+            b'\n' | b'\r' => pattern.push(b'?'),
+            b'\\' | b'*' | b'?' | b'[' | b' ' => pattern.extend([b'\\', byte]),
+            _ => pattern.push(byte),
+        }
+    }
+    add(folder, &[&pattern])
+}
+
+fn is_in_repository(folder: &Path) -> bool {
+    folder.ancestors().any(|above| above.join(".git").exists())
+}
+
+/// It never takes a line away.
+fn add(folder: &Path, patterns: &[&[u8]]) -> Result<()> {
+    let path = folder.join(GITIGNORE);
+    let unread = format!("git does not read {}, since it is not a regular file; make it one", path.display());
+    ensure!(fs::symlink_metadata(&path).map_or(true, |found| found.is_file()), Invalid(unread));
+    let text = if path.exists() { files::read(&path, MAX_FILE_BYTES)? } else { Vec::new() };
+
+    // The last line that matches decides, so a line counts only if no `!` follows it.
+    let lines = text.rsplit(|byte| *byte == b'\n').map(|line| line.strip_suffix(b"\r").unwrap_or(line));
+    let in_force: Vec<&[u8]> = lines.take_while(|line| !line.starts_with(b"!")).collect();
+    let missing: Vec<&[u8]> = patterns.iter().copied().filter(|pattern| !in_force.contains(pattern)).collect();
+    if missing.is_empty() {
+        return Ok(());
+    }
+    fs::create_dir_all(folder).with_context(|| format!("cannot make {}", folder.display()))?;
+    let start: &[u8] = if text.is_empty() || text.ends_with(b"\n") { b"" } else { b"\n" };
+    let added = [start, &missing.join(&b'\n'), b"\n"].concat();
+    let appended = File::options().create(true).append(true).open(&path).and_then(|mut file| file.write_all(&added));
+    appended.with_context(|| format!("cannot keep the keys out of git, since {} cannot be written", path.display()))
 }

@@ -4,17 +4,17 @@ use std::collections::BTreeMap;
 
 use anyhow::{Context as _, Result, ensure};
 use cairn_api as api;
-use cairn_attest::{AttestationResult, Policy, Refusal, RefusalCode, refusal, refuse};
+use cairn_attest::{AttestationResult, Refusal, refusal, refuse};
 use cairn_channel::{Error, Unreachable};
-use cairn_model::{Assurance, Endpoint, Identity, Invalid, JoinConfig, NodeId, NodeName, Role};
+use cairn_model::{Assurance, Endpoint, Identity, Invalid, JoinConfig, NodeId, Role};
 use clap::Args;
 use futures::future::join_all;
-use serde::Serialize;
+use serde_json::json;
 
 use super::cluster::Cluster;
 use super::context::Context;
-use super::direct::{self, Reached};
-use super::workspace::{Contact, NODES_FILE, Owner, Workspace};
+use super::direct::{self, Caller, Reached};
+use super::workspace::{Contact, Contacts, NODES_FILE, Owner, Workspace};
 
 /// From the key to the measured identity, on an emulated machine.
 const UNLOCK_SECONDS: u32 = 120;
@@ -33,50 +33,38 @@ pub struct Arguments {
 }
 
 /// All that decides whether a node gets its key. None of it comes from the node or its disk.
-struct Terms<'a> {
+pub struct Terms<'a> {
     owner: &'a Owner,
-    policy: Policy,
-    contacts: Vec<Contact>,
-    removed: Vec<NodeId>,
+    caller: Caller,
+    contacts: Contacts,
     revocations: u64,
     /// The assurance of a control plane for which `contacts` has none.
     assumed: Option<Assurance>,
 }
 
-struct Found {
+pub struct Found {
     node: Reached,
     identity: Identity,
-    unlocked: bool,
-}
-
-#[derive(Serialize)]
-struct Row<'a> {
-    endpoint: &'a Endpoint,
-    name: Option<NodeName>,
-    id: Option<NodeId>,
     /// Whether this command gave it its key.
     unlocked: bool,
-    error: Option<String>,
-    code: Option<RefusalCode>,
 }
 
 pub async fn run(Arguments { mut endpoints, wait, assurance }: Arguments, context: &Context) -> Result<()> {
     let workspace = Workspace::open(context)?;
     let owner = workspace.owner()?;
     let terms = Terms::of(&workspace, &owner, assurance)?;
-    let contacts = &terms.contacts;
     if endpoints.is_empty() {
-        let known = contacts.iter().filter(|contact| contact.role == Role::ControlPlane);
-        endpoints = known.map(|contact| contact.endpoint.clone()).collect();
+        endpoints = workspace.control_planes()?.into_iter().map(|contact| contact.endpoint).collect();
         ensure!(!endpoints.is_empty(), Invalid("this workspace knows no control plane; name their addresses".into()));
     }
-    context.output.step(format_args!("Attesting {}", join(&endpoints)));
+    let listed: Vec<_> = endpoints.iter().map(ToString::to_string).collect();
+    context.output.step(format_args!("Attesting {}", listed.join(", ")));
     let outcomes = join_all(endpoints.iter().map(|endpoint| unlock(endpoint, wait, &terms))).await;
 
     let (mut rows, mut text) = (Vec::new(), String::new());
     for (endpoint, outcome) in endpoints.iter().zip(&outcomes) {
         let found = outcome.as_ref().ok();
-        let contact = found.and_then(|found| contacts.iter().find(|contact| contact.id == found.identity.node));
+        let contact = found.and_then(|found| terms.contact(found.identity.node));
         if let Some(contact) = contact.filter(|contact| contact.endpoint != *endpoint) {
             workspace.remember(Contact { endpoint: endpoint.clone(), ..contact.clone() })?;
         }
@@ -87,14 +75,14 @@ pub async fn run(Arguments { mut endpoints, wait, assurance }: Arguments, contex
         };
         text +=
             &format!("{}: {result}\n", contact.map_or_else(|| endpoint.to_string(), |known| known.name.to_string()));
-        rows.push(Row {
-            endpoint,
-            name: contact.map(|contact| contact.name.clone()),
-            id: found.map(|found| found.identity.node),
-            unlocked: found.is_some_and(|found| found.unlocked),
-            error: found.is_none().then_some(result),
-            code: if let Err(Error::Refused(refusal)) = outcome { Some(refusal.code) } else { None },
-        });
+        rows.push(json!({
+            "endpoint": endpoint,
+            "name": contact.map(|contact| &contact.name),
+            "id": found.map(|found| found.identity.node),
+            "unlocked": found.is_some_and(|found| found.unlocked),
+            "error": found.is_none().then_some(result),
+            "code": if let Err(Error::Refused(refusal)) = outcome { Some(refusal.code) } else { None },
+        }));
     }
     let introduced = introduce(outcomes.iter().flatten().collect(), context).await;
     let failed = outcomes.into_iter().zip(&endpoints).find_map(|(outcome, endpoint)| Some((outcome.err()?, endpoint)));
@@ -102,23 +90,14 @@ pub async fn run(Arguments { mut endpoints, wait, assurance }: Arguments, contex
         Some((error, endpoint)) => Err(error.context(format_args!("{endpoint} was not recovered")).into()),
         None => introduced,
     };
-    context.output.conclude(serde_json::json!({ "nodes": rows }), text, outcome)
+    context.output.conclude(json!({ "nodes": rows }), text, outcome)
 }
 
-/// Unlocks one control plane, if it is locked and its evidence passes. `admitted` is from the registry's record.
-pub async fn unlock_now(
-    endpoint: &Endpoint,
-    workspace: &Workspace,
-    owner: &Owner,
-    admitted: Option<Assurance>,
-) -> Result<(), Error> {
-    unlock(endpoint, 0, &Terms::of(workspace, owner, admitted)?).await.map(drop)
-}
-
-async fn unlock(endpoint: &Endpoint, wait: u32, terms: &Terms<'_>) -> Result<Found, Error> {
-    let Terms { owner, policy, removed, .. } = terms;
+/// Unlocks one control plane, if it is locked and its evidence passes.
+pub async fn unlock(endpoint: &Endpoint, wait: u32, terms: &Terms<'_>) -> Result<Found, Error> {
+    let Terms { owner, caller, contacts, .. } = terms;
     let look = async || {
-        let node = direct::attest(endpoint, *owner, policy).await?;
+        let node = caller.attest(endpoint).await?;
         if node.description.node_state() == api::NodeState::Starting {
             return Err(Error::from(Unreachable(node.state())));
         }
@@ -126,8 +105,8 @@ async fn unlock(endpoint: &Endpoint, wait: u32, terms: &Terms<'_>) -> Result<Fou
         let is_locked = node.verdict.as_ref().is_some_and(|verdict| verdict.identity().is_none());
         Ok((Found { node, identity, unlocked: false }, is_locked))
     };
-    let (Found { mut node, identity, .. }, is_locked) = direct::persist(wait, look).await?;
-    if removed.contains(&identity.node) {
+    let (Found { node, identity, .. }, is_locked) = direct::persist(wait, look).await?;
+    if contacts.removed.contains(&identity.node) {
         refuse!(Removed, "node {} was removed; `cairn node reset` lets it join again", identity.node);
     }
     if !is_locked || identity.role == Role::Worker {
@@ -144,7 +123,7 @@ async fn unlock(endpoint: &Endpoint, wait: u32, terms: &Terms<'_>) -> Result<Fou
     verdict.image().check_role(identity.role)?;
     terms.check_assurance(identity.node, verdict)?;
     let key = api::DiskKey { revocations: terms.revocations, ..(&owner.secrets.disk_key(identity.node)).into() };
-    match direct::reply(node.client.recover(key)).await {
+    match direct::reply(node.client().recover(key)).await {
         // The node closes the connection as soon as it has the key. Its register tells whether it took it.
         Ok(_) | Err(Error::Unreachable(_)) => {}
         Err(error) => return Err(error),
@@ -157,15 +136,19 @@ async fn unlock(endpoint: &Endpoint, wait: u32, terms: &Terms<'_>) -> Result<Fou
 }
 
 impl<'a> Terms<'a> {
-    fn of(workspace: &Workspace, owner: &'a Owner, assumed: Option<Assurance>) -> Result<Self> {
-        let (policy, contacts, removed) = (workspace.policy()?, workspace.contacts()?, workspace.removed()?);
-        Ok(Self { owner, policy, contacts, removed, revocations: workspace.revocations()?, assumed })
+    pub fn of(workspace: &Workspace, owner: &'a Owner, assumed: Option<Assurance>) -> Result<Self> {
+        let caller = Caller::of(workspace)?;
+        Ok(Self { owner, caller, contacts: workspace.contacts()?, revocations: workspace.revocations()?, assumed })
+    }
+
+    fn contact(&self, id: NodeId) -> Option<&Contact> {
+        self.contacts.nodes.iter().find(|contact| contact.id == id)
     }
 
     /// A policy may accept less than a node was admitted with. Its host could then restart the same machine
     /// without its protection, and read the key.
     fn check_assurance(&self, id: NodeId, verdict: &AttestationResult) -> Result<(), Refusal> {
-        let recorded = self.contacts.iter().find(|contact| contact.id == id).and_then(|contact| contact.assurance);
+        let recorded = self.contact(id).and_then(|contact| contact.assurance);
         let shown = verdict.assurance();
         match recorded.or(self.assumed) {
             Some(admitted) if shown < admitted => Err(refusal!(
@@ -195,15 +178,11 @@ async fn introduce(found: Vec<&Found>, context: &Context) -> Result<()> {
     }
     let places = places.into_iter().take(JoinConfig::MAX_ENDPOINTS).map(|(id, address)| (id.to_string(), address));
     let request = api::AnnounceRequest { control_planes: places.collect() };
-    let told = found.iter().map(async |found| direct::reply(found.node.client.clone().announce(request.clone())).await);
+    let told = found.iter().map(async |found| direct::reply(found.node.client().announce(request.clone())).await);
     let told = join_all(told).await.into_iter();
     // A node that has found a control plane by itself ends its connections.
     match told.filter_map(Result::err).find(|error| !matches!(error, Error::Unreachable(_))) {
         Some(error) => Err(error.into()),
         None => Ok(()),
     }
-}
-
-fn join(endpoints: &[Endpoint]) -> String {
-    endpoints.iter().map(ToString::to_string).collect::<Vec<_>>().join(", ")
 }

@@ -1,8 +1,8 @@
 //! `cairn restore`: an Init with a backup's PKI and a higher generation, and then the backup's data.
 
 use std::collections::BTreeSet;
-use std::error::Error;
-use std::path::{Path, PathBuf};
+use std::error::Error as _;
+use std::path::PathBuf;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
 
@@ -10,9 +10,9 @@ use anyhow::{Context as _, Result, bail, ensure};
 use cairn_api as api;
 use cairn_api::node_client::NodeClient;
 use cairn_attest::AttestationResult;
-use cairn_channel::{self as channel, Expect, Unreachable};
+use cairn_channel::{self as channel, Error, Expect, Unreachable};
 use cairn_model::changes::{self, Change};
-use cairn_model::{CloudSpec, ClusterSecrets, ClusterSpec, Digest, Endpoint, Invalid, MachineId, NodeId, Record, Role};
+use cairn_model::{CloudSpec, ClusterSpec, Invalid, MachineId, NodeId, Record, Role};
 use clap::Args;
 use futures::future::join_all;
 use futures::{StreamExt, stream};
@@ -27,7 +27,7 @@ use super::backup::{self, Backup};
 use super::cluster::error_of;
 use super::context::Context;
 use super::direct;
-use super::enrol::{Enrolment, Target};
+use super::enrol::{Enrolled, Enrolment, Target};
 use super::init::{self, Kubeconfig};
 use super::output::Output;
 use super::workspace::{CLUSTER_FILE, Founding, Owner, Workspace, cloud_images};
@@ -55,14 +55,14 @@ struct Restore<'a> {
 }
 
 pub async fn run(arguments: Arguments, context: &Context) -> Result<()> {
-    let (workspace, target) = (Workspace::open(context)?, &arguments.target);
-    let (owner, policy) = (workspace.owner()?, workspace.policy()?);
-    let mut spec = workspace.cluster()?.into_spec(&target.endpoint.host);
-    let credential = init::cloud_credential(&workspace, &spec)?;
+    let enrolment = Enrolment::open(&arguments.target, Role::ControlPlane, context)?;
+    let Enrolment { workspace, owner, .. } = &enrolment;
+    let mut spec = workspace.cluster()?.into_spec(&arguments.target.endpoint.host);
+    let credential = init::cloud_credential(workspace, &spec)?;
     context.output.step(format_args!("Verifying {}", arguments.file.display()));
     let backup = Backup::verify(&arguments.file, &owner.secrets)?;
     check_spec(&spec, &backup.spec)?;
-    cloud_images::pin(&workspace, &mut spec, Some(&backup.spec), &context.output).await?;
+    cloud_images::pin(workspace, &mut spec, Some(&backup.spec), &context.output).await?;
     backup.warn_if_behind(context);
     let changes = Change::summary(changes::of_spec(&backup.spec, &spec)?);
     if !changes.is_empty() {
@@ -70,19 +70,19 @@ pub async fn run(arguments: Arguments, context: &Context) -> Result<()> {
         context.output.note(super::policy::listed(&title, &changes).trim_end());
     }
 
-    let removed = workspace.removed()?;
-    let restore = Restore { arguments: &arguments, workspace: &workspace, owner: &owner, backup: &backup, removed };
+    let removed = workspace.contacts()?.removed;
+    let restore = Restore { arguments: &arguments, workspace, owner, backup: &backup, removed };
     let (kubeconfig, restore) = (Kubeconfig::default(), &restore);
     let start = async |mut client: NodeClient<Channel>, verdict: &AttestationResult| {
-        let (plan, earlier) = (restore.plan(verdict.machine())?, (workspace.generation()?, workspace.founding()?));
+        let (plan, earlier) = (restore.plan(verdict.machine())?, workspace.contacts()?);
         let generation = restore.reserve(&mut client, verdict).await?;
-        let request = init::request(&owner, &policy, &spec, credential.as_ref(), generation)?;
+        let request = init::request(&enrolment, &spec, credential.as_ref(), generation)?;
         let reply = client.init(api::InitRequest { restore: Some(plan), ..request }).await;
         // A refusal changes nothing on the node. After a broken connection there is no telling.
         if reply.as_ref().is_err_and(|status| status.source().is_none()) {
-            workspace.set_generation(earlier.0, earlier.1)?;
+            workspace.set_generation(earlier.generation, earlier.founding)?;
         }
-        let events = reply.map_err(|status| error_of(&status))?.into_inner();
+        let events = reply.map_err(error_of)?.into_inner();
         restore.retire_control_planes(verdict.node_id())?;
         let (kubeconfig, machine) = (&kubeconfig, verdict.machine());
         Ok(events.flat_map(move |event| {
@@ -94,26 +94,23 @@ pub async fn run(arguments: Arguments, context: &Context) -> Result<()> {
             stream::iter([progress]).chain(failure).boxed_local()
         }))
     };
-    let (role, output) = (Role::ControlPlane, &context.output);
-    let enrolment = Enrolment { target, role, workspace: &workspace, owner: &owner, policy: &policy, output };
     let node = enrolment.run(start).await?;
 
-    let (path, generation) = (kubeconfig.write(&workspace)?, workspace.generation()?);
+    let (path, generation) = (kubeconfig.write(workspace)?, workspace.generation()?);
     let returning = restore.returning(node.machine).filter(|record| record.node.is_some());
     let workers: Vec<_> = returning.map(|record| &record.name).collect();
+    let Enrolled { name, cluster_id, .. } = &node;
     let mut text = format!(
-        "{} is the control plane of {}, as it was at {}.\ncluster ID  {}\ngeneration  {generation}\nkubeconfig  {}",
-        node.name,
+        "{name} is the control plane of {}, as it was at {}.\n\
+         cluster ID  {cluster_id}\ngeneration  {generation}\nkubeconfig  {path}",
         spec.name,
-        backup.time(),
-        node.cluster_id,
-        path.display()
+        backup.time()
     );
     if !workers.is_empty() {
         text += &format!("\nWorkers in the backup: {}. `cairn node approve` lets them back in.", workers.len());
     }
     let mut value = serde_json::to_value(&node)?;
-    value["kubeconfig"] = path.to_string_lossy().into();
+    value["kubeconfig"] = path.into();
     (value["generation"], value["workers"]) = (generation.into(), json!(workers));
     context.output.result(&value, text)
 }
@@ -147,30 +144,23 @@ impl Restore<'_> {
     }
 
     fn plan(&self, machine: MachineId) -> Result<api::RestorePlan> {
-        let taken: BTreeSet<_> = self.returning(machine).map(|record| record.addresses.mesh).collect();
+        let returning = || self.returning(machine);
+        let taken: BTreeSet<_> = returning().map(|record| record.addresses.mesh).collect();
         let mut slots = (0..).map_while(|slot| self.backup.spec.ranges.addresses(slot));
         let slot = slots.position(|addresses| !taken.contains(&addresses.mesh)).context("the ranges are full")?;
         Ok(api::RestorePlan {
             backup: self.backup.id.to_string(),
             pki: self.backup.header.pki.clone(),
-            taken_names: self.returning(machine).map(|record| record.name.to_string()).collect(),
-            taken_provider_ids: self
-                .returning(machine)
-                .filter_map(Record::provider_id)
-                .map(ToString::to_string)
-                .collect(),
+            taken_names: returning().map(|record| record.name.to_string()).collect(),
+            taken_provider_ids: returning().filter_map(Record::provider_id).map(ToString::to_string).collect(),
             slot: slot.try_into()?,
         })
     }
 
     /// The generation for this node. A new one is in the workspace before any node sees it.
-    async fn reserve(
-        &self,
-        client: &mut NodeClient<Channel>,
-        verdict: &AttestationResult,
-    ) -> Result<u32, channel::Error> {
+    async fn reserve(&self, client: &mut NodeClient<Channel>, verdict: &AttestationResult) -> Result<u32, Error> {
         let (workspace, machine, backup) = (self.workspace, verdict.machine(), Some(self.backup.id));
-        let (current, founding) = (workspace.generation()?, workspace.founding()?);
+        let (current, founding) = (workspace.generation()?, workspace.contacts()?.founding);
         // A node with an identity takes no new join bundle. It knows whether this restore gave it the one that it has.
         if verdict.identity().is_some() {
             return Ok(current);
@@ -190,14 +180,13 @@ impl Restore<'_> {
         }
         let generation = current.max(self.backup.header.generation).checked_add(1).context("no generation is left")?;
         let endpoint = self.arguments.target.endpoint.clone();
-        workspace.set_generation(generation, Some(Founding { machine, endpoint, backup }))?;
+        workspace.set_generation(Some(generation), Some(Founding { machine, endpoint, backup }))?;
         Ok(generation)
     }
 
     async fn check_old_cluster_is_gone(&self, founding: Option<Founding>) -> Result<()> {
-        let planes = self.workspace.contacts()?.into_iter().filter(|contact| contact.role == Role::ControlPlane);
-        let known: Vec<Endpoint> =
-            planes.map(|contact| contact.endpoint).chain(founding.map(|begun| begun.endpoint)).collect();
+        let planes = self.workspace.control_planes()?.into_iter().map(|contact| contact.endpoint);
+        let known: Vec<_> = planes.chain(founding.map(|begun| begun.endpoint)).collect();
         let dial = |endpoint| channel::dial_member(endpoint, &self.owner.credentials, Expect::ControlPlane);
         let answers = join_all(known.iter().map(dial)).await;
         if let Some((endpoint, _)) = known.iter().zip(answers).find(|(_, answer)| answer.is_ok()) {
@@ -212,10 +201,10 @@ impl Restore<'_> {
     /// So that no command asks them any more, and `cairn recover` does not unlock them.
     fn retire_control_planes(&self, new: NodeId) -> Result<()> {
         // After the restore has ended, the workspace's control planes are the new ones.
-        if self.workspace.founding()?.is_none() {
+        if self.workspace.contacts()?.founding.is_none() {
             return Ok(());
         }
-        let known = self.workspace.contacts()?.into_iter().filter(|contact| contact.role == Role::ControlPlane);
+        let known = self.workspace.control_planes()?.into_iter();
         let stored = self.backup.records.iter().filter(|record| record.is_control_plane());
         let old = known.map(|contact| contact.id).chain(stored.map(|record| record.id));
         old.filter(|id| *id != new).try_for_each(|id| self.workspace.forget(id))
@@ -225,13 +214,26 @@ impl Restore<'_> {
         let returning: BTreeSet<_> = self.returning(machine).map(|record| record.id.to_string()).collect();
         let nodes = self.backup.records.iter().filter(|record| record.node.is_some());
         let departed = nodes.filter(|record| !returning.contains(&record.id.to_string()));
-        let departed = departed.map(|record| record.name.to_string()).collect();
+        let departed_names = departed.map(|record| record.name.to_string()).collect();
         let (path, secrets, id) = (self.arguments.file.clone(), self.owner.secrets.clone(), self.backup.id);
-        let ((requests, queue), (report, mut reported)) = (mpsc::channel(READ_AHEAD), oneshot::channel());
-        std::thread::spawn(move || {
-            // Before the queue closes, and so before the node answers.
-            let _ = report.send(read_requests(&path, &secrets, id, &returning, departed, &requests));
-        });
+        let read = move |requests: &mpsc::Sender<_>| {
+            let mut reader = backup::open(&path, &secrets)?;
+            let mut request = api::RestoreRequest { backup: id.to_string(), departed_names, part: None };
+            loop {
+                let mut part = api::BackupPart { header: None, ..reader.read()? };
+                let last = part.last;
+                ensure!(!last || reader.id() == id, "it has changed since it was verified");
+                part.records.retain(|record| returning.contains(&record.id));
+                request.part = Some(part);
+                if requests.blocking_send(std::mem::take(&mut request)).is_err() || last {
+                    return anyhow::Ok(());
+                }
+            }
+        };
+        let (requests, queue) = mpsc::channel::<api::RestoreRequest>(READ_AHEAD);
+        let (report, mut reported) = oneshot::channel();
+        // The report comes before the queue closes, and so before the node answers.
+        std::thread::spawn(move || report.send(read(&requests)));
         let sent = Arc::new(AtomicUsize::new(0));
         let counter = sent.clone();
         let parts = ReceiverStream::new(queue).inspect(move |request| {
@@ -249,27 +251,5 @@ impl Restore<'_> {
             }
             _ => status,
         })
-    }
-}
-
-fn read_requests(
-    path: &Path,
-    secrets: &ClusterSecrets,
-    id: Digest,
-    returning: &BTreeSet<String>,
-    departed_names: Vec<String>,
-    requests: &mpsc::Sender<api::RestoreRequest>,
-) -> Result<()> {
-    let mut reader = backup::open(path, secrets)?;
-    let mut request = api::RestoreRequest { backup: id.to_string(), departed_names, part: None };
-    loop {
-        let mut part = api::BackupPart { header: None, ..reader.read()? };
-        let last = part.last;
-        ensure!(!last || reader.id() == id, "it has changed since it was verified");
-        part.records.retain(|record| returning.contains(&record.id));
-        request.part = Some(part);
-        if requests.blocking_send(std::mem::take(&mut request)).is_err() || last {
-            return Ok(());
-        }
     }
 }

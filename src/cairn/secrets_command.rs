@@ -51,13 +51,13 @@ fn convert(context: &Context, choose: impl FnOnce(&str) -> Result<Form>) -> Resu
         }
         Form::Command(_) => ("command", "The secrets come from the command. The workspace keeps no copy of them."),
     };
-    workspace.vpn_keys().context("the secrets are converted, but not the keys of `cairn vpn`")?;
+    let vpn_keys = workspace.owner().and_then(|owner| workspace.secrets().vpn_keys(&owner.secrets));
+    vpn_keys.context("the secrets are converted, but not the keys of `cairn vpn`")?;
     kubeconfig::take_key_out(&workspace).context("the secrets are converted, but the kubeconfig is as it was")?;
     let left = keys_to_hand_over(&workspace);
-    let advice = left.iter().map(|file| format!("\nMove {file} out of the workspace: it holds a plain key."));
-    context
-        .output
-        .result(&json!({ "secrets": name, "plain_keys": left }), text.to_owned() + &advice.collect::<String>())
+    let advice: String =
+        left.iter().map(|file| format!("\nMove {file} out of the workspace: it holds a plain key.")).collect();
+    context.output.result(&json!({ "secrets": name, "plain_keys": left }), format_args!("{text}{advice}"))
 }
 
 /// The files with a key that an encrypted workspace should not have. Each may be its user's only copy, so they stay.

@@ -1,27 +1,22 @@
 //! `cairn status` and `cairn node list`: the registry, as tables or JSON.
 
-use anyhow::{Result, bail};
+use anyhow::{Result, bail, ensure};
 use cairn_api as api;
+use cairn_model::text::printable;
 use cairn_model::{Phase, Record};
 use serde_json::{Value, json};
-use time::format_description::well_known::Rfc3339;
 
 use super::cluster::{Cluster, Overview};
 use super::context::Context;
-
-/// A longer cell is shown whole, but does not widen its column.
-const MAX_WIDTH: usize = 200;
+use super::output::{known, table};
+use super::times;
 
 pub async fn list(cluster: &Cluster, context: &Context) -> Result<()> {
     let overview = overview(cluster, context).await?;
     let (nodes, attempts) = (nodes(&overview), overview.report.attempts.iter().map(attempt).collect::<Vec<_>>());
     let mut text = table(&nodes, &["name", "id", "role", "state", "ready", "address", "mesh_address", "standing"]);
-    text += &problems(&nodes);
-    text += &failures(&nodes);
-    if !attempts.is_empty() {
-        text +=
-            &format!("\nNot admitted:\n{}", table(&attempts, &["name", "id", "address", "state", "machine", "reason"]));
-    }
+    text += &troubles(&nodes);
+    text += &section("Not admitted", &attempts, &["name", "id", "address", "state", "machine", "reason"]);
     context.output.result(&json!({ "nodes": nodes, "attempts": attempts }), text)
 }
 
@@ -41,39 +36,29 @@ pub async fn run(context: &Context) -> Result<()> {
         if report.quorum { "quorum" } else { "NO QUORUM" },
         table(&nodes, &["name", "role", "state", "healthy", "ready", "image", "assurance", "standing"]),
     );
-    text += &problems(&nodes);
-    text += &failures(&nodes);
+    text += &troubles(&nodes);
     if waiting > 0 {
         text += &format!("\nWaiting for approval: {waiting}. See `cairn node list`.");
     }
-    let problem = Some(cairn_model::text::printable(&report.manifests_problem)).filter(|problem| !problem.is_empty());
-    if let Some(problem) = &problem {
+    let problem = printable(&report.manifests_problem);
+    if !problem.is_empty() {
         text += &format!("\nThe manifests are not all applied: {problem}");
     }
-    let dns_problem = Some(&report.dns_problem).filter(|problem| !problem.is_empty());
-    if let Some(problem) = dns_problem {
-        text += &format!("\nDNS does not serve: {problem}");
+    if !report.dns_problem.is_empty() {
+        text += &format!("\nDNS does not serve: {}", report.dns_problem);
     }
     let api_serves = report.kubernetes_error.is_empty() || report.another_api_serves;
-    let etcd = etcd(report);
-    let mut value =
-        json!({ "cluster_id": cluster_id, "leader": leader, "etcd": etcd, "nodes": nodes, "waiting": waiting });
-    value["manifests_problem"] = json!(problem);
-    value["dns_problem"] = json!(dns_problem);
-    value["api"] = json!(api_serves);
+    let value = json!({
+        "cluster_id": cluster_id, "leader": leader, "etcd": etcd(report), "nodes": nodes, "waiting": waiting,
+        "manifests_problem": known(&problem), "dns_problem": known(&report.dns_problem), "api": api_serves,
+    });
     context.output.result(&value, text)?;
-    if !report.quorum {
-        bail!("etcd has no quorum; bring back a majority of the control planes");
-    }
+    ensure!(report.quorum, "etcd has no quorum; bring back a majority of the control planes");
     if !api_serves {
         let advice = "after a boot it needs a while; otherwise see `cairn status NODE` on a control plane";
         bail!("the Kubernetes API is down ({}); {advice}", report.kubernetes_error);
     }
     Ok(())
-}
-
-fn is_healthy(record: &Record, report: &api::GetClusterResponse) -> bool {
-    record.healthy && !report.problems.contains_key(record.name.as_str())
 }
 
 /// All that the two commands show.
@@ -96,7 +81,7 @@ fn etcd(report: &api::GetClusterResponse) -> Value {
 }
 
 async fn overview(cluster: &Cluster, context: &Context) -> Result<Overview> {
-    let overview = cluster.roll_call().await?;
+    let overview = cluster.get(api::GetClusterRequest { roll_call: true }).await?;
     if !overview.report.quorum {
         context.output.note("warning: without quorum, this is the last that one control plane knew");
     } else if !overview.report.kubernetes_error.is_empty() {
@@ -110,6 +95,7 @@ fn nodes(overview: &Overview) -> Vec<Value> {
     let ready: std::collections::BTreeSet<_> = overview.report.ready.iter().map(String::as_str).collect();
     let row = |record: &Record| {
         let node = record.node.as_ref();
+        let problem = overview.report.problems.get(record.name.as_str());
         json!({
             "name": record.name,
             "id": record.id,
@@ -120,8 +106,8 @@ fn nodes(overview: &Overview) -> Vec<Value> {
                 Phase::Leaving => "leaving",
                 Phase::Restored => "restored",
             },
-            "healthy": node.map(|_| is_healthy(record, &overview.report)),
-            "problem": overview.report.problems.get(record.name.as_str()),
+            "healthy": node.map(|_| record.healthy && problem.is_none()),
+            "problem": problem,
             "ready": ready.contains(record.name.as_str()),
             "address": node.map(|node| node.status.address),
             "mesh_address": record.addresses.mesh,
@@ -137,29 +123,24 @@ fn nodes(overview: &Overview) -> Vec<Value> {
     overview.records.iter().map(row).collect()
 }
 
-fn problems(nodes: &[Value]) -> String {
-    match &nodes.iter().filter(|node| node["problem"].is_string()).cloned().collect::<Vec<_>>()[..] {
-        [] => String::new(),
-        rows => format!("\nNot healthy:\n{}", table(rows, &["name", "problem"])),
-    }
-}
-
-fn failures(nodes: &[Value]) -> String {
-    let row = |node: &Value| {
+fn troubles(nodes: &[Value]) -> String {
+    let unhealthy: Vec<_> = nodes.iter().filter(|node| node["problem"].is_string()).cloned().collect();
+    let failure = |node: &Value| {
         let mut row = node["failure"].as_object()?.clone();
-        let time = time::OffsetDateTime::from_unix_timestamp(row["time"].as_i64()?).ok();
-        row.insert("since".into(), json!(time.and_then(|time| time.format(&Rfc3339).ok())));
+        row.insert("since".into(), json!(times::date(row["time"].as_i64()?)));
         row.insert("name".into(), node["name"].clone());
         Some(Value::Object(row))
     };
-    match &nodes.iter().filter_map(row).collect::<Vec<_>>()[..] {
-        [] => String::new(),
-        rows => format!("\nFailed attestation:\n{}", table(rows, &["name", "since", "isolated", "pardoned", "reason"])),
-    }
+    let failed: Vec<_> = nodes.iter().filter_map(failure).collect();
+    section("Not healthy", &unhealthy, &["name", "problem"])
+        + &section("Failed attestation", &failed, &["name", "since", "isolated", "pardoned", "reason"])
+}
+
+fn section(title: &str, rows: &[Value], columns: &[&str]) -> String {
+    if rows.is_empty() { String::new() } else { format!("\n{title}:\n{}", table(rows, columns)) }
 }
 
 fn attempt(attempt: &api::JoinAttempt) -> Value {
-    let known = |text: &String| Some(text.clone()).filter(|text| !text.is_empty());
     json!({
         "name": known(&attempt.name),
         "id": known(&attempt.node_id),
@@ -169,22 +150,4 @@ fn attempt(attempt: &api::JoinAttempt) -> Value {
         "state": if !attempt.refusal.is_empty() { "refused" } else if attempt.approved { "approved" } else { "waiting" },
         "reason": known(&attempt.refusal),
     })
-}
-
-pub fn table(rows: &[Value], columns: &[&str]) -> String {
-    let cell = |value: &Value| match value {
-        Value::Null => "-".to_owned(),
-        Value::Bool(yes) => if *yes { "yes" } else { "no" }.to_owned(),
-        // A reason quotes what an unauthenticated peer sent, and must not pass for rows of its own.
-        Value::String(text) => text.replace(['\n', '\t'], " "),
-        other => other.to_string(),
-    };
-    let header = columns.iter().map(|column| column.to_uppercase().replace('_', "-")).collect();
-    let body = rows.iter().map(|row| columns.iter().map(|column| cell(&row[column])).collect());
-    let lines: Vec<Vec<String>> = std::iter::once(header).chain(body).collect();
-    let widths: Vec<_> =
-        (0..columns.len()).map(|i| lines.iter().map(|line| line[i].len()).max().unwrap_or(0).min(MAX_WIDTH)).collect();
-    let padded =
-        |line: &Vec<String>| line.iter().zip(&widths).map(|(cell, width)| format!("{cell:width$}  ")).collect();
-    lines.iter().map(padded).map(|line: String| format!("{}\n", line.trim_end())).collect()
 }

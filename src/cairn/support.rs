@@ -19,15 +19,15 @@ use flate2::read::GzDecoder;
 use flate2::write::GzEncoder;
 use futures::StreamExt;
 use serde_json::{Value, json};
-use time::OffsetDateTime;
 
 use super::cluster::{Cluster, Overview};
 use super::context::Context;
 use super::destination::Destination;
+use super::direct::Caller;
 use super::input::MAX_FILE_BYTES;
-use super::inspect::{self, Client, Report};
+use super::inspect::Report;
 use super::workspace::Workspace;
-use super::{logs, status};
+use super::{logs, status, times};
 
 const NODES_AT_ONCE: usize = 16;
 const FOLDER: &str = "cairn-support";
@@ -48,13 +48,14 @@ type Entries = Vec<(&'static str, Result<String>)>;
 
 pub async fn run(arguments: Arguments, context: &Context) -> Result<()> {
     let workspace = Workspace::open(context)?;
-    let (credentials, policy) = (workspace.user()?.credentials, workspace.policy()?);
-    let now = OffsetDateTime::now_utc().unix_timestamp();
+    let caller = &Caller::of(&workspace)?;
+    let now = times::now();
     let path = arguments.output.unwrap_or_else(|| format!("{FOLDER}-{now}.tar.gz").into());
     let cluster = workspace.facts()?.cluster_id;
     let is_ours = |file: &Path| cluster_of(file) == Some(cluster);
     let destination = Destination::choose(&path, "a support archive of this cluster", is_ours)?;
-    let mut archive = Archive::new(now);
+    let tar = tar::Builder::new(GzEncoder::new(Vec::new(), Compression::default()));
+    let mut archive = Archive { tar, time: now.unsigned_abs(), missing: BTreeMap::new() };
 
     context.output.step("asking the registry");
     let overview = async { anyhow::Ok(Cluster::open(context)?.overview().await?) }.await;
@@ -63,17 +64,14 @@ pub async fn run(arguments: Arguments, context: &Context) -> Result<()> {
     let general = vec![
         ("cluster.json", overview.map(|overview| pretty(&status::state(&overview)))),
         (SETTINGS, public_settings(&workspace).map(|settings| pretty(&settings))),
-        ("policy.toml", Ok(policy.to_toml())),
+        ("policy.toml", Ok(caller.policy.to_toml())),
     ];
     archive.add_all("", general)?;
 
     context.output.step(format_args!("asking {} nodes", places.len()));
-    let (credentials, policy) = (&credentials, &policy);
-    let asked = futures::stream::iter(places).map(|(name, (id, endpoint))| async move {
-        let entries = async { ask(inspect::dial(Some(id), &endpoint, credentials, policy).await?).await }.await;
-        (name, entries)
-    });
-    let mut answers = std::pin::pin!(asked.buffer_unordered(NODES_AT_ONCE));
+    let asked =
+        places.into_iter().map(|(name, (id, endpoint))| async move { (name, ask(caller, &endpoint, id).await) });
+    let mut answers = futures::stream::iter(asked).buffer_unordered(NODES_AT_ONCE);
     let (mut reached, mut unreachable) = (Vec::new(), BTreeMap::new());
     while let Some((name, entries)) = answers.next().await {
         match entries {
@@ -91,12 +89,13 @@ pub async fn run(arguments: Arguments, context: &Context) -> Result<()> {
 
     let mut summary = json!({
         "version": env!("CARGO_PKG_VERSION"),
-        "time": super::times::date(now),
+        "time": times::date(now),
         "nodes": reached,
         "unreachable": unreachable,
         "missing": archive.missing,
     });
-    destination.write(archive.finish(&summary)?, files::SECRET)?;
+    archive.add("summary.json", &pretty(&summary))?;
+    destination.write(archive.tar.into_inner()?.finish()?, files::SECRET)?;
     let (path, total) = (destination.path, reached.len() + unreachable.len());
     summary["file"] = path.as_str().into();
     context.output.result(&summary, format!("Wrote {path}, with {} of {total} nodes.", reached.len()))?;
@@ -125,7 +124,7 @@ fn places(workspace: &Workspace, overview: Option<&Overview>, only: &[NodeName])
         records.filter_map(|record| Some((record.name.clone(), (record.id, record.agent()?)))).collect();
     // A current registry knows better than a workspace, which misses the removals that others made.
     let is_complete = overview.is_some_and(|overview| overview.report.quorum);
-    for contact in workspace.contacts()? {
+    for contact in workspace.contacts()?.nodes {
         if places.get(&contact.name).map_or(!is_complete, |(id, _)| *id == contact.id) {
             places.insert(contact.name, (contact.id, contact.endpoint));
         }
@@ -150,10 +149,11 @@ fn public_settings(workspace: &Workspace) -> Result<Value> {
             "kubernetes": file.kubernetes,
         })
     });
-    Ok(json!({ "cluster_id": workspace.facts()?.cluster_id, "cluster": cluster, "nodes": workspace.contacts()? }))
+    Ok(json!({ "cluster_id": workspace.facts()?.cluster_id, "cluster": cluster, "nodes": workspace.contacts()?.nodes }))
 }
 
-async fn ask(mut client: Client) -> Result<Entries> {
+async fn ask(caller: &Caller, endpoint: &Endpoint, id: NodeId) -> Result<Entries> {
+    let mut client = caller.diagnose(endpoint, Some(id)).await?;
     let report = Report::fetch(&mut client).await?;
     let mut entries: Entries = vec![("status.json", Ok(pretty(&report.json()))), ("status.txt", Ok(report.text()))];
     for (name, previous) in [("logs.txt", false), ("previous-logs.txt", true)] {
@@ -175,11 +175,6 @@ struct Archive {
 }
 
 impl Archive {
-    fn new(time: i64) -> Self {
-        let tar = tar::Builder::new(GzEncoder::new(Vec::new(), Compression::default()));
-        Self { tar, time: time.unsigned_abs(), missing: BTreeMap::new() }
-    }
-
     fn add_all(&mut self, prefix: &str, entries: Entries) -> Result<()> {
         for (name, text) in entries {
             let name = format!("{prefix}{name}");
@@ -200,10 +195,5 @@ impl Archive {
         header.set_uid(0);
         header.set_gid(0);
         Ok(self.tar.append_data(&mut header, format!("{FOLDER}/{name}"), text.as_bytes())?)
-    }
-
-    fn finish(mut self, summary: &Value) -> Result<Vec<u8>> {
-        self.add("summary.json", &pretty(summary))?;
-        Ok(self.tar.into_inner()?.finish()?)
     }
 }

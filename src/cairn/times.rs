@@ -2,6 +2,7 @@
 
 use std::time::{Duration, SystemTime};
 
+use cairn_api::read_logs_request::Since;
 use cairn_model::Invalid;
 use time::OffsetDateTime;
 use time::format_description::well_known::Rfc3339;
@@ -10,13 +11,6 @@ const DAY: u32 = 24 * 3600;
 const UNITS: [(char, u32); 4] = [('s', 1), ('m', 60), ('h', 3600), ('d', DAY)];
 const MAX_DAYS: u32 = 3650;
 
-/// What `--since` takes.
-#[derive(Clone, Copy)]
-pub enum Since {
-    Last(Duration),
-    Moment(OffsetDateTime),
-}
-
 /// A lifetime, such as `90m` or `30d`.
 pub fn span(text: &str) -> Result<Duration, Invalid> {
     let wrong = || Invalid(format!("give a time from 1s to {MAX_DAYS}d, such as 90m, 12h or 30d"));
@@ -24,17 +18,18 @@ pub fn span(text: &str) -> Result<Duration, Invalid> {
     Ok(Duration::from_secs(seconds.into()))
 }
 
+/// What `--since` takes. A span is left for the node to count on its own clock.
 pub fn since(text: &str) -> Result<Since, Invalid> {
-    let last = seconds(text).map(|seconds| Since::Last(Duration::from_secs(seconds.into())));
+    let micros = |time: OffsetDateTime| time.unix_timestamp() * 1_000_000 + i64::from(time.microsecond());
     let wrong = || Invalid("give a span such as 30s, 10m, 2h or 1d, or a time such as 2026-01-31T08:00:00Z".into());
-    last.or(written(text).map(Since::Moment)).ok_or_else(wrong)
+    seconds(text).map(Since::LastSeconds).or(written(text).map(micros).map(Since::SinceMicros)).ok_or_else(wrong)
 }
 
-/// Like [`since`], by this machine's clock.
-pub fn moment(text: &str) -> Result<OffsetDateTime, Invalid> {
+/// Like [`since`], in Unix seconds by this machine's clock.
+pub fn moment(text: &str) -> Result<i64, Invalid> {
     Ok(match since(text)? {
-        Since::Last(span) => OffsetDateTime::now_utc() - span,
-        Since::Moment(moment) => moment,
+        Since::LastSeconds(seconds) => now() - i64::from(seconds),
+        Since::SinceMicros(micros) => micros.div_euclid(1_000_000),
     })
 }
 
@@ -78,10 +73,10 @@ mod tests {
     #[test]
     fn every_flag_reads_a_time_alike_and_only_at_reads_a_number() {
         for text in ["1970-01-02", " 1970-01-02T01:00:00+01:00 "] {
-            assert_eq!(moment(text).unwrap().unix_timestamp(), 86_400);
+            assert_eq!(moment(text).unwrap(), 86_400);
             assert_eq!(at(text), at("86400"));
         }
-        assert!(matches!(since("0s"), Ok(Since::Last(Duration::ZERO))));
+        assert_eq!(since("0s"), Ok(Since::LastSeconds(0)));
         assert!(since("30").is_err() && since("99999999d").is_err() && span("0s").is_err());
     }
 }

@@ -12,7 +12,7 @@ use ipnet::Ipv4Net;
 use serde_json::json;
 use zeroize::Zeroizing;
 
-use super::cluster::{CALL_LIMIT, Cluster};
+use super::cluster::{Cluster, registry};
 use super::context::Context;
 use super::destination::Destination;
 use super::input::read;
@@ -37,18 +37,20 @@ pub struct Arguments {
 
 pub async fn run(arguments: Arguments, context: &Context) -> Result<()> {
     let cluster = Cluster::open(context)?;
-    let (workspace, keys) = (&cluster.workspace, cluster.workspace.vpn_keys()?);
-    let (named, kind) =
-        (arguments.output.unwrap_or_else(|| workspace.path(FILE)), "what `cairn vpn` wrote for this cluster");
+    let workspace = &cluster.workspace;
+    let secrets = workspace.owner()?.secrets;
+    let keys = workspace.secrets().vpn_keys(&secrets)?;
+    let named = arguments.output.unwrap_or_else(|| workspace.path(FILE));
+    let kind = "what `cairn vpn` wrote for this cluster";
     let destination = Destination::choose(&named, kind, |file| is_ours(file, &keys))?;
-    if let Some(file) = destination.file() {
+    if let Some(file) = &destination.file {
         workspace.check_key_allowed_at(file)?;
     }
     // Kept, so that running this again gives the same address with the nodes of today.
-    let key = workspace.vpn_key(&arguments.name)?;
+    let key = workspace.secrets().vpn_key(&arguments.name, &secrets)?;
     let request =
         api::EnrolPeerRequest { name: arguments.name.to_string(), wireguard_key: key.wireguard_key().to_string() };
-    let reply = cluster.call(CALL_LIMIT, async |mut client| client.enrol_peer(request.clone()).await).await?;
+    let reply = cluster.call(registry, async |mut client| client.enrol_peer(request.clone()).await).await?;
     let own: Record = required("record", reply.record)?;
     let nodes = api::NodeRecord::check_all(reply.nodes)?;
 
@@ -61,11 +63,11 @@ pub async fn run(arguments: Arguments, context: &Context) -> Result<()> {
 }
 
 /// Whether the workspace has the file's key, and the user has added no setting to it.
-fn is_ours(file: &Path, keys: &[Secret]) -> bool {
+fn is_ours(file: &Path, keys: &[(String, Secret)]) -> bool {
     read(file, text::decode).map(Zeroizing::new).is_ok_and(|text| {
         let is_generated = |line: &str| line.is_empty() || LINES.iter().any(|start| line.starts_with(start));
         let has_key = |key: &Secret| text.contains(Zeroizing::new(BASE64_STANDARD.encode(key.expose())).as_str());
-        text.lines().all(is_generated) && keys.iter().any(has_key)
+        text.lines().all(is_generated) && keys.iter().any(|(_, key)| has_key(key))
     })
 }
 

@@ -1,12 +1,9 @@
 //! `cairn evidence`: verifies saved evidence. It needs no workspace and no network.
 
-mod cloud;
-pub mod encoding;
 mod eventlog;
 mod hardware;
-mod input;
+pub mod input;
 mod quote;
-mod trust;
 
 use std::collections::BTreeMap;
 
@@ -29,11 +26,11 @@ pub enum Command {
     /// Verify an Intel TDX quote with its collateral
     Tdx(hardware::Tdx),
     /// Verify the report of Azure's paravisor, and its tie to the virtual TPM
-    Azure(cloud::Azure),
+    Azure(hardware::Azure),
     /// Verify Google's certificate for an instance's attestation key
-    Gcp(cloud::Gcp),
+    Gcp(hardware::Gcp),
     /// Verify the attestation document of an EC2 instance's NitroTPM
-    Nitro(cloud::Nitro),
+    Nitro(hardware::Nitro),
 }
 
 pub fn run(command: Command, context: &Context) -> Result<()> {

@@ -10,8 +10,8 @@ use cairn_model::Invalid;
 use clap::Args;
 use serde_json::{Value, json};
 
+use super::hex_banks;
 use super::input::{self, HexBytes};
-use super::{encoding, hex_banks};
 use crate::context::Context;
 
 #[derive(Args)]
@@ -105,7 +105,7 @@ fn check_log(log: &EventLog, quoted: &Banks) -> Result<Vec<String>, Refusal> {
 }
 
 fn parse_pcrs(bytes: &[u8]) -> Result<Banks, Invalid> {
-    let written: BTreeMap<Bank, BTreeMap<u32, String>> = serde_json::from_str(&encoding::json_object(bytes)?)
+    let written: BTreeMap<Bank, BTreeMap<u32, String>> = serde_json::from_str(&input::json_object(bytes)?)
         .map_err(|cause| Invalid(format!(r#"{cause}; write PCR values as {{"sha256": {{"0": "HEX"}}}}"#)))?;
     let mut banks = Banks::new();
     for (bank, pcrs) in written {

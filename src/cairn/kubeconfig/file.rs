@@ -69,7 +69,7 @@ impl<'a> File<'a> {
 
     /// Whether the file may hold no key, so that kubectl must ask `cairn` for one.
     pub fn needs_plugin(&self) -> bool {
-        self.destination.file().is_some_and(|file| self.workspace.forbids_keys_at(file))
+        self.destination.file.as_ref().is_some_and(|file| self.workspace.forbids_keys_at(file))
     }
 
     /// Adds the kubeconfig that a control plane issued, and makes it the current context.

@@ -8,15 +8,13 @@ use std::time::Duration;
 use anyhow::{Context as _, Result, ensure};
 use cairn_api as api;
 use cairn_api::operators_client::OperatorsClient;
-use cairn_channel::{self as channel, Expect};
 use cairn_model::{Digest, Secret};
 use clap::Args;
 use serde_json::json;
 use zeroize::Zeroizing;
 
-use super::cluster::{Cluster, locate};
+use super::cluster::{Cluster, dial_named};
 use super::context::Context;
-use super::operator::call;
 use super::{direct, times};
 pub use file::{File, take_key_out};
 
@@ -39,7 +37,7 @@ pub struct Arguments {
 pub async fn run(arguments: Arguments, context: &Context) -> Result<()> {
     let cluster = Cluster::open(context)?;
     let request = api::IssueKubeconfigRequest { seconds: arguments.valid_for.as_secs() };
-    let issue = || call(&cluster, async move |mut client| client.issue_kubeconfig(request).await);
+    let issue = || cluster.call(OperatorsClient::new, async move |mut it| it.issue_kubeconfig(request).await);
     if arguments.exec_credential {
         let issued = issue().await?;
         let credential = file::exec_credential(&Zeroizing::new(issued.kubeconfig), &times::show(issued.expires))?;
@@ -50,7 +48,8 @@ pub async fn run(arguments: Arguments, context: &Context) -> Result<()> {
     let mut unaware = Vec::new();
     if arguments.revoke {
         let request = api::RevokeOwnerKubeconfigsRequest { series: Digest::of(Secret::random().expose()).to_string() };
-        let revoked = call(&cluster, async |mut client| client.revoke_owner_kubeconfigs(request.clone()).await);
+        let revoked =
+            cluster.call(OperatorsClient::new, async |mut it| it.revoke_owner_kubeconfigs(request.clone()).await);
         revoked.await.context("cannot revoke the owner's kubeconfigs")?;
         unaware = tell_each(&cluster, &request, context).await?;
         if unaware.is_empty() {
@@ -81,9 +80,8 @@ async fn tell_each(
     let mut unaware = Vec::new();
     for record in cluster.overview().await?.records.iter().filter(|record| record.is_control_plane()) {
         let told = async {
-            let (id, endpoint) = locate(record.name.as_str(), context).await?;
-            let channel = channel::dial_member(&endpoint, &cluster.user.credentials, Expect::Node(id)).await?;
-            direct::reply(OperatorsClient::new(channel).revoke_owner_kubeconfigs(request.clone())).await
+            let channel = dial_named(record.name.as_str(), &cluster.user.credentials, context).await?;
+            anyhow::Ok(direct::reply(OperatorsClient::new(channel).revoke_owner_kubeconfigs(request.clone())).await?)
         };
         if told.await.is_err() {
             unaware.push(record.name.to_string());

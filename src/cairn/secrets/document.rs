@@ -50,6 +50,7 @@ impl Secrets {
 
     /// They are equal only where the secrets are.
     pub fn facts(&self) -> Facts {
-        Facts { owner_key: self.owner_private_key.public(), cluster_id: self.cluster().cluster_id() }
+        let owner_key = self.owner_private_key.public();
+        Facts { version: Default::default(), owner_key, cluster_id: self.cluster().cluster_id() }
     }
 }

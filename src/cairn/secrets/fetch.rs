@@ -7,7 +7,7 @@ use std::sync::mpsc;
 use std::thread;
 use std::time::{Duration, Instant};
 
-use anyhow::{Context, Result, anyhow, bail, ensure};
+use anyhow::{Context, Result, anyhow, ensure};
 use cairn_model::Invalid;
 use serde::{Deserialize, Serialize};
 use zeroize::Zeroizing;
@@ -34,15 +34,14 @@ impl Fetch {
 
     fn run_within(&self, workspace: &Path, limit: Duration) -> Result<Secrets> {
         let (name, arguments) = self.command.split_first().ok_or(Invalid("the secrets command is empty".into()))?;
-        let mut command = Command::new(if name.contains('/') { workspace.join(name) } else { name.into() });
-        command
+        let mut child = Command::new(if name.contains('/') { workspace.join(name) } else { name.into() })
             .args(arguments)
             .current_dir(workspace)
             .stdin(Stdio::null())
             .stdout(Stdio::piped())
-            .stderr(Stdio::null());
-        let mut child =
-            command.spawn().map_err(|error| Invalid(format!("cannot run the secrets command {name}: {error}")))?;
+            .stderr(Stdio::null())
+            .spawn()
+            .map_err(|error| Invalid(format!("cannot run the secrets command {name}: {error}")))?;
         let output = collect(&mut child, limit).inspect_err(|_| {
             // These fail only if it has ended.
             let _ = (child.kill(), child.wait());
@@ -60,18 +59,15 @@ fn collect(child: &mut Child, limit: Duration) -> Result<Zeroizing<Vec<u8>>> {
         sender.send(read.map(|_| output)).is_ok()
     });
     let output = receiver.recv_timeout(limit).map_err(|_| late())??;
-    if output.len() > Secrets::MAX_BYTES {
-        bail!(Invalid(format!("it printed more than {} bytes", Secrets::MAX_BYTES)));
-    }
+    let max = Secrets::MAX_BYTES;
+    ensure!(output.len() <= max, Invalid(format!("it printed more than {max} bytes")));
     loop {
-        match child.try_wait()? {
-            Some(status) => {
-                ensure!(status.success(), "it failed ({status}); run it by hand to see why");
-                return Ok(output);
-            }
-            None if Instant::now() >= deadline => return Err(late()),
-            None => thread::sleep(POLL),
+        if let Some(status) = child.try_wait()? {
+            ensure!(status.success(), "it failed ({status}); run it by hand to see why");
+            return Ok(output);
         }
+        ensure!(Instant::now() < deadline, late());
+        thread::sleep(POLL);
     }
 }
 

@@ -1,6 +1,5 @@
 //! `cairn upgrade`: moves the nodes to another image, in place. The cluster's own state says how far it has got.
 
-mod files;
 mod node;
 mod plan;
 mod retire;
@@ -15,7 +14,7 @@ use anyhow::{Context as _, Result, bail, ensure};
 use cairn_api::{self as api, field};
 use cairn_image::measure;
 use cairn_model::text::some_of;
-use cairn_model::{Components, ImageMeasurements, Invalid, Role};
+use cairn_model::{ClusterFile, Components, ImageMeasurements, Invalid, Role};
 use cairn_slots::{self as slots, Payload};
 use clap::Args;
 use futures::StreamExt;
@@ -25,7 +24,7 @@ use session::Session;
 
 use super::backup;
 use super::context::Context;
-use super::workspace::cloud_images;
+use super::workspace::{CLUSTER_FILE, cloud_images, edit};
 
 const BACKUPS: &str = "backups";
 const KUBEADM_LIMIT: Duration = Duration::from_secs(900);
@@ -91,7 +90,8 @@ pub async fn run(arguments: Arguments, context: &Context) -> Result<()> {
         let backup = back_up(&session).await.context("no backup was taken; to go on without one, add --no-backup")?;
         value["backup"] = json!(backup.to_string_lossy());
     }
-    session.enforce(&plan.policy).await?;
+    session.save_policy(&plan.policy)?;
+    session.send_policy(&plan.policy).await.context("policy.toml is not in force; `cairn policy apply` tries again")?;
     let payload = image.as_ref().map(|image| &image.payload);
     let (planes, workers): (Vec<&Step>, Vec<&Step>) =
         plan.steps.iter().partition(|step| step.node.record.is_control_plane());
@@ -173,14 +173,11 @@ async fn in_turns<F: Future<Output = Result<()>>>(moves: impl Iterator<Item = F>
 /// The images of a cloud's controllers by digest, for a cluster that still has them by their tags.
 async fn pinned_controllers(session: &Session<'_>) -> Result<String> {
     let workspace = &session.cluster.workspace;
-    let file = workspace.cluster()?;
-    let Some(cloud) = &file.cloud else { return Ok(String::new()) };
-    if cloud.check_pinned().is_ok() {
-        return Ok(toml::to_string(&cloud.images)?);
-    }
     // The endpoint plays no part.
-    let mut spec = file.into_spec(&"localhost".parse()?);
-    cloud_images::pin(workspace, &mut spec, None, &session.context.output).await?;
+    let mut spec = workspace.cluster()?.into_spec(&"localhost".parse()?);
+    if spec.cloud.as_ref().is_some_and(|cloud| cloud.check_pinned().is_err()) {
+        cloud_images::pin(workspace, &mut spec, None, &session.context.output).await?;
+    }
     Ok(spec.cloud.map(|cloud| toml::to_string(&cloud.images)).transpose()?.unwrap_or_default())
 }
 
@@ -193,7 +190,8 @@ async fn settle_kubernetes(session: &Session<'_>, cloud_images: String) -> Resul
     for (name, digest) in settled.components {
         kubernetes.components.insert(name, field("components", &digest)?);
     }
-    if let Err(error) = files::set_kubernetes(&session.cluster.workspace, &kubernetes) {
+    let path = session.cluster.workspace.path(CLUSTER_FILE);
+    if let Err(error) = edit(&path, ClusterFile::parse, |file| file.kubernetes.clone_from(&kubernetes)) {
         let version = &kubernetes.version;
         session.context.output.step(format_args!("warning: put Kubernetes {version} in cluster.toml: {error:#}"));
     }

@@ -85,7 +85,7 @@ impl Mover<'_> {
         let mut client = self.session.dial(&self.node.record, &self.node.endpoint).await?;
         let limit = Duration::from_secs(self.session.arguments.wait.into());
         let written = timeout(limit, client.write_slot(futures::stream::iter(requests))).await;
-        written.context("the node did not take the image in time")?.map(drop).map_err(|status| error_of(&status))
+        written.context("the node did not take the image in time")?.map(drop).map_err(error_of)
     }
 
     /// `boot` is sent for as long as that boot answers, since a call may be lost.

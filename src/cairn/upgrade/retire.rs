@@ -7,7 +7,6 @@ use cairn_model::{Digest, Invalid};
 use futures::StreamExt;
 use serde_json::json;
 
-use super::files;
 use super::plan::{attested, root_hash};
 use super::session::{Node, Session, Survey};
 use crate::direct::reply;
@@ -40,7 +39,7 @@ pub async fn run(session: &Session<'_>, survey: &Survey, name: &str) -> Result<(
         }
     }
     // Last, so that the name is still there for another run.
-    files::set_policy(&session.cluster.workspace, &policy)?;
+    session.save_policy(&policy)?;
     output.result(&value, format_args!("{name} is retired."))
 }
 

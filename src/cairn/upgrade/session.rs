@@ -2,26 +2,26 @@
 
 use std::cell::Cell;
 use std::collections::HashMap;
-use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
-use anyhow::{Context as _, Result};
+use anyhow::Result;
 use cairn_api as api;
 use cairn_api::upgrade_client::UpgradeClient;
 use cairn_attest::Policy;
 use cairn_channel::{self as channel, Error, Expect, Unreachable};
 use cairn_model::changes::Change;
-use cairn_model::{Endpoint, Phase, Record, Role};
+use cairn_model::{Endpoint, Phase, Record};
 use futures::StreamExt;
 use tonic::transport::Channel;
 use tonic::{Response, Status};
 
-use super::{Arguments, files};
+use super::Arguments;
 use crate::cluster::{CALL_LIMIT, Cluster};
 use crate::context::Context;
 use crate::direct::{persist, reply};
-use crate::workspace::{Owner, POLICY_FILE};
-use crate::{policy, recover};
+use crate::policy;
+use crate::recover::{self, Terms};
+use crate::workspace::{Contact, Owner, POLICY_FILE, edit};
 
 const NODES_AT_ONCE: usize = 32;
 /// In seconds. Enough for a reboot, and all that a silent worker can hold up the others.
@@ -32,9 +32,7 @@ pub struct Session<'a> {
     pub owner: Owner,
     pub context: &'a Context,
     pub arguments: &'a Arguments,
-    /// The control plane, if it has no other that would unlock it.
-    only_plane: Option<Endpoint>,
-    has_refused: AtomicBool,
+    has_refused: Cell<bool>,
 }
 
 pub struct Survey {
@@ -56,10 +54,7 @@ impl<'a> Session<'a> {
     pub fn open(arguments: &'a Arguments, context: &'a Context) -> Result<Self> {
         let cluster = Cluster::open(context)?;
         let owner = cluster.workspace.owner()?;
-        let mut planes = cluster.workspace.contacts()?;
-        planes.retain(|contact| contact.role == Role::ControlPlane);
-        let only_plane = planes.pop().filter(|_| planes.is_empty()).map(|contact| contact.endpoint);
-        Ok(Self { cluster, owner, context, arguments, only_plane, has_refused: AtomicBool::default() })
+        Ok(Self { cluster, owner, context, arguments, has_refused: Cell::new(false) })
     }
 
     /// Asks every member for its slots. It waits for those that an earlier command left rebooting.
@@ -83,7 +78,7 @@ impl<'a> Session<'a> {
         let request = api::GetRolloutRequest {};
         let held = self.ask(CALL_LIMIT, async |mut client| client.get_rollout(request).await).await?.held;
 
-        let contacts = self.cluster.workspace.contacts()?;
+        let contacts = self.cluster.workspace.contacts()?.nodes;
         let known: HashMap<_, _> = contacts.iter().rev().map(|contact| (contact.id, &contact.endpoint)).collect();
         let staying = overview.records.into_iter().filter(|it| it.node.is_some() && it.phase != Phase::Leaving);
         let (members, outsiders): (Vec<_>, Vec<_>) = staying.partition(|record| record.phase == Phase::Member);
@@ -111,7 +106,7 @@ impl<'a> Session<'a> {
         rpc: impl AsyncFn(UpgradeClient<Channel>) -> Result<Response<T>, Status>,
     ) -> Result<T, Error> {
         let rpc = &rpc;
-        persist(self.patience(), async || self.cluster.call_service(limit, UpgradeClient::new, rpc).await).await
+        persist(self.patience(), async || self.cluster.call_within(limit, UpgradeClient::new, rpc).await).await
     }
 
     /// A node that is locked has no certificate, so every failure is worth a retry.
@@ -139,10 +134,9 @@ impl<'a> Session<'a> {
         Ok(())
     }
 
-    /// Puts a policy in the workspace, and then in force.
-    pub async fn enforce(&self, wanted: &Policy) -> Result<()> {
-        files::set_policy(&self.cluster.workspace, wanted)?;
-        self.send_policy(wanted).await.context("policy.toml is not in force; `cairn policy apply` tries again")
+    /// Puts a policy in the workspace, and leaves the cluster as it is.
+    pub fn save_policy(&self, wanted: &Policy) -> Result<()> {
+        edit(&self.cluster.workspace.path(POLICY_FILE), Policy::parse, |written| written.clone_from(wanted))
     }
 
     /// Puts a policy in force, and leaves the workspace as it is.
@@ -153,15 +147,18 @@ impl<'a> Session<'a> {
 
     /// Does what `cairn recover` would. If that fails, the node is down, or is about to go back to its old slot.
     async fn unlock(&self, record: Option<&Record>) {
-        if let Some(endpoint) = self.only_plane.as_ref().filter(|_| !self.arguments.dry_run) {
-            let admitted = record.and_then(|record| record.node.as_ref()).map(|node| node.assurance);
-            let unlocked = recover::unlock_now(endpoint, &self.cluster.workspace, &self.owner, admitted).await;
-            // Waiting does not mend a refusal, so the owner must hear of it.
-            if let Err(Error::Refused(refusal)) = unlocked
-                && !self.has_refused.swap(true, Ordering::Relaxed)
-            {
-                self.context.output.note(format_args!("{endpoint} stays locked: {refusal:#}"));
-            }
+        // Where there are several, another control plane unlocks it.
+        let [Contact { endpoint, .. }] = &self.cluster.control_planes[..] else { return };
+        if self.arguments.dry_run {
+            return;
+        }
+        let admitted = record.and_then(|record| record.node.as_ref()).map(|node| node.assurance);
+        // Waiting does not mend a refusal, so the owner must hear of it.
+        if let Ok(terms) = Terms::of(&self.cluster.workspace, &self.owner, admitted)
+            && let Err(Error::Refused(refusal)) = recover::unlock(endpoint, 0, &terms).await
+            && !self.has_refused.replace(true)
+        {
+            self.context.output.note(format_args!("{endpoint} stays locked: {refusal:#}"));
         }
     }
 

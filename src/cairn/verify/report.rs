@@ -9,7 +9,8 @@ use cairn_model::{Digest, NodeId, PublicKey};
 use serde_json::{Value, json};
 
 use crate::context::Context;
-use crate::status;
+use crate::output::table;
+use crate::times;
 
 /// The JSON has them all.
 const SHOWN_DIFFERENCES: usize = 20;
@@ -30,11 +31,14 @@ pub struct Report {
 pub struct Row {
     endpoint: String,
     member: Option<Member>,
-    outcome: Result<Findings, Failure>,
+    pub outcome: Result<Findings, Failure>,
 }
 
+#[derive(Debug, thiserror::Error)]
 pub enum Failure {
-    Refused(Refusal),
+    #[error(transparent)]
+    Refused(#[from] Refusal),
+    #[error("{0}")]
     Unreachable(String),
 }
 
@@ -60,7 +64,7 @@ impl Report {
     /// A node that was removed keeps its measured identity, so its evidence cannot tell.
     pub fn refuse_removed(&mut self, removed: &[NodeId]) {
         for row in &mut self.rows {
-            let id = row.outcome().ok().and_then(|node| node.identity).map(|identity| identity.node);
+            let id = row.outcome.as_ref().ok().and_then(|node| node.identity).map(|identity| identity.node);
             if let Some(id) = id.filter(|id| removed.contains(id)) {
                 let cause = format!("node {id} was removed from the cluster; `cairn node reset` lets it join again");
                 row.outcome = Err(Refusal::new(RefusalCode::Removed, cause).into());
@@ -92,8 +96,8 @@ impl Report {
     /// A refusal outweighs a silence.
     fn outcome(&self) -> Result<()> {
         let summary = |wanted: fn(&Failure) -> bool, verb: &str| {
-            let mut failed =
-                self.rows.iter().filter_map(|row| Some((row, row.outcome().err().filter(|failure| wanted(failure))?)));
+            let failures = self.rows.iter().filter_map(|row| Some((row, row.outcome.as_ref().err()?)));
+            let mut failed = failures.filter(|(_, failure)| wanted(failure));
             let (row, failure) = failed.next()?;
             let others = match failed.count() {
                 0 => String::new(),
@@ -101,7 +105,7 @@ impl Report {
             };
             Some(format!("{} is {verb}{others}: {}", row.label(), failure.line()))
         };
-        let code = self.rows.iter().find_map(|row| row.outcome().err()?.code());
+        let code = self.rows.iter().find_map(|row| row.outcome.as_ref().err()?.code());
         if let Some((code, refused)) = code.zip(summary(|failure| matches!(failure, Failure::Refused(_)), "refused")) {
             return Err(Refusal::new(code, refused).into());
         }
@@ -112,11 +116,10 @@ impl Report {
     }
 
     fn text(&self, nodes: &[Value]) -> String {
-        let mut lines = vec![status::table(nodes, &["name", "endpoint", "id", "role", "result", "image", "assurance"])];
-        lines.extend(
-            self.rows.iter().filter_map(|row| Some(format!("{}: {}", row.label(), row.outcome().err()?.line()))),
-        );
-        match self.rows.iter().find_map(|row| row.outcome().ok()).map(|node| node.identity) {
+        let mut lines = vec![table(nodes, &["name", "endpoint", "id", "role", "result", "image", "assurance"])];
+        let failure = |row: &Row| Some(format!("{}: {}", row.label(), row.outcome.as_ref().err()?.line()));
+        lines.extend(self.rows.iter().filter_map(failure));
+        match self.rows.iter().find_map(|row| row.outcome.as_ref().ok()).map(|node| node.identity) {
             Some(Some(identity)) => {
                 lines.push(match self.owner_key {
                     Some(key) => format!("owner_key      {key}"),
@@ -144,11 +147,8 @@ impl Report {
         lines.extend(self.rows.iter().find_map(Row::caveat).map(String::from));
         if let Some(seconds) = self.saved_at {
             let time = i64::try_from(seconds).ok().filter(|seconds| *seconds > 0);
-            let time = time.and_then(crate::times::date);
-            lines.push(format!(
-                "\nThis evidence was saved at {}. It cannot prove:",
-                time.as_deref().unwrap_or("an unknown time")
-            ));
+            let time = time.and_then(times::date).unwrap_or_else(|| "an unknown time".into());
+            lines.push(format!("\nThis evidence was saved at {time}. It cannot prove:"));
             lines.extend(Replayed::LIMITS.map(|limit| format!("  - {limit}")));
         }
         lines.join("\n")
@@ -162,13 +162,11 @@ fn hear(node: &Findings, visit: &Visit) -> Result<Option<Vouched>, Failure> {
         Err(_) => return Ok(None),
         Ok(_) => {}
     }
-    let silent = || {
-        Failure::Unreachable(format!(
-            "its evidence passes, but it did not vouch for its cluster: {:.400}",
-            visit.failure
-        ))
+    let Some(statement) = &visit.statement else {
+        let cause = format!("its evidence passes, but it did not vouch for its cluster: {:.400}", visit.failure);
+        return Err(Failure::Unreachable(cause));
     };
-    let vouched = Vouched::check(node, visit.statement.as_ref().ok_or_else(silent)?)?;
+    let vouched = Vouched::check(node, statement)?;
     if visit.all && vouched.statement().members.is_empty() {
         refuse!(ProtocolViolation, "the statement on the cluster has no member list");
     }
@@ -185,22 +183,18 @@ impl Row {
         Self { endpoint: format!("{:.300}", visit.endpoint).replace('\n', " "), member: None, outcome }
     }
 
-    pub fn outcome(&self) -> Result<&Findings, &Failure> {
-        self.outcome.as_ref()
-    }
-
     fn label(&self) -> String {
         self.member.as_ref().map_or_else(|| self.endpoint.clone(), |member| member.name.to_string())
     }
 
     /// What passing does not say about a node that no member list came with.
     fn caveat(&self) -> Option<&'static str> {
-        let has_identity = self.outcome().is_ok_and(|node| node.identity.is_some());
+        let has_identity = self.outcome.as_ref().is_ok_and(|node| node.identity.is_some());
         (has_identity && self.member.is_none()).then_some(MEMBERSHIP_UNKNOWN)
     }
 
     fn json(&self, owner_key: Option<PublicKey>) -> Value {
-        let (member, node) = (self.member.as_ref(), self.outcome().ok());
+        let (member, node) = (self.member.as_ref(), self.outcome.as_ref().ok());
         let identity = node.and_then(|node| node.identity);
         let role = member.map(|member| member.role).or(identity.map(|identity| identity.role));
         json!({
@@ -213,8 +207,8 @@ impl Row {
                 Err(Failure::Refused(_)) => "refused",
                 Err(Failure::Unreachable(_)) => "unreachable",
             },
-            "reason": self.outcome().err().map(Failure::cause),
-            "code": self.outcome().err().and_then(Failure::code),
+            "reason": self.outcome.as_ref().err().map(Failure::to_string),
+            "code": self.outcome.as_ref().err().and_then(Failure::code),
             "caveat": self.caveat(),
             "owner_key": node.and(owner_key),
             "owner_id": identity.map(|identity| identity.owner),
@@ -233,11 +227,6 @@ impl Row {
 }
 
 impl Failure {
-    pub fn cause(&self) -> &str {
-        let (Self::Refused(Refusal { cause, .. }) | Self::Unreachable(cause)) = self;
-        cause
-    }
-
     fn code(&self) -> Option<RefusalCode> {
         match self {
             Self::Refused(refusal) => Some(refusal.code),
@@ -247,12 +236,6 @@ impl Failure {
 
     /// A cause quotes what an unauthenticated peer sent, and must not pass for lines of the report.
     fn line(&self) -> String {
-        self.cause().replace('\n', " ")
-    }
-}
-
-impl From<Refusal> for Failure {
-    fn from(refusal: Refusal) -> Self {
-        Self::Refused(refusal)
+        self.to_string().replace('\n', " ")
     }
 }

@@ -7,7 +7,7 @@ use cairn_os::files;
 use serde::{Deserialize, Serialize};
 
 use super::{CLUSTER_FILE, Workspace};
-use crate::input::read;
+use crate::input::read_if_present;
 use crate::output::Output;
 
 const FILE: &str = "cloud-images.toml";
@@ -80,7 +80,6 @@ pub fn recall(workspace: &Workspace, file: &mut ClusterFile) -> Result<()> {
 }
 
 fn load(workspace: &Workspace) -> Result<Vec<ImageName>> {
-    let path = workspace.path(FILE);
-    let recorded: Recorded = if path.exists() { read(&path, text::parse_toml)? } else { Recorded::default() };
+    let recorded: Recorded = read_if_present(&workspace.path(FILE), text::parse_toml)?.unwrap_or_default();
     Ok(recorded.images)
 }

@@ -140,3 +140,80 @@ impl VisitMut for Unplace {
         visit_table_mut(self, table);
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use cairn_attest::{AcceptedImage, Policy};
+    use cairn_model::{ClusterFile, Components};
+
+    use super::*;
+
+    fn set_kubernetes(path: &Path, new: Components) {
+        edit(path, ClusterFile::parse, |file| file.kubernetes = new).unwrap();
+    }
+
+    #[test]
+    fn a_file_from_windows_takes_the_new_version_and_keeps_its_comments() {
+        let folder = tempfile::tempdir().unwrap();
+        let path = folder.path().join("cluster.toml");
+        let saved = "\u{feff}# Ours\r\nname = 'a'\r\n [ kubernetes ] \r\nversion = 'v1'\r\n";
+        fs::write(&path, saved.encode_utf16().flat_map(u16::to_le_bytes).collect::<Vec<_>>()).unwrap();
+        let new = Components { version: "v2".into(), components: Default::default() };
+        set_kubernetes(&path, new.clone());
+        assert_eq!(read(&path, ClusterFile::parse).unwrap().kubernetes, new);
+        assert!(fs::read_to_string(&path).unwrap().starts_with("# Ours\r\n"));
+    }
+
+    fn image(name: &str) -> String {
+        let digests = ["uki", "kernel", "pcr9", "pcr11"].map(|key| format!("{key} = '0x{}'\n", "AB".repeat(32)));
+        format!(
+            "\n# About {name}.\n[[images]]\nname = '{name}' # kept\n[images.measurements]\ncmdline = ''\n{}",
+            digests.concat()
+        )
+    }
+
+    #[test]
+    fn a_policy_keeps_its_comments_and_layout_as_images_come_move_and_go() {
+        let folder = tempfile::tempdir().unwrap();
+        let path = folder.path().join("policy.toml");
+        let change = |images: fn(&mut Vec<AcceptedImage>)| {
+            let mut policy = read(&path, Policy::parse).unwrap();
+            images(&mut policy.images);
+            edit(&path, Policy::parse, |written| written.clone_from(&policy)).unwrap();
+            assert_eq!(read(&path, Policy::parse).unwrap(), policy);
+            fs::read_to_string(&path).unwrap()
+        };
+        let (top, rest) = ("# Ours.\n\nversion = 1\n", "\n# Audited.\n[hardware]\nplatforms = [\n  'gcp', # only\n]\n");
+        let (a, b) = (image("a"), image("b"));
+        fs::write(&path, format!("{top}{a}{rest}{b}# The end.\n")).unwrap();
+
+        let added = change(|images| images.push(AcceptedImage::new(images[0].measurements.clone())));
+        assert!(
+            added.starts_with(&format!("{top}{a}{rest}{b}\n[[images]]\n")) && added.ends_with("# The end.\n"),
+            "{added}"
+        );
+        assert_eq!(change(|images| images.truncate(2)), format!("{top}{a}{rest}{b}# The end.\n"));
+        assert_eq!(change(|images| images.swap(0, 1)), format!("{top}{rest}{b}{a}# The end.\n"));
+        assert_eq!(change(|images| drop(images.remove(0))), format!("{top}{rest}{a}# The end.\n"));
+    }
+
+    #[test]
+    fn a_new_version_changes_only_its_values_in_any_layout() {
+        let folder = tempfile::tempdir().unwrap();
+        let path = folder.path().join("cluster.toml");
+        let [old, new] = ["old", "new"].map(cairn_model::Digest::of);
+        for layout in [
+            "[kubernetes] # pinned\n# By the board.\nversion = VERSION # LTS\n[kubernetes.components]\nkubelet = DIGEST # ok\n",
+            "kubernetes.version = VERSION # LTS\nkubernetes.components.kubelet = DIGEST\n",
+            "kubernetes = { version = VERSION, components = { kubelet = DIGEST } } # LTS\n",
+        ] {
+            let file = |version: &str, digest| {
+                let layout = layout.replace("VERSION", &format!("{version:?}"));
+                format!("name = 'a'\n{}", layout.replace("DIGEST", &format!("\"{digest}\"")))
+            };
+            fs::write(&path, file("v1", old)).unwrap();
+            set_kubernetes(&path, Components { version: "v2".into(), components: [("kubelet".into(), new)].into() });
+            assert_eq!(fs::read_to_string(&path).unwrap(), file("v2", new));
+        }
+    }
+}

@@ -3,7 +3,6 @@
 
 pub mod cloud_images;
 mod edit;
-mod revocations;
 pub mod user;
 
 use std::fs::{self, File};
@@ -20,7 +19,7 @@ use cairn_os::files;
 use serde::{Deserialize, Serialize};
 
 use super::context::Context;
-use super::input::{MAX_FILE_BYTES, read};
+use super::input::{self, MAX_FILE_BYTES, read, read_if_present};
 use super::manifest::{self, Facts};
 use super::secrets::{Folder, Form, Secrets, Unlocked};
 pub use edit::edit;
@@ -28,6 +27,7 @@ pub use edit::edit;
 pub const CLUSTER_FILE: &str = "cluster.toml";
 pub const POLICY_FILE: &str = "policy.toml";
 pub const NODES_FILE: &str = "nodes.toml";
+const REVOCATIONS_FILE: &str = "revocations.toml";
 pub const NO_CONTROL_PLANE: &str = "this workspace knows no control plane. For a new cluster, run `cairn init ADDRESS` \
     first. If the cluster exists, restore nodes.toml, or write it again as docs/recovery.md says under \
     \"A lost workspace\"";
@@ -69,17 +69,23 @@ pub struct Founding {
     pub backup: Option<Digest>,
 }
 
+/// The content of `nodes.toml`.
 #[derive(Default, Serialize, Deserialize)]
 #[serde(default, deny_unknown_fields)]
-struct Contacts {
+pub struct Contacts {
     /// Each restore raises it. Nodes of a lower one are refused.
-    generation: Option<u32>,
+    pub generation: Option<u32>,
     /// Neither `cairn recover` nor a restore brings these back.
     #[serde(skip_serializing_if = "Vec::is_empty")]
-    removed: Vec<NodeId>,
+    pub removed: Vec<NodeId>,
     #[serde(skip_serializing_if = "Vec::is_empty")]
-    nodes: Vec<Contact>,
-    founding: Option<Founding>,
+    pub nodes: Vec<Contact>,
+    pub founding: Option<Founding>,
+}
+
+#[derive(Serialize, Deserialize)]
+struct Revocations {
+    counter: u64,
 }
 
 impl Workspace {
@@ -121,9 +127,7 @@ impl Workspace {
     }
 
     pub fn policy(&self) -> Result<Policy> {
-        read(&self.path(POLICY_FILE), |bytes| {
-            Policy::parse(bytes).and_then(|policy| policy.check_usable().map(|()| policy))
-        })
+        read_policy(&self.path(POLICY_FILE))
     }
 
     /// The one way to the secrets. It may ask for a passphrase, or run the secrets command.
@@ -159,25 +163,20 @@ impl Workspace {
         self.secrets().convert(secrets, &form).map(|()| form)
     }
 
-    pub fn contacts(&self) -> Result<Vec<Contact>> {
-        Ok(self.read_contacts()?.nodes)
+    pub fn contacts(&self) -> Result<Contacts> {
+        Ok(read_if_present(&self.path(NODES_FILE), text::parse_toml)?.unwrap_or_default())
     }
 
-    pub fn founding(&self) -> Result<Option<Founding>> {
-        Ok(self.read_contacts()?.founding)
-    }
-
-    pub fn set_founding(&self, founding: Option<Founding>) -> Result<()> {
-        self.change_contacts(|contacts| contacts.founding = founding)
+    pub fn control_planes(&self) -> Result<Vec<Contact>> {
+        Ok(self.contacts()?.nodes.into_iter().filter(|contact| contact.role == Role::ControlPlane).collect())
     }
 
     pub fn generation(&self) -> Result<u32> {
-        Ok(self.read_contacts()?.generation.unwrap_or(0))
+        Ok(self.contacts()?.generation.unwrap_or(0))
     }
 
     /// Together with the machine that is to have it.
-    pub fn set_generation(&self, generation: u32, founding: Option<Founding>) -> Result<()> {
-        let generation = Some(generation).filter(|generation| *generation > 0);
+    pub fn set_generation(&self, generation: Option<u32>, founding: Option<Founding>) -> Result<()> {
         self.change_contacts(|contacts| (contacts.generation, contacts.founding) = (generation, founding))
     }
 
@@ -196,10 +195,6 @@ impl Workspace {
         })
     }
 
-    pub fn removed(&self) -> Result<Vec<NodeId>> {
-        Ok(self.read_contacts()?.removed)
-    }
-
     /// A node that was added from here, by its name or endpoint.
     pub fn contact(&self, node: &str) -> Result<Option<Contact>> {
         let endpoint = node.parse::<Endpoint>().ok().map(|endpoint| endpoint.or_port(ports::AGENT));
@@ -207,15 +202,10 @@ impl Workspace {
             contact.name.as_str().eq_ignore_ascii_case(node.trim())
                 || Some(contact.endpoint.or_port(ports::AGENT)) == endpoint
         };
-        Ok(self.contacts()?.into_iter().find(is_it))
+        Ok(self.contacts()?.nodes.into_iter().find(is_it))
     }
 
-    fn read_contacts(&self) -> Result<Contacts> {
-        let path = self.path(NODES_FILE);
-        if path.exists() { read(&path, text::parse_toml) } else { Ok(Contacts::default()) }
-    }
-
-    fn change_contacts(&self, change: impl FnOnce(&mut Contacts)) -> Result<()> {
+    pub fn change_contacts(&self, change: impl FnOnce(&mut Contacts)) -> Result<()> {
         // Several nodes may be added at once.
         let _lock = self.lock()?;
         let path = self.path(NODES_FILE);
@@ -225,6 +215,29 @@ impl Workspace {
             files::write(&path, header, files::PUBLIC)?;
         }
         edit(&path, text::parse_toml, change)
+    }
+
+    /// The highest revocation counter that this workspace has seen. `cairn recover` sends it with the disk key.
+    pub fn revocations(&self) -> Result<u64> {
+        let seen = read_if_present(&self.path(REVOCATIONS_FILE), text::parse_toml::<Revocations>)?;
+        Ok(seen.map_or(0, |seen| seen.counter))
+    }
+
+    /// It never lowers the counter.
+    pub fn note_revocations(&self, counter: u64) -> Result<()> {
+        let _lock = self.lock()?;
+        if counter <= self.revocations()? {
+            return Ok(());
+        }
+        let header =
+            "# With this, `cairn recover` keeps an old disk from undoing a revocation. Keep it with nodes.toml.";
+        let text = format!("{header}\n{}", toml::to_string(&Revocations { counter })?);
+        files::write(&self.path(REVOCATIONS_FILE), text, files::PUBLIC)
+    }
+
+    /// A new cluster counts from the start.
+    pub fn forget_revocations(&self) -> Result<()> {
+        files::remove(&self.path(REVOCATIONS_FILE))
     }
 
     fn lock(&self) -> Result<File> {
@@ -269,13 +282,17 @@ fn as_written<S: serde::Serializer>(endpoint: &Endpoint, serializer: S) -> Resul
     serializer.serialize_str(&endpoint.as_written())
 }
 
+/// Refuses a policy that no node could pass.
+pub fn read_policy(path: &Path) -> Result<Policy> {
+    read(path, |bytes| Policy::parse(bytes).and_then(|policy| policy.check_usable().map(|()| policy)))
+}
+
 /// Parses a `cluster.toml`, and reads the files that it names from `folder`.
 pub fn parse_cluster(bytes: &[u8], folder: &Path) -> Result<ClusterFile, Invalid> {
     let mut file = ClusterFile::parse(bytes)?;
     file.settings.check_input(&file.ranges)?;
     file.settings.expand_folders(|name| files_in(&folder.join(name)))?;
-    let named = |name: &str| files::read(&folder.join(name), MAX_FILE_BYTES);
-    file.settings.load(|name| named(name).map_err(|error| Invalid(format!("{error:#}"))))?;
+    file.settings.load(|name| input::bytes(&folder.join(name), MAX_FILE_BYTES))?;
     Ok(file)
 }
 

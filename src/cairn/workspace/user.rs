@@ -1,16 +1,12 @@
 //! Whose workspace this is: the owner's, or an operator's, which has a credential in place of the secrets.
 
-use std::path::Path;
-
 use anyhow::{Result, bail};
 use cairn_channel::{Chain, Credentials};
 use cairn_model::{ClusterSecrets, Invalid, OperatorName, SigningKey, text};
-use cairn_os::files;
 use serde::{Deserialize, Serialize};
-use zeroize::Zeroizing;
 
 use super::{Owner, Workspace};
-use crate::input::read;
+use crate::input::read_if_present;
 use crate::times;
 
 pub const FILE: &str = "operator.toml";
@@ -18,14 +14,8 @@ pub const FILE: &str = "operator.toml";
 /// The owner or an operator.
 pub struct User {
     pub credentials: Credentials,
-    secrets: Option<ClusterSecrets>,
-}
-
-/// Anyone who calls nodes from the command line.
-pub trait Holder: Sync {
-    fn credentials(&self) -> &Credentials;
     /// Only the owner has them.
-    fn secrets(&self) -> Option<&ClusterSecrets>;
+    pub secrets: Option<ClusterSecrets>,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -59,33 +49,6 @@ impl Workspace {
     }
 
     fn operator(&self) -> Result<Option<OperatorFile>> {
-        let path = self.path(FILE);
-        path.exists().then(|| read(&path, text::parse_toml)).transpose()
-    }
-}
-
-impl OperatorFile {
-    pub fn create(&self, folder: &Path) -> Result<()> {
-        files::create(&folder.join(FILE), Zeroizing::new(toml::to_string(self)?), files::SECRET)
-    }
-}
-
-impl Holder for User {
-    fn credentials(&self) -> &Credentials {
-        &self.credentials
-    }
-
-    fn secrets(&self) -> Option<&ClusterSecrets> {
-        self.secrets.as_ref()
-    }
-}
-
-impl Holder for Owner {
-    fn credentials(&self) -> &Credentials {
-        &self.credentials
-    }
-
-    fn secrets(&self) -> Option<&ClusterSecrets> {
-        Some(&self.secrets)
+        read_if_present(&self.path(FILE), text::parse_toml)
     }
 }

@@ -1,19 +1,68 @@
-//! `cairn config check`: finds out what kind a file is, checks it, and prints it as understood.
+//! `cairn config`: checks and writes configuration files.
 
-use std::net::IpAddr;
-use std::path::Path;
+use std::net::{IpAddr, Ipv4Addr};
+use std::path::{Path, PathBuf};
+use std::str::FromStr;
 
 use anyhow::{Context as _, Result};
 use cairn_attest::{HardwarePolicy, Policy};
 use cairn_cloud::user_data;
-use cairn_model::{ClusterFile, Invalid, NodeConfig, text};
+use cairn_model::{
+    ClusterFile, Endpoint, Invalid, JoinConfig, NodeConfig, NodeName, Role, StaticNetwork, Tag, VendorUrls, text,
+};
+use cairn_os::files;
 use cairn_os::net_settings::{self as settings, Settings};
+use clap::{Args, Subcommand};
+use ipnet::Ipv4Net;
 use serde::Serialize;
 
-use crate::context::Context;
-use crate::input::read;
-use crate::manifest;
-use crate::workspace::{CLUSTER_FILE, parse_cluster};
+use super::context::Context;
+use super::destination::Destination;
+use super::input::read;
+use super::manifest;
+use super::workspace::{CLUSTER_FILE, Workspace, parse_cluster};
+
+#[derive(Subcommand)]
+pub enum Command {
+    /// Check a cluster.toml, a policy or a node's configuration, and print it as understood
+    Check { file: PathBuf },
+    /// Write a node's configuration. It holds no secret
+    Node(Box<Node>),
+}
+
+#[derive(Args)]
+pub struct Node {
+    /// The node's name [default: its instance's in a cloud, or its host name from DHCP]
+    #[arg(long)]
+    name: Option<NodeName>,
+    /// Have the node ask this control plane, by itself, to join as a worker
+    #[arg(long, value_name = "ENDPOINT")]
+    join: Vec<Endpoint>,
+    /// In a cloud, have it ask the instances with this tag [without a value: the tag that control planes give themselves]
+    #[arg(long, value_name = "KEY=VALUE")]
+    join_tag: Option<Option<Tag>>,
+    /// A static address with its prefix length [default: DHCP]
+    #[arg(long, value_name = "ADDRESS/LENGTH", value_parser = trimmed::<Ipv4Net>)]
+    address: Option<Ipv4Net>,
+    /// The default router
+    #[arg(long, requires = "address", value_parser = trimmed::<Ipv4Addr>)]
+    gateway: Option<Ipv4Addr>,
+    /// A name server
+    #[arg(long, requires = "address", value_parser = trimmed::<IpAddr>)]
+    dns: Vec<IpAddr>,
+    /// An NTP server [default: those from DHCP, or else the hypervisor's clock]
+    #[arg(long, value_name = "HOST")]
+    ntp: Vec<Endpoint>,
+    /// On SEV-SNP, have it fetch its VCEK from AMD's key distribution service, or a mirror, at this URL
+    #[arg(long, value_name = "URL")]
+    amd_url: Option<String>,
+    /// On TDX, have it fetch its collateral from Intel's provisioning service, or a PCCS, at this URL
+    #[arg(long, value_name = "URL")]
+    intel_url: Option<String>,
+    /// Write it to this file instead of printing it
+    #[arg(long, value_name = "FILE")]
+    output: Option<PathBuf>,
+}
 
 #[derive(Serialize)]
 #[serde(untagged)]
@@ -48,7 +97,55 @@ const KEYS: [(Kind, &str); 4] = [
     (Kind::Node, "owner_key name ntp join network collateral"),
 ];
 
-pub fn run(path: &Path, context: &Context) -> Result<()> {
+pub fn run(command: Command, context: &Context) -> Result<()> {
+    match command {
+        Command::Check { file } => check(&file, context),
+        Command::Node(node) => write_node(*node, context),
+    }
+}
+
+fn write_node(node: Node, context: &Context) -> Result<()> {
+    let workspace = Workspace::open(context)?;
+    let facts = workspace.facts()?;
+    let tag = node.join_tag.map(|tag| tag.unwrap_or_else(|| Tag::of_role(facts.cluster_id, Role::ControlPlane)));
+    let join = JoinConfig { cluster_id: facts.cluster_id, endpoints: node.join, tag };
+    let config = NodeConfig {
+        owner_key: facts.owner_key,
+        name: node.name,
+        ntp: node.ntp,
+        join: Some(join).filter(|join| !join.endpoints.is_empty() || join.tag.is_some()),
+        network: node.address.map(|address| StaticNetwork { address, gateway: node.gateway, dns: node.dns, mtu: None }),
+        collateral: VendorUrls { amd: node.amd_url, intel: node.intel_url },
+    };
+    let config = parse_node(toml::to_string(&config)?.as_bytes())?;
+    against_ranges(&config, workspace.folder(), context)?;
+    let text = toml::to_string(&config)?;
+    match node.output {
+        Some(path) => {
+            let kind = "what `cairn config node` wrote for this cluster";
+            Destination::choose(&path, kind, |file| is_ours(file, &config))?.write(text, files::PUBLIC)?;
+            context.output.result(&config, format_args!("Wrote {}", path.display()))
+        }
+        None => context.output.result(&config, text),
+    }
+}
+
+/// Whether this command can write the file again: it names the same owner, and nobody has edited it.
+fn is_ours(file: &Path, new: &NodeConfig) -> bool {
+    let check = |bytes: &[u8]| {
+        let old = NodeConfig::parse(bytes)?;
+        let is_generated = toml::to_string(&old).is_ok_and(|text| text.as_bytes() == bytes);
+        Ok(is_generated && old.owner_key == new.owner_key && old.network.is_none_or(|network| network.mtu.is_none()))
+    };
+    read(file, check).unwrap_or(false)
+}
+
+fn trimmed<T: FromStr>(text: &str) -> Result<T, T::Err> {
+    text.trim().parse()
+}
+
+/// Finds out what kind a file is, checks it, and prints it as understood.
+fn check(path: &Path, context: &Context) -> Result<()> {
     let folder = path.parent().unwrap_or(Path::new("."));
     let file = read(path, |bytes| parse(bytes, folder))?;
     match &file {
@@ -69,7 +166,7 @@ pub fn run(path: &Path, context: &Context) -> Result<()> {
 }
 
 /// A fault in `cluster.toml` is not the configuration's, and only gets a warning.
-pub fn against_ranges(config: &NodeConfig, workspace: &Path, context: &Context) -> Result<(), Invalid> {
+fn against_ranges(config: &NodeConfig, workspace: &Path, context: &Context) -> Result<(), Invalid> {
     match read(&workspace.join(CLUSTER_FILE), ClusterFile::parse) {
         Ok(cluster) => config.check_against(&cluster.ranges),
         Err(error) => {
@@ -80,7 +177,7 @@ pub fn against_ranges(config: &NodeConfig, workspace: &Path, context: &Context) 
 }
 
 /// With the checks that the node makes as it sets up its network, when it is too late to correct the file.
-pub fn parse_node(bytes: &[u8]) -> Result<NodeConfig, Invalid> {
+fn parse_node(bytes: &[u8]) -> Result<NodeConfig, Invalid> {
     let config = NodeConfig::parse(bytes)?;
     let Some(network) = &config.network else { return Ok(config) };
     Settings::try_from(network.clone())?;

@@ -2,16 +2,14 @@
 
 use std::cell::RefCell;
 use std::error::Error;
-use std::path::PathBuf;
 
 use anyhow::{Context as _, Result, ensure};
 use cairn_api as api;
 use cairn_api::init_event::Event;
-use cairn_attest::{AttestationResult, Policy};
+use cairn_attest::AttestationResult;
 use cairn_channel::ClusterCa;
 use cairn_model::{CloudCredential, CloudSpec, ClusterSpec, Endpoint, Role};
 use futures::StreamExt;
-use serde::Serialize;
 use tonic::Status;
 use zeroize::Zeroizing;
 
@@ -20,72 +18,55 @@ use super::context::Context;
 use super::enrol::{Enrolled, Enrolment, Target};
 use super::input::read;
 use super::kubeconfig;
-use super::workspace::{Founding, NODES_FILE, Owner, Workspace, cloud_images};
-
-#[derive(Serialize)]
-struct Initialised {
-    #[serde(flatten)]
-    node: Enrolled,
-    kubeconfig: String,
-}
+use super::workspace::{Contacts, Founding, NODES_FILE, Workspace, cloud_images};
 
 /// Filled by the last event of an Init.
 #[derive(Default)]
 pub struct Kubeconfig(RefCell<Zeroizing<String>>);
 
 pub async fn run(target: Target, context: &Context) -> Result<()> {
-    let workspace = Workspace::open(context)?;
-    let (owner, policy) = (workspace.owner()?, workspace.policy()?);
+    let enrolment = Enrolment::open(&target, Role::ControlPlane, context)?;
+    let workspace = &enrolment.workspace;
     let file = workspace.cluster()?;
-    let is_new = workspace.contacts()?.is_empty();
+    let is_new = workspace.contacts()?.nodes.is_empty();
     if is_new {
         file.check_endpoint()?;
         file.ranges.check_outside("the node's address", &target.endpoint.host)?;
     }
     let mut spec = file.into_spec(&target.endpoint.host);
-    let credential = cloud_credential(&workspace, &spec)?;
+    let credential = cloud_credential(workspace, &spec)?;
     if is_new {
-        cloud_images::pin(&workspace, &mut spec, None, &context.output).await?;
+        cloud_images::pin(workspace, &mut spec, None, &context.output).await?;
     }
-    let request = request(&owner, &policy, &spec, credential.as_ref(), owner.credentials.generation())?;
+    let request = request(&enrolment, &spec, credential.as_ref(), enrolment.owner.credentials.generation())?;
 
     let kubeconfig = Kubeconfig::default();
     let as_progress = |event| kubeconfig.take_from(event);
-    let enrolment = Enrolment {
-        target: &target,
-        role: Role::ControlPlane,
-        workspace: &workspace,
-        owner: &owner,
-        policy: &policy,
-        output: &context.output,
-    };
     let start = async |mut client: api::node_client::NodeClient<_>, verdict: &AttestationResult| {
-        let earlier = reserve(&workspace, verdict, &target.endpoint)?;
+        let earlier = reserve(workspace, verdict, &target.endpoint)?;
         let reply = client.init(request.clone()).await;
         // A refusal changes nothing on the node. After a broken connection there is no telling.
         if reply.as_ref().is_err_and(|status| status.source().is_none()) {
-            workspace.set_founding(earlier)?;
+            workspace.change_contacts(|contacts| contacts.founding = earlier)?;
         }
-        Ok(reply.map_err(|status| error_of(&status))?.into_inner().map(&as_progress))
+        Ok(reply.map_err(error_of)?.into_inner().map(&as_progress))
     };
     let node = enrolment.run(start).await?;
 
-    let path = kubeconfig.write(&workspace)?;
+    let path = kubeconfig.write(workspace)?;
+    let Enrolled { name, assurance, cluster_id, owner_id, .. } = &node;
     let text = format!(
-        "{} is the first control plane of {}, with assurance {}.\ncluster ID  {}\nowner ID    {}\nkubeconfig  {}",
-        node.name,
-        spec.name,
-        node.assurance,
-        node.cluster_id,
-        node.owner_id,
-        path.display()
+        "{name} is the first control plane of {}, with assurance {assurance}.\n\
+         cluster ID  {cluster_id}\nowner ID    {owner_id}\nkubeconfig  {path}",
+        spec.name
     );
-    context.output.result(&Initialised { node, kubeconfig: path.to_string_lossy().into_owned() }, text)
+    let mut value = serde_json::to_value(&node)?;
+    value["kubeconfig"] = path.into();
+    context.output.result(&value, text)
 }
 
 pub fn request(
-    owner: &Owner,
-    policy: &Policy,
+    Enrolment { owner, policy, .. }: &Enrolment<'_>,
     spec: &ClusterSpec,
     credential: Option<&CloudCredential>,
     generation: u32,
@@ -114,7 +95,8 @@ impl Kubeconfig {
         })
     }
 
-    pub fn write(&self, workspace: &Workspace) -> Result<PathBuf> {
+    /// Returns the file's path.
+    pub fn write(&self, workspace: &Workspace) -> Result<String> {
         let write = || {
             let file = kubeconfig::File::open(workspace, None)?;
             let path = file.path().into();
@@ -128,7 +110,7 @@ impl Kubeconfig {
 ///
 /// Two nodes with one cluster ID would be two registries that honour each other's certificates.
 fn reserve(workspace: &Workspace, verdict: &AttestationResult, endpoint: &Endpoint) -> Result<Option<Founding>> {
-    let (known, earlier) = (workspace.contacts()?, workspace.founding()?);
+    let Contacts { nodes: known, founding: earlier, .. } = workspace.contacts()?;
     ensure!(
         earlier.as_ref().is_none_or(|begun| begun.backup.is_none()),
         "this workspace has begun a restore; run `cairn restore` again to finish it"
@@ -150,6 +132,7 @@ fn reserve(workspace: &Workspace, verdict: &AttestationResult, endpoint: &Endpoi
         );
     }
     workspace.forget_revocations()?;
-    workspace.set_founding(Some(Founding { machine: verdict.machine(), endpoint: endpoint.clone(), backup: None }))?;
+    let founding = Founding { machine: verdict.machine(), endpoint: endpoint.clone(), backup: None };
+    workspace.change_contacts(|contacts| contacts.founding = Some(founding))?;
     Ok(earlier)
 }

@@ -1,12 +1,11 @@
 //! `cairn collateral`: the vendors' signed items that the workspace's policy holds.
 
-mod file;
-
 use std::collections::VecDeque;
+use std::fs::{self, File};
 use std::path::{Path, PathBuf};
 use std::time::SystemTime;
 
-use anyhow::{Result, anyhow};
+use anyhow::{Context as _, Result, anyhow};
 use cairn_attest::cloud::azure;
 use cairn_attest::collateral::{Item, PckCa};
 use cairn_attest::{Bytes, Collateral, Evidence, Policy, Refusal, Roots, Transcript, Wanted, parse_certificates};
@@ -18,10 +17,10 @@ use http::Uri;
 use serde_json::json;
 
 use super::context::Context;
-use super::evidence::encoding;
+use super::evidence::input::require_binary;
 use super::input;
-use super::status::table;
-use super::workspace::{POLICY_FILE, Workspace};
+use super::output::table;
+use super::workspace::{POLICY_FILE, Workspace, edit};
 
 #[derive(Subcommand)]
 pub enum Command {
@@ -93,7 +92,7 @@ impl Fetch {
 
         let vendors = Vendors { amd: Some(self.amd_url), intel: Some(self.intel_url), ..Vendors::default() };
         let (fetched, failures) = gather(&vendors, wanted.into(), given, &roots, context).await;
-        let [before, after] = file::update(path, fetched)?;
+        let [before, after] = update(path, fetched)?;
         let (changed, now) = (before != after, SystemTime::now());
         let items = after.items(now);
         for lost in before.items(now).iter().filter(|old| items.iter().all(|item| item.name != old.name)) {
@@ -110,7 +109,7 @@ impl Fetch {
     fn named(&self) -> Result<Vec<Wanted>> {
         let read = |file: &PathBuf, of: fn(&[u8]) -> Result<Wanted, Refusal>| {
             input::read(file, |bytes| {
-                encoding::require_binary(bytes)?;
+                require_binary(bytes)?;
                 of(bytes).map_err(|refusal| Invalid(refusal.cause))
             })
         };
@@ -125,10 +124,10 @@ impl Fetch {
 async fn of_node(endpoint: &Endpoint, policy: &Policy) -> Result<Wanted> {
     let mut transcript = Transcript::default();
     let outcome = channel::dial_recorded(endpoint, policy, None, &mut transcript).await;
-    let evidence = transcript
-        .evidence
-        .map_or_else(|| outcome.map(|_| Evidence::default()), Ok)
-        .map_err(|error| error.at(endpoint))?;
+    let evidence = match transcript.evidence {
+        Some(evidence) => evidence,
+        None => outcome.map(|_| Evidence::default()).map_err(|error| error.at(endpoint))?,
+    };
     let wanted = Wanted::of_evidence(&evidence)?;
     Ok(wanted.ok_or_else(|| Invalid(format!("{endpoint} is no SEV-SNP or TDX guest, and needs no collateral")))?)
 }
@@ -167,6 +166,20 @@ async fn gather(
         }
     }
     (found, failures)
+}
+
+/// Merges into the policy file as it is by now. Returns what it held, and what it holds.
+fn update(path: &Path, fetched: Collateral) -> Result<[Collateral; 2]> {
+    let path = fs::canonicalize(path).with_context(|| format!("cannot read {}", path.display()))?;
+    let folder = File::open(path.parent().unwrap_or(&path))?;
+    folder.lock()?;
+    let mut versions = <[Collateral; 2]>::default();
+    edit(&path, Policy::parse, |policy| {
+        let before = policy.collateral.clone();
+        policy.collateral.merge(fetched);
+        versions = [before, policy.collateral.clone()];
+    })?;
+    Ok(versions)
 }
 
 fn is_intels(wanted: &Wanted) -> bool {
