@@ -101,8 +101,8 @@ impl Caller {
     /// A member is asked for its certificate, since its evidence may be what fails. A node with none is attested.
     pub async fn diagnose(&self, endpoint: &Endpoint, id: Option<NodeId>) -> Result<DiagnosisClient<Channel>> {
         let credentials = &self.user.credentials;
-        if let Ok(channel) = channel::dial_member(endpoint, credentials, id.map_or(Expect::AnyNode, Expect::Node)).await
-        {
+        let expected = id.map_or(Expect::AnyNode, Expect::Node);
+        if let Ok(channel) = channel::dial_member(endpoint, credentials, expected).await {
             return Ok(DiagnosisClient::new(channel));
         }
         let (channel, verdict) = channel::dial_attested(endpoint, &self.policy, Some(credentials)).await?;

@@ -1,7 +1,6 @@
 //! What `cairn init`, `restore` and `node add` share: attest a node, follow it to membership, and explain a failure.
 
 use std::collections::BTreeMap;
-use std::path::PathBuf;
 use std::time::Duration;
 
 use anyhow::{Context as _, Result, anyhow, bail};
@@ -10,6 +9,7 @@ use cairn_api::diagnosis_client::DiagnosisClient;
 use cairn_api::node_client::NodeClient;
 use cairn_attest::{AttestationResult, Policy, Refusal, refusal};
 use cairn_channel::{self as channel, Error, Expect};
+use cairn_model::text::printable;
 use cairn_model::{Assurance, ClusterId, Digest, Endpoint, Identity, MachineId, NodeId, NodeName, OwnerId, Role};
 use cairn_os::files;
 use clap::Args;
@@ -205,19 +205,14 @@ impl<'a> Enrolment<'a> {
 
     /// The cause comes first, whatever becomes of the logs.
     async fn explain(&self, channel: Channel, node: NodeId, failure: &Status) -> anyhow::Error {
-        let logs = match self.save_logs(channel, node).await {
-            Ok(path) => format!("The node's logs are in {}", path.display()),
+        let path = self.workspace.path("logs").join(format!("{node}.log"));
+        let read = logs::read(&mut DiagnosisClient::new(channel), api::ReadLogsRequest::default()).await;
+        let save = |logs| files::write(&path, printable(&logs::concatenate(&logs)), files::SECRET);
+        let logs = match read.context("the node did not send them").and_then(save) {
+            Ok(()) => format!("The node's logs are in {}", path.display()),
             Err(error) => format!("The node's logs could not be collected: {error:#}"),
         };
         anyhow!("{}\n{logs}\nThe node keeps trying. Run this command again to follow it.", api::explain(failure))
-    }
-
-    async fn save_logs(&self, channel: Channel, node: NodeId) -> Result<PathBuf> {
-        let path = self.workspace.path("logs").join(format!("{node}.log"));
-        let logs = logs::read(&mut DiagnosisClient::new(channel), api::ReadLogsRequest::default()).await;
-        let logs = logs.context("the node did not send them")?;
-        files::write(&path, cairn_model::text::printable(&logs::concatenate(&logs)), files::SECRET)?;
-        Ok(path)
     }
 
     fn identity(&self, node: NodeId) -> Identity {

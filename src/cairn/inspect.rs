@@ -139,7 +139,7 @@ impl Report {
             None => "no source of time has answered".to_owned(),
         };
         let node = format!("{}, Kubernetes {}, up {}", said.name, said.kubernetes_version, span(said.uptime_seconds));
-        let facts = [
+        let mut facts = vec![
             ("node", node),
             ("state", said.state.clone()),
             ("step", said.step.clone()),
@@ -148,19 +148,16 @@ impl Report {
             ("clock", format!("{:+.3} s from this machine's; {measured}", self.ahead)),
             ("missing", said.gaps.join("; ")),
         ];
-        let shown = facts.into_iter().chain(self.controllers()).filter(|(_, fact)| !fact.is_empty());
-        shown.map(|(label, fact)| format!("{label:8} {}\n", fact.replace('\n', " "))).collect()
-    }
-
-    /// One line for all that are healthy, and one for each that is not.
-    fn controllers(&self) -> Vec<(&str, String)> {
-        let all = &self.said.controllers;
-        let (healthy, failing): (Vec<_>, Vec<_>) = all.iter().partition(|controller| controller.error.is_empty());
-        let count = (!all.is_empty()).then(|| ("healthy", format!("{} of {} controllers", healthy.len(), all.len())));
-        let failing = failing.into_iter().map(|api::ControllerReport { name, error, failures }| {
-            ("FAILING", format!("{name} (failures: {failures}): {error}"))
-        });
-        count.into_iter().chain(failing).collect()
+        // One line for all controllers that are healthy, and one for each that is not.
+        let (healthy, failing): (Vec<_>, Vec<_>) = said.controllers.iter().partition(|it| it.error.is_empty());
+        if !said.controllers.is_empty() {
+            facts.push(("healthy", format!("{} of {} controllers", healthy.len(), said.controllers.len())));
+        }
+        for api::ControllerReport { name, error, failures } in failing {
+            facts.push(("FAILING", format!("{name} (failures: {failures}): {error}")));
+        }
+        facts.retain(|(_, fact)| !fact.is_empty());
+        facts.iter().map(|(label, fact)| format!("{label:8} {}\n", fact.replace('\n', " "))).collect()
     }
 
     fn services(&self) -> Vec<Value> {

@@ -66,8 +66,8 @@ async fn rotate(wait: Duration, context: &Context) -> Result<()> {
     let state = state(&cluster).await?;
     // Every call names the epoch, so one that is repeated begins no second rotation.
     let epoch = if state.rotating { state.epoch } else { state.epoch.saturating_add(1) };
-    output
-        .step(format_args!("{} the rotation to epoch {epoch}", if state.rotating { "Resuming" } else { "Beginning" }));
+    let verb = if state.rotating { "Resuming" } else { "Beginning" };
+    output.step(format_args!("{verb} the rotation to epoch {epoch}"));
     let (request, deadline) = (api::RotateKmsKeyRequest { epoch }, Instant::now() + wait);
     let (mut rewritten, mut shown) = (0_u64, String::new());
     loop {

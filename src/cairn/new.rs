@@ -2,7 +2,7 @@
 
 use std::path::{Path, PathBuf};
 
-use anyhow::Result;
+use anyhow::{Result, ensure};
 use cairn_attest::{AcceptedImage, Admission, EndorsementCa, Policy};
 use cairn_image::{kubernetes, measure};
 use cairn_model::{Assurance, ClusterName, Components, Endpoint, Invalid, MachineId, Platform, Ranges, Unlock};
@@ -130,9 +130,8 @@ pub struct Arguments {
 pub fn run(arguments: Arguments, context: &Context) -> Result<()> {
     let workspace = Workspace::at(context.workspace.as_deref().unwrap_or(Path::new(arguments.name.as_str())))?;
     let folder = workspace.folder().display();
-    if workspace.path(CLUSTER_FILE).exists() {
-        return Err(Invalid(format!("{folder} is a workspace already; choose another name or folder")).into());
-    }
+    let taken = format!("{folder} is a workspace already; choose another name or folder");
+    ensure!(!workspace.path(CLUSTER_FILE).exists(), Invalid(taken));
     let mut policy = Policy { admission: Admission::Automatic, ..Policy::default() };
     let mut components = Components { version: kubernetes::VERSION.into(), components: Default::default() };
     if let Some(path) = &arguments.image {
@@ -143,10 +142,8 @@ pub fn run(arguments: Arguments, context: &Context) -> Result<()> {
     policy.hardware.platforms.clone_from(&arguments.platform);
     let best = policy.hardware.best_assurance();
     policy.minimum_assurance = arguments.minimum_assurance.unwrap_or(best);
-    if policy.minimum_assurance > best {
-        let advice = "name a platform that can be confidential with --platform: azure, gcp, svsm or tdx";
-        return Err(Invalid(format!("no node could pass this minimum assurance; {advice}")).into());
-    }
+    let advice = "name a platform that can be confidential with --platform: azure, gcp, svsm or tdx";
+    ensure!(policy.minimum_assurance <= best, Invalid(format!("no node could pass this minimum assurance; {advice}")));
     policy.endorsement.keys.clone_from(&arguments.endorsement_key);
     for (paths, ours) in [(&arguments.endorsement_ca, true), (&arguments.vendor_ca, false)] {
         for path in paths {

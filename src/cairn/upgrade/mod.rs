@@ -95,12 +95,16 @@ pub async fn run(arguments: Arguments, context: &Context) -> Result<()> {
     let payload = image.as_ref().map(|image| &image.payload);
     let (planes, workers): (Vec<&Step>, Vec<&Step>) =
         plan.steps.iter().partition(|step| step.node.record.is_control_plane());
-    move_all(&session, &planes, payload, 1).await?;
+    let move_one = async |step: &Step<'_>| {
+        let moved = node::take_through(&session, step, payload).await;
+        moved.with_context(|| format!("the rollout stopped at {}", step.node.record.name))
+    };
+    in_turns(planes.into_iter().map(&move_one), 1).await?;
     let has_new_planes = !arguments.rollback && arguments.role != Some(Role::Worker);
     let has_cloud = session.cluster.workspace.cluster_alone()?.cloud.is_some();
     let images = if has_new_planes && has_cloud { pinned_controllers(&session).await? } else { String::new() };
     settle_kubernetes(&session, images).await?;
-    move_all(&session, &workers, payload, arguments.max_unavailable.get()).await?;
+    in_turns(workers.into_iter().map(&move_one), arguments.max_unavailable.get()).await?;
 
     if arguments.rollback && plan.steps.is_empty() {
         let none = format!("no node runs {} with an accepted image in its other slot", plan.image);
@@ -147,14 +151,6 @@ async fn back_up(session: &Session<'_>) -> Result<PathBuf> {
     backup::take(&path, &cluster.workspace, &session.owner, session.context).await?;
     session.context.output.step(format_args!("Backed up to {}", path.display()));
     Ok(path)
-}
-
-async fn move_all(session: &Session<'_>, steps: &[&Step<'_>], payload: Option<&Payload>, at_once: usize) -> Result<()> {
-    let moves = steps.iter().map(|step| async move {
-        let moved = node::take_through(session, step, payload).await;
-        moved.with_context(|| format!("the rollout stopped at {}", step.node.record.name))
-    });
-    in_turns(moves, at_once).await
 }
 
 /// After a failure no move is begun, and those under way are finished.

@@ -27,9 +27,12 @@ pub async fn run(session: &Session<'_>, survey: &Survey, name: &str) -> Result<(
     // First, or the host could boot the image once its seal is gone, have it unlocked, and so get a new seal.
     session.send_policy(&policy).await?;
     output.step("Emptying the slots, and replacing the seals");
-    let calls = survey.nodes.iter().map(|node| async move { (node, retire_on(session, node, image).await) });
-    let outcomes: Vec<_> = futures::stream::iter(calls).buffered(NODES_AT_ONCE).collect().await;
-    for (node, outcome) in outcomes {
+    let retire_on = &async |node: &Node| {
+        let mut client = session.dial(&node.record, &node.endpoint).await?;
+        reply(client.retire_slot(api::RetireSlotRequest { root_hash: image.to_string() })).await.map(drop)
+    };
+    let outcomes: Vec<_> = futures::stream::iter(&survey.nodes).map(retire_on).buffered(NODES_AT_ONCE).collect().await;
+    for (node, outcome) in survey.nodes.iter().zip(outcomes) {
         let node_name = &node.record.name;
         match outcome {
             Err(error) if !node.record.is_control_plane() => {
@@ -73,11 +76,6 @@ pub fn advice(survey: &Survey, policy: &Policy, names: impl IntoIterator<Item = 
     };
     let is_accepted = |name: &String| policy.images.iter().any(|image| image.name == *name);
     names.into_iter().filter(is_accepted).map(line).collect()
-}
-
-async fn retire_on(session: &Session<'_>, node: &Node, image: Digest) -> Result<(), cairn_channel::Error> {
-    let mut client = session.dial(&node.record, &node.endpoint).await?;
-    reply(client.retire_slot(api::RetireSlotRequest { root_hash: image.to_string() })).await.map(drop)
 }
 
 #[cfg(test)]
