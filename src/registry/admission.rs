@@ -1,6 +1,6 @@
 //! Who gets a record, and with which addresses. Each function decides one transaction.
 
-use std::collections::BTreeMap;
+use std::collections::HashMap;
 use std::net::IpAddr;
 use std::sync::Arc;
 
@@ -50,7 +50,7 @@ impl Application {
         let outcome = match &decision {
             Decision::Admitted(_) => {
                 if view.attempts.contains_key(&source) {
-                    writes.delete_attempt(&source);
+                    writes.set_attempt(&source, None);
                 }
                 return decision;
             }
@@ -141,14 +141,10 @@ pub fn approve(ids: &[NodeId], view: &View, writes: &mut Writes) -> Result<(), S
         writes.put(&Record { phase: Phase::Member, ..Record::clone(&record) });
     }
     // One pass, since both lists may have thousands. It runs backwards, so that a node's first attempt counts.
-    let mut found: BTreeMap<NodeId, Option<(&String, &Attempt)>> = ids.iter().map(|id| (*id, None)).collect();
-    for (source, attempt) in view.attempts.iter().rev() {
-        if let Some(place) = attempt.applicant.as_ref().and_then(|applicant| found.get_mut(&applicant.id)) {
-            *place = Some((source, attempt));
-        }
-    }
+    let attempts = view.attempts.iter().rev();
+    let by_node: HashMap<_, _> = attempts.filter_map(|pair| Some((pair.1.applicant.as_ref()?.id, pair))).collect();
     for &id in ids.iter().filter(|id| !view.records.contains_key(id)) {
-        match found.get(&id).copied().flatten() {
+        match by_node.get(&id).copied() {
             None => return Err(Status::not_found(format!("node {id} is not waiting; see `cairn node list`"))),
             Some((_, Attempt { outcome: Outcome::Refused(reason), .. })) => {
                 return Err(Status::failed_precondition(format!("node {id} was refused: {reason}")));
@@ -174,7 +170,7 @@ pub fn forget_old_attempts(now: i64, view: &View, writes: &mut Writes) {
     let old = view.attempts.iter().filter(|(_, attempt)| {
         attempt.outcome != Outcome::Removed && now.saturating_sub(attempt.time) > ATTEMPT_SECONDS
     });
-    old.take(Writes::BATCH).for_each(|(source, _)| writes.delete_attempt(source));
+    old.take(Writes::BATCH).for_each(|(source, _)| writes.set_attempt(source, None));
 }
 
 /// Gives an operator's machine a place on the mesh.
@@ -255,8 +251,8 @@ fn keep(view: &View, writes: &mut Writes, source: &str, attempt: Attempt) {
         if refusals.clone().count() >= MAX_REFUSALS
             && let Some((oldest, _)) = refusals.min_by_key(|(_, other)| other.time)
         {
-            writes.delete_attempt(oldest);
+            writes.set_attempt(oldest, None);
         }
     }
-    writes.put_attempt(source, &attempt);
+    writes.set_attempt(source, Some(&attempt));
 }

@@ -99,7 +99,7 @@ impl Store {
         let mut members = self.etcd.members(&self.client).await?;
         // After the list, so that no member is newer than the records.
         self.catch_up().await?;
-        let planes: Vec<_> = self.view().control_planes().filter(|record| record.is_live()).cloned().collect();
+        let planes = self.records(|record| record.is_control_plane() && record.is_live());
         let settled = |member: &Member| !member.learner && planes.iter().any(|record| member.is(record));
         if members.len() == planes.len() && members.iter().all(settled) {
             return Ok(());

@@ -6,13 +6,13 @@
 
 use std::collections::{BTreeMap, HashMap};
 use std::net::Ipv4Addr;
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Mutex};
 
 use cairn_model::{NodeId, Record};
 use serde::{Deserialize, Serialize};
 
-use super::view::set;
-use super::{View, Writes};
+use super::view::{HELD, set};
+use super::{View, Writes, lock};
 
 /// Stored under the mesh address that it holds, and with it the pod range.
 #[derive(Clone, Copy, Serialize, Deserialize)]
@@ -54,17 +54,17 @@ pub struct Acknowledgements(Mutex<HashMap<NodeId, i64>>);
 
 impl Acknowledgements {
     pub fn hear(&self, id: NodeId, revision: i64) {
-        let mut nodes = self.nodes();
+        let mut nodes = lock(&self.0);
         let known = nodes.entry(id).or_default();
         *known = revision.max(*known);
     }
 
     pub fn forget(&self, id: NodeId) {
-        self.nodes().remove(&id);
+        lock(&self.0).remove(&id);
     }
 
     pub fn all(&self) -> HashMap<NodeId, i64> {
-        self.nodes().clone()
+        lock(&self.0).clone()
     }
 
     /// The members that may still have the removed node `id` as a peer.
@@ -85,18 +85,14 @@ impl Acknowledgements {
             let lowest = if hold.was_node { of_all } else { of_nodes };
             lowest.is_none_or(|lowest| lowest >= *removal)
         });
-        acknowledged.take(Writes::BATCH).for_each(|(address, _)| writes.set_hold(*address, None));
+        acknowledged.take(Writes::BATCH).for_each(|(address, _)| writes.set::<Hold>(format!("{HELD}{address}"), None));
     }
 
     /// Each with the revision that it has acknowledged. A silent one counts too: it may be cut off, and not down.
     fn members<'a>(&self, view: &'a View) -> Vec<(&'a Arc<Record>, i64)> {
-        let nodes = self.nodes();
+        let nodes = lock(&self.0);
         let revision = |id| nodes.get(id).or(view.holds.enrolled.get(id)).copied().unwrap_or(0);
         view.records.values().filter(|record| record.is_live()).map(|record| (record, revision(&record.id))).collect()
-    }
-
-    fn nodes(&self) -> MutexGuard<'_, HashMap<NodeId, i64>> {
-        self.0.lock().unwrap_or_else(PoisonError::into_inner)
     }
 }
 
@@ -104,6 +100,6 @@ impl Acknowledgements {
 pub fn replace_record(id: NodeId, view: &View, writes: &mut Writes) {
     if let Some(record) = view.records.get(&id) {
         writes.delete(id);
-        writes.set_hold(record.addresses.mesh, Some(&Hold { id, was_node: record.node.is_some() }));
+        writes.set(format!("{HELD}{}", record.addresses.mesh), Some(&Hold { id, was_node: record.node.is_some() }));
     }
 }

@@ -9,9 +9,8 @@ use cairn_model::{Addresses, MachineId, NodeId, NodeName, Ranges, Record};
 pub struct Index {
     names: BTreeSet<(NodeName, NodeId)>,
     machines: BTreeSet<(MachineId, NodeId)>,
-    addresses: BTreeSet<(u32, NodeId)>,
-    /// The addresses of removed nodes that are not free yet.
-    held: BTreeSet<u32>,
+    /// Each with its node, or with none if it is held back after a removal.
+    addresses: BTreeSet<(u32, Option<NodeId>)>,
     /// Each free address that follows a taken one.
     gaps: BTreeSet<u32>,
 }
@@ -23,18 +22,13 @@ impl Index {
         if let Some(node) = &record.node {
             mark(&mut self.machines, (node.machine, id), present);
         }
-        let address = record.addresses.mesh.to_bits();
-        mark(&mut self.addresses, (address, id), present);
-        self.find_gaps(address);
+        self.set_address(record.addresses.mesh, Some(id), present);
     }
 
-    /// Notes that a hold on an address has come, or gone.
-    pub fn set_held(&mut self, address: Ipv4Addr, present: bool) {
-        mark(&mut self.held, address.to_bits(), present);
-        self.find_gaps(address.to_bits());
-    }
-
-    fn find_gaps(&mut self, address: u32) {
+    /// Notes that a node, or else a hold, has taken an address or given it up.
+    pub fn set_address(&mut self, address: Ipv4Addr, node: Option<NodeId>, present: bool) {
+        let address = address.to_bits();
+        mark(&mut self.addresses, (address, node), present);
         for address in [address, address.wrapping_add(1)] {
             let is_gap = self.is_taken(address.wrapping_sub(1)) && !self.is_taken(address);
             mark(&mut self.gaps, address, is_gap);
@@ -57,7 +51,7 @@ impl Index {
     }
 
     fn is_taken(&self, address: u32) -> bool {
-        self.held.contains(&address) || !holders(&self.addresses, address).is_empty()
+        self.addresses.range((address, None)..).next().is_some_and(|(first, _)| *first == address)
     }
 }
 

@@ -1,5 +1,7 @@
 //! The epoch of the key for Kubernetes' Secrets, and a look at them as etcd has them.
 
+use std::sync::Arc;
+
 use cairn_api as api;
 use etcd_client::GetOptions;
 use serde::{Deserialize, Serialize};
@@ -25,20 +27,9 @@ pub enum Rotation {
 
 impl Store {
     /// Waits for the first copy. That was read through a quorum, so no restart brings back an earlier epoch.
-    pub async fn kms_epoch(&self) -> u32 {
+    pub async fn kms_epoch(self: Arc<Self>) -> u32 {
         self.until(|view| view.revision > 0).await;
         self.view().kms.epoch
-    }
-
-    /// Replaces the state, unless someone else has moved it on from `from`.
-    pub async fn advance_kms(&self, from: &KmsState, to: &KmsState) -> Result<(), Status> {
-        let write = self.transact(None, |view, writes| {
-            if view.kms == *from {
-                writes.put_kms(to);
-            }
-            Ok(())
-        });
-        write.await
     }
 
     /// The first names under a prefix of Kubernetes' that come after `after`.

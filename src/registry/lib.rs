@@ -5,20 +5,16 @@
 pub mod admission;
 pub mod attestation;
 pub mod backup;
-pub mod conditions;
 mod election;
-mod encoded;
 pub mod etcd;
 pub mod etcd_file;
 pub mod etcd_members;
-mod heartbeats;
+pub mod heartbeats;
 pub mod holds;
 mod index;
 pub mod kms;
 pub mod membership;
 pub mod operators;
-mod pages;
-pub mod restart;
 pub mod restore;
 mod store;
 pub mod trial;
@@ -26,6 +22,7 @@ pub mod vanished;
 mod view;
 pub mod watch;
 
+use std::sync::{Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
 
 pub use election::Term;
@@ -81,4 +78,9 @@ impl Timing {
 /// Unix seconds.
 pub fn now() -> i64 {
     time::OffsetDateTime::now_utc().unix_timestamp()
+}
+
+/// No value behind these locks is ever half changed.
+fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }

@@ -87,7 +87,7 @@ pub fn remove(id: NodeId, now: i64, view: &View, writes: &mut Writes) -> Result<
     {
         let applicant = Some(Applicant { id, name: record.name.clone(), machine: node.machine });
         let mark = Attempt { address: node.status.address, time: now, applicant, outcome: Outcome::Removed };
-        writes.put_attempt(&node.machine.to_string(), &mark);
+        writes.set_attempt(&node.machine.to_string(), Some(&mark));
     }
     dismiss(id, view, writes)
 }

@@ -3,6 +3,7 @@
 use cairn_model::{Operator, OperatorName};
 use tonic::Status;
 
+use super::view::OPERATORS;
 use super::{View, Writes};
 
 pub fn add(new: &Operator, now: i64, view: &View, writes: &mut Writes) -> Result<(), Status> {
@@ -25,7 +26,7 @@ pub fn add(new: &Operator, now: i64, view: &View, writes: &mut Writes) -> Result
         operators.remove(ended.ok_or_else(full)?);
     }
     operators.push(new.clone());
-    writes.put_operators(&operators);
+    writes.set(OPERATORS, Some(&operators));
     Ok(())
 }
 
@@ -37,7 +38,7 @@ pub fn revoke(name: &OperatorName, view: &View, writes: &mut Writes) -> Result<(
     let mut operators = view.operators.to_vec();
     operators.iter_mut().filter(|held| held.name == *name).for_each(|held| held.revoked = true);
     if operators != *view.operators {
-        writes.put_operators(&operators);
+        writes.set(OPERATORS, Some(&operators));
     }
     Ok(())
 }

@@ -6,24 +6,20 @@ use std::net::Ipv4Addr;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 
-use anyhow::{Result, bail};
+use anyhow::{Context, Result, bail};
 use cairn_api as api;
 use cairn_attest::Policy;
-use cairn_model::{Attempt, Digest, NodeId, Operator, Record};
+use cairn_model::{Attempt, Digest, NodeId, Record};
 use etcd_client::{Client, Compare, CompareOp, EventType, GetOptions, KeyValue, Txn, TxnOp, WatchOptions};
 use tokio::sync::{Mutex, watch};
 use tokio::time::{Instant, sleep, timeout};
 use tonic::Status;
 
-use super::encoded::Encoded;
 use super::etcd::Etcd;
-use super::holds::Hold;
 use super::kms::KmsState;
-use super::restart::Restart;
-use super::trial::Trial;
+use super::trial::{Restart, Trial};
 use super::view::{
-    ATTEMPTS, Entry, HEAD, HELD, KMS, NODES, OPERATORS, OWNER_SERIES, POLICY, PREFIX, RESTART, REVOCATIONS, SPEC,
-    TRIAL, View,
+    ATTEMPTS, Entry, HEAD, KMS, NODES, OPERATORS, OWNER_SERIES, POLICY, PREFIX, RESTART, REVOCATIONS, SPEC, TRIAL, View,
 };
 use super::{Term, Timing};
 
@@ -38,7 +34,6 @@ pub struct Store {
     pub(super) view: watch::Sender<View>,
     /// Whether the last check reached a quorum and found the copy current.
     pub(super) in_sync: watch::Sender<bool>,
-    pub(super) encoded: Arc<Encoded>,
     /// A registry that has counted fewer revocations is from an old disk.
     floor: AtomicU64,
     writing: Mutex<()>,
@@ -64,7 +59,7 @@ impl Writes {
     }
 
     pub fn put(&mut self, record: &Record) {
-        self.0.insert(format!("{NODES}{}", record.id), Some(json(record)));
+        self.set(format!("{NODES}{}", record.id), Some(record));
     }
 
     pub fn delete(&mut self, id: NodeId) {
@@ -81,27 +76,19 @@ impl Writes {
     }
 
     pub fn set_trial(&mut self, trial: Option<&Trial>) {
-        self.0.insert(TRIAL.into(), trial.map(json));
+        self.set(TRIAL, trial);
     }
 
     pub fn set_restart(&mut self, restart: Option<&Restart>) {
-        self.0.insert(RESTART.into(), restart.map(json));
+        self.set(RESTART, restart);
     }
 
-    pub(super) fn put_attempt(&mut self, source: &str, attempt: &Attempt) {
-        self.0.insert(format!("{ATTEMPTS}{source}"), Some(json(attempt)));
+    pub(super) fn set_attempt(&mut self, source: &str, attempt: Option<&Attempt>) {
+        self.set(format!("{ATTEMPTS}{source}"), attempt);
     }
 
-    pub(super) fn set_hold(&mut self, address: Ipv4Addr, hold: Option<&Hold>) {
-        self.0.insert(format!("{HELD}{address}"), hold.map(json));
-    }
-
-    pub(super) fn put_kms(&mut self, state: &KmsState) {
-        self.0.insert(KMS.into(), Some(json(state)));
-    }
-
-    pub(super) fn put_operators(&mut self, operators: &[Operator]) {
-        self.0.insert(OPERATORS.into(), Some(json(&operators)));
+    pub fn put_kms(&mut self, state: &KmsState) {
+        self.set(KMS, Some(state));
     }
 
     /// Revokes the owner's kubeconfigs. The series must be random, so that no earlier one comes again.
@@ -109,8 +96,10 @@ impl Writes {
         self.0.insert(OWNER_SERIES.into(), Some(series.to_string().into()));
     }
 
-    pub(super) fn delete_attempt(&mut self, source: &str) {
-        self.0.insert(format!("{ATTEMPTS}{source}"), None);
+    /// Stores a value as JSON, or deletes the key.
+    #[expect(clippy::expect_used, reason = "records hold no map and no value that JSON lacks")]
+    pub(super) fn set<T: serde::Serialize>(&mut self, key: impl Into<String>, value: Option<&T>) {
+        self.0.insert(key.into(), value.map(|value| serde_json::to_vec(value).expect("a record is JSON")));
     }
 
     /// Counts the transaction if putting back the state before it would give somebody a right again.
@@ -125,7 +114,7 @@ impl Writes {
             None => [POLICY, SPEC, OPERATORS, OWNER_SERIES].contains(&key.as_str()),
         });
         if revokes {
-            self.0.insert(REVOCATIONS.into(), Some(json(&view.revocations.saturating_add(1))));
+            self.set(REVOCATIONS, Some(&view.revocations.saturating_add(1)));
         }
     }
 
@@ -135,11 +124,6 @@ impl Writes {
             None => TxnOp::delete(key, None),
         })
     }
-}
-
-#[expect(clippy::expect_used, reason = "records hold no map and no value that JSON lacks")]
-fn json(value: &impl serde::Serialize) -> Vec<u8> {
-    serde_json::to_vec(value).expect("a record is JSON")
 }
 
 impl Store {
@@ -157,7 +141,6 @@ impl Store {
             client,
             view: watch::Sender::default(),
             in_sync: watch::Sender::default(),
-            encoded: Arc::default(),
             floor: AtomicU64::default(),
             writing: Mutex::default(),
             lookup: Mutex::default(),
@@ -204,6 +187,11 @@ impl Store {
     /// The copy as it stands, which may be behind. Do not hold it across an await.
     pub fn view(&self) -> watch::Ref<'_, View> {
         self.view.borrow()
+    }
+
+    /// The records in the copy that pass `test`. These may be held across an await.
+    pub fn records(&self, test: impl Fn(&Record) -> bool) -> Vec<Arc<Record>> {
+        self.view().records.values().filter(|record| test(record)).cloned().collect()
     }
 
     /// Is marked as changed whenever the copy is.
@@ -283,6 +271,11 @@ impl Store {
             .unwrap_or_else(|_| Err(Status::unavailable("the registry is busy; try again")))
     }
 
+    /// [`Store::transact`] for a decision that cannot fail.
+    pub async fn write<T>(&self, term: Option<&Term>, decide: impl Fn(&View, &mut Writes) -> T) -> Result<T, Status> {
+        self.transact(term, move |view, writes| Ok(decide(view, writes))).await
+    }
+
     async fn commit(&self, head: i64, term: Option<&Term>, writes: Writes) -> Result<bool, Status> {
         let conditions = [Compare::mod_revision(HEAD, CompareOp::Equal, head)].into_iter().chain(term.map(Term::fence));
         let txn = Txn::new()
@@ -326,16 +319,15 @@ impl Store {
                 *loaded = false;
                 bail!("etcd cancelled it, compacted to revision {}", response.compact_revision());
             }
-            let mut entries = Vec::new();
+            let (mut entries, mut touched) = (Vec::new(), Vec::new());
             for (event, kv) in response.events().iter().filter_map(|event| Some((event, event.kv()?))) {
                 let value = (event.event_type() == EventType::Put).then(|| kv.value());
-                entries.push((kv.mod_revision(), self.read(kv, value)?));
+                let entry = self.read(kv, value)?;
+                if let Entry::Record(id, _) = &entry {
+                    touched.push(*id);
+                }
+                entries.push((kv.mod_revision(), entry));
             }
-            let touched = entries.iter().filter_map(|(_, entry)| match entry {
-                Entry::Record(id, _) => Some(*id),
-                _ => None,
-            });
-            let touched = touched.collect();
             self.view.send_modify(|view| entries.into_iter().for_each(|(revision, entry)| view.apply(revision, entry)));
             self.report_departures(touched, on_departure);
         }
@@ -359,7 +351,8 @@ impl Store {
 
     /// A key that cannot be read takes the registry out of service until it is repaired.
     fn read(&self, kv: &KeyValue, value: Option<&[u8]>) -> Result<Entry> {
-        Entry::parse(kv.key(), value).inspect_err(|error| {
+        let key = String::from_utf8_lossy(kv.key());
+        Entry::parse(&key, value).with_context(|| format!("cannot read {key} in etcd")).inspect_err(|error| {
             let damage = format!("{error:#}; repair or delete that key");
             self.in_sync.send_replace(false);
             if self.view().damage.as_ref() != Some(&damage) {

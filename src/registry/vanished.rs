@@ -1,13 +1,13 @@
 //! Instances that were deleted. The cloud's controller deletes the Node, and the leader then ends the record.
 
 use std::collections::{HashMap, HashSet};
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
 use anyhow::Result;
 use cairn_model::{NodeId, Phase, Record};
 
-use super::{Store, Term, Writes, membership};
+use super::{Store, Term, Writes, lock, membership};
 
 /// Since when each member has been both silent and without a Node. A new leader starts with none.
 #[derive(Default)]
@@ -23,16 +23,16 @@ impl Vanished {
         nodes: impl Future<Output = Result<HashSet<String>>>,
     ) -> Result<()> {
         // A sweep that cannot look begins everybody's time anew.
-        let before = std::mem::take(&mut *self.since());
+        let before = std::mem::take(&mut *lock(&self.0));
         store.require_quorum()?;
-        let mut gone: Vec<_> = store.view().records.values().filter(|record| is_silent(record)).cloned().collect();
+        let mut gone = store.records(is_silent);
         if gone.is_empty() {
             return Ok(());
         }
         let nodes = nodes.await?;
         gone.retain(|record| !nodes.contains(record.name.as_str()));
         let since = |record: &Arc<Record>| (record.id, before.get(&record.id).copied().unwrap_or_else(Instant::now));
-        *self.since() = gone.iter().map(since).collect();
+        *lock(&self.0) = gone.iter().map(since).collect();
         gone.retain(|record| before.get(&record.id).is_some_and(|since| since.elapsed() >= grace));
 
         let (planes, workers): (Vec<_>, Vec<_>) = gone.into_iter().partition(|record| record.is_control_plane());
@@ -47,10 +47,6 @@ impl Vanished {
             }
         }
         outcome
-    }
-
-    fn since(&self) -> MutexGuard<'_, HashMap<NodeId, Instant>> {
-        self.0.lock().unwrap_or_else(PoisonError::into_inner)
     }
 }
 

@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, VecDeque};
 use std::net::Ipv4Addr;
 use std::sync::Arc;
 
-use anyhow::{Context, Result, bail};
+use anyhow::{Result, bail};
 use cairn_attest::Policy;
 use cairn_model::{Attempt, NodeId, Operator, Phase, Record, Role};
 use serde::de::DeserializeOwned;
@@ -12,8 +12,8 @@ use serde::de::DeserializeOwned;
 use super::holds::{Hold, Holds};
 use super::index::Index;
 use super::kms::KmsState;
-use super::restart::Restart;
-use super::trial::Trial;
+use super::trial::{Restart, Trial};
+use super::watch::Encoded;
 
 pub(super) const PREFIX: &str = "/cairn/v1/";
 /// Every write touches this key, so its revision stands for the whole registry.
@@ -68,6 +68,7 @@ pub struct View {
     pub(super) floor: i64,
     /// Between this revision and `floor`, only workers' health changed.
     pub(super) peers_floor: i64,
+    pub(super) encoded: Encoded,
 }
 
 pub(super) struct Change {
@@ -99,12 +100,7 @@ pub(super) enum Entry {
 
 impl Entry {
     /// A record that cannot be read is an error and never absent, or its addresses would be given again.
-    pub fn parse(key: &[u8], value: Option<&[u8]>) -> Result<Self> {
-        let key = String::from_utf8_lossy(key);
-        Self::of(&key, value).with_context(|| format!("cannot read {key} in etcd"))
-    }
-
-    fn of(key: &str, value: Option<&[u8]>) -> Result<Self> {
+    pub fn parse(key: &str, value: Option<&[u8]>) -> Result<Self> {
         let text = || value.map(String::from_utf8_lossy);
         Ok(match key {
             HEAD => Self::Head,
@@ -170,6 +166,7 @@ impl View {
                 });
                 self.holds.note_record(id, record.as_deref(), revision);
                 set(&mut self.records, id, record.clone());
+                self.encoded = Encoded::default();
                 self.history.push_back(Change { revision, id, record, concerns_peers });
                 if self.history.len() > HISTORY
                     && let Some(forgotten) = self.history.pop_front()
@@ -182,7 +179,7 @@ impl View {
             }
             Entry::Attempt(source, attempt) => set(&mut self.attempts, source, attempt),
             Entry::Hold(address, hold) => {
-                self.index.set_held(address, hold.is_some());
+                self.index.set_address(address, None, hold.is_some());
                 self.holds.set(address, hold, revision);
             }
             Entry::Kms(state) => self.kms = state.unwrap_or_default(),
@@ -223,7 +220,7 @@ pub(super) mod tests {
             serde_json::from_str(include_str!("../../tests/samples/etcd-records-v1.json")).unwrap();
         let mut view = View::default();
         for (key, value) in &sample {
-            view.apply(1, Entry::parse(key.as_bytes(), Some(value.as_bytes())).unwrap());
+            view.apply(1, Entry::parse(key, Some(value.as_bytes())).unwrap());
         }
         view
     }
@@ -236,13 +233,13 @@ pub(super) mod tests {
         assert_eq!(records, [("first", Some(Role::ControlPlane)), ("laptop", None), ("worker", Some(Role::Worker))]);
         assert!(view.attempts.len() == 1 && view.live(view.leader.unwrap()).is_some());
 
-        assert!(Entry::parse(VERSION.as_bytes(), Some(b"1")).is_ok());
-        let refusal = Entry::parse(VERSION.as_bytes(), Some(b"2")).err().unwrap();
+        assert!(Entry::parse(VERSION, Some(b"1")).is_ok());
+        let refusal = Entry::parse(VERSION, Some(b"2")).err().unwrap();
         assert!(format!("{refusal:#}").contains("version 2; boot the release that wrote them"));
     }
 
     #[test]
     fn a_later_releases_key_is_ignored() {
-        assert!(matches!(Entry::parse(b"/cairn/v1/upgrades/1", Some(b"\xff")), Ok(Entry::Other)));
+        assert!(matches!(Entry::parse("/cairn/v1/upgrades/1", Some(b"\xff")), Ok(Entry::Other)));
     }
 }

@@ -1,22 +1,35 @@
 //! Watches. Each is only a position in the shared history, so a slow one holds nothing up.
 
-use std::sync::Arc;
+use std::collections::{BTreeMap, HashMap};
+use std::sync::{Arc, LazyLock, Mutex, OnceLock};
 
 use cairn_api as api;
 use cairn_api::watch_event::Event;
-use cairn_model::NodeId;
+use cairn_model::{NodeId, Record};
 use futures::stream::{self, StreamExt};
 use prost::bytes::Bytes;
 use tokio::sync::watch::Receiver;
 use tonic::Status;
 
-use super::encoded::Encoded;
 use super::store::no_quorum;
 use super::view::Change;
-use super::{Store, View};
+use super::{Store, View, lock};
 
 /// Records in one event, at about 400 bytes each.
 pub const CHUNK: usize = 256;
+/// Watchers at other positions than so many encode for themselves.
+const MAX_POSITIONS: usize = 64;
+
+/// Watchers of all nodes mostly want the same bytes, so each event is encoded once, until a record changes.
+#[derive(Default)]
+pub(super) struct Encoded {
+    snapshot: OnceLock<Vec<Chunk>>,
+    /// By position: the next event, and the position after it.
+    changes: Mutex<HashMap<(Scope, i64), (Bytes, i64)>>,
+}
+
+/// Part of a snapshot. The first watcher that gets so far encodes it.
+type Chunk = Arc<LazyLock<Bytes, Box<dyn FnOnce() -> Bytes + Send>>>;
 
 /// What a watcher wants to know.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -50,12 +63,11 @@ impl Store {
         let (start, cursor) = if after > 0 && (scope.floor(&view)..=current).contains(&after) {
             (stream::empty().boxed(), after)
         } else {
-            let chunks = stream::iter(self.encoded.snapshot(&view, scope)).map(|chunk| chunk.frame());
+            let chunks = stream::iter(snapshot(&view, scope)).map(|chunk| Bytes::clone(&chunk));
             let end = api::WatchEvent { revision: view.revision, event: Some(Event::SnapshotEnd(api::SnapshotEnd {})) };
             (chunks.chain(stream::iter([api::frame(&end)])).map(Ok::<Bytes, Status>).boxed(), view.revision)
         };
-        let (in_sync, encoded) = (self.in_sync.subscribe(), self.encoded.clone());
-        let watcher = Watcher { view: self.view.subscribe(), in_sync, encoded, scope, cursor };
+        let watcher = Watcher { view: self.view.subscribe(), in_sync: self.in_sync.subscribe(), scope, cursor };
         let changes = stream::try_unfold(watcher, async |mut watcher| Ok(Some((watcher.next().await?, watcher))));
         Ok(start.chain(changes).boxed())
     }
@@ -64,7 +76,6 @@ impl Store {
 struct Watcher {
     view: Receiver<View>,
     in_sync: Receiver<bool>,
-    encoded: Arc<Encoded>,
     scope: Scope,
     cursor: i64,
 }
@@ -72,9 +83,7 @@ struct Watcher {
 impl Watcher {
     async fn next(&mut self) -> Result<Bytes, Status> {
         loop {
-            if let Some(frame) =
-                self.encoded.changes_after(&self.view.borrow_and_update(), self.scope, &mut self.cursor)?
-            {
+            if let Some(frame) = frame_after(&self.view.borrow_and_update(), self.scope, &mut self.cursor)? {
                 return Ok(frame);
             }
             tokio::select! {
@@ -86,12 +95,48 @@ impl Watcher {
     }
 }
 
+fn snapshot(view: &View, scope: Scope) -> Vec<Chunk> {
+    match scope {
+        Scope::One(id) => view.records.get(&id).map(|record| chunk(vec![record.clone()])).into_iter().collect(),
+        Scope::All | Scope::Peers => {
+            let all =
+                || Vec::from_iter(view.records.values().cloned()).chunks(CHUNK).map(Vec::from).map(chunk).collect();
+            view.encoded.snapshot.get_or_init(all).clone()
+        }
+    }
+}
+
+fn chunk(records: Vec<Arc<Record>>) -> Chunk {
+    Arc::new(LazyLock::new(Box::new(move || {
+        let nodes = records.iter().map(|record| record.as_ref().into()).collect();
+        api::frame(&api::WatchEvent { revision: 0, event: Some(Event::Chunk(api::SnapshotChunk { nodes })) })
+    })))
+}
+
+/// The frame of [`changes_after`].
+fn frame_after(view: &View, scope: Scope, cursor: &mut i64) -> Result<Option<Bytes>, Status> {
+    let from = *cursor;
+    if matches!(scope, Scope::One(_)) || view.history.back().is_none_or(|last| from >= last.revision) {
+        return Ok(changes_after(view, scope, cursor)?.map(|event| api::frame(&event)));
+    }
+    if let Some((frame, next)) = lock(&view.encoded.changes).get(&(scope, from)).cloned() {
+        *cursor = next;
+        return Ok(Some(frame));
+    }
+    let Some(event) = changes_after(view, scope, cursor)? else { return Ok(None) };
+    let (frame, mut known) = (api::frame(&event), lock(&view.encoded.changes));
+    if known.len() < MAX_POSITIONS {
+        known.insert((scope, from), (frame.clone(), *cursor));
+    }
+    Ok(Some(frame))
+}
+
 /// The next event after `cursor`, which it advances. An event holds whole revisions, and each node once.
-pub(super) fn changes_after(view: &View, scope: Scope, cursor: &mut i64) -> Result<Option<api::WatchEvent>, Status> {
+fn changes_after(view: &View, scope: Scope, cursor: &mut i64) -> Result<Option<api::WatchEvent>, Status> {
     if *cursor < scope.floor(view) {
         return Err(Status::aborted("this watcher fell behind; watch again"));
     }
-    let mut latest = std::collections::BTreeMap::new();
+    let mut latest = BTreeMap::new();
     for change in view.history.range(view.history.partition_point(|change| change.revision <= *cursor)..) {
         if latest.len() >= CHUNK && change.revision > *cursor {
             break;
@@ -116,9 +161,7 @@ pub(super) fn changes_after(view: &View, scope: Scope, cursor: &mut i64) -> Resu
 
 #[cfg(test)]
 mod tests {
-    use std::collections::BTreeMap;
-
-    use cairn_model::{Phase, Record};
+    use cairn_model::Phase;
     use proptest::prelude::*;
     use proptest::sample::Index;
     use proptest::test_runner::RngSeed;
@@ -136,6 +179,24 @@ mod tests {
     fn state(view: &View, only: Option<NodeId>) -> BTreeMap<String, api::NodeRecord> {
         let records = view.records.values().filter(|record| only.is_none_or(|id| id == record.id));
         records.map(|record| (record.id.to_string(), record.as_ref().into())).collect()
+    }
+
+    #[test]
+    fn watchers_share_their_bytes_until_a_record_changes() {
+        let mut view = View::default();
+        for slot in 1..4 {
+            let revision = i64::from(slot);
+            view.apply(revision, Entry::Record(record(slot).id, Some(Arc::new(record(slot)))));
+            let mut cursors = [0, 0];
+            let [first, second] =
+                cursors.each_mut().map(|cursor| frame_after(&view, Scope::All, cursor).unwrap().unwrap());
+            assert_eq!((first.as_ptr(), cursors), (second.as_ptr(), [revision; 2]));
+            assert_eq!(first, api::frame(&changes_after(&view, Scope::All, &mut 0).unwrap().unwrap()));
+
+            let [first, second] = [Scope::All, Scope::Peers].map(|scope| snapshot(&view, scope).remove(0));
+            assert_eq!(first.as_ptr(), second.as_ptr());
+            assert_eq!(**first, **chunk((1..=slot).map(|slot| record(slot).into()).collect()));
+        }
     }
 
     #[test]

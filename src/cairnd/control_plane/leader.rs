@@ -1,18 +1,21 @@
 //! The background work that one control plane does for all. Each duty is a controller, so that none waits for another.
 
+use std::collections::HashMap;
 use std::sync::Arc;
 use std::time::Duration;
 
-use anyhow::{Context, Result, anyhow};
+use anyhow::{Context, Result};
+use cairn_attest::Policy;
+use cairn_kube::manifests::Rollout;
 use cairn_kube::{Fence, joining_node, labels, nodes};
-use cairn_model::Phase;
+use cairn_model::{NodeId, Phase};
 use cairn_registry::vanished::Vanished;
-use cairn_registry::{Term, admission, holds, membership, now};
+use cairn_registry::{Term, View, Writes, admission, attestation, holds, membership, now};
 use futures::FutureExt;
 use tokio::time::{Instant, timeout};
 
 use super::gathering::Gatherer;
-use super::{ControlPlane, manifests, outreach, overdue, removal, volumes};
+use super::{ControlPlane, outreach, removal, volumes, within};
 use crate::controller::{self, Next, Reconcile, Runner};
 use crate::member::report::Reports;
 
@@ -20,6 +23,9 @@ use crate::member::report::Reports;
 const REMOVAL_LIMIT: Duration = Duration::from_secs(60);
 /// How many times `silence` a member may be silent without a Node: enough to reboot, and register again.
 const SILENCES_UNTIL_VANISHED: u32 = 8;
+/// A node may miss one interval, as when the control plane that heard it is lost.
+const INTERVALS_UNTIL_OVERDUE: u32 = 2;
+const LAST_RETRY_OF_MANIFESTS: Duration = Duration::from_secs(30);
 
 struct Election {
     plane: Arc<ControlPlane>,
@@ -32,7 +38,7 @@ struct Election {
 #[derive(Clone)]
 pub struct Leading {
     pub plane: Arc<ControlPlane>,
-    pub term: Term,
+    term: Term,
     /// Fails once the term has ended. It comes before each change to Kubernetes.
     pub fence: Fence,
 }
@@ -73,12 +79,10 @@ impl Election {
         let leading = Leading { plane: plane.clone(), term, fence: fence.clone() };
         let duty = |name| duties.controller(name).retry(timing.round, timing.round);
 
-        duty("node-health").start(NodeHealth {
-            leading: leading.clone(),
-            began: Instant::now(),
-            gatherer: Default::default(),
-        });
-        duty("overdue-evidence").start(overdue::Overdue::new(leading.clone()));
+        let began = Instant::now();
+        duty("node-health").start(NodeHealth { leading: leading.clone(), began, gatherer: Gatherer::default() });
+        let policy = plane.authority.policy();
+        duty("overdue-evidence").start(Overdue { leading: leading.clone(), policy, watched: HashMap::new() });
         duty("join-expiry").start_with(leading.clone(), expire_joins);
         duty("etcd-members").start_with(leading.clone(), |Leading { plane, term, .. }| async move {
             plane.store.reconcile_etcd(&term).await?;
@@ -100,7 +104,20 @@ impl Election {
         duty("node-watch").serve(async move { seen.watch(&kubernetes).await });
         duty("joining-nodes").serve(joining_node::control(plane.kubernetes.clone(), fence));
         duty("volumes").serve(volumes::provide(leading.clone()));
-        manifests::start(duties, leading, self.report.subscribe());
+        let manifests = duties.controller("manifests").input(plane.spec.subscribe()).input(self.report.subscribe());
+        let applier = Manifests { leading, report: self.report.clone(), version: None, rollout: None };
+        manifests.retry(timing.round, LAST_RETRY_OF_MANIFESTS).start(applier);
+    }
+}
+
+impl Leading {
+    /// Writes one batch of changes. After a full one there may be more, so the next round follows at once.
+    async fn settle(&self, decide: impl Fn(&View, &mut Writes)) -> Result<Next> {
+        let is_full = self.plane.store.write(Some(&self.term), |view, writes| {
+            decide(view, writes);
+            writes.is_full()
+        });
+        Ok(Next::After(if is_full.await? { Duration::ZERO } else { self.plane.store.timing.round }))
     }
 }
 
@@ -113,12 +130,11 @@ async fn label_nodes((Leading { plane, fence, .. }, seen): (Leading, Arc<labels:
 }
 
 async fn expire_joins(Leading { plane, term, .. }: Leading) -> Result<Next> {
-    let expired = plane.store.transact(Some(&term), |view, writes| {
+    let expired = plane.store.write(Some(&term), |view, writes| {
         membership::expire_joins(now(), view, writes);
         if writes.is_empty() {
             admission::forget_old_attempts(now(), view, writes);
         }
-        Ok(())
     });
     expired.await?;
     Ok(Next::After(plane.store.timing.round))
@@ -127,7 +143,7 @@ async fn expire_joins(Leading { plane, term, .. }: Leading) -> Result<Next> {
 async fn sweep((Leading { plane, term, .. }, vanished): (Leading, Arc<Vanished>)) -> Result<Next> {
     let silence = plane.store.timing.silence;
     let present = async {
-        let records: Vec<_> = plane.store.view().records.values().cloned().collect();
+        let records = plane.store.records(|_| true);
         let listing = nodes::present_or_with_volumes(&plane.kubernetes, &records);
         timeout(silence, listing).await.context("no list of Nodes")?
     };
@@ -144,28 +160,86 @@ struct NodeHealth {
 
 impl Reconcile for NodeHealth {
     async fn reconcile(&mut self) -> Result<Next> {
-        let Leading { plane, term, .. } = &self.leading;
+        let plane = &self.leading.plane;
         let timing = plane.store.timing;
         self.gatherer.gather(plane).await;
         let heard = plane.heartbeats.ages(timing.silence);
         // What the lost leader had heard is lost with it.
         let listened_long_enough = self.began.elapsed() > timing.silence;
         let health = |id| Some(heard.contains_key(&id)).filter(|healthy| *healthy || listened_long_enough);
-        let settled = plane.store.transact(Some(term), |view, writes| {
-            membership::settle_health(health, view, writes);
-            Ok(writes.is_full())
+        self.leading.settle(|view, writes| membership::settle_health(health, view, writes)).await
+    }
+}
+
+/// Says whose evidence is overdue, and who is isolated. A new leader, node or policy begins a node's time anew.
+struct Overdue {
+    leading: Leading,
+    policy: Arc<Policy>,
+    /// Since when it has watched each node under this policy.
+    watched: HashMap<NodeId, Instant>,
+}
+
+impl Reconcile for Overdue {
+    async fn reconcile(&mut self) -> Result<Next> {
+        let Self { leading, policy, watched } = self;
+        let ControlPlane { store, authority, .. } = &*leading.plane;
+        let enforced = authority.policy();
+        if *policy != enforced {
+            *policy = enforced;
+            watched.clear();
+        }
+        let since = |id: &NodeId| (*id, watched.get(id).copied().unwrap_or_else(Instant::now));
+        *watched = store.view().records.keys().map(since).collect();
+
+        let limit = policy.reattestation.interval * INTERVALS_UNTIL_OVERDUE + store.timing.silence;
+        let ages = authority.passes.ages(limit);
+        let now = Instant::now();
+        let recent = |id| attestation::is_recent(ages.get(&id).copied(), now - *watched.get(&id)?, limit);
+        let settled = leading.settle(|view, writes| {
+            if authority.policy_in(view) == *policy {
+                attestation::settle(recent, policy.reattestation.on_failure, view, writes);
+            }
         });
-        // After a full batch there may be more.
-        Ok(Next::After(if settled.await? { Duration::ZERO } else { timing.round }))
+        settled.await
+    }
+}
+
+/// Applies the owner's manifests.
+struct Manifests {
+    leading: Leading,
+    report: Reports,
+    /// Of the specification whose manifests it has begun to apply.
+    version: Option<u64>,
+    /// It remembers what has been applied, and goes once all is.
+    rollout: Option<Rollout>,
+}
+
+impl Reconcile for Manifests {
+    async fn reconcile(&mut self) -> Result<Next> {
+        let Leading { plane, fence, .. } = &self.leading;
+        let held = plane.spec.held();
+        // The leader is chosen before its API server starts.
+        if held.spec.settings.manifests.is_empty() || !self.report.borrow().api_ready {
+            return Ok(Next::OnChange);
+        }
+        if self.version != Some(held.version) {
+            self.rollout = Some(Rollout::new(&held.spec.settings)?);
+            self.version = Some(held.version);
+        }
+        let Some(rollout) = &mut self.rollout else { return Ok(Next::OnChange) };
+        tokio::select! {
+            advanced = rollout.advance(&plane.kubernetes, fence) => advanced?,
+            () = plane.spec.until_held(held.version + 1) => return Ok(Next::After(Duration::ZERO)),
+        }
+        self.rollout = None;
+        Ok(Next::OnChange)
     }
 }
 
 /// A record goes last, so that its name is not given again while anything still refers to it.
-async fn finish_removals(leading: Leading) -> Result<Next> {
-    let Leading { plane, term, fence } = &leading;
+async fn finish_removals(Leading { plane, term, fence }: Leading) -> Result<Next> {
     let store = &plane.store;
-    let leaving: Vec<_> =
-        store.view().records.values().filter(|record| record.phase == Phase::Leaving).cloned().collect();
+    let leaving = store.records(|record| record.phase == Phase::Leaving);
     // A control plane waits until it is out of etcd, which the registry does not show.
     let next = if leaving.is_empty() { Next::OnChange } else { Next::After(store.timing.round) };
     for record in leaving {
@@ -173,14 +247,10 @@ async fn finish_removals(leading: Leading) -> Result<Next> {
             continue;
         }
         if record.node.is_some() {
-            let deleted = timeout(REMOVAL_LIMIT, nodes::delete(&plane.kubernetes, &record.name, fence)).await;
-            deleted.unwrap_or_else(|_| Err(anyhow!("no answer"))).with_context(|| format!("Node {}", record.name))?;
+            let deleted = within(REMOVAL_LIMIT, "no answer", nodes::delete(&plane.kubernetes, &record.name, &fence));
+            deleted.await.with_context(|| format!("Node {}", record.name))?;
         }
-        let deleted = store.transact(Some(term), |view, writes| {
-            holds::replace_record(record.id, view, writes);
-            Ok(())
-        });
-        deleted.await?;
+        store.write(Some(&term), |view, writes| holds::replace_record(record.id, view, writes)).await?;
         tracing::info!("{} is out of the cluster", record.name);
     }
     Ok(next)

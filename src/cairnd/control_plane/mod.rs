@@ -1,30 +1,25 @@
 //! What a control plane runs beyond a worker: etcd, the registry, and Kubernetes' own control plane.
 
-mod conditions;
 mod credentials;
-mod gathering;
-pub mod kms;
+pub mod gathering;
 mod leader;
-mod manifests;
 mod network_policy;
 pub mod outreach;
-mod overdue;
 pub mod policy;
 pub mod removal;
 pub mod restore;
 pub mod roll_call;
-pub mod rollout;
 mod serving;
 pub mod spec;
-pub mod spec_progress;
 mod starting;
 pub mod tenancy;
-mod trial;
 mod volumes;
 
 use std::sync::Arc;
+use std::time::Duration;
 
-use cairn_registry::conditions::Conditions;
+use anyhow::{Result, anyhow};
+use cairn_registry::heartbeats::Conditions;
 use cairn_registry::holds::Acknowledgements;
 use cairn_registry::{Heartbeats, Store};
 use cairn_trust::{Authority, Peers, Spec};
@@ -44,4 +39,9 @@ pub struct ControlPlane {
     pub network_rules: network_policy::Published,
     /// Changes whenever a node's credentials stop working.
     departures: watch::Sender<()>,
+}
+
+/// Fails with `cause` if the work takes longer than `limit`.
+pub async fn within<T>(limit: Duration, cause: &'static str, work: impl Future<Output = Result<T>>) -> Result<T> {
+    tokio::time::timeout(limit, work).await.map_err(|_| anyhow!(cause))?
 }

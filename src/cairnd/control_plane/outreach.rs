@@ -12,48 +12,40 @@ use cairn_model::{Endpoint, NodeId, Record};
 use cairn_os::tasks::filled;
 use cairn_trust::{Hints, Issuer, Peers};
 use futures::StreamExt;
-use tokio::time::timeout;
+use tokio::time::{sleep, timeout};
 
 use super::ControlPlane;
-use crate::controller::{Next, Reconcile, Runner};
+use crate::controller::{Next, Runner};
 use crate::site::UnderlayState;
 
 const CALLS_AT_ONCE: usize = 32;
 
 /// After an outage, control planes may be at each other's addresses, or at new ones. Whoever answers says who it is.
-struct Finder {
-    peers: Arc<Peers>,
-    issuer: Arc<Issuer>,
-    hints: Hints,
-    underlay: UnderlayState,
-    /// Its own old address too, and those that it will correct: another control plane may have moved there.
-    remembered: Vec<Endpoint>,
-}
-
 pub fn start(runner: &Runner, peers: Arc<Peers>, issuer: Arc<Issuer>, hints: Hints, underlay: &UnderlayState) {
-    let remembered = peers.control_planes.borrow().iter().filter_map(Record::agent).collect();
-    runner.controller("announcement").start(Finder { peers, issuer, hints, underlay: underlay.clone(), remembered });
+    // Its own old address too, and those that it will correct: another control plane may have moved there.
+    let remembered: Vec<_> = peers.control_planes.borrow().iter().filter_map(Record::agent).collect();
+    let underlay = underlay.clone();
+    runner.controller("announcement").serve(async move {
+        loop {
+            let others = peers.other_control_planes();
+            if peers.is_lost() && !others.is_empty() {
+                let own = filled(&underlay).await.address.addr();
+                find(hints.with([others, remembered.clone()].concat()), own.into(), &peers, &issuer.policy()).await;
+            }
+            sleep(peers.timing.heartbeat * 2).await;
+        }
+    });
 }
 
-impl Reconcile for Finder {
-    async fn reconcile(&mut self) -> Result<Next> {
-        let peers = &self.peers;
-        let others = peers.other_control_planes();
-        if peers.is_lost() && !others.is_empty() {
-            let own = filled(&self.underlay).await.address.addr();
-            let request = api::AnnounceRequest { control_planes: [(peers.id.to_string(), own.to_string())].into() };
-            let policy = self.issuer.policy();
-            let meet = |endpoint| async {
-                let announced = timeout(peers.timing.silence, announce(endpoint, peers, &policy, &request)).await;
-                if let Ok(Ok((Some(id), address))) = announced {
-                    peers.relocate(id, address);
-                }
-            };
-            let endpoints = self.hints.with([others, self.remembered.clone()].concat());
-            futures::stream::iter(endpoints).for_each_concurrent(CALLS_AT_ONCE, meet).await;
+async fn find(endpoints: Vec<Endpoint>, own: IpAddr, peers: &Peers, policy: &Policy) {
+    let request = api::AnnounceRequest { control_planes: [(peers.id.to_string(), own.to_string())].into() };
+    let meet = |endpoint| async {
+        let announced = timeout(peers.timing.silence, announce(endpoint, peers, policy, &request)).await;
+        if let Ok(Ok((Some(id), address))) = announced {
+            peers.relocate(id, address);
         }
-        Ok(Next::After(peers.timing.heartbeat * 2))
-    }
+    };
+    futures::stream::iter(endpoints).for_each_concurrent(CALLS_AT_ONCE, meet).await;
 }
 
 /// For a node that was off, or locked, while all the control planes that it knew moved or were replaced.

@@ -28,21 +28,19 @@ pub async fn apply(plane: &ControlPlane, request: api::ApplyPolicyRequest) -> Re
     let outcomes = join_all(planes.iter().map(|record| attest(plane, record, &new))).await;
     for (record, outcome) in planes.iter().zip(outcomes) {
         let name = &record.name;
-        let error = match outcome {
-            Ok(()) => continue,
-            Err(Failed::Refused(cause)) => {
-                response.refusals.push(format!("{name}: {cause}"));
-                continue;
+        match outcome {
+            Ok(()) => {}
+            Err(Failed::Refused(cause)) => response.refusals.push(format!("{name}: {cause}")),
+            Err(Failed::Unreachable(cause)) if record.healthy => {
+                return Err(Status::unavailable(format!("{name} is running, but gave no evidence: {cause}")));
             }
-            Err(Failed::Unreachable(cause)) => cause,
-        };
-        if record.healthy {
-            return Err(Status::unavailable(format!("{name} is running, but gave no evidence: {error:#}")));
-        } else if successor(record, &old, &new).is_some_and(|image| image.control_plane) {
-            response.unchecked.push(name.to_string());
-        } else {
-            let cause = "it is down, and its image could no longer be a control plane; bring it back or remove it";
-            response.refusals.push(format!("{name}: {cause}"));
+            Err(_) if successor(record, &old, &new).is_some_and(|image| image.control_plane) => {
+                response.unchecked.push(name.to_string());
+            }
+            Err(_) => {
+                let cause = "it is down, and its image could no longer be a control plane; bring it back or remove it";
+                response.refusals.push(format!("{name}: {cause}"));
+            }
         }
     }
     let is_dropped = |record: &&Arc<Record>| record.node.is_some() && successor(record, &old, &new).is_none();

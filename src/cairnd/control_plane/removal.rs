@@ -1,6 +1,6 @@
 //! What a removal must not lose or leak: the node's volumes before it, and its successor's traffic after it.
 
-use anyhow::{Result, anyhow};
+use anyhow::Result;
 use cairn_api::volumes_client::VolumesClient;
 use cairn_api::{self as api, Reason};
 use cairn_kube::volumes::inventory;
@@ -9,14 +9,14 @@ use cairn_model::{NodeId, Record, VolumeName};
 use tokio::time::{Instant, sleep, timeout};
 use tonic::Status;
 
-use super::ControlPlane;
 use super::gathering::Gatherer;
+use super::{ControlPlane, within};
 
 /// Refuses a node that has volumes, and any node while Kubernetes cannot say.
 pub async fn check_no_volumes(plane: &ControlPlane, record: &Record) -> Result<(), Status> {
     let (name, timing) = (&record.name, plane.store.timing);
-    let inventory = timeout(timing.silence, inventory::read(&plane.kubernetes)).await;
-    let inventory = inventory.unwrap_or_else(|_| Err(anyhow!("the API server does not answer"))).map_err(|error| {
+    let inventory = within(timing.silence, "the API server does not answer", inventory::read(&plane.kubernetes));
+    let inventory = inventory.await.map_err(|error| {
         Status::unavailable(format!(
             "cannot tell whether {name} has volumes: {error:#}; try again, or add --delete-volumes"
         ))
@@ -65,9 +65,5 @@ pub async fn release_addresses(plane: &ControlPlane) -> Result<(), Status> {
     if plane.store.view().holds.count() == 0 {
         return Ok(());
     }
-    let released = plane.store.transact(None, |view, writes| {
-        plane.acknowledgements.release(view, writes);
-        Ok(())
-    });
-    released.await
+    plane.store.write(None, |view, writes| plane.acknowledgements.release(view, writes)).await
 }

@@ -7,11 +7,11 @@ use std::time::Duration;
 use anyhow::Context;
 use cairn_kube::dns;
 use cairn_model::{NodeId, Phase, Record};
-use cairn_registry::conditions::Heard;
+use cairn_registry::heartbeats::Heard;
 use futures::StreamExt;
 use tokio::time::{Instant, sleep, timeout};
 
-use super::{ControlPlane, conditions};
+use super::{ControlPlane, gathering};
 
 const CALLS_AT_ONCE: usize = 64;
 /// How many heartbeats a node may miss.
@@ -29,7 +29,7 @@ pub struct RollCall {
     pub dns_problem: String,
 }
 
-pub async fn hold(plane: &Arc<ControlPlane>) -> RollCall {
+pub async fn hold(plane: &ControlPlane) -> RollCall {
     let ranges = plane.spec.get().ranges;
     let dns = timeout(plane.store.timing.etcd * 2, dns::check(&plane.kubernetes, &ranges));
     let (roll, dns) = tokio::join!(call_members(plane), dns);
@@ -44,19 +44,18 @@ pub async fn hold(plane: &Arc<ControlPlane>) -> RollCall {
 }
 
 /// It is quick while all are there, and otherwise waits for the heartbeats of those that are missing.
-async fn call_members(plane: &Arc<ControlPlane>) -> RollCall {
+async fn call_members(plane: &ControlPlane) -> RollCall {
     let (timing, began) = (plane.store.timing, Instant::now());
     let limit = timing.heartbeat * PATIENCE;
-    let is_member = |record: &&Arc<Record>| record.node.is_some() && record.phase == Phase::Member;
-    let members: Vec<_> = plane.store.view().records.values().filter(is_member).cloned().collect();
-    let expected: Vec<_> = members.iter().filter(|record| record.healthy).cloned().collect();
+    let members = plane.store.records(|record| record.node.is_some() && record.phase == Phase::Member);
+    let expected: Vec<_> = members.iter().filter(|record| record.healthy).collect();
 
-    let calls: Vec<_> = expected.iter().map(|record| call(plane.clone(), record.clone())).collect();
+    let calls: Vec<_> = expected.iter().map(|record| call(plane, record)).collect();
     let answers = futures::stream::iter(calls).buffer_unordered(CALLS_AT_ONCE).take_until(sleep(limit));
     let answered: HashSet<NodeId> = answers.collect::<Vec<_>>().await.into_iter().flatten().collect();
     loop {
         let asked = began.elapsed();
-        let heard = conditions::gather(plane, 0, |other| answered.contains(&other.id)).await;
+        let heard = gathering::conditions(plane, 0, |other| answered.contains(&other.id)).await;
         // A heartbeat from before this call proves nothing, unless the node has answered too.
         let is_there = |id| is_heard(&heard, id, if answered.contains(&id) { asked + limit } else { asked });
         if asked >= limit || expected.iter().all(|record| is_there(record.id)) {
@@ -67,8 +66,8 @@ async fn call_members(plane: &Arc<ControlPlane>) -> RollCall {
 }
 
 /// A locked node has no certificate, so it cannot answer.
-async fn call(plane: Arc<ControlPlane>, record: Arc<Record>) -> Option<NodeId> {
-    (record.id == plane.peers.id || plane.peers.dial(&record).await.is_ok()).then_some(record.id)
+async fn call(plane: &ControlPlane, record: &Record) -> Option<NodeId> {
+    (record.id == plane.peers.id || plane.peers.dial(record).await.is_ok()).then_some(record.id)
 }
 
 fn is_heard(heard: &Heard, id: NodeId, within: Duration) -> bool {

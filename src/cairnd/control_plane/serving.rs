@@ -8,7 +8,7 @@ use cairn_kube::kubeadm::Stage;
 use cairn_kube::{api_server, client};
 use cairn_model::text::one_line;
 use cairn_model::{ClusterSpec, Settings, ports};
-use cairn_registry::restart::Restart;
+use cairn_registry::trial::Restart;
 use cairn_trust::{Mark, Note, Versioned};
 use serde_json::{Value, json};
 use tokio::net::TcpStream;
@@ -121,11 +121,10 @@ impl Server {
 
     async fn end_turn(&self, failure: Option<Restart>) -> Result<()> {
         let mine = Some(Restart::Turn(self.plane.peers.id));
-        let ended = self.plane.store.transact(None, |view, writes| {
+        let ended = self.plane.store.write(None, |view, writes| {
             if view.restart == mine {
                 writes.set_restart(failure.as_ref());
             }
-            Ok(())
         });
         Ok(ended.await?)
     }

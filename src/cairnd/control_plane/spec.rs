@@ -4,18 +4,24 @@
 use std::sync::Arc;
 
 use anyhow::Result;
+use base64::prelude::{BASE64_STANDARD, Engine};
 use cairn_api::{self as api, required};
 use cairn_model::changes::{self, Change};
 use cairn_model::{ClusterSpec, Invalid, NodeId, Role};
-use cairn_registry::View;
-use cairn_registry::restart::Restart;
-use cairn_registry::trial::first_node;
+use cairn_registry::trial::{Restart, Running, Trial, Verdict, first_node};
+use cairn_registry::{View, Writes};
 use cairn_trust::{Stored, Versioned};
-use tokio::time::timeout;
+use tokio::time::{Instant, timeout};
 use tonic::Status;
 
-use super::{ControlPlane, conditions, trial};
+use super::{ControlPlane, gathering};
 use crate::controller::{Next, Reconcile, Runner};
+
+/// How many times `silence` a trial may go without progress. An API server needs up to 12 to fail.
+const PATIENCE: u32 = 15;
+
+/// The version and the first node of a trial, which tell its stages from all others.
+type Stage = (u64, Option<NodeId>);
 
 /// Edits the specification by compare-and-swap, with no trial, and no regard to which fields the owner may change.
 pub async fn change(plane: &ControlPlane, edit: impl Fn(&mut ClusterSpec) + Send + Sync) -> Result<(), Status> {
@@ -42,7 +48,7 @@ pub async fn change(plane: &ControlPlane, edit: impl Fn(&mut ClusterSpec) + Send
 pub async fn apply(plane: &ControlPlane, request: api::ApplySpecRequest) -> Result<api::ApplySpecResponse, Status> {
     let api::ApplySpecRequest { spec, keep_endpoint, dry_run, replaces } = request;
     let asked: ClusterSpec = required("spec", spec)?;
-    let heard = conditions::gather(plane, 0, |other| other.healthy && !dry_run).await;
+    let heard = gathering::conditions(plane, 0, |other| other.healthy && !dry_run).await;
     let decided = plane.store.transact(None, |view, writes| {
         let (old, mut new) = (plane.spec_in(view)?, asked.clone());
         if keep_endpoint {
@@ -81,8 +87,12 @@ pub async fn apply(plane: &ControlPlane, request: api::ApplySpecRequest) -> Resu
             return Ok(api::ApplySpecResponse { version: old.version, changes });
         }
         let none = || Status::unavailable("no node is known to be up, so none can try the change");
-        let version = trial::begin(plane, &new, first_node(view, &heard).ok_or_else(none)?, writes)?;
-        Ok(api::ApplySpecResponse { version, changes })
+        let only = Some(first_node(view, &heard).ok_or_else(none)?);
+        let spec = BASE64_STANDARD.encode(plane.authority.encrypt_spec(&new)?);
+        let trial = Running { version: new.version, spec, only, down: Default::default() };
+        writes.set_trial(Some(&Trial::Running(trial)));
+        // The version that will hold when it has ended, with either content.
+        Ok(api::ApplySpecResponse { version: new.version + 1, changes })
     });
     decided.await
 }
@@ -98,7 +108,9 @@ struct Follower {
 pub fn start(runner: &Runner, plane: Arc<ControlPlane>, stored: Stored) {
     let timing = plane.store.timing;
     let controller = runner.controller("specification").input(plane.store.subscribe());
-    controller.retry(timing.heartbeat, timing.silence).start(Follower { plane, stored, taken: None });
+    controller.retry(timing.heartbeat, timing.silence).start(Follower { plane: plane.clone(), stored, taken: None });
+    let controller = runner.controller("specification-trial").input(plane.store.subscribe());
+    controller.start(Judge { plane, last: None, since: Instant::now() });
 }
 
 impl Reconcile for Follower {
@@ -116,6 +128,74 @@ impl Reconcile for Follower {
     }
 }
 
+/// Takes a trial to its end. Every control plane does, so a change needs neither the command nor a leader.
+struct Judge {
+    plane: Arc<ControlPlane>,
+    /// Where the trial stood at the last look, and since when.
+    last: Option<(Stage, Verdict)>,
+    since: Instant,
+}
+
+impl Reconcile for Judge {
+    async fn reconcile(&mut self) -> Result<Next> {
+        let plane = &self.plane;
+        let timing = plane.store.timing;
+        if plane.store.view().running_trial().is_none() {
+            return Ok(Next::OnChange);
+        }
+        let heard = gathering::conditions(plane, 0, |other| other.healthy).await;
+        let now = {
+            let view = plane.store.view();
+            view.running_trial().map(|trial| ((trial.version, trial.only), trial.judge(&view, &heard)))
+        };
+        if now != self.last {
+            self.last = now;
+            self.since = Instant::now();
+        }
+        if self.last.is_some() {
+            let is_overdue = self.since.elapsed() > timing.silence * PATIENCE;
+            plane.store.transact(None, |view, writes| self.advance(is_overdue, view, writes)).await?;
+        }
+        Ok(Next::After(timing.round))
+    }
+}
+
+impl Judge {
+    fn advance(&self, is_overdue: bool, view: &View, writes: &mut Writes) -> Result<(), Status> {
+        let Self { plane, last: Some((stage, verdict)), .. } = self else { return Ok(()) };
+        let Some(trial) = view.running_trial().filter(|it| (it.version, it.only) == *stage) else { return Ok(()) };
+        let held = plane.spec_in(view)?;
+        // A restore has overtaken it, or a control plane that knows nothing of trials.
+        if held.version >= trial.version {
+            writes.set_trial(None);
+            return Ok(());
+        }
+        let failure = match (verdict, trial.only) {
+            (Verdict::Wait(_), _) if !is_overdue => return Ok(()),
+            (Verdict::Failed(cause), _) => Some(cause.clone()),
+            (Verdict::Wait(names), Some(_)) => Some(format!("{} did not put the change in force", names.join(", "))),
+            (Verdict::Passed, Some(_)) => {
+                writes.set_trial(Some(&Trial::Running(trial.on_all(view))));
+                return Ok(());
+            }
+            // A node that keeps its verdict to itself must not hold up the others for ever.
+            (Verdict::Passed | Verdict::Wait(_), None) => None,
+        };
+        let spec = match failure {
+            Some(_) => held.spec,
+            None => plane.open_trial(trial)?.spec,
+        };
+        // A later version either way, since that is all that nodes take.
+        let version = trial.version + 1;
+        writes.put_spec(plane.authority.encrypt_spec(&Versioned { version, spec })?);
+        writes.set_trial(failure.map(|cause| Trial::Failed { version, cause }).as_ref());
+        if matches!(view.restart, Some(Restart::Failed { .. })) {
+            writes.set_restart(None);
+        }
+        Ok(())
+    }
+}
+
 impl ControlPlane {
     /// For the reply to a worker's heartbeat: the specification that holds and the one to try, where it lacks them.
     pub fn specs_for(&self, id: NodeId, saved: u64, wanted: u64) -> [Option<api::VersionedSpec>; 2] {
@@ -125,7 +205,18 @@ impl ControlPlane {
         [held, trial].map(|spec| spec.map(|spec| spec.message(Role::Worker)))
     }
 
-    pub(super) fn spec_in(&self, view: &View) -> Result<Versioned, Status> {
+    /// What a node is to try, unless it has a version as high.
+    fn trial_for(&self, id: NodeId, its_version: u64) -> Result<Option<Versioned>, Invalid> {
+        let view = self.store.view();
+        let due = view.running_trial().filter(|trial| trial.includes(id) && trial.version > its_version);
+        due.map(|trial| self.open_trial(trial)).transpose()
+    }
+
+    fn open_trial(&self, trial: &Running) -> Result<Versioned, Invalid> {
+        self.authority.decrypt_spec(&BASE64_STANDARD.decode(&trial.spec).unwrap_or_default())?.try_into()
+    }
+
+    pub fn spec_in(&self, view: &View) -> Result<Versioned, Status> {
         let unreadable =
             |Invalid(cause)| Status::unavailable(format!("cannot read the specification in etcd: {cause}"));
         let read =

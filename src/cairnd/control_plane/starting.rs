@@ -7,19 +7,21 @@ use std::time::Duration;
 use anyhow::{Result, anyhow, ensure};
 use cairn_api as api;
 use cairn_kube::kubeadm::Stage;
-use cairn_kube::{addons, api_server, client, cloud, joining_node, upstream_dns};
+use cairn_kube::{addons, api_server, client, cloud, joining_node, kms, upstream_dns};
 use cairn_model::Record;
 use cairn_os::race::first_success;
 use cairn_registry::etcd::Etcd;
 use cairn_registry::etcd_members::peer_url;
 use cairn_registry::{Store, admission, now};
 use cairn_trust::{Authority, Boot, Issuer, Mark, Member, Node};
+use futures::FutureExt;
 use tokio::sync::mpsc;
+use tokio::time::sleep;
 
 use super::restore::Restore;
-use super::{ControlPlane, credentials, kms, leader, network_policy, serving, spec, tenancy, trial};
+use super::{ControlPlane, credentials, leader, network_policy, serving, spec, tenancy};
 use crate::audit::Audit;
-use crate::controller::{Next, Reconcile, Runner};
+use crate::controller::{Next, Runner};
 use crate::kubeadm::Kubeadm;
 use crate::member::Link;
 use crate::member::report::Reports;
@@ -109,7 +111,10 @@ impl Starting<'_> {
             departures: Default::default(),
         });
         runner.controller("registry-copy").serve(mirror(plane.clone()));
-        kms::start(runner, plane.store.clone(), issuer.clone(), &self.kubeadm.paths)?;
+        // It needs no etcd, so it can serve before the API server starts.
+        let store = plane.store.clone();
+        let epoch = move || store.clone().kms_epoch().boxed();
+        runner.controller("kms").serve(kms::serve(kms::listen(&self.kubeadm.paths)?, issuer.clone().kms_keys(), epoch));
         let enter = || async {
             let entered = plane.authority.enter().await.map_err(|status| anyhow!(api::explain(&status)));
             // The owner must hear of an old disk at once, since waiting may never mend it.
@@ -157,13 +162,12 @@ impl Starting<'_> {
             authority.write_refusals().await?;
             Ok(Next::OnChange)
         });
-        runner.controller("refused-joins").start(RefusedJoins { store: store.clone(), refusals });
+        runner.controller("refused-joins").serve(note_refusals(store.clone(), refusals));
         runner.controller("etcd-quorum").start_with(store.clone(), |store| async move {
             store.require_quorum()?;
             Ok(Next::After(store.timing.round))
         });
         spec::start(runner, plane.clone(), member.stored.clone());
-        trial::start(runner, plane.clone());
         Ok(())
     }
 
@@ -197,8 +201,8 @@ impl Starting<'_> {
         if member.bundle.backup.is_none() {
             status.wait("installing kube-proxy and CoreDNS", || addons::apply(&plane.kubernetes, &spec)).await;
         }
-        let announce =
-            || joining_node::create(&plane.kubernetes, name, kubeadm.site.image.kubernetes.reference(), None);
+        let components = kubeadm.site.image.kubernetes.reference();
+        let announce = || joining_node::create(&plane.kubernetes, name, components, None);
         status.wait("announcing the node to Kubernetes", announce).await;
         member.stored.folder.mark(Mark::AddonsInstalled)
     }
@@ -215,22 +219,13 @@ async fn mirror(plane: Arc<ControlPlane>) {
     plane.store.run(on_departure).await;
 }
 
-struct RefusedJoins {
-    store: Arc<Store>,
-    refusals: Refusals,
-}
-
-impl Reconcile for RefusedJoins {
-    async fn reconcile(&mut self) -> Result<Next> {
-        let Some((address, reason)) = self.refusals.0.recv().await else { return Ok(Next::Never) };
-        let kept = self.store.transact(None, |view, writes| {
-            admission::note_refusal(address, &reason, now(), view, writes);
-            Ok(())
-        });
+async fn note_refusals(store: Arc<Store>, Refusals(mut refusals): Refusals) {
+    while let Some((address, reason)) = refusals.recv().await {
+        let kept = store.write(None, |view, writes| admission::note_refusal(address, &reason, now(), view, writes));
         if kept.await.is_err() {
             tracing::warn!("refused the evidence from {address}: {reason}");
         }
-        Ok(Next::After(REFUSAL_PACE))
+        sleep(REFUSAL_PACE).await;
     }
 }
 

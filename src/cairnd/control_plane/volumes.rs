@@ -4,7 +4,7 @@ use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
 use std::time::Duration;
 
-use anyhow::{Context, Result, anyhow, bail, ensure};
+use anyhow::{Context, Result, bail, ensure};
 use cairn_api as api;
 use cairn_api::volumes_client::VolumesClient;
 use cairn_kube::tenancy;
@@ -16,8 +16,8 @@ use futures::{FutureExt, StreamExt};
 use tokio::time::{Instant, sleep, timeout};
 use tonic::transport::Channel;
 
-use super::ControlPlane;
 use super::leader::Leading;
+use super::{ControlPlane, within};
 use crate::controller::cause_of;
 
 const NODES_AT_ONCE: usize = 32;
@@ -28,10 +28,9 @@ const ROUNDS_OF_REST: u32 = 5;
 const MAX_CAUSE: usize = 400;
 
 /// Runs until it is dropped.
-pub async fn provide(leading: Leading) {
-    let Leading { plane, fence, .. } = &leading;
+pub async fn provide(Leading { plane, fence, .. }: Leading) {
     let backlog = Backlog::default();
-    let provisioner = Provisioner { plane, requests: Requests { client: &plane.kubernetes, fence } };
+    let provisioner = Provisioner { plane: &plane, requests: Requests { client: &plane.kubernetes, fence: &fence } };
     tokio::join!(backlog.watch(&plane.kubernetes).boxed(), provisioner.work(&backlog).boxed());
 }
 
@@ -87,8 +86,7 @@ impl Provisioner<'_> {
     }
 
     async fn attempt(&self, job: Job, node: Option<Arc<Record>>) -> Ended {
-        let outcome = timeout(JOB_LIMIT, self.run(&job, node.as_deref())).await;
-        if let Err(error) = outcome.unwrap_or_else(|_| Err(anyhow!("no answer"))) {
+        if let Err(error) = within(JOB_LIMIT, "no answer", self.run(&job, node.as_deref())).await {
             let cause = cause_of(&error);
             let cause = format!("{cause:.MAX_CAUSE$}").replace(char::is_control, " ");
             match &job {

@@ -1,20 +1,18 @@
 //! Puts calls in the audit log, and serves the log. No request's or reply's content enters it, beyond [`about`].
 
-use std::convert::Infallible;
 use std::sync::{Arc, OnceLock};
 
 use cairn_api::{self as api, audit_server};
 use cairn_attest::AttestationResult;
 use cairn_channel::{Caller, Principal, Who};
 use cairn_model::{AuditEntry, Level};
-use cairn_trust::Node;
-use futures::stream::{BoxStream, StreamExt};
+use futures::StreamExt;
 use tonic::body::Body;
 use tonic::{Code, Request, Response, Status};
 
+use super::{Replies, Reply, Target};
 use crate::audit::{self, Audit, Part, STRANGERS};
 
-const MAX_REQUEST: usize = 1 << 10;
 /// The agent ends a moment after these, so a reply that waited for a slow disk would be lost.
 const LAST_CALLS: [&str; 2] = ["Node/Reboot", "Node/Reset"];
 
@@ -42,7 +40,7 @@ pub struct Call {
 }
 
 impl Call {
-    pub fn new(audit: &Audit, node: &Node, path: &str, caller: &Caller) -> Self {
+    pub fn new(Target { audit, node, .. }: &Target, path: &str, caller: &Caller) -> Self {
         let machine = |verdict: &AttestationResult| format!("machine {}", verdict.machine());
         let (part, name, is_known) = match &caller.who {
             Who::Certified { principal, .. } => match *principal {
@@ -80,21 +78,18 @@ impl Call {
     }
 
     /// The reply waits for its entry. The owner's and admins' calls are also announced, since they may end the agent.
-    pub async fn record(
-        mut self,
-        serving: impl Future<Output = Result<http::Response<Body>, Infallible>>,
-    ) -> Result<http::Response<Body>, Infallible> {
+    pub async fn record(mut self, serving: impl Future<Output = http::Response<Body>>) -> http::Response<Body> {
         let is_announced = matches!(self.part, Part::Owner | Part::Admins);
         if is_announced {
             let written = self.audit.write(self.part, &self.source, self.ended(AuditEntry::BEGUN, "")).await;
             // The owner must be able to reset a node whose disk has failed.
             if written.is_err() && self.part == Part::Admins {
                 let message = "this node cannot write its audit log, so only the owner may change it";
-                return Ok(Status::unavailable(message).into_http());
+                return Status::unavailable(message).into_http();
             }
         }
         self.running = true;
-        let Ok(response) = SUBJECT.scope(self.subject.clone(), serving).await;
+        let response = SUBJECT.scope(self.subject.clone(), serving).await;
         self.running = false;
 
         let failure = Status::from_header_map(response.headers()).filter(|status| status.code() != Code::Ok);
@@ -116,7 +111,7 @@ impl Call {
             // A full disk must not keep a cluster locked.
             let _ = self.audit.write(part, source, entry).await;
         }
-        Ok(response)
+        response
     }
 
     fn ended(&self, outcome: &str, reason: &str) -> AuditEntry {
@@ -136,22 +131,12 @@ impl Drop for Call {
     }
 }
 
-pub struct Service(Audit);
-
-pub fn server(audit: &Audit) -> audit_server::AuditServer<Service> {
-    audit_server::AuditServer::new(Service(audit.clone())).max_decoding_message_size(MAX_REQUEST)
-}
-
 #[tonic::async_trait]
-impl audit_server::Audit for Service {
-    type ExportAuditStream = BoxStream<'static, Result<api::AuditLine, Status>>;
+impl audit_server::Audit for Target {
+    type ExportAuditStream = Replies<api::AuditLine>;
 
-    async fn export_audit(
-        &self,
-        request: Request<api::ExportAuditRequest>,
-    ) -> Result<Response<Self::ExportAuditStream>, Status> {
-        let since = request.get_ref().since;
-        let lines = self.0.export(since).map(|line| match line {
+    async fn export_audit(&self, request: Request<api::ExportAuditRequest>) -> Reply<Self::ExportAuditStream> {
+        let lines = self.audit.export(request.get_ref().since).map(|line| match line {
             Ok(json) => Ok(api::AuditLine { json }),
             Err(error) => Err(Status::internal(format!("cannot read the audit log: {error:#}"))),
         });

@@ -14,20 +14,27 @@ mod spec;
 mod upgrade;
 mod volumes;
 
+use std::collections::VecDeque;
 use std::convert::Infallible;
-use std::sync::{Arc, OnceLock};
+use std::sync::{Arc, Mutex, OnceLock};
 
 use anyhow::Result;
 use cairn_api as api;
+use cairn_api::audit_server::AuditServer;
+use cairn_api::diagnosis_server::DiagnosisServer;
 use cairn_api::keys_server::KeysServer;
 use cairn_api::network_policy_server::NetworkPolicyServer;
 use cairn_api::node_server::NodeServer;
 use cairn_api::operators_server::OperatorsServer;
+use cairn_api::public_server::PublicServer;
 use cairn_api::registry_server::RegistryServer;
 use cairn_api::specification_server::SpecificationServer;
+use cairn_api::upgrade_server::UpgradeServer;
 use cairn_api::volumes_server::VolumesServer;
-use cairn_channel::{Caller, Principal, Who};
-use cairn_trust::{Boot, Node, gate};
+use cairn_channel::{Caller, ConnectionId, Principal, Who};
+use cairn_trust::{Boot, Node, Shutdown, gate};
+use futures::FutureExt;
+use futures::stream::BoxStream;
 use quota::Quota;
 use tonic::body::Body;
 use tonic::service::Routes;
@@ -50,12 +57,14 @@ const MAX_NODE_REQUEST: usize = 2 << 20;
 const MAX_REGISTRY_REQUEST: usize = 256 << 10;
 /// The longest ID of a key fits, and one that is too long is told so.
 const MAX_KEYS_REQUEST: usize = 16 << 10;
-/// Health checks and reflection only name a service or a symbol.
+/// Health checks and reflection only name a service or a symbol, and the longest name of a pod fits too.
 const MAX_STANDARD_REQUEST: usize = 4 << 10;
 /// For requests that hold a name and a number at most.
 const MAX_SHORT_REQUEST: usize = 1 << 10;
+const MAX_PUBLIC_REQUEST: usize = 256;
 
 type Reply<T> = Result<Response<T>, Status>;
+type Replies<T> = BoxStream<'static, Result<T, Status>>;
 type Service = BoxCloneService<http::Request<Body>, http::Response<Body>, Infallible>;
 
 /// What the services call on, filled in as the node comes up.
@@ -68,18 +77,17 @@ pub struct Running {
     pub plane: OnceLock<Arc<ControlPlane>>,
 }
 
-/// What most services are.
-#[derive(Clone)]
+/// What every service is.
 pub struct Target {
     node: Node,
     running: Arc<Running>,
-}
-
-impl Target {
-    fn plane(&self) -> Result<&Arc<ControlPlane>, Status> {
-        self.node.authority()?;
-        self.running.plane.get().ok_or_else(|| Status::unavailable("this control plane is still starting"))
-    }
+    audit: Audit,
+    diagnosis: Arc<Diagnosis>,
+    site: Arc<Site>,
+    shutdown: Shutdown,
+    quota: Quota,
+    /// The latest connections that got a statement.
+    answered: Mutex<VecDeque<ConnectionId>>,
 }
 
 pub fn routes(
@@ -90,77 +98,80 @@ pub fn routes(
     boot: &Boot,
     site: &Arc<Site>,
 ) -> Result<Service> {
-    let target = Target { node: node.clone(), running: running.clone() };
+    let target = Arc::new(Target {
+        node: node.clone(),
+        running: running.clone(),
+        audit: audit.clone(),
+        diagnosis: diagnosis.clone(),
+        site: site.clone(),
+        shutdown: boot.shutdown.clone(),
+        quota: Quota::default(),
+        answered: Mutex::default(),
+    });
     let reflection = || {
         tonic_reflection::server::Builder::configure()
             .register_encoded_file_descriptor_set(api::DESCRIPTORS)
             .register_encoded_file_descriptor_set(tonic_health::pb::FILE_DESCRIPTOR_SET)
     };
-    let own = NodeServer::new(node::NodeService {
-        target: target.clone(),
-        machine: site.machine.clone(),
-        status: boot.status.clone(),
-        shutdown: boot.shutdown.clone(),
-        root: boot.root.clone(),
-        timing: boot.timing,
-    });
-    let registry = RegistryServer::new(target.clone());
-    // Of all who may call the registry, only the owner may send as much as a policy.
-    let roomy = registry.clone().max_decoding_message_size(MAX_NODE_REQUEST);
-    let routes = Routes::new(own.max_decoding_message_size(MAX_NODE_REQUEST))
-        .add_service(registry.max_decoding_message_size(MAX_REGISTRY_REQUEST))
-        .add_service(upgrade::server(&target, site))
+    let routes = Routes::new(NodeServer::from_arc(target.clone()).max_decoding_message_size(MAX_NODE_REQUEST))
+        .add_service(RegistryServer::from_arc(target.clone()).max_decoding_message_size(MAX_REGISTRY_REQUEST))
+        .add_service(UpgradeServer::from_arc(target.clone()).max_decoding_message_size(MAX_NODE_REQUEST))
         // No worker gets past the gate here, so requests may be as large as an Init.
-        .add_service(SpecificationServer::new(target.clone()).max_decoding_message_size(MAX_NODE_REQUEST))
-        .add_service(diagnosis::server(node, audit, diagnosis))
-        .add_service(audit::server(audit))
-        .add_service(OperatorsServer::new(target.clone()).max_decoding_message_size(MAX_SHORT_REQUEST))
-        .add_service(public::server(&target))
-        .add_service(NetworkPolicyServer::new(target.clone()).max_decoding_message_size(MAX_SHORT_REQUEST))
-        .add_service(VolumesServer::new(target.clone()).max_decoding_message_size(MAX_SHORT_REQUEST))
-        .add_service(KeysServer::new(target.clone()).max_decoding_message_size(MAX_KEYS_REQUEST))
+        .add_service(SpecificationServer::from_arc(target.clone()).max_decoding_message_size(MAX_NODE_REQUEST))
+        .add_service(DiagnosisServer::from_arc(target.clone()).max_decoding_message_size(MAX_STANDARD_REQUEST))
+        .add_service(AuditServer::from_arc(target.clone()).max_decoding_message_size(MAX_SHORT_REQUEST))
+        .add_service(OperatorsServer::from_arc(target.clone()).max_decoding_message_size(MAX_SHORT_REQUEST))
+        .add_service(PublicServer::from_arc(target.clone()).max_decoding_message_size(MAX_PUBLIC_REQUEST))
+        .add_service(NetworkPolicyServer::from_arc(target.clone()).max_decoding_message_size(MAX_SHORT_REQUEST))
+        .add_service(VolumesServer::from_arc(target.clone()).max_decoding_message_size(MAX_SHORT_REQUEST))
+        .add_service(KeysServer::from_arc(target.clone()).max_decoding_message_size(MAX_KEYS_REQUEST))
         .add_service(tonic_health::server::health_reporter().1.max_decoding_message_size(MAX_STANDARD_REQUEST))
         .add_service(reflection().build_v1()?.max_decoding_message_size(MAX_STANDARD_REQUEST))
         .add_service(reflection().build_v1alpha()?.max_decoding_message_size(MAX_STANDARD_REQUEST))
         .prepare();
-    let (node, audit, quota) = (node.clone(), audit.clone(), Quota::default());
-    Ok(BoxCloneService::new(tower::service_fn(move |request: http::Request<Body>| {
-        let (node, audit, quota) = (node.clone(), audit.clone(), quota.clone());
-        let (routes, roomy) = (routes.clone(), roomy.clone());
+    Ok(BoxCloneService::new(tower::service_fn(move |request| target.clone().serve(routes.clone(), request).map(Ok))))
+}
+
+impl Target {
+    /// Takes a call through the gate, the quota and the audit log.
+    async fn serve(self: Arc<Self>, routes: Routes, request: http::Request<Body>) -> http::Response<Body> {
         let path = request.uri().path().to_owned();
-        let caller = request.extensions().get::<Caller>().cloned();
-        async move {
-            let Some(caller) = caller else { return Ok(Status::unauthenticated("the caller is unknown").into_http()) };
-            let call = || audit::Call::new(&audit, &node, &path, &caller);
-            let permit = match node.authorize(&path, &caller).await.and_then(|()| quota.take(&path, &caller)) {
-                Ok(permit) => permit,
-                Err(status) => {
-                    call().refuse(&status);
-                    return Ok(status.into_http());
-                }
-            };
-            let is_change = gate::is_audited(&path);
-            let call = is_change.then(call);
-            let serving = async move {
-                if path == gate::APPLY_POLICY {
-                    roomy.oneshot(request).await
-                } else {
-                    routes.oneshot(request).await.map(framed::fill)
-                }
-            };
-            let mut served: Result<http::Response<Body>, Infallible> = match call {
-                Some(call) => call.record(serving).await,
-                None => serving.await,
-            };
-            if let (Ok(response), Who::Certified { principal, .. }) = (&mut served, &caller.who) {
-                tell_revocations(&node, *principal, is_change, response).await;
+        let Some(caller) = request.extensions().get::<Caller>().cloned() else {
+            return Status::unauthenticated("the caller is unknown").into_http();
+        };
+        let permit = match self.node.authorize(&path, &caller).await.and_then(|()| self.quota.take(&path, &caller)) {
+            Ok(permit) => permit,
+            Err(status) => {
+                audit::Call::new(&self, &path, &caller).refuse(&status);
+                return status.into_http();
             }
-            match permit {
-                Some(permit) => served.map(|response| response.map(|body| permit.cover(body))),
-                None => served,
-            }
+        };
+        let serving = async {
+            let Ok(response) = if path == gate::APPLY_POLICY {
+                // Of all who may call the registry, only the owner may send as much as a policy.
+                let registry = RegistryServer::from_arc(self.clone()).max_decoding_message_size(MAX_NODE_REQUEST);
+                registry.oneshot(request).await
+            } else {
+                routes.oneshot(request).await
+            };
+            framed::fill(response)
+        };
+        let is_change = gate::is_audited(&path);
+        let mut response =
+            if is_change { audit::Call::new(&self, &path, &caller).record(serving).await } else { serving.await };
+        if let Who::Certified { principal, .. } = &caller.who {
+            tell_revocations(&self.node, *principal, is_change, &mut response).await;
         }
-    })))
+        match permit {
+            Some(permit) => response.map(|body| permit.cover(body)),
+            None => response,
+        }
+    }
+
+    fn plane(&self) -> Result<&ControlPlane, Status> {
+        self.node.authority()?;
+        Ok(self.running.plane.get().ok_or_else(|| Status::unavailable("this control plane is still starting"))?)
+    }
 }
 
 /// A person's call may have revoked something. The reply waits until a power cut could not undo that.

@@ -1,37 +1,22 @@
 //! The service that every node has.
 
 use std::io;
-use std::path::PathBuf;
-use std::sync::Arc;
 
 use cairn_api::{self as api, NodeState, field, init_event, node_server};
 use cairn_model::{BootId, Digest, Invalid, Record, Role};
-use cairn_registry::Timing;
 use cairn_registry::backup::Snapshot;
-use cairn_trust::{Event, Exit, Shutdown, Step};
-use futures::stream::{self, BoxStream, StreamExt, TryStreamExt};
+use cairn_trust::{Event, Exit, Step};
+use futures::stream::{self, StreamExt, TryStreamExt};
 use tokio::time::timeout;
 use tokio_util::io::StreamReader;
 use tonic::{Request, Response, Status, Streaming};
 
-use super::{Reply, Target, audit, finish, open};
-use crate::machine::Machine;
+use super::{Replies, Reply, Target, audit, finish, open};
 
 const ETCD_FILE: &str = "var/lib/etcd/member/snap/db";
 
-type Replies<T> = BoxStream<'static, Result<T, Status>>;
-
-pub struct NodeService {
-    pub target: Target,
-    pub machine: Arc<dyn Machine>,
-    pub status: Arc<cairn_trust::Status>,
-    pub shutdown: Shutdown,
-    pub root: PathBuf,
-    pub timing: Timing,
-}
-
 #[tonic::async_trait]
-impl node_server::Node for NodeService {
+impl node_server::Node for Target {
     type InitStream = Replies<api::InitEvent>;
     type ActivateStream = Replies<api::Progress>;
     type BackupStream = Replies<api::BackupPart>;
@@ -39,7 +24,7 @@ impl node_server::Node for NodeService {
     async fn init(&self, request: Request<api::InitRequest>) -> Reply<Self::InitStream> {
         let (caller, request) = open(request)?;
         let progress = self.follow();
-        let node = self.target.node.clone();
+        let node = self.node.clone();
         let result = node.init(&caller, request).await?;
         let events = progress.and_then(move |progress| {
             let (node, who, result) = (node.clone(), caller.who.clone(), result.clone());
@@ -61,16 +46,16 @@ impl node_server::Node for NodeService {
     async fn activate(&self, request: Request<api::ActivateRequest>) -> Reply<Self::ActivateStream> {
         let (caller, request) = open(request)?;
         if let Some(Ok(role)) = request.approval.as_ref().map(|approval| Role::try_from(approval.role())) {
-            audit::about(format!("{role} {}", self.target.node.id()));
+            audit::about(format!("{role} {}", self.node.id()));
         }
         let progress = self.follow();
-        self.target.node.activate(&caller, request)?;
+        self.node.activate(&caller, request)?;
         Ok(Response::new(progress))
     }
 
     async fn backup(&self, _: Request<api::BackupRequest>) -> Reply<Self::BackupStream> {
-        let (header, etcd) = self.target.node.begin_backup()?;
-        let snapshot = Snapshot::take(etcd, self.root.join(ETCD_FILE)).await?;
+        let (header, etcd) = self.node.begin_backup()?;
+        let snapshot = Snapshot::take(etcd, self.site.environment.root.join(ETCD_FILE)).await?;
         tracing::info!("giving the owner a backup of revision {}", snapshot.revision);
         let header = api::BackupHeader { revision: snapshot.revision, quorum: snapshot.quorum, ..header };
         let first = api::BackupPart { header: Some(header), ..Default::default() };
@@ -78,30 +63,29 @@ impl node_server::Node for NodeService {
     }
 
     async fn restore(&self, request: Request<Streaming<api::RestoreRequest>>) -> Reply<api::RestoreResponse> {
-        let Target { node, running } = &self.target;
         let mut requests = request.into_inner();
-        let first = timeout(self.timing.silence, requests.message()).await;
+        let first = timeout(self.site.environment.timing.silence, requests.message()).await;
         let first = first.map_err(|_| Status::unavailable("the backup's data did not come"))??.unwrap_or_default();
         let backup: Digest = field("backup", &first.backup)?;
-        if node.bundle().is_none_or(|bundle| bundle.backup != Some(backup)) {
+        if self.node.bundle().is_none_or(|bundle| bundle.backup != Some(backup)) {
             return Err(Status::failed_precondition("no Init has told this node to take this backup"));
         }
-        running.restore.take_data(&*node.member()?, first, requests).await?;
+        self.running.restore.take_data(&*self.node.member()?, first, requests).await?;
         Ok(Response::new(api::RestoreResponse {}))
     }
 
     async fn recover(&self, request: Request<api::DiskKey>) -> Reply<api::RecoverResponse> {
-        self.target.node.recover(request.into_inner())?;
+        self.node.recover(request.into_inner())?;
         Ok(Response::new(api::RecoverResponse {}))
     }
 
     async fn announce(&self, request: Request<api::AnnounceRequest>) -> Reply<api::AnnounceResponse> {
         let (caller, request) = open(request)?;
-        self.target.node.announce(&caller, request).map(Response::new)
+        self.node.announce(&caller, request).map(Response::new)
     }
 
     async fn describe(&self, _: Request<api::DescribeRequest>) -> Reply<api::Description> {
-        Ok(Response::new(self.target.node.describe()))
+        Ok(Response::new(self.node.describe()))
     }
 
     async fn reboot(&self, request: Request<api::PowerRequest>) -> Reply<api::PowerResponse> {
@@ -113,7 +97,7 @@ impl node_server::Node for NodeService {
 
     async fn reset(&self, request: Request<api::PowerRequest>) -> Reply<api::PowerResponse> {
         if self.is_for_this_boot(request.get_ref())? {
-            finish(self.target.node.clone().reset()).await?;
+            finish(self.node.clone().reset()).await?;
         }
         Ok(Response::new(api::PowerResponse {}))
     }
@@ -121,7 +105,7 @@ impl node_server::Node for NodeService {
     async fn load_image(&self, request: Request<Streaming<api::LoadImageRequest>>) -> Reply<api::LoadImageResponse> {
         self.check_member()?;
         let chunks = request.into_inner().map_ok(|part| io::Cursor::new(part.chunk)).map_err(io::Error::other);
-        let imported = self.machine.import_image(Box::pin(StreamReader::new(chunks))).await;
+        let imported = self.site.machine.import_image(Box::pin(StreamReader::new(chunks))).await;
         let images = imported.map_err(|error| Status::aborted(format!("the archive was not imported: {error:#}")))?;
         Ok(Response::new(api::LoadImageResponse { images }))
     }
@@ -130,16 +114,16 @@ impl node_server::Node for NodeService {
         self.check_member()?;
         let image = request.into_inner().image;
         audit::about(format!("{image:.400}"));
-        let unloaded = self.machine.unload_image(&image).await;
+        let unloaded = self.site.machine.unload_image(&image).await;
         let loaded = unloaded.map_err(|error| Status::aborted(format!("the image was not deleted: {error:#}")))?;
         Ok(Response::new(api::UnloadImageResponse { loaded }))
     }
 
     async fn refresh_peers(&self, _: Request<api::RefreshPeersRequest>) -> Reply<api::RefreshPeersResponse> {
-        let peers = self.target.node.observer().peers().ok_or_else(not_a_member)?;
+        let peers = self.node.observer().peers().ok_or_else(not_a_member)?;
         let mut node_cache = peers.node_cache.subscribe();
-        self.target.running.link.refresh.notify_one();
-        if timeout(self.timing.silence, node_cache.changed()).await.is_err() {
+        self.running.link.refresh.notify_one();
+        if timeout(self.site.environment.timing.silence, node_cache.changed()).await.is_err() {
             return Err(Status::unavailable("this node reaches no control plane"));
         }
         let is_peer = |record: &&Record| record.is_live() && !record.is_isolated() && record.id != peers.id;
@@ -148,10 +132,10 @@ impl node_server::Node for NodeService {
     }
 }
 
-impl NodeService {
+impl Target {
     /// The node's steps, up to membership or the next failure.
     fn follow(&self) -> Replies<api::Progress> {
-        let start = Some((self.status.follow(), self.target.node.observer()));
+        let start = Some((self.site.status.follow(), self.node.observer()));
         let replies = stream::unfold(start, async |state| {
             let (mut events, node) = state?;
             let event = events.next().await?;
@@ -168,11 +152,11 @@ impl NodeService {
     }
 
     fn is_for_this_boot(&self, request: &api::PowerRequest) -> Result<bool, Invalid> {
-        Ok(field::<BootId>("boot_id", &request.boot_id)? == self.target.node.boot_id)
+        Ok(field::<BootId>("boot_id", &request.boot_id)? == self.node.boot_id)
     }
 
     fn check_member(&self) -> Result<(), Status> {
-        if self.status.state() == NodeState::Member { Ok(()) } else { Err(not_a_member()) }
+        if self.site.status.state() == NodeState::Member { Ok(()) } else { Err(not_a_member()) }
     }
 }
 

@@ -61,10 +61,7 @@ impl Operators for Target {
         request: Request<api::RevokeOwnerKubeconfigsRequest>,
     ) -> Reply<api::RevokeOwnerKubeconfigsResponse> {
         let (plane, series) = (self.plane()?, field("series", &request.get_ref().series)?);
-        let revoked = plane.store.transact(None, |_, writes| {
-            writes.put_owner_series(series);
-            Ok(())
-        });
-        revoked.await.map(|()| Response::new(api::RevokeOwnerKubeconfigsResponse {}))
+        plane.store.write(None, |_, writes| writes.put_owner_series(series)).await?;
+        Ok(Response::new(api::RevokeOwnerKubeconfigsResponse {}))
     }
 }

@@ -1,7 +1,6 @@
 //! The one call that unauthenticated peers may make.
 
-use std::collections::VecDeque;
-use std::sync::{Mutex, PoisonError};
+use std::sync::PoisonError;
 
 use cairn_api::{self as api, public_server};
 use cairn_channel::ConnectionId;
@@ -9,32 +8,18 @@ use cairn_channel::statement::Member;
 use cairn_model::{Digest, Record};
 use tonic::{Request, Response, Status};
 
-use super::{Target, open};
+use super::{Reply, Target, open};
 
-const MAX_REQUEST: usize = 256;
 /// Far more connections than can get a quote while an unauthenticated peer's lasts.
 const REMEMBERED: usize = 1024;
 
-pub struct PublicService {
-    target: Target,
-    answered: Mutex<VecDeque<ConnectionId>>,
-}
-
-pub fn server(target: &Target) -> public_server::PublicServer<PublicService> {
-    let service = PublicService { target: target.clone(), answered: Mutex::default() };
-    public_server::PublicServer::new(service).max_decoding_message_size(MAX_REQUEST)
-}
-
 #[tonic::async_trait]
-impl public_server::Public for PublicService {
-    async fn get_statement(
-        &self,
-        request: Request<api::GetStatementRequest>,
-    ) -> Result<Response<api::SignedStatement>, Status> {
+impl public_server::Public for Target {
+    async fn get_statement(&self, request: Request<api::GetStatementRequest>) -> Reply<api::SignedStatement> {
         let (caller, request) = open(request)?;
         let quoted_value = Digest::try_from(request.quoted_value.as_slice())?;
         self.take_turn(caller.connection)?;
-        let plane = self.target.plane()?;
+        let plane = self.plane()?;
         let mut members = Vec::new();
         if request.members {
             // The first check spares the caller a time-out. Only the second proves that the list is current.
@@ -42,11 +27,11 @@ impl public_server::Public for PublicService {
             plane.store.catch_up().await.map_err(|_| Status::unavailable("this control plane has no etcd quorum"))?;
             members.extend(plane.store.view().records.values().filter_map(|record| listed(record)));
         }
-        self.target.node.statement(members, quoted_value).map(Response::new)
+        self.node.statement(members, quoted_value).map(Response::new)
     }
 }
 
-impl PublicService {
+impl Target {
     /// Each connection costs a quote, and those are limited.
     fn take_turn(&self, connection: ConnectionId) -> Result<(), Status> {
         let mut answered = self.answered.lock().unwrap_or_else(PoisonError::into_inner);

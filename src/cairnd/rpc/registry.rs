@@ -1,6 +1,5 @@
 //! The service that control planes add.
 
-use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::anyhow;
@@ -18,7 +17,7 @@ use tokio::time::timeout;
 use tonic::{Request, Response, Status};
 
 use super::{Reply, Target, audit, framed, open};
-use crate::control_plane::{ControlPlane, policy, removal, roll_call, tenancy};
+use crate::control_plane::{ControlPlane, policy, removal, roll_call, tenancy, within};
 
 const DEFAULT_DRAIN: Duration = Duration::from_secs(300);
 /// From the end of a node's credentials until the leader has cleared it away.
@@ -124,16 +123,15 @@ impl registry_server::Registry for Target {
     async fn get_cluster(&self, request: Request<api::GetClusterRequest>) -> Reply<api::GetClusterResponse> {
         let plane = self.plane()?;
         let store = &plane.store;
-        let listing = timeout(store.timing.etcd * 2, nodes::ready(&plane.kubernetes));
+        let limit = store.timing.etcd * 2;
+        let listing = within(limit, "the API server does not answer", nodes::ready(&plane.kubernetes));
         let spec = plane.spec.get();
-        let manifests =
-            timeout(store.timing.etcd * 2, cairn_kube::manifests::problem(&plane.kubernetes, &spec.settings));
+        let manifests = timeout(limit, cairn_kube::manifests::problem(&plane.kubernetes, &spec.settings));
         let roll = async {
             if request.get_ref().roll_call { roll_call::hold(plane).await } else { roll_call::RollCall::default() }
         };
         let (current, members, ready, manifests, roll) =
             tokio::join!(store.catch_up(), store.etcd_members(), listing, manifests, roll);
-        let ready = ready.unwrap_or_else(|_| Err(anyhow!("the API server does not answer")));
         let members = members.unwrap_or_default().into_iter().map(|member| api::EtcdMember {
             mesh_address: member.address.map(|address| address.to_string()).unwrap_or_default(),
             name: member.name,
@@ -207,13 +205,12 @@ impl registry_server::Registry for Target {
         let ids: Vec<NodeId> = fields("node_ids", &request.get_ref().node_ids)?;
         plane.store.catch_up().await?;
         let records: Vec<_> = if ids.is_empty() {
-            let members = |record: &&Arc<Record>| record.node.is_some() && record.phase == Phase::Member;
-            plane.store.view().records.values().filter(members).cloned().collect()
+            plane.store.records(|record| record.node.is_some() && record.phase == Phase::Member)
         } else {
             let named = ids.iter().map(|id| plane.store.view().live(*id).ok_or_else(|| membership::unknown(*id)));
             named.collect::<Result<_, _>>()?
         };
-        let syncs = records.into_iter().map(|record| sync(plane.clone(), record)).collect::<Vec<_>>();
+        let syncs = records.iter().map(|record| sync(plane, record)).collect::<Vec<_>>();
         let results = futures::stream::iter(syncs).buffer_unordered(SYNCS_AT_ONCE).collect().await;
         Ok(Response::new(api::SyncNodesResponse { results }))
     }
@@ -225,12 +222,10 @@ impl registry_server::Registry for Target {
         let ranges = &plane.spec.get().ranges;
         let enrol = plane.store.transact(None, |view, writes| admission::enrol_peer(&name, key, ranges, view, writes));
         let record = enrol.await?;
-        let view = plane.store.view();
-        let nodes =
-            view.records.values().filter(|record| record.node.is_some() && record.is_live() && !record.is_isolated());
+        let nodes = plane.store.records(|record| record.node.is_some() && record.is_live() && !record.is_isolated());
         Ok(Response::new(api::EnrolPeerResponse {
             record: Some((&record).into()),
-            nodes: nodes.map(|record| record.as_ref().into()).collect(),
+            nodes: nodes.iter().map(|record| record.as_ref().into()).collect(),
             service_range: ranges.services.to_string(),
         }))
     }
@@ -289,20 +284,19 @@ async fn check_removable(plane: &ControlPlane, record: &Record, delete_volumes: 
 async fn drain(plane: &ControlPlane, record: &Record, seconds: u32) -> Result<(), Status> {
     let limit = if seconds == 0 { DEFAULT_DRAIN } else { Duration::from_secs(seconds.into()) };
     let draining = nodes::drain(&plane.kubernetes, &record.name, record.healthy, limit);
-    let drained = timeout(limit + plane.store.timing.silence, draining).await;
-    drained.unwrap_or_else(|_| Err(anyhow!("the API server does not answer"))).map_err(|error| {
+    within(limit + plane.store.timing.silence, "the API server does not answer", draining).await.map_err(|error| {
         let name = &record.name;
         Status::failed_precondition(format!("cannot drain {name}: {error:#}; try again, or add --skip-drain"))
     })
 }
 
-async fn sync(plane: Arc<ControlPlane>, record: Arc<Record>) -> api::SyncResult {
+async fn sync(plane: &ControlPlane, record: &Record) -> api::SyncResult {
     let refresh = async {
-        let channel = plane.peers.dial(&record).await?;
+        let channel = plane.peers.dial(record).await?;
         let reply = NodeClient::new(channel).refresh_peers(api::RefreshPeersRequest {}).await;
         Ok(reply.map_err(|status| anyhow!(api::explain(&status)))?.into_inner().peers)
     };
-    let outcome = timeout(plane.store.timing.silence * 2, refresh).await.unwrap_or_else(|_| Err(anyhow!("no answer")));
+    let outcome = within(plane.store.timing.silence * 2, "no answer", refresh).await;
     api::SyncResult {
         name: record.name.to_string(),
         error: outcome.as_ref().err().map(|error| format!("{error:#}")).unwrap_or_default(),

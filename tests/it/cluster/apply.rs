@@ -11,7 +11,7 @@ use cairn_api::specification_client::SpecificationClient;
 use cairn_attest::Admission;
 use cairn_model::{NodeId, Record, Secret, changes};
 use cairn_registry::View;
-use cairn_registry::restart::Restart;
+use cairn_registry::trial::Restart;
 use ring::aead::{AES_256_GCM, Aad, LessSafeKey, Nonce, UnboundKey};
 use serde_json::{Value, json};
 use tonic::Code;
