@@ -95,12 +95,10 @@ fn malformed(cause: Error) -> Refusal {
 impl Document {
     /// Enclaves have the same root, and registers that mean something else.
     fn instance_id(&self) -> Result<&str, Refusal> {
-        match self.module_id.split_once("-tpm").filter(|_| !self.pcrs.is_empty()) {
-            Some((instance, _)) => Ok(instance),
-            None => {
-                refuse!(WrongPlatform, "the document of \"{}\" is not a NitroTPM's", text::one_line(&self.module_id))
-            }
-        }
+        let Some((instance, _)) = self.module_id.split_once("-tpm").filter(|_| !self.pcrs.is_empty()) else {
+            refuse!(WrongPlatform, "the document of \"{}\" is not a NitroTPM's", text::one_line(&self.module_id))
+        };
+        Ok(instance)
     }
 }
 

@@ -10,7 +10,7 @@ use cairn_model::Invalid;
 use serde::{Deserialize, Serialize};
 
 use super::cloud::azure;
-use super::pki::{ListFacts, keep_newer_list};
+use super::pki::{ListFacts, keep_newer, keep_newer_list};
 use super::reader::Reader;
 pub use super::snp::choose::verify_snp;
 pub use super::tdx::choose::verify_tdx;
@@ -187,13 +187,8 @@ impl Collateral {
     }
 
     fn keep_newer_key(&mut self, der: Vec<u8>) {
-        let Ok(new) = snp::KeyFacts::read(&der) else { return };
-        let same = |held: &Vec<u8>| snp::KeyFacts::read(held).ok().filter(|held| held.public_key == new.public_key);
-        match self.amd_certificates.iter_mut().find_map(|held| Some((same(held)?.issued, held))) {
-            Some((issued, held)) if issued < new.issued => *held = der,
-            Some(_) => {}
-            None => self.amd_certificates.push(der),
-        }
+        let facts = |der: &[u8]| snp::KeyFacts::read(der).ok().map(|key| (key.public_key, key.issued));
+        keep_newer(&mut self.amd_certificates, der, facts);
     }
 
     fn trim(&mut self) {

@@ -104,8 +104,7 @@ impl<'a> EventLog<'a> {
     /// Nothing in a CCEL says what it is. But a TPM's firmware extends PCRs 0 to 7, and a CCEL has no index above 4.
     pub fn looks_like_ccel(&self) -> bool {
         let uses = |index| self.events().any(|event| event.pcr == index);
-        let header_names_rtmr =
-            self.records.iter().find(|record| !record.is_extended()).is_some_and(|header| header.pcr != 0);
+        let header_names_rtmr = self.records.iter().find(|it| !it.is_extended()).is_some_and(|it| it.pcr != 0);
         self.rtmrs().is_ok() && (header_names_rtmr || !uses(0))
     }
 

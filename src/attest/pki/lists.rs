@@ -135,12 +135,17 @@ pub fn check_list_signature(der: &[u8], vendor: &[Vec<u8>], sent: &[Vec<u8>]) ->
 
 /// Holds one list for each issuer, by the lists' own word.
 pub fn keep_newer_list(lists: &mut Vec<Vec<u8>>, der: Vec<u8>) {
-    let Some(new) = ListFacts::read(&der) else { return };
-    let same = |held: &Vec<u8>| ListFacts::read(held).filter(|held| held.issuer == new.issuer);
-    match lists.iter_mut().find_map(|held| Some((same(held)?.issued, held))) {
-        Some((issued, held)) if issued < new.issued => *held = der,
+    keep_newer(lists, der, |der| ListFacts::read(der).map(|list| (list.issuer, list.issued)));
+}
+
+/// Holds one item for each subject. `facts` reads an item's subject, and when it was issued.
+pub fn keep_newer<S: Eq>(items: &mut Vec<Vec<u8>>, der: Vec<u8>, facts: fn(&[u8]) -> Option<(S, i64)>) {
+    let Some((subject, issued)) = facts(&der) else { return };
+    let same = |held: &Vec<u8>| facts(held).filter(|(other, _)| *other == subject);
+    match items.iter_mut().find_map(|held| Some((same(held)?.1, held))) {
+        Some((earlier, held)) if earlier < issued => *held = der,
         Some(_) => {}
-        None => lists.push(der),
+        None => items.push(der),
     }
 }
 

@@ -17,7 +17,7 @@ use x509_parser::prelude::{GeneralName, ParsedExtension, X509Certificate, X509Na
 
 use super::{Refusal, refusal, refuse};
 pub(super) use chain::{Chain, date_code};
-pub(super) use lists::{ListFacts, check_list_signature, keep_newer_list};
+pub(super) use lists::{ListFacts, check_list_signature, keep_newer, keep_newer_list};
 pub(super) use pkcs7::SignedData;
 
 /// What vouches for a key, all in DER. None of it is trusted.

@@ -2,7 +2,6 @@
 
 pub(super) mod choose;
 mod collateral;
-mod platform;
 mod policy;
 mod quote;
 mod tcb;
@@ -15,8 +14,8 @@ use serde::Serialize;
 use super::{Bytes, EventLog, Measurement, Refusal, Roots, refuse};
 pub use collateral::Collateral;
 use collateral::{QE_IDENTITY, TCB_INFO};
-use platform::Platform;
 pub use policy::Policy;
+use quote::Platform;
 pub(super) use quote::Quote;
 pub use quote::Report;
 pub use tcb::{Assessment, TcbStatus};

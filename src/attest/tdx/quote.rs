@@ -3,9 +3,10 @@
 use cairn_model::Digest;
 use ring::signature::{ECDSA_P256_SHA256_FIXED, UnparsedPublicKey};
 use serde::Serialize;
+use x509_parser::asn1_rs::Any;
+use x509_parser::prelude::X509Certificate;
 
-use super::Platform;
-use crate::pki::{Chain, certificate, common_name, to_pem};
+use crate::pki::{Chain, certificate, common_name, der_value, der_values, extension, to_pem};
 use crate::reader::Reader;
 use crate::{Bytes, Measurement, Refusal, refusal, refuse};
 
@@ -22,6 +23,8 @@ const UNDER_DEBUG: u64 = 0xff;
 const SERVICE_TD: u64 = 1 << 17;
 const SEPT_VE_DISABLE: u64 = 1 << 28;
 const MIGRATABLE: u64 = 1 << 29;
+/// Intel's extension of a PCK certificate, and the start of the OID of each of its fields.
+const SGX: &str = "1.2.840.113741.1.13.1";
 
 /// A quote that is only parsed.
 pub(crate) struct Quote<'a> {
@@ -65,6 +68,17 @@ pub struct Report {
     /// From TDX 1.5: the module's levels after an update, where `tee_tcb_svn` has those at launch.
     pub(crate) tee_tcb_svn2: Option<Bytes<16>>,
     pub(crate) mr_servicetd: Option<Measurement>,
+}
+
+/// What a quote's PCK certificate says about its platform.
+pub(crate) struct Platform {
+    /// Names the platform in all its certificates.
+    pub ppid: Bytes<16>,
+    /// The kind of platform, by which collateral is published.
+    pub fmspc: Bytes<6>,
+    pub pce_id: Bytes<2>,
+    pub pce_svn: u16,
+    pub components: [u8; 16],
 }
 
 impl<'a> Quote<'a> {
@@ -169,6 +183,37 @@ impl Report {
             mr_servicetd,
         })
     }
+}
+
+impl Platform {
+    pub fn of(pck: &X509Certificate) -> Result<Self, Refusal> {
+        Self::read(pck).ok_or_else(|| refusal!(MalformedEvidence, "the PCK certificate does not describe a platform"))
+    }
+
+    fn read(pck: &X509Certificate) -> Option<Self> {
+        let fields = der_value(extension(pck, SGX)?)?;
+        let tcb = field(&fields, "2")?;
+        let mut components = [0; 16];
+        for (number, svn) in (1..).zip(&mut components) {
+            *svn = field(&tcb, &format!("2.{number}"))?.as_u8().ok()?;
+        }
+        Some(Self {
+            ppid: Bytes(field(&fields, "1")?.data.try_into().ok()?),
+            fmspc: Bytes(field(&fields, "4")?.data.try_into().ok()?),
+            pce_id: Bytes(field(&fields, "3")?.data.try_into().ok()?),
+            pce_svn: field(&tcb, "2.17")?.as_u16().ok()?,
+            components,
+        })
+    }
+}
+
+/// Looks in a sequence of pairs, each an OID and a value.
+fn field<'a>(pairs: &Any<'a>, arc: &str) -> Option<Any<'a>> {
+    let wanted = format!("{SGX}.{arc}");
+    der_values(pairs.data)?.into_iter().find_map(|pair| {
+        let [oid, value] = <[_; 2]>::try_from(der_values(pair.data)?).ok()?;
+        (oid.as_oid().ok()?.to_id_string() == wanted).then_some(value)
+    })
 }
 
 fn by_name<S: serde::Serializer>(rtmrs: &[Measurement; 4], serializer: S) -> Result<S::Ok, S::Error> {

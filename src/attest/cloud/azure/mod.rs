@@ -74,6 +74,8 @@ pub struct Verified {
     /// The key in the claims, which may be in no TPM.
     #[serde(skip)]
     pub claimed_key: Key,
+    #[serde(skip)]
+    measurement: Measurement,
     paravisor_pinned: bool,
     /// In lower case. The host chooses it, so it tells machines apart but never shows that one is ours.
     pub vm_id: String,
@@ -150,7 +152,7 @@ pub(crate) fn verify_by<E: From<Refusal>>(
         Hardware::Snp(snp) => (snp.report.report_data, snp.report.measurement, snp.report.id_key_digest),
         Hardware::Tdx(tdx) => (tdx.report.report_data, tdx.report.mr_td, Bytes::ZERO),
     };
-    let Claims { attestation_key: key, vm_id, vm_configuration, user_data } = envelope.claims(report_data)?;
+    let Claims { claimed_key, vm_id, vm_configuration, user_data } = envelope.claims(report_data)?;
 
     let Policy { measurements, id_keys, .. } = &policy.azure;
     let paravisor_pinned = measurements.contains(&measurement) || (id_key != Bytes::ZERO && id_keys.contains(&id_key));
@@ -161,21 +163,18 @@ pub(crate) fn verify_by<E: From<Refusal>>(
         );
     }
     let machine = machine(&vm_id);
-    Ok(Verified { hardware, claimed_key: key, paravisor_pinned, vm_id, machine, vm_configuration, user_data })
+    Ok(Verified { hardware, claimed_key, measurement, paravisor_pinned, vm_id, machine, vm_configuration, user_data })
 }
 
 impl Verified {
     /// The key of a TPM that runs inside the confidential VM.
     pub fn attestation_key(&self) -> Result<&Key, Refusal> {
         if !self.paravisor_pinned {
-            let measurement = match &self.hardware {
-                Hardware::Snp(snp) => snp.report.measurement,
-                Hardware::Tdx(tdx) => tdx.report.mr_td,
-            };
             refuse!(
                 UnknownFirmware,
                 "the policy pins no paravisor, so any confidential guest could have written these claims; \
-                 set azure.measurements or azure.id_keys. This one's measurement is {measurement}"
+                 set azure.measurements or azure.id_keys. This one's measurement is {}",
+                self.measurement
             );
         }
         Ok(&self.claimed_key)
@@ -215,7 +214,7 @@ struct Envelope<'a> {
 }
 
 struct Claims {
-    attestation_key: Key,
+    claimed_key: Key,
     vm_id: String,
     vm_configuration: Map<String, Value>,
     user_data: Option<Bytes<64>>,
@@ -277,7 +276,7 @@ impl<'a> Envelope<'a> {
         let vm_id = vm_configuration.get("vmUniqueId").and_then(Value::as_str);
         let user_data = user_data.filter(|data| !data.is_empty()).map(|data| Bytes::from_plain_hex(&data)).transpose();
         Ok(Claims {
-            attestation_key: attestation_key.ok_or_else(|| malformed("they have no RSA key HCLAkPub"))?,
+            claimed_key: attestation_key.ok_or_else(|| malformed("they have no RSA key HCLAkPub"))?,
             vm_id: vm_id.ok_or_else(|| malformed("they have no vmUniqueId"))?.to_ascii_lowercase(),
             user_data: user_data.map_err(|_| malformed("user-data is not 64 bytes in hex"))?,
             vm_configuration,
