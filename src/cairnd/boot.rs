@@ -188,7 +188,7 @@ async fn serve(boot: &Arc<Boot>, configured: &Arc<Configured>, audit: &Audit, la
     let diagnosis =
         Arc::new(Diagnosis { site: site.clone(), node: node.observer(), controllers: lasting.health(), state_folder });
     let running = Arc::default();
-    let routes = rpc::routes(&node, &running, audit, &diagnosis, boot, site)?;
+    let routes = rpc::routes(&node, &running, audit, &diagnosis)?;
     let listener = channel::listen((Ipv4Addr::UNSPECIFIED, ports::AGENT).into())?;
     systemd::notify(NotifyState::Ready);
 

@@ -32,7 +32,7 @@ use cairn_api::specification_server::SpecificationServer;
 use cairn_api::upgrade_server::UpgradeServer;
 use cairn_api::volumes_server::VolumesServer;
 use cairn_channel::{Caller, ConnectionId, Principal, Who};
-use cairn_trust::{Boot, Node, Shutdown, gate};
+use cairn_trust::{Node, gate};
 use futures::FutureExt;
 use futures::stream::BoxStream;
 use quota::Quota;
@@ -84,27 +84,18 @@ pub struct Target {
     audit: Audit,
     diagnosis: Arc<Diagnosis>,
     site: Arc<Site>,
-    shutdown: Shutdown,
     quota: Quota,
     /// The latest connections that got a statement.
     answered: Mutex<VecDeque<ConnectionId>>,
 }
 
-pub fn routes(
-    node: &Node,
-    running: &Arc<Running>,
-    audit: &Audit,
-    diagnosis: &Arc<Diagnosis>,
-    boot: &Boot,
-    site: &Arc<Site>,
-) -> Result<Service> {
+pub fn routes(node: &Node, running: &Arc<Running>, audit: &Audit, diagnosis: &Arc<Diagnosis>) -> Result<Service> {
     let target = Arc::new(Target {
         node: node.clone(),
         running: running.clone(),
         audit: audit.clone(),
         diagnosis: diagnosis.clone(),
-        site: site.clone(),
-        shutdown: boot.shutdown.clone(),
+        site: diagnosis.site.clone(),
         quota: Quota::default(),
         answered: Mutex::default(),
     });

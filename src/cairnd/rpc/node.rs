@@ -90,7 +90,7 @@ impl node_server::Node for Target {
 
     async fn reboot(&self, request: Request<api::PowerRequest>) -> Reply<api::PowerResponse> {
         if self.is_for_this_boot(request.get_ref())? {
-            self.shutdown.request(Exit::Reboot);
+            self.site.shutdown.request(Exit::Reboot);
         }
         Ok(Response::new(api::PowerResponse {}))
     }

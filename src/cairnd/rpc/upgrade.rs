@@ -17,16 +17,16 @@ use tonic::{Request, Response, Status, Streaming};
 use super::{Reply, Target, audit, finish};
 use crate::control_plane::{ControlPlane, spec, within};
 use crate::kubeadm::Kubeadm;
-use crate::upgrade::slot;
+use crate::upgrade;
 
 #[tonic::async_trait]
 impl Upgrade for Target {
     async fn get_slots(&self, _: Request<api::GetSlotsRequest>) -> Reply<api::GetSlotsResponse> {
-        slot::describe(&self.site, &self.node, self.plane().ok()).await.map(Response::new)
+        upgrade::describe(&self.site, &self.node, self.plane().ok()).await.map(Response::new)
     }
 
     async fn write_slot(&self, request: Request<Streaming<api::WriteSlotRequest>>) -> Reply<api::WriteSlotResponse> {
-        let image = slot::write(&self.site, &self.node, request.into_inner()).await?;
+        let image = upgrade::write(&self.site, &self.node, request.into_inner()).await?;
         audit::about(format!("the image {image}"));
         Ok(Response::new(api::WriteSlotResponse {}))
     }
@@ -36,7 +36,7 @@ impl Upgrade for Target {
         let target: Digest = field("root_hash", &request.root_hash)?;
         audit::about(format!("the image {target}"));
         if field::<BootId>("boot_id", &request.boot_id)? == self.node.boot_id {
-            finish(slot::boot(self.site.clone(), self.node.clone(), target)).await?;
+            finish(upgrade::boot(self.site.clone(), self.node.clone(), target)).await?;
         }
         Ok(Response::new(api::BootSlotResponse {}))
     }
@@ -44,7 +44,7 @@ impl Upgrade for Target {
     async fn retire_slot(&self, request: Request<api::RetireSlotRequest>) -> Reply<api::RetireSlotResponse> {
         let image: Digest = field("root_hash", &request.get_ref().root_hash)?;
         audit::about(format!("the image {image}"));
-        finish(slot::retire(self.site.clone(), self.node.clone(), image)).await?;
+        finish(upgrade::retire(self.site.clone(), self.node.clone(), image)).await?;
         Ok(Response::new(api::RetireSlotResponse {}))
     }
 
