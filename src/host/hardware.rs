@@ -13,15 +13,13 @@ use super::lock;
 use super::tpm::{Measured, Quoted, Tpm};
 
 #[derive(Clone)]
-pub struct Hardware(Arc<Shared>);
-
-struct Shared {
+pub struct Hardware {
     platform: Platform,
     processor: Option<Processor>,
     tpm: Option<Tpm>,
-    rtmr: Option<Rtmr>,
+    rtmr: Option<Arc<Rtmr>>,
     /// Held to measure and to prove, so that all parts of one proof show the same events.
-    turn: Mutex<Option<Tsm>>,
+    turn: Arc<Mutex<Option<Tsm>>>,
 }
 
 pub struct Devices<'a> {
@@ -51,7 +49,7 @@ impl Hardware {
         let processor = guest::processor(&*kernel)?;
         let mut tsm = processor.map(|processor| Tsm::open(kernel.clone(), processor)).transpose()?;
         let is_tdx = processor == Some(Processor::Tdx);
-        let rtmr = is_tdx.then(|| Rtmr::open(kernel, run_dir)).transpose()?;
+        let rtmr = is_tdx.then(|| Rtmr::open(kernel, run_dir).map(Arc::new)).transpose()?;
         let platform = match cloud {
             _ if tsm.as_ref().is_some_and(|tsm| tsm.has_svsm) => Platform::Svsm,
             Some(Cloud::Aws) => Platform::Aws,
@@ -62,7 +60,7 @@ impl Hardware {
         };
         // A TPM beside the registers of TDX is extended too, or it would go on showing an unprovisioned node.
         let has_tpm = platform != Platform::Tdx || firmware_log.try_exists()?;
-        let tpm = has_tpm.then(|| Tpm::open_on(platform, tcti, firmware_log, run_dir)).transpose()?;
+        let tpm = has_tpm.then(|| Tpm::open(platform, tcti, firmware_log, run_dir)).transpose()?;
         if let Some((tpm, rtmr)) = tpm.as_ref().zip(rtmr.as_ref()) {
             tpm.events().into_iter().try_for_each(|event| rtmr.measure(event))?;
         }
@@ -72,30 +70,30 @@ impl Hardware {
                 "the machine's TPM is not the one in its SVSM; give the VM no other, and a kernel with tpm_svsm"
             );
         }
-        Ok(Self(Arc::new(Shared { platform, processor, tpm, rtmr, turn: Mutex::new(tsm) })))
+        Ok(Self { platform, processor, tpm, rtmr, turn: Arc::new(Mutex::new(tsm)) })
     }
 
     pub fn platform(&self) -> Platform {
-        self.0.platform
+        self.platform
     }
 
     /// Whether a quote is all of its evidence.
     pub fn is_tpm_alone(&self) -> bool {
-        self.0.platform == Platform::Tpm && self.0.processor.is_none()
+        self.platform == Platform::Tpm && self.processor.is_none()
     }
 
     pub fn tpm(&self) -> Option<&Tpm> {
-        self.0.tpm.as_ref()
+        self.tpm.as_ref()
     }
 
     /// The TPM, if a node's assurance rests on it. The host of a TDX guest could read what is sealed to any other.
     pub fn tpm_for_seal(&self, assurance: Assurance) -> Option<&Tpm> {
-        self.tpm().filter(|_| assurance == Assurance::Tpm || self.0.rtmr.is_none())
+        self.tpm().filter(|_| assurance == Assurance::Tpm || self.rtmr.is_none())
     }
 
     /// The agent's log.
     pub fn events(&self) -> Vec<AgentEvent> {
-        self.tpm().map(Tpm::events).or_else(|| self.0.rtmr.as_ref().map(Rtmr::events)).unwrap_or_default()
+        self.tpm().map(Tpm::events).or_else(|| self.rtmr.as_deref().map(Rtmr::events)).unwrap_or_default()
     }
 
     /// Repeating it with the same bytes changes nothing.
@@ -111,16 +109,16 @@ impl Hardware {
 
     /// TPMs sign `value`, and processors `report_data`. Neither must ever be a peer's choice.
     pub fn prove(&self, value: Digest, report_data: &[u8; 64]) -> Result<Proof> {
-        let (Shared { platform, rtmr, .. }, mut tsm) = (&*self.0, lock(&self.0.turn));
+        let mut tsm = lock(&self.turn);
         let mut proof = Proof { events: self.events(), ..Proof::default() };
         if let Some(report) = tsm.as_mut().map(|tsm| tsm.report(report_data)).transpose()? {
-            match rtmr {
+            match &self.rtmr {
                 Some(rtmr) => (proof.tdx_quote, proof.ccel) = (report.bytes, rtmr.ccel.clone()),
                 None => proof.snp = report,
             }
         }
-        let Some(tpm) = self.tpm().filter(|_| *platform != Platform::Tdx) else { return Ok(proof) };
-        match platform {
+        let Some(tpm) = self.tpm().filter(|_| self.platform != Platform::Tdx) else { return Ok(proof) };
+        match self.platform {
             Platform::Aws => proof.nitro_document = tpm.nitro_document(value)?,
             Platform::Azure => proof.paravisor_report = tpm.paravisor_report(report_data)?,
             Platform::Tpm | Platform::Gcp | Platform::Svsm | Platform::Tdx => {}
@@ -129,15 +127,8 @@ impl Hardware {
     }
 
     fn measure(&self, event: AgentEvent) -> Result<()> {
-        let _held = lock(&self.0.turn);
+        let _held = lock(&self.turn);
         self.tpm().map_or(Ok(()), |tpm| tpm.measure(event.clone()))?;
-        self.0.rtmr.as_ref().map_or(Ok(()), |rtmr| rtmr.measure(event))
-    }
-}
-
-impl From<Tpm> for Hardware {
-    fn from(tpm: Tpm) -> Self {
-        let (platform, tpm) = (Platform::Tpm, Some(tpm));
-        Self(Arc::new(Shared { platform, processor: None, tpm, rtmr: None, turn: Mutex::default() }))
+        self.rtmr.as_ref().map_or(Ok(()), |rtmr| rtmr.measure(event))
     }
 }

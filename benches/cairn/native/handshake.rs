@@ -51,9 +51,9 @@ pub fn run(report: &mut Report) {
 async fn measure() -> (Vec<f64>, Vec<f64>) {
     let (owner, ca, image) = (Owner::random(), EkCa::new(), Image::new("v1"));
     let (swtpm, policy, credentials) = (Swtpm::booted(&ca, &image), ca.policy(&[&image]), owner.credentials());
-    let tpm = swtpm.open();
-    tpm.measure_configuration(format!("owner_key = '{}'\n", owner.key.public()).as_bytes()).unwrap();
-    let attester = Attester::new(tpm, SigningKey::random(), Secret::random().wireguard_key());
+    let hardware = swtpm.open();
+    hardware.measure_configuration(format!("owner_key = '{}'\n", owner.key.public()).as_bytes()).unwrap();
+    let attester = Attester::new(hardware, SigningKey::random(), Secret::random().wireguard_key());
     let mut bare = Bare::new(&swtpm, &ca, attester.hello());
     let (attested, plain) = (serve_attested(attester, &owner), serve_plain(&owner));
     let connector = TlsConnector::from(tls::client_config(Via::Mutual, None).unwrap());

@@ -3,7 +3,6 @@
 use anyhow::{Context as _, Result};
 use cairn_model::Secret;
 use tss_esapi::Context;
-use tss_esapi::attributes::SessionAttributesBuilder;
 use tss_esapi::constants::SessionType;
 use tss_esapi::interface_types::session_handles::AuthSession;
 
@@ -49,10 +48,7 @@ impl Tpm {
 
 /// It proves the password and the TPM's reply, and encrypts nothing: the counter is no secret.
 fn plain_session(context: &mut Context) -> Result<AuthSession> {
-    let session = super::seal::start_session(context, None, SessionType::Hmac)?;
-    let (attributes, mask) = SessionAttributesBuilder::new().with_continue_session(true).build();
-    context.tr_sess_set_attributes(session, attributes, mask)?;
-    Ok(session)
+    super::seal::start_session(context, None, SessionType::Hmac)
 }
 
 /// Whoever boots another system on this TPM can delete the index, but cannot make one that has this password.

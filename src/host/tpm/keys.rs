@@ -7,21 +7,21 @@ use tss_esapi::abstraction::{AsymmetricAlgorithmSelection, ek};
 use tss_esapi::attributes::ObjectAttributesBuilder;
 use tss_esapi::constants::{CapabilityType, SessionType};
 use tss_esapi::handles::{AuthHandle, KeyHandle, ObjectHandle, TpmHandle};
-use tss_esapi::interface_types::algorithm::{HashingAlgorithm, PublicAlgorithm};
+use tss_esapi::interface_types::algorithm::HashingAlgorithm;
 use tss_esapi::interface_types::ecc::EccCurve;
 use tss_esapi::interface_types::key_bits::RsaKeyBits;
 use tss_esapi::interface_types::resource_handles::Hierarchy;
 use tss_esapi::interface_types::session_handles::AuthSession;
 use tss_esapi::structures::{
-    CapabilityData, EccPoint, EccScheme, HashScheme, KeyDerivationFunctionScheme, Public, PublicBuilder,
-    PublicEccParametersBuilder, SymmetricDefinition,
+    CapabilityData, EccPoint, EccScheme, HashScheme, KeyDerivationFunctionScheme, Public, PublicEccParameters,
+    SymmetricDefinition, SymmetricDefinitionObject,
 };
 use tss_esapi::traits::{Marshall, UnMarshall};
 use tss_esapi::utils::TpmsContext;
 use zeroize::Zeroizing;
 
 use super::nv::{self, Access};
-use super::with_password;
+use super::{Tpm, with_password};
 
 /// Where the TCG puts the RSA-2048 endorsement key and its certificate.
 const EK_HANDLE: u32 = 0x8101_0001;
@@ -77,16 +77,22 @@ impl Keys {
             PublicKeys { endorsement_key: ek_public.marshall()?, certificate, attestation_key: ak_public.marshall()? };
         Ok(Self { public, endorsement_key, attestation_key })
     }
+}
 
-    pub fn activate(&self, context: &mut Context, credential: &[u8], seed: &[u8]) -> Result<Zeroizing<Vec<u8>>> {
-        let (credential, seed) = (credential.try_into()?, seed.try_into()?);
-        let attestation_key = self.attestation_key.load(context)?;
-        let endorsement_key = self.endorsement_key.load(context)?;
-        let sessions = (Some(AuthSession::Password), Some(endorsement_session(context)?), None);
-        let secret = context.execute_with_sessions(sessions, |context| {
-            context.activate_credential(attestation_key, endorsement_key, credential, seed)
-        })?;
-        Ok(Zeroizing::new(secret.to_vec()))
+impl Tpm {
+    /// Opens a credential that was made for this TPM's endorsement key and attestation key.
+    pub fn activate(&self, credential: &[u8], seed: &[u8]) -> Result<Zeroizing<Vec<u8>>> {
+        self.sequence(|context| {
+            let (credential, seed) = (credential.try_into()?, seed.try_into()?);
+            let attestation_key = self.0.keys.attestation_key.load(context)?;
+            let endorsement_key = self.0.keys.endorsement_key.load(context)?;
+            let sessions = (Some(AuthSession::Password), Some(endorsement_session(context)?), None);
+            let secret = context.execute_with_sessions(sessions, |context| {
+                context.activate_credential(attestation_key, endorsement_key, credential, seed)
+            })?;
+            Ok(Zeroizing::new(secret.to_vec()))
+        })
+        .context("cannot activate the verifier's credential")
     }
 }
 
@@ -151,30 +157,31 @@ fn create(context: &mut Context, template: Public) -> Result<(Kept, Public)> {
 }
 
 fn attestation_template() -> Result<Public> {
-    let attributes = ObjectAttributesBuilder::new()
-        .with_fixed_tpm(true)
-        .with_fixed_parent(true)
-        .with_sensitive_data_origin(true)
-        .with_user_with_auth(true)
-        .with_restricted(true)
-        .with_sign_encrypt(true)
-        // Otherwise each power cut counts as a wrong password, and a few lock the TPM.
-        .with_no_da(true)
-        .build()?;
-    let parameters = PublicEccParametersBuilder::new()
-        .with_ecc_scheme(EccScheme::EcDsa(HashScheme::new(HashingAlgorithm::Sha256)))
-        .with_curve(EccCurve::NistP256)
-        .with_key_derivation_function_scheme(KeyDerivationFunctionScheme::Null)
-        .with_is_signing_key(true)
-        .with_restricted(true)
-        .build()?;
-    Ok(PublicBuilder::new()
-        .with_public_algorithm(PublicAlgorithm::Ecc)
-        .with_name_hashing_algorithm(HashingAlgorithm::Sha256)
-        .with_object_attributes(attributes)
-        .with_ecc_parameters(parameters)
-        .with_ecc_unique_identifier(EccPoint::default())
-        .build()?)
+    let attributes = fixed_attributes().with_sign_encrypt(true);
+    let scheme = EccScheme::EcDsa(HashScheme::new(HashingAlgorithm::Sha256));
+    restricted_p256(attributes, SymmetricDefinitionObject::Null, scheme, EccPoint::default())
+}
+
+/// The template of a key that the TPM makes itself, and uses only on its own structures.
+pub fn restricted_p256(
+    attributes: ObjectAttributesBuilder,
+    cipher: SymmetricDefinitionObject,
+    scheme: EccScheme,
+    unique: EccPoint,
+) -> Result<Public> {
+    let attributes = attributes.with_sensitive_data_origin(true).with_user_with_auth(true).with_restricted(true);
+    Ok(Public::Ecc {
+        object_attributes: attributes.build()?,
+        name_hashing_algorithm: HashingAlgorithm::Sha256,
+        auth_policy: Default::default(),
+        parameters: PublicEccParameters::new(cipher, scheme, EccCurve::NistP256, KeyDerivationFunctionScheme::Null),
+        unique,
+    })
+}
+
+/// Without `noDA` each power cut counts as a wrong password, and a few lock the TPM.
+pub fn fixed_attributes() -> ObjectAttributesBuilder {
+    ObjectAttributesBuilder::new().with_fixed_tpm(true).with_fixed_parent(true).with_no_da(true)
 }
 
 /// A session that meets the endorsement key's policy.

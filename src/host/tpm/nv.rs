@@ -25,7 +25,7 @@ pub enum Access {
 #[derive(Clone, Copy)]
 pub struct Index {
     handle: NvIndexHandle,
-    access: Access,
+    auth: NvAuth,
     session: AuthSession,
 }
 
@@ -50,12 +50,13 @@ fn auth_of(password: &Secret) -> Result<Auth> {
 }
 
 impl Index {
+    fn new(handle: NvIndexHandle, access: Access) -> Self {
+        let auth = if access == Access::Owner { NvAuth::Owner } else { NvAuth::NvIndex(handle) };
+        Self { handle, auth, session: AuthSession::Password }
+    }
+
     pub fn find(context: &mut Context, number: u32, access: Access) -> Result<Option<Self>> {
-        Ok(keys::find(context, number)?.map(|handle| Self {
-            handle: handle.into(),
-            access,
-            session: AuthSession::Password,
-        }))
+        Ok(keys::find(context, number)?.map(|handle| Self::new(handle.into(), access)))
     }
 
     /// With an HMAC `session`, the password does not cross the bus.
@@ -93,7 +94,7 @@ impl Index {
         let handle = context
             .execute_with_session(Some(session), |context| context.nv_define_space(Provision::Owner, auth, public));
         let handle = handle.with_context(|| format!("cannot define the TPM's index {number:#010x}"))?;
-        Ok(Self { handle, access, session: AuthSession::Password })
+        Ok(Self::new(handle, access))
     }
 
     pub fn undefine(self, context: &mut Context) -> Result<()> {
@@ -105,7 +106,7 @@ impl Index {
         for offset in (0..size).step_by(CHUNK.into()) {
             let length = CHUNK.min(size - offset);
             let chunk = context.execute_with_session(Some(self.session), |context| {
-                context.nv_read(self.auth(), self.handle, length, offset)
+                context.nv_read(self.auth, self.handle, length, offset)
             })?;
             content.extend_from_slice(&chunk);
         }
@@ -116,16 +117,9 @@ impl Index {
         for (number, chunk) in content.chunks(CHUNK.into()).enumerate() {
             let (chunk, offset) = (chunk.try_into()?, u16::try_from(number * usize::from(CHUNK))?);
             context.execute_with_session(Some(self.session), |context| {
-                context.nv_write(self.auth(), self.handle, chunk, offset)
+                context.nv_write(self.auth, self.handle, chunk, offset)
             })?;
         }
         Ok(())
-    }
-
-    fn auth(self) -> NvAuth {
-        match self.access {
-            Access::Owner => NvAuth::Owner,
-            Access::Index => NvAuth::NvIndex(self.handle),
-        }
     }
 }

@@ -7,12 +7,12 @@ use cairn_model::{AgentEvent, Digest};
 use ring::digest;
 use tss_esapi::Context;
 use tss_esapi::constants::CapabilityType;
-use tss_esapi::handles::{KeyHandle, PcrHandle};
+use tss_esapi::handles::PcrHandle;
 use tss_esapi::interface_types::algorithm::HashingAlgorithm;
 use tss_esapi::structures::{AttestInfo, CapabilityData, DigestValues, PcrSelectionList, PcrSlot, SignatureScheme};
 use tss_esapi::traits::Marshall;
 
-use super::with_password;
+use super::{QUOTE_ATTEMPTS, Quoted, Tpm, with_password};
 use crate::agent_log::Register;
 
 /// The static boot's registers.
@@ -20,18 +20,39 @@ const QUOTED: [u8; 16] = [0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15];
 /// As many as one reply holds.
 const PCRS_PER_READ: usize = 8;
 
-/// A bank that has the agent's register.
-struct Bank {
-    id: HashingAlgorithm,
-    hash: &'static digest::Algorithm,
+impl Tpm {
+    /// Quotes PCRs 0 to 15. `value` must never be a peer's choice.
+    pub fn quote(&self, value: Digest) -> Result<Quoted> {
+        self.sequence(|context| {
+            let key = self.0.keys.attestation_key.load(context)?;
+            for _ in 0..QUOTE_ATTEMPTS {
+                let pcrs = read_quoted(context)?;
+                let (value, selection) = (value.0.to_vec().try_into()?, select(HashingAlgorithm::Sha256, &QUOTED)?);
+                let (attest, signature) =
+                    with_password(context, |context| context.quote(key, value, SignatureScheme::Null, selection))?;
+                let AttestInfo::Quote { info } = attest.attested() else { bail!("the TPM's reply is not a quote") };
+                if info.pcr_digest().value() == digest_of(&pcrs).0 {
+                    let firmware_log = self.0.firmware_log.clone();
+                    return Ok(Quoted {
+                        attest: attest.marshall()?,
+                        signature: signature.marshall()?,
+                        pcrs,
+                        firmware_log,
+                    });
+                }
+            }
+            bail!("the PCRs changed during each of {QUOTE_ATTEMPTS} attempts")
+        })
+        .context("cannot quote the PCRs")
+    }
 }
 
 /// The agent's PCR, in every bank.
 impl Register for Context {
     fn difference(&mut self, events: &[AgentEvent]) -> Result<Option<String>> {
-        for bank in active_banks(self)? {
-            let held = hex::encode(read(self, bank.id, &[AgentEvent::PCR])?.concat());
-            let replayed = hex::encode(AgentEvent::replay_with(bank.hash, events));
+        for (bank, hash) in active_banks(self)? {
+            let held = hex::encode(read(self, bank, &[AgentEvent::PCR])?.concat());
+            let replayed = hex::encode(AgentEvent::replay_with(hash, events));
             if held != replayed {
                 return Ok(Some(format!("PCR {} is {held}, and the log gives {replayed}", AgentEvent::PCR)));
             }
@@ -42,8 +63,8 @@ impl Register for Context {
     /// In one command, so that the banks cannot part.
     fn extend(&mut self, event: &AgentEvent) -> Result<()> {
         let mut digests = DigestValues::new();
-        for bank in active_banks(self)? {
-            digests.set(bank.id, digest::digest(bank.hash, &event.encode()).as_ref().try_into()?);
+        for (bank, hash) in active_banks(self)? {
+            digests.set(bank, digest::digest(hash, &event.encode()).as_ref().try_into()?);
         }
         let register = PcrHandle::try_from(u32::from(AgentEvent::PCR))?;
         with_password(self, |context| context.pcr_extend(register, digests))
@@ -51,8 +72,8 @@ impl Register for Context {
     }
 }
 
-/// Fails on a bank that cannot be extended, since it would go on showing an unprovisioned node.
-fn active_banks(context: &mut Context) -> Result<Vec<Bank>> {
+/// Those with the agent's register. Fails on one that cannot be extended, since it would show an unprovisioned node.
+fn active_banks(context: &mut Context) -> Result<Vec<(HashingAlgorithm, &'static digest::Algorithm)>> {
     let assigned = context.get_capability(CapabilityType::AssignedPcr, 0, 1).context("cannot list the PCR banks")?;
     let (CapabilityData::AssignedPcr(assigned), false) = assigned else { bail!("the TPM did not list its PCR banks") };
     let register = slot(AgentEvent::PCR)?;
@@ -66,9 +87,9 @@ fn active_banks(context: &mut Context) -> Result<Vec<Bank>> {
             HashingAlgorithm::Sha512 => &digest::SHA512,
             other => bail!("the TPM's {other:?} bank is not supported; turn it off in the firmware"),
         };
-        banks.push(Bank { id, hash });
+        banks.push((id, hash));
     }
-    let has_sha256 = banks.iter().any(|bank| bank.id == HashingAlgorithm::Sha256);
+    let has_sha256 = banks.iter().any(|(id, _)| *id == HashingAlgorithm::Sha256);
     ensure!(has_sha256, "the TPM has no SHA-256 bank; turn it on in the firmware");
     Ok(banks)
 }
@@ -83,21 +104,9 @@ pub fn read_quoted(context: &mut Context) -> Result<BTreeMap<u8, Digest>> {
     Ok(pcrs)
 }
 
-/// The statement and its signature, or `None` if the PCRs no longer hold `expected`.
-pub fn quote(
-    context: &mut Context,
-    key: KeyHandle,
-    value: Digest,
-    expected: &BTreeMap<u8, Digest>,
-) -> Result<Option<(Vec<u8>, Vec<u8>)>> {
-    let (value, selection) = (value.0.to_vec().try_into()?, select(HashingAlgorithm::Sha256, &QUOTED)?);
-    let (attest, signature) =
-        with_password(context, |context| context.quote(key, value, SignatureScheme::Null, selection))?;
-    let AttestInfo::Quote { info } = attest.attested() else { bail!("the TPM's reply is not a quote") };
-    if info.pcr_digest().value() != Digest::of(expected.values().flat_map(|pcr| pcr.0).collect::<Vec<_>>()).0 {
-        return Ok(None);
-    }
-    Ok(Some((attest.marshall()?, signature.marshall()?)))
+/// As a quote and a policy cover them.
+pub fn digest_of(pcrs: &BTreeMap<u8, Digest>) -> Digest {
+    Digest::of(pcrs.values().flat_map(|pcr| pcr.0).collect::<Vec<_>>())
 }
 
 fn read(context: &mut Context, bank: HashingAlgorithm, indices: &[u8]) -> Result<Vec<Vec<u8>>> {

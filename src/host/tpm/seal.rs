@@ -2,17 +2,16 @@
 
 use anyhow::{Context as _, Result, anyhow, bail, ensure};
 use cairn_model::{AgentEvent, Assurance, Digest, Secret};
-use tss_esapi::attributes::{ObjectAttributesBuilder, SessionAttributesBuilder};
+use tss_esapi::attributes::SessionAttributesBuilder;
 use tss_esapi::constants::{SessionType, Tss2ResponseCode, Tss2ResponseCodeKind};
 use tss_esapi::handles::{KeyHandle, ObjectHandle, PersistentTpmHandle};
-use tss_esapi::interface_types::algorithm::{HashingAlgorithm, PublicAlgorithm};
+use tss_esapi::interface_types::algorithm::HashingAlgorithm;
 use tss_esapi::interface_types::dynamic_handles::Persistent;
-use tss_esapi::interface_types::ecc::EccCurve;
 use tss_esapi::interface_types::resource_handles::{Hierarchy, Provision};
 use tss_esapi::interface_types::session_handles::{AuthSession, PolicySession};
 use tss_esapi::structures::{
-    EccPoint, KeyedHashScheme, Private, Public, PublicBuilder, PublicEccParametersBuilder, PublicKeyedHashParameters,
-    SymmetricDefinition, SymmetricDefinitionObject,
+    EccPoint, EccScheme, KeyedHashScheme, Private, Public, PublicKeyedHashParameters, SymmetricDefinition,
+    SymmetricDefinitionObject,
 };
 use tss_esapi::traits::Marshall;
 use tss_esapi::{Context, Error};
@@ -93,10 +92,6 @@ impl Tpm {
     }
 
     /// Anyone who can use the TPM can seal a key of their own, so the result proves nothing about its origin.
-    pub fn unseal(&self, blob: &[u8]) -> Result<Secret> {
-        Ok(self.unseal_marked(blob)?.0)
-    }
-
     /// Also says whether the seal was made by a release that keeps a revocation counter, and for that release alone.
     pub fn unseal_marked(&self, blob: &[u8]) -> Result<(Secret, bool)> {
         match split(blob)? {
@@ -113,14 +108,9 @@ impl Tpm {
             let session = self.salted_session(context, SessionType::Policy)?;
             for _ in 0..QUOTE_ATTEMPTS {
                 present_pcrs(context, session.try_into()?, policy)?;
-                let error = match context.execute_with_session(Some(session), |context| context.unseal(object.into())) {
-                    Ok(data) => {
-                        let (key, mark) = data.value().split_at_checked(32).context(DAMAGED)?;
-                        return Ok((key.try_into()?, mark == COUNTED));
-                    }
-                    Err(error) => error,
-                };
-                match kind(error) {
+                let unsealed = context.execute_with_session(Some(session), |context| context.unseal(object.into()));
+                let kind = if let Err(Error::Tss2Error(code)) = unsealed { code.kind() } else { None };
+                match kind {
                     // Any PCR counts here, sealed to or not.
                     Some(Tss2ResponseCodeKind::PcrChanged) => continue,
                     Some(Tss2ResponseCodeKind::PolicyFail) if self.events().len() > 1 => {
@@ -129,8 +119,11 @@ impl Tpm {
                     Some(Tss2ResponseCodeKind::PolicyFail) => {
                         bail!("the measurements changed: the firmware, the image or the configuration is another")
                     }
-                    _ => return Err(error.into()),
+                    _ => {}
                 }
+                let data = unsealed?;
+                let (key, mark) = data.value().split_at_checked(32).context(DAMAGED)?;
+                return Ok((key.try_into()?, mark == COUNTED));
             }
             bail!("the PCRs changed during each of {QUOTE_ATTEMPTS} attempts")
         })
@@ -150,7 +143,7 @@ impl Tpm {
         values.extend(changed.iter().copied());
         values.insert(AgentEvent::PCR, AgentEvent::replay(configured));
         values.retain(|index, _| covered.contains(index));
-        let expected = Digest::of(values.values().flat_map(|value| value.0).collect::<Vec<_>>());
+        let expected = pcrs::digest_of(&values);
         let trial = start_session(context, None, SessionType::Trial)?.try_into()?;
         context.policy_pcr(trial, expected.0.as_slice().try_into()?, pcrs::select(SHA256, &covered)?)?;
         Ok(Digest(context.policy_get_digest(trial)?.value().try_into()?))
@@ -159,14 +152,7 @@ impl Tpm {
     /// A session that encrypts the first parameter on the bus: a command's if it is an HMAC session, else a reply's.
     pub(super) fn salted_session(&self, context: &mut Context, kind: SessionType) -> Result<AuthSession> {
         let salt_key = self.0.keys.endorsement_key.load(context)?;
-        let session = start_session(context, Some(salt_key), kind)?;
-        let (attributes, mask) = SessionAttributesBuilder::new()
-            .with_continue_session(true)
-            .with_decrypt(kind == SessionType::Hmac)
-            .with_encrypt(kind != SessionType::Hmac)
-            .build();
-        context.tr_sess_set_attributes(session, attributes, mask)?;
-        Ok(session)
+        start_session(context, Some(salt_key), kind)
     }
 }
 
@@ -245,37 +231,20 @@ fn present_pcrs(context: &mut Context, session: PolicySession, policy: Digest) -
 
 /// A primary key derives from its template. This one's is random and then forgotten, so deleting the key is final.
 fn parent_template() -> Result<Public> {
-    let attributes = fixed_attributes()
-        .with_sensitive_data_origin(true)
-        .with_user_with_auth(true)
-        .with_restricted(true)
-        .with_decrypt(true);
-    let cipher = SymmetricDefinitionObject::AES_128_CFB;
-    let parameters = PublicEccParametersBuilder::new_restricted_decryption_key(cipher, EccCurve::NistP256).build()?;
+    let attributes = keys::fixed_attributes().with_decrypt(true);
     let unique = EccPoint::new(Secret::random().expose().as_slice().try_into()?, Default::default());
-    Ok(PublicBuilder::new()
-        .with_public_algorithm(PublicAlgorithm::Ecc)
-        .with_name_hashing_algorithm(SHA256)
-        .with_object_attributes(attributes.build()?)
-        .with_ecc_parameters(parameters)
-        .with_ecc_unique_identifier(unique)
-        .build()?)
+    keys::restricted_p256(attributes, SymmetricDefinitionObject::AES_128_CFB, EccScheme::Null, unique)
 }
 
 /// Without `userWithAuth`, so that only the policy opens it.
 fn object_template(policy: Digest, unique: tss_esapi::structures::Digest) -> Result<Public> {
     Ok(Public::KeyedHash {
-        object_attributes: fixed_attributes().with_admin_with_policy(true).build()?,
+        object_attributes: keys::fixed_attributes().with_admin_with_policy(true).build()?,
         name_hashing_algorithm: SHA256,
         auth_policy: policy.0.as_slice().try_into()?,
         parameters: PublicKeyedHashParameters::new(KeyedHashScheme::Null),
         unique,
     })
-}
-
-/// Without `noDA` each power cut counts as a wrong password.
-fn fixed_attributes() -> ObjectAttributesBuilder {
-    ObjectAttributesBuilder::new().with_fixed_tpm(true).with_fixed_parent(true).with_no_da(true)
 }
 
 fn delete_parent(context: &mut Context) -> Result<()> {
@@ -289,18 +258,15 @@ fn toggle_persistence(context: &mut Context, key: ObjectHandle) -> Result<()> {
     Ok(())
 }
 
-pub(super) fn start_session(
-    context: &mut Context,
-    salt_key: Option<KeyHandle>,
-    kind: SessionType,
-) -> Result<AuthSession> {
+/// Only a session with a `salt_key` encrypts.
+pub fn start_session(context: &mut Context, salt_key: Option<KeyHandle>, kind: SessionType) -> Result<AuthSession> {
     let session = context.start_auth_session(salt_key, None, None, kind, SymmetricDefinition::AES_128_CFB, SHA256)?;
-    session.context("the TPM started no session")
-}
-
-fn kind(error: Error) -> Option<Tss2ResponseCodeKind> {
-    match error {
-        Error::Tss2Error(code) => code.kind(),
-        Error::WrapperError(_) => None,
+    let session = session.context("the TPM started no session")?;
+    let mut attributes = SessionAttributesBuilder::new().with_continue_session(true);
+    if salt_key.is_some() {
+        attributes = attributes.with_decrypt(kind == SessionType::Hmac).with_encrypt(kind != SessionType::Hmac);
     }
+    let (attributes, mask) = attributes.build();
+    context.tr_sess_set_attributes(session, attributes, mask)?;
+    Ok(session)
 }

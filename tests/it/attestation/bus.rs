@@ -42,7 +42,7 @@ impl Bus {
                 agent.write_all(&reply).unwrap();
             }
         });
-        let tpm = Tpm::open(&terminal.tcti(), &swtpm.firmware_log(), &swtpm.run_dir()).unwrap();
+        let tpm = swtpm.open_at(&terminal.tcti()).unwrap().tpm().unwrap().clone();
         Self { tpm, moves, traffic, _terminal: terminal }
     }
 }

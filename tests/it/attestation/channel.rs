@@ -47,7 +47,7 @@ async fn from_the_extend_on_only_its_own_clusters_certificates_count() {
         matches!(serving.caller(&channel).await.who, Who::Certified { .. })
     };
     assert!(is_known(&elsewhere).await);
-    node.tpm.measure_identity(world.identity(&node.key, Role::Worker)).unwrap();
+    node.hardware.measure_identity(world.identity(&node.key, Role::Worker)).unwrap();
     assert!(!is_known(&elsewhere).await && is_known(&world.as_owner()).await);
     serving.server.set_credentials(world.credentials(&node.key, Role::Worker));
     assert!(!is_known(&elsewhere).await && is_known(&world.as_owner()).await);
@@ -73,7 +73,7 @@ async fn only_a_pristine_node_of_our_owner_gets_through_join() {
     assert_eq!(caller.via, Via::Join);
     assert!(matches!(caller.who, Who::Candidate(pristine) if pristine.verdict().keys().identity == node.key.public()));
 
-    node.tpm.measure_identity(world.identity(&node.key, Role::Worker)).unwrap();
+    node.hardware.measure_identity(world.identity(&node.key, Role::Worker)).unwrap();
     assert_refused(join(&node).await, "the node is not pristine");
 
     let node = node.reboot(&world.image.boot(), &World::new().configuration());
@@ -90,13 +90,13 @@ async fn only_a_node_of_this_cluster_gets_through_renew() {
     let renew = async |node: &Node| dial_renew(&serving.endpoint, &node.attester, &credentials).await;
 
     assert_refused(renew(&node).await, "has not measured an identity in this cluster");
-    node.tpm.measure_identity(world.identity(&node.key, Role::Worker)).unwrap();
+    node.hardware.measure_identity(world.identity(&node.key, Role::Worker)).unwrap();
     let channel = renew(&node).await.unwrap();
     assert!(matches!(serving.caller(&channel).await.who, Who::Attested(_)));
     serving.server.close_attesters();
     eventually(async || call(&channel, "/").await.is_err()).await;
     let node = node.reboot(&world.image.boot(), &world.configuration());
-    node.tpm.measure_identity(world.sibling().identity(&node.key, Role::Worker)).unwrap();
+    node.hardware.measure_identity(world.sibling().identity(&node.key, Role::Worker)).unwrap();
     assert_refused(renew(&node).await, "has not measured an identity in this cluster");
 }
 
@@ -116,7 +116,7 @@ async fn a_node_whose_clock_has_jumped_past_every_expiry_joins_and_renews() {
 
     let joined = dial_join(&serving.endpoint, &node.attester, world.owner.public(), world.cluster()).await.unwrap();
     assert!(matches!(serving.caller(&joined).await.who, Who::Candidate(_)));
-    node.tpm.measure_identity(world.identity(&node.key, Role::Worker)).unwrap();
+    node.hardware.measure_identity(world.identity(&node.key, Role::Worker)).unwrap();
     let renewing = dial_renew(&serving.endpoint, &node.attester, &expired(&node.key, Role::Worker)).await.unwrap();
     assert!(matches!(serving.caller(&renewing).await.who, Who::Attested(_)));
 }
@@ -172,7 +172,7 @@ async fn one_tpm_holds_few_join_connections_under_any_number_of_keys() {
     let (control_plane, node, other) = (world.node(), world.node(), world.node());
     let serving = world.serve_member(&control_plane, Role::ControlPlane);
     let join = async |node: &Node| {
-        let attester = Attester::new(node.tpm.clone(), SigningKey::random(), Secret::random().wireguard_key());
+        let attester = Attester::new(node.hardware.clone(), SigningKey::random(), Secret::random().wireguard_key());
         dial_join(&serving.endpoint, &attester, world.owner.public(), world.cluster()).await
     };
     let mut held = Vec::new();

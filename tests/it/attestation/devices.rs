@@ -56,7 +56,7 @@ fn under_an_svsm_no_other_tpm_serves() {
 
     // The host's device repeats the SVSM's public key in the place of its own.
     let modulus = |key: Vec<u8>| key[key.len() - 256..].to_vec();
-    let own = modulus(hosts.open().public_keys().endorsement_key.clone());
+    let own = modulus(hosts.open().tpm().unwrap().public_keys().endorsement_key.clone());
     let echoed = modulus(node.attester.hello().endorsement_key);
     let front = in_front_of(&hosts, move |command, run| {
         let mut reply = run(command);
@@ -74,7 +74,8 @@ fn under_an_svsm_no_other_tpm_serves() {
 fn an_agent_that_died_between_two_registers_finishes_the_extend() {
     let node = Machine::new(Kind::In(Cloud::Gcp, Some(Processor::Tdx)));
     let identity = node.world.identity(&node.key, Role::Worker);
-    node.hardware.tpm().unwrap().measure_identity(identity).unwrap();
+    // Opened without the guest's kernel, it extends the TPM alone.
+    node.swtpm.open().measure_identity(identity).unwrap();
     let reopened = node.guest.open_in(Some(Cloud::Gcp)).unwrap();
     let digests = reopened.events().into_iter().map(|event| Digest384::of(event.encode()));
     assert_eq!((digests.len(), node.guest.kernel.state().rtmr3), (2, Some(Digest384::replay(digests))));

@@ -7,6 +7,7 @@ use std::time::{Duration, SystemTime};
 
 use cairn_attest::{AttestationResult, Binding, Evidence, Hello, Policy, Purpose, Refusal, Verifier};
 use cairn_channel::{self as channel, Attest, Caller, ClusterCa, Credentials, Server};
+use cairn_host::hardware::Hardware;
 use cairn_host::tpm::Tpm;
 use cairn_model::{ClusterId, ClusterSecrets, Endpoint, Identity, Role, Secret, SigningKey};
 use cairn_trust::Attester;
@@ -30,6 +31,7 @@ pub struct World {
 
 pub struct Node {
     pub key: SigningKey,
+    pub hardware: Hardware,
     pub tpm: Tpm,
     pub attester: Attester,
     pub swtpm: Swtpm,
@@ -107,7 +109,7 @@ impl World {
 
     /// Makes the node a member that admits others, whatever its role.
     pub fn serve_member(&self, node: &Node, role: Role) -> Serving {
-        node.tpm.measure_identity(self.identity(&node.key, role)).unwrap();
+        node.hardware.measure_identity(self.identity(&node.key, role)).unwrap();
         let serving = self.serve(node);
         serving.server.set_credentials(self.credentials(&node.key, role));
         let refusals = serving.refusals.clone();
@@ -120,10 +122,10 @@ impl World {
 
 impl Node {
     pub fn on(swtpm: Swtpm, configuration: &[u8]) -> Self {
-        let (tpm, key) = (swtpm.open(), SigningKey::random());
-        tpm.measure_configuration(configuration).unwrap();
-        let attester = Attester::new(tpm.clone(), key.clone(), Secret::random().wireguard_key());
-        Self { key, tpm, attester, swtpm }
+        let (hardware, key) = (swtpm.open(), SigningKey::random());
+        hardware.measure_configuration(configuration).unwrap();
+        let attester = Attester::new(hardware.clone(), key.clone(), Secret::random().wireguard_key());
+        Self { key, tpm: hardware.tpm().unwrap().clone(), hardware, attester, swtpm }
     }
 
     /// The whole exchange, with no network.

@@ -196,10 +196,10 @@ fn only_a_pinned_svsm_at_vmpl_0_vouches_for_its_own_tpm() {
 
     // The SVSM's report, beside the keys and the quote of a TPM that the host runs.
     let (hosts, policy) = (Swtpm::booted(&node.world.ek_ca, &node.world.image), &node.world.policy);
-    let tpm = hosts.open();
-    tpm.measure_configuration(&node.world.configuration()).unwrap();
+    let hardware = hosts.open();
+    hardware.measure_configuration(&node.world.configuration()).unwrap();
     let wireguard = node.attester.hello().wireguard_key.as_slice().try_into().unwrap();
-    let other = Attester::new(tpm, node.key.clone(), wireguard);
+    let other = Attester::new(hardware, node.key.clone(), wireguard);
     let hello = Hello { platform: Platform::Svsm.into(), ..other.hello() };
     let (verifier, challenge) =
         Verifier::challenge(policy, BINDING, node.key.public(), &hello, SystemTime::now()).unwrap();

@@ -22,12 +22,12 @@ const GONE: &str = "parent key is gone";
 
 #[track_caller]
 fn assert_opens(tpm: &Tpm, blob: &[u8], key: &Secret) {
-    assert_eq!(tpm.unseal(blob).unwrap().expose(), key.expose());
+    assert_eq!(tpm.unseal_marked(blob).unwrap().0.expose(), key.expose());
 }
 
 #[track_caller]
 fn assert_stays_shut(tpm: &Tpm, blob: &[u8], cause: &str) {
-    let error = format!("{:#}", tpm.unseal(blob).expect_err(cause));
+    let error = format!("{:#}", tpm.unseal_marked(blob).expect_err(cause));
     assert!(error.contains(cause), "{cause:?}: {error}");
 }
 
@@ -73,7 +73,7 @@ fn a_seal_opens_only_in_the_same_boot_before_the_identity() {
     let (world, key) = (World::new(), Secret::random());
     let (mut node, boot, configuration) = (world.node(), world.image.boot(), world.configuration());
     let identity = world.identity(&node.key, Role::ControlPlane);
-    node.tpm.measure_identity(identity).unwrap();
+    node.hardware.measure_identity(identity).unwrap();
     let blob = node.tpm.seal(&key, Assurance::Tpm).unwrap();
     assert_stays_shut(&node.tpm, &blob, "has measured its identity");
 
@@ -91,7 +91,7 @@ fn a_seal_opens_only_in_the_same_boot_before_the_identity() {
 
     node = node.reboot(&boot, &configuration);
     assert_opens(&node.tpm, &blob, &key);
-    node.tpm.measure_identity(identity).unwrap();
+    node.hardware.measure_identity(identity).unwrap();
     assert_stays_shut(&node.tpm, &blob, CHANGED);
     assert_nothing_leaked(&node.swtpm);
 }

@@ -8,7 +8,7 @@ use super::fixture::{Node, World, assert_refused};
 
 fn member(world: &World, role: Role) -> (Node, Findings, Member) {
     let node = world.node();
-    node.tpm.measure_identity(world.identity(&node.key, role)).unwrap();
+    node.hardware.measure_identity(world.identity(&node.key, role)).unwrap();
     let findings = node.verify(&world.policy).unwrap().findings().clone();
     let (name, id) = (role.as_str().parse().unwrap(), node.key.public().node_id());
     (node, findings, Member { name, id, role, address: [192, 0, 2, 1].into(), failed: false })
@@ -28,7 +28,7 @@ fn a_policy_may_name_the_owner_the_cluster_and_the_least_assurance() {
     let confidential = Policy { minimum_assurance: Assurance::Confidential, ..own.clone() };
     assert_refused(node.verify(&confidential), "the assurance tpm, and the policy's minimum_assurance is confidential");
 
-    node.tpm.measure_identity(world.identity(&node.key, Role::ControlPlane)).unwrap();
+    node.hardware.measure_identity(world.identity(&node.key, Role::ControlPlane)).unwrap();
     node.verify(&own).unwrap();
     assert_refused(node.verify(&other_owner), "has another owner");
     assert_refused(node.verify(&other_cluster), "another cluster");

@@ -6,7 +6,8 @@ use std::sync::atomic::Ordering;
 use cairn_attest::tpm::{AttestationKey, Quote};
 use cairn_attest::{Challenge, Verifier};
 use cairn_channel::Attest;
-use cairn_host::tpm::{RegisterMismatch, Tpm};
+use cairn_host::hardware::Hardware;
+use cairn_host::tpm::RegisterMismatch;
 use cairn_model::{AgentEvent, Digest, Role};
 use sha2::{Digest as _, Sha384};
 
@@ -14,8 +15,8 @@ use super::bus::{Bus, QUOTE};
 use super::fixture::{BINDING, World, assert_refused};
 use crate::support::tpm::Swtpm;
 
-fn reopen(swtpm: &Swtpm) -> anyhow::Result<Tpm> {
-    Tpm::open(&swtpm.tcti(), &swtpm.firmware_log(), &swtpm.run_dir())
+fn reopen(swtpm: &Swtpm) -> anyhow::Result<Hardware> {
+    swtpm.open_at(&swtpm.tcti())
 }
 
 fn assert_every_bank_holds(swtpm: &Swtpm, events: &[AgentEvent]) {
@@ -33,11 +34,11 @@ fn each_event_extends_every_bank_once_and_cannot_be_replaced() {
     let node = world.node();
     let identity = world.identity(&node.key, Role::Worker);
     for _ in 0..2 {
-        assert_eq!(node.tpm.measure_identity(identity).unwrap().identity(), identity);
-        node.tpm.measure_configuration(&world.configuration()).unwrap();
+        assert_eq!(node.hardware.measure_identity(identity).unwrap().identity(), identity);
+        node.hardware.measure_configuration(&world.configuration()).unwrap();
     }
-    node.tpm.measure_configuration(b"other").unwrap_err();
-    node.tpm.measure_identity(world.identity(&node.key, Role::ControlPlane)).unwrap_err();
+    node.hardware.measure_configuration(b"other").unwrap_err();
+    node.hardware.measure_identity(world.identity(&node.key, Role::ControlPlane)).unwrap_err();
     let events = [AgentEvent::Configuration(world.configuration()), AgentEvent::Identity(identity)];
     assert_eq!(node.tpm.events(), events);
     assert_every_bank_holds(&node.swtpm, &events);
@@ -48,7 +49,7 @@ fn a_restarted_agent_resumes_finishes_the_extend_or_must_reboot() {
     let world = World::new();
     let node = world.node();
     let identity = world.identity(&node.key, Role::Worker);
-    node.tpm.measure_identity(identity).unwrap();
+    node.hardware.measure_identity(identity).unwrap();
     let (events, log_file) = (node.tpm.events(), node.swtpm.run_dir().join("agent-events"));
     let log = fs::read(&log_file).unwrap();
 
@@ -82,7 +83,7 @@ fn an_event_that_cannot_be_written_down_is_not_extended() {
     let node = world.node();
     fs::remove_dir_all(node.swtpm.run_dir()).unwrap();
     fs::write(node.swtpm.run_dir(), "not a folder").unwrap();
-    node.tpm.measure_identity(world.identity(&node.key, Role::Worker)).unwrap_err();
+    node.hardware.measure_identity(world.identity(&node.key, Role::Worker)).unwrap_err();
     assert_every_bank_holds(&node.swtpm, &[AgentEvent::Configuration(world.configuration())]);
 }
 

@@ -34,14 +34,14 @@ fn a_verdict_reports_the_boot_the_configuration_and_the_identity() {
     assert_refused(verdict.pristine(&SigningKey::random().public()), "another owner key");
 
     let identity = world.identity(&node.key, Role::Worker);
-    node.tpm.measure_identity(identity).unwrap();
+    node.hardware.measure_identity(identity).unwrap();
     let verdict = node.verify(&policy).unwrap();
     assert_eq!((verdict.identity(), verdict.pcrs()[&15]), (Some(identity), AgentEvent::replay(&node.tpm.events())));
     assert_refused(verdict.pristine(&world.owner.public()), "not pristine");
 
     let node = node.reboot(&world.image.boot(), b"not TOML");
     assert_refused(node.verify(&policy).unwrap().pristine(&world.owner.public()), "configuration is not valid");
-    node.tpm.measure_identity(identity).unwrap();
+    node.hardware.measure_identity(identity).unwrap();
     assert_refused(node.verify(&policy), "but its key belongs to");
 }
 
@@ -150,7 +150,7 @@ fn logs_and_values_must_match_what_the_tpm_signed() {
         assert_refused(node.verify_changed(&world.policy, |_| {}, change), cause);
     };
     let pristine = node.verify(&world.policy).unwrap().pcrs()[&15];
-    node.tpm.measure_identity(world.identity(&node.key, Role::Worker)).unwrap();
+    node.hardware.measure_identity(world.identity(&node.key, Role::Worker)).unwrap();
     refused(&node, &|evidence| evidence.agent_log.truncate(1), "the agent's log does not explain PCR 15");
     refused(&node, &|evidence| drop(evidence.pcrs.insert(15, pristine.0.to_vec())), "not the ones that the TPM quoted");
     refused(&node, &|evidence| evidence.quote[90] ^= 1, "signature is not the attestation key's");

@@ -9,7 +9,6 @@ use std::process::{Child, Command, Stdio};
 use std::sync::Mutex;
 
 use cairn_attest::{AcceptedImage, Admission, EndorsementCa, Policy};
-use cairn_host::tpm::Tpm;
 use cairn_model::{Digest, Digest384, ImageMeasurements, Sha384Measurements};
 use nix::fcntl::OFlag;
 use nix::poll::{PollFd, PollFlags, poll};
@@ -189,11 +188,6 @@ impl Swtpm {
     /// Stands for `/run`: a power cut empties it.
     pub fn run_dir(&self) -> PathBuf {
         self.folder.path().join("run")
-    }
-
-    /// Opens the TPM as a starting agent does.
-    pub fn open(&self) -> Tpm {
-        Tpm::open(&self.tcti(), &self.firmware_log(), &self.run_dir()).unwrap()
     }
 
     /// Extends what firmware would, and writes the matching log.

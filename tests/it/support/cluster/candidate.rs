@@ -20,10 +20,10 @@ pub struct Candidate {
 
 impl Candidate {
     pub fn new(lab: &Lab, swtpm: Swtpm) -> Self {
-        let (tpm, key) = (swtpm.open(), SigningKey::random());
-        tpm.measure_configuration(format!("owner_key = '{}'\n", lab.owner().key.public()).as_bytes()).unwrap();
+        let (hardware, key) = (swtpm.open(), SigningKey::random());
+        hardware.measure_configuration(format!("owner_key = '{}'\n", lab.owner().key.public()).as_bytes()).unwrap();
         let id = key.public().node_id();
-        Self { id, attester: Attester::new(tpm, key, Secret::random().wireguard_key()), _tpm: swtpm }
+        Self { id, attester: Attester::new(hardware, key, Secret::random().wireguard_key()), _tpm: swtpm }
     }
 
     /// Whole, but for an approval.

@@ -53,7 +53,8 @@ impl Guest {
         let mut state = kernel.state();
         (state.processor, state.has_driver, state.host_data) = (processor, processor.is_some(), number);
         state.certificate_table.clone_from(&MAKERS.certificate_table);
-        state.svsm_key = (kind == Kind::Svsm).then(|| swtpm.open().public_keys().endorsement_key.clone());
+        state.svsm_key =
+            (kind == Kind::Svsm).then(|| swtpm.open().tpm().unwrap().public_keys().endorsement_key.clone());
         if processor == Some(Processor::Tdx) {
             state.ccel = image.accepted().measurements.tdx.as_ref().map(Ccel::of_boot);
             state.rtmr3 = Some(Digest384::ZERO);
@@ -86,6 +87,18 @@ impl Guest {
         if let Some(front) = &self.front {
             termios::tcflush(&front.slave, termios::FlushArg::TCIOFLUSH).unwrap();
         }
+    }
+}
+
+impl Swtpm {
+    /// Opens the TPM as a starting agent does, on a machine that has nothing else.
+    pub fn open(&self) -> Hardware {
+        self.open_at(&self.tcti()).unwrap()
+    }
+
+    pub fn open_at(&self, tcti: &str) -> anyhow::Result<Hardware> {
+        let kernel = Arc::new(Files::Here(Kernel::default()));
+        Hardware::open(Devices { tcti, firmware_log: &self.firmware_log(), kernel }, None, &self.run_dir())
     }
 }
 

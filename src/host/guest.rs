@@ -1,16 +1,32 @@
-//! Reports from configfs-tsm: a SEV-SNP report, an SVSM's report of its TPM, or a TDX quote.
+//! The kernel's interfaces for SEV-SNP and TDX guests.
 
-use std::io::{self, ErrorKind};
+use std::fs::{self, File, OpenOptions};
+use std::io::{self, ErrorKind, Read, Write};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::thread::sleep;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, bail, ensure};
-use cairn_model::{Digest, Processor, Secret};
+use cairn_model::{AgentEvent, Digest, Processor, Secret};
 use cairn_os::backoff::Backoff;
+use ring::digest::{SHA384, digest};
 
-use super::KernelFiles;
+use crate::agent_log::{AgentLog, Register};
+
+/// The kernel registers this device in every SEV-SNP guest, whether or not its driver loads.
+const SNP_DEVICE: &str = "/sys/devices/platform/sev-guest";
+const CPU_INFO: &str = "/proc/cpuinfo";
+const TDX_FLAG: &str = "tdx_guest";
+/// For the largest of these files, the CCEL, which firmware pads to its reserved area.
+const MAX_FILE_BYTES: u64 = 4 << 20;
+
+const REGISTER: &str = "/sys/devices/virtual/misc/tdx_guest/measurements/rtmr3:sha384";
+const CCEL: &str = "/sys/firmware/acpi/tables/data/CCEL";
+const LOG_FILE: &str = "agent-events-rtmr";
+/// The last event may end in bytes that look like the padding.
+const KEPT_PADDING: usize = 4096;
+const MAX_CCEL_BYTES: usize = 256 * 1024;
 
 const REPORTS: &str = "/sys/kernel/config/tsm/report";
 /// The kernel shows this attribute only under an SVSM.
@@ -24,9 +40,100 @@ const RETRIES: usize = 3;
 const FIRST_PAUSE: Duration = Duration::from_secs(2);
 const LONGEST_PAUSE: Duration = Duration::from_secs(4);
 
-pub struct Tsm {
+/// Files whose reads and writes are calls to a driver.
+pub trait KernelFiles: Send + Sync {
+    fn exists(&self, path: &Path) -> io::Result<bool>;
+    fn read(&self, path: &Path) -> io::Result<Vec<u8>>;
+    fn write(&self, path: &Path, content: &[u8]) -> io::Result<()>;
+    fn create_dir(&self, path: &Path) -> io::Result<()>;
+    fn remove_dir(&self, path: &Path) -> io::Result<()>;
+}
+
+pub struct RunningKernel;
+
+/// The host cannot hide either sign from the kernel.
+pub(super) fn processor(files: &dyn KernelFiles) -> io::Result<Option<Processor>> {
+    if files.exists(SNP_DEVICE.as_ref())? {
+        return Ok(Some(Processor::SevSnp));
+    }
+    let cpus = files.read(CPU_INFO.as_ref())?;
+    let is_tdx = cpus.split(u8::is_ascii_whitespace).any(|word| word == TDX_FLAG.as_bytes());
+    Ok(is_tdx.then_some(Processor::Tdx))
+}
+
+impl KernelFiles for RunningKernel {
+    fn exists(&self, path: &Path) -> io::Result<bool> {
+        path.try_exists()
+    }
+
+    fn read(&self, path: &Path) -> io::Result<Vec<u8>> {
+        let mut content = Vec::new();
+        File::open(path)?.take(MAX_FILE_BYTES).read_to_end(&mut content)?;
+        Ok(content)
+    }
+
+    fn write(&self, path: &Path, content: &[u8]) -> io::Result<()> {
+        OpenOptions::new().write(true).open(path)?.write_all(content)
+    }
+
+    fn create_dir(&self, path: &Path) -> io::Result<()> {
+        fs::create_dir(path)
+    }
+
+    fn remove_dir(&self, path: &Path) -> io::Result<()> {
+        fs::remove_dir(path)
+    }
+}
+
+/// RTMR 3, which takes the agent's events in a TDX guest.
+pub(super) struct Rtmr {
     files: Arc<dyn KernelFiles>,
-    pub processor: Processor,
+    log: AgentLog,
+    pub ccel: Vec<u8>,
+}
+
+impl Rtmr {
+    /// Resumes the log in `run_dir`, finishing an extend that a crash interrupted.
+    pub fn open(files: Arc<dyn KernelFiles>, run_dir: &Path) -> Result<Self> {
+        // Otherwise whoever took the node over could later extend it, and pass for unprovisioned.
+        ensure!(
+            files.exists(REGISTER.as_ref())?,
+            "this is a TDX guest, and its kernel cannot extend RTMR 3; boot an image with the kernel for TDX"
+        );
+        let mut ccel = files.read(CCEL.as_ref()).context("cannot read the firmware's log, the CCEL")?;
+        let padding = ccel.iter().rev().take_while(|byte| Some(*byte) == ccel.last()).count();
+        ccel.truncate(ccel.len() - padding.saturating_sub(KEPT_PADDING));
+        ensure!(ccel.len() <= MAX_CCEL_BYTES, "the CCEL is over the limit of {MAX_CCEL_BYTES} bytes");
+        let rtmr = Self { files, log: AgentLog::load(&run_dir.join(LOG_FILE))?, ccel };
+        rtmr.log.settle(&mut &*rtmr.files)?;
+        Ok(rtmr)
+    }
+
+    pub fn measure(&self, event: AgentEvent) -> Result<()> {
+        self.log.measure(&mut &*self.files, event)
+    }
+
+    pub fn events(&self) -> Vec<AgentEvent> {
+        self.log.events()
+    }
+}
+
+impl Register for &dyn KernelFiles {
+    fn difference(&mut self, events: &[AgentEvent]) -> Result<Option<String>> {
+        let held = hex::encode(self.read(REGISTER.as_ref()).context("cannot read RTMR 3")?);
+        let replayed = hex::encode(AgentEvent::replay_with(&SHA384, events));
+        Ok((held != replayed).then(|| format!("RTMR 3 is {held}, and the log gives {replayed}")))
+    }
+
+    fn extend(&mut self, event: &AgentEvent) -> Result<()> {
+        self.write(REGISTER.as_ref(), digest(&SHA384, &event.encode()).as_ref()).context("cannot extend RTMR 3")
+    }
+}
+
+/// Reports from configfs-tsm: a SEV-SNP report, an SVSM's report of its TPM, or a TDX quote.
+pub(super) struct Tsm {
+    files: Arc<dyn KernelFiles>,
+    processor: Processor,
     pub has_svsm: bool,
     /// When the requests so far would have ended, had each waited for the interval.
     paced_until: Instant,

@@ -1,7 +1,9 @@
-//! The attestation document of a NitroTPM, which a vendor command leaves in an index.
+//! What a cloud's TPM gives out through an index: the report of Azure's paravisor, and a NitroTPM's document.
 
 use std::fs::OpenOptions;
 use std::io::{Read, Write};
+use std::thread::sleep;
+use std::time::Duration;
 
 use anyhow::{Context as _, Result, bail, ensure};
 use cairn_model::Digest;
@@ -10,6 +12,14 @@ use minicbor::{Decoder, Encoder};
 use super::Tpm;
 use super::nv::{self, Access, Index};
 
+const REPORT_INDEX: u32 = 0x0140_0001;
+const INPUT_INDEX: u32 = 0x0140_0002;
+const INPUT_BYTES: u16 = 64;
+/// The paravisor renews its report at most every two seconds, and until then gives the old one without an error.
+const PAUSE: Duration = Duration::from_millis(700);
+const ATTEMPTS: usize = 12;
+
+/// Has a NitroTPM leave its document in an index.
 const VENDOR_COMMAND: u32 = 0x2000_0001;
 /// In the owner's range. It holds the request, and then the reply.
 const BUFFER_INDEX: u32 = 0x0100_ca12;
@@ -21,7 +31,29 @@ const HEADER_BYTES: usize = 10;
 const MAX_REPLY_BYTES: u32 = 4096;
 
 impl Tpm {
-    /// A document with the SHA-384 PCRs, `nonce` and the attestation key.
+    /// The paravisor's report, whose claims hold `data`.
+    pub fn paravisor_report(&self, data: &[u8; INPUT_BYTES as usize]) -> Result<Vec<u8>> {
+        let wanted = hex::encode(data);
+        self.sequence(|context| {
+            let input = match Index::find(context, INPUT_INDEX, Access::Owner)? {
+                Some(input) => input,
+                None => Index::define(context, INPUT_INDEX, INPUT_BYTES, Access::Owner, None)?,
+            };
+            input.write(context, data)?;
+            for _ in 0..ATTEMPTS {
+                let report = nv::read(context, REPORT_INDEX, Access::Owner)?;
+                let report = report.context("the TPM has none; on Azure a node must be a confidential VM")?;
+                if report.windows(wanted.len()).any(|text| text.eq_ignore_ascii_case(wanted.as_bytes())) {
+                    return Ok(report);
+                }
+                sleep(PAUSE);
+            }
+            bail!("it was not renewed in {ATTEMPTS} reads")
+        })
+        .context("cannot get the paravisor's report")
+    }
+
+    /// A NitroTPM's document with the SHA-384 PCRs, `nonce` and the attestation key.
     pub fn nitro_document(&self, nonce: Digest) -> Result<Vec<u8>> {
         self.sequence(|context| {
             // An agent that died may have left it.
