@@ -15,7 +15,7 @@ use ipnet::Ipv4Net;
 use nix::errno::Errno;
 use nix::net::if_::if_nametoindex;
 use nix::{NixPath, libc};
-use serde::Deserialize;
+use serde_json::Value;
 use tokio::io::Interest;
 use tokio::io::unix::AsyncFd;
 
@@ -70,37 +70,12 @@ impl Attachments {
     }
 }
 
-#[derive(Deserialize)]
-struct Cached {
-    #[serde(rename = "cniArgs")]
-    arguments: Vec<(String, String)>,
-    result: Outcome,
-}
-
-#[derive(Deserialize)]
-struct Outcome {
-    interfaces: Vec<Interface>,
-    ips: Vec<Address>,
-}
-
-#[derive(Deserialize)]
-struct Interface {
-    name: String,
-}
-
-#[derive(Deserialize)]
-struct Address {
-    address: Ipv4Net,
-}
-
-fn attachment(Cached { arguments, result }: Cached) -> Option<Attachment> {
-    let (_, uid) = arguments.into_iter().find(|(name, _)| name == "K8S_POD_UID")?;
-    let link = result.interfaces.iter().find(|link| link.name.starts_with(POD_LINK_PREFIX))?;
-    Some(Attachment {
-        link: if_nametoindex(link.name.as_str()).ok()?,
-        uid,
-        address: result.ips.first()?.address.addr(),
-    })
+fn attachment(cached: Value) -> Option<Attachment> {
+    let uid = cached["cniArgs"].as_array()?.iter().find(|pair| pair[0] == "K8S_POD_UID")?[1].as_str()?;
+    let mut links = cached["result"]["interfaces"].as_array()?.iter().filter_map(|link| link["name"].as_str());
+    let link = if_nametoindex(links.find(|name| name.starts_with(POD_LINK_PREFIX))?).ok()?;
+    let address: Ipv4Net = cached["result"]["ips"][0]["address"].as_str()?.parse().ok()?;
+    Some(Attachment { link, uid: uid.into(), address: address.addr() })
 }
 
 #[allow(unsafe_code)]

@@ -6,6 +6,7 @@ use std::time::Duration;
 use anyhow::{Context, Result, ensure};
 use cairn_model::{Ports, Ranges, Traffic, ports, text};
 use cairn_os::program::IT_SAID;
+use futures::future::join;
 use tokio::io::AsyncWriteExt;
 use tokio::process::Command;
 use tokio::time::timeout;
@@ -92,16 +93,13 @@ fn rule(chain: &str, field: &str, &Ports { protocol, first, last }: &Ports, verd
 
 /// Runs a script of nftables, as one transaction.
 pub async fn run_script(script: &str) -> Result<()> {
-    timeout(TIME_LIMIT, run_nft(script)).await.context("nft did not finish in time")?
-}
-
-async fn run_nft(script: &str) -> Result<()> {
     let mut nft = Command::new(NFT);
     nft.args(["-f", "-"]).stdin(Stdio::piped()).stdout(Stdio::null()).stderr(Stdio::piped()).kill_on_drop(true);
     let mut nft = nft.spawn().with_context(|| format!("cannot run {NFT}"))?;
     let mut input = nft.stdin.take().context("nft has no input")?;
-    let (written, output) =
-        tokio::join!(async move { input.write_all(script.as_bytes()).await }, nft.wait_with_output());
+    let writing = async move { input.write_all(script.as_bytes()).await };
+    let ended = timeout(TIME_LIMIT, join(writing, nft.wait_with_output())).await;
+    let (written, output) = ended.context("nft did not finish in time")?;
     let output = output.context("cannot wait for nft")?;
     let complaint = text::printable(String::from_utf8_lossy(&output.stderr).trim());
     ensure!(output.status.success(), "nft failed ({}){IT_SAID} {complaint:.2000}", output.status);

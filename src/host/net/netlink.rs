@@ -79,13 +79,9 @@ impl Netlink {
     }
 
     pub async fn gateways(&self, link: &Link) -> Result<Vec<Ipv4Addr>> {
-        let routes = self.routes().await?.into_iter().map(|route| route.attributes);
-        let attributes = routes.filter(|attributes| attributes.contains(&RouteAttribute::Oif(link.index))).flatten();
-        let gateway = |attribute| match attribute {
-            RouteAttribute::Gateway(RouteAddress::Inet(address)) => Some(address),
-            _ => None,
-        };
-        Ok(attributes.filter_map(gateway).collect())
+        let mut routes = self.routes().await?;
+        routes.retain(|route| route.attributes.contains(&RouteAttribute::Oif(link.index)));
+        Ok(routes.iter().filter_map(|route| route_of(route)?.gateway).collect())
     }
 
     /// Makes `address` the link's only one. The kernel removes it after `lifetime`, even if the agent has died.

@@ -31,25 +31,19 @@ pub struct Entry {
     pub endpoint: Option<SocketAddr>,
     pub allowed: BTreeSet<IpNet>,
     pub keepalive: bool,
-    pub has_session: bool,
+    pub handshake: Option<SystemTime>,
+    /// In bytes.
+    pub received: u64,
+    pub sent: u64,
 }
 
-pub enum Change {
-    /// Adds the peer if need be. `None` leaves a part as it is. The peer's session is kept.
-    Set {
-        key: WireguardKey,
-        endpoint: Option<SocketAddr>,
-        allowed: Option<BTreeSet<IpNet>>,
-        keepalive: Option<bool>,
-    },
-    Remove(WireguardKey),
-}
+/// For one peer.
+pub struct Change(PeerConfigBuilder);
 
 impl Device {
     /// Makes the device, unless it is there with this key and port.
     pub async fn ensure(backend: Backend, name: &str, secret: &Secret) -> Result<Self> {
-        let name = name.parse().map_err(|error| anyhow!("{name:?} is not a link name: {error}"))?;
-        let device = Self { name, backend };
+        let device = Self::named(backend, name)?;
         let public = Some(Key(secret.wireguard_key().0));
         let found = device.read().await;
         if !found.is_ok_and(|found| found.public_key == public && found.listen_port == Some(ports::WIREGUARD)) {
@@ -57,6 +51,10 @@ impl Device {
             device.write(update).await.with_context(|| format!("cannot make the WireGuard link {name}"))?;
         }
         Ok(device)
+    }
+
+    fn named(backend: Backend, name: &str) -> Result<Self> {
+        Ok(Self { name: name.parse().map_err(|error| anyhow!("{name:?} is not a link name: {error}"))?, backend })
     }
 
     pub async fn peers(self) -> Result<BTreeMap<WireguardKey, Entry>> {
@@ -68,7 +66,7 @@ impl Device {
         if changes.is_empty() {
             return Ok(());
         }
-        let update = changes.into_iter().map(Change::into_config).fold(DeviceUpdate::new(), DeviceUpdate::add_peer);
+        let update = changes.into_iter().fold(DeviceUpdate::new(), |update, change| update.add_peer(change.0));
         self.write(update).await.with_context(|| format!("cannot change the peers of {}", self.name))
     }
 
@@ -81,62 +79,55 @@ impl Device {
     }
 }
 
-impl Change {
-    fn into_config(self) -> PeerConfigBuilder {
-        match self {
-            Self::Remove(key) => PeerConfigBuilder::new(&Key(key.0)).remove(),
-            Self::Set { key, endpoint, allowed, keepalive } => {
-                let mut config = PeerConfigBuilder::new(&Key(key.0));
-                if let Some(endpoint) = endpoint {
-                    config = config.set_endpoint(endpoint);
-                }
-                if let Some(keepalive) = keepalive {
-                    config = config.set_persistent_keepalive_interval(if keepalive { KEEPALIVE_SECONDS } else { 0 });
-                }
-                if allowed.is_some() {
-                    config = config.replace_allowed_ips();
-                }
-                let allowed = allowed.into_iter().flatten();
-                allowed.fold(config, |config, range| config.add_allowed_ip(range.addr(), range.prefix_len()))
-            }
-        }
+impl Entry {
+    pub fn has_session(&self) -> bool {
+        self.handshake.is_some_and(|time| time.elapsed().unwrap_or_default() < SESSION_TIME)
     }
 }
 
-/// What has passed between this node and a peer.
-pub struct Activity {
-    pub endpoint: Option<SocketAddr>,
-    pub handshake: Option<SystemTime>,
-    pub received: u64,
-    pub sent: u64,
+impl Change {
+    /// Sets what differs, if anything does, and adds the peer if need be. Its session is kept, and so is its endpoint
+    /// where none is wanted.
+    pub fn between(key: WireguardKey, installed: &Entry, wanted: &Entry) -> Option<Self> {
+        let unchanged = PeerConfigBuilder::new(&Key(key.0));
+        let mut config = unchanged.clone();
+        if let Some(endpoint) = wanted.endpoint.filter(|_| wanted.endpoint != installed.endpoint) {
+            config = config.set_endpoint(endpoint);
+        }
+        if wanted.keepalive != installed.keepalive {
+            config = config.set_persistent_keepalive_interval(if wanted.keepalive { KEEPALIVE_SECONDS } else { 0 });
+        }
+        if wanted.allowed != installed.allowed {
+            config = config.replace_allowed_ips();
+            for range in &wanted.allowed {
+                config = config.add_allowed_ip(range.addr(), range.prefix_len());
+            }
+        }
+        (config != unchanged).then_some(Self(config))
+    }
+
+    pub fn removal(key: WireguardKey) -> Self {
+        Self(PeerConfigBuilder::new(&Key(key.0)).remove())
+    }
 }
 
-pub async fn activity(backend: Backend, link: &str) -> Result<BTreeMap<WireguardKey, Activity>> {
-    let name = link.parse().map_err(|error| anyhow!("{link:?} is not a link name: {error}"))?;
-    let device = Device { name, backend };
-    let found = device.read().await.with_context(|| format!("cannot list the peers of {link}"))?;
+/// What has passed between this node and each peer.
+pub async fn activity(backend: Backend, link: &str) -> Result<BTreeMap<WireguardKey, Entry>> {
+    Device::named(backend, link)?.peers().await
+}
+
+/// The kernel repeats a peer that straddles two netlink messages. The first part has all but the rest of its ranges.
+fn merged(parts: Vec<PeerInfo>) -> BTreeMap<WireguardKey, Entry> {
     let mut peers = BTreeMap::new();
-    for PeerInfo { config, stats } in found.peers {
-        // Of a peer that is repeated, the first part has these.
-        peers.entry(WireguardKey(config.public_key.0)).or_insert(Activity {
+    for PeerInfo { config, stats } in parts {
+        let entry = peers.entry(WireguardKey(config.public_key.0)).or_insert(Entry {
             endpoint: config.endpoint,
+            allowed: BTreeSet::new(),
+            keepalive: config.persistent_keepalive_interval.is_some_and(|seconds| seconds > 0),
             handshake: stats.last_handshake_time,
             received: stats.rx_bytes,
             sent: stats.tx_bytes,
         });
-    }
-    Ok(peers)
-}
-
-/// The kernel repeats a peer that straddles two netlink messages, each time with a part of its ranges.
-fn merged(parts: Vec<PeerInfo>) -> BTreeMap<WireguardKey, Entry> {
-    let mut peers = BTreeMap::<_, Entry>::new();
-    for PeerInfo { config, stats, .. } in parts {
-        let entry = peers.entry(WireguardKey(config.public_key.0)).or_default();
-        entry.endpoint = entry.endpoint.or(config.endpoint);
-        entry.keepalive |= config.persistent_keepalive_interval.is_some_and(|seconds| seconds > 0);
-        entry.has_session |=
-            stats.last_handshake_time.is_some_and(|time| time.elapsed().unwrap_or_default() < SESSION_TIME);
         entry.allowed.extend(config.allowed_ips.iter().filter_map(|range| IpNet::new(range.address, range.cidr).ok()));
     }
     peers

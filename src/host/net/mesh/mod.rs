@@ -2,20 +2,18 @@
 
 mod device;
 
-use std::collections::{BTreeMap, BTreeSet};
-use std::net::{IpAddr, Ipv4Addr, SocketAddr};
+use std::collections::BTreeMap;
+use std::net::{IpAddr, SocketAddr};
 
 use anyhow::Result;
+use cairn_model::{Addresses, Invalid, NodeId, Ranges, Secret, WireguardKey};
+use cairn_os::net_settings::Route;
 use ipnet::{IpNet, Ipv4Net};
-use serde::{Deserialize, Serialize};
 use tracing::warn;
 use wireguard_control::Backend;
 
-pub use self::device::{Activity, activity};
-use cairn_model::{Addresses, Invalid, NodeId, Ranges, Secret, WireguardKey};
-use cairn_os::net_settings::Route;
-
-use self::device::{Change, Device, Entry};
+use self::device::{Change, Device};
+pub use self::device::{Entry, activity};
 use super::netlink::{Netlink, check_link_name};
 
 pub const LINK: &str = "cairn0";
@@ -27,7 +25,7 @@ pub fn mtu(underlay_mtu: u16) -> u16 {
     underlay_mtu.saturating_sub(OVERHEAD)
 }
 
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Peer {
     pub key: WireguardKey,
     /// Without it, the peer must speak first.
@@ -78,9 +76,8 @@ impl Mesh {
     /// Other nodes do without, since each keepalive also costs a handshake every two minutes.
     pub async fn set_keepalive(&mut self, keepalive: bool) -> Result<()> {
         if keepalive != self.keepalive {
-            let change =
-                |&key: &WireguardKey| Change::Set { key, endpoint: None, allowed: None, keepalive: Some(keepalive) };
-            let changes = self.holders.keys().map(change).collect();
+            let [old, new] = [self.keepalive, keepalive].map(|keepalive| Entry { keepalive, ..Entry::default() });
+            let changes = self.holders.keys().filter_map(|key| Change::between(*key, &old, &new)).collect();
             self.device.apply(changes).await?;
             self.keepalive = keepalive;
         }
@@ -103,8 +100,8 @@ impl Mesh {
             old => (old, None),
         };
         let installed = same.map(|old| self.entry(old)).unwrap_or_default();
-        let changes = rekeyed.map(Change::Remove).into_iter().chain(self.difference(&installed, &peer));
-        self.device.apply(changes.collect()).await?;
+        let update = Change::between(peer.key, &installed, &self.entry(&peer));
+        self.device.apply(rekeyed.map(Change::removal).into_iter().chain(update).collect()).await?;
         self.forget(node);
         self.holders.insert(peer.key, node);
         self.peers.insert(node, peer);
@@ -113,7 +110,7 @@ impl Mesh {
 
     pub async fn remove_peer(&mut self, node: NodeId) -> Result<()> {
         if let Some(peer) = self.peers.get(&node) {
-            self.device.apply(vec![Change::Remove(peer.key)]).await?;
+            self.device.apply(vec![Change::removal(peer.key)]).await?;
             self.forget(node);
         }
         Ok(())
@@ -132,16 +129,17 @@ impl Mesh {
                 warn!("leaving a node out of the mesh: {cause}");
                 continue;
             }
+            let wanted = self.entry(&peer);
             let mut entry = installed.remove(&peer.key).unwrap_or_default();
             // WireGuard follows a peer that moves or is behind NAT. While that works, only news overrides it.
-            if entry.has_session && self.peers.get(&node).is_none_or(|known| *known == peer) {
-                entry.endpoint = self.entry(&peer).endpoint;
+            if entry.has_session() && self.peers.get(&node).is_none_or(|known| *known == peer) {
+                entry.endpoint = wanted.endpoint;
             }
-            updates.extend(self.difference(&entry, &peer));
+            updates.extend(Change::between(peer.key, &entry, &wanted));
             holders.insert(peer.key, node);
             peers.insert(node, peer);
         }
-        self.device.apply(installed.into_keys().map(Change::Remove).chain(updates).collect()).await?;
+        self.device.apply(installed.into_keys().map(Change::removal).chain(updates).collect()).await?;
         (self.peers, self.holders) = (peers, holders);
         Ok(())
     }
@@ -160,27 +158,15 @@ impl Mesh {
         Err(Invalid(format!("node {node} claims {problem}; remove it from the cluster")))
     }
 
-    fn difference(&self, installed: &Entry, peer: &Peer) -> Option<Change> {
-        let wanted = self.entry(peer);
-        let endpoint = wanted.endpoint.filter(|endpoint| Some(*endpoint) != installed.endpoint);
-        let allowed = Some(wanted.allowed).filter(|allowed| *allowed != installed.allowed);
-        let keepalive = (wanted.keepalive != installed.keepalive).then_some(wanted.keepalive);
-        let differs = endpoint.is_some() || allowed.is_some() || keepalive.is_some();
-        differs.then_some(Change::Set { key: peer.key, endpoint, allowed, keepalive })
-    }
-
     fn entry(&self, peer: &Peer) -> Entry {
         let allowed = [Ipv4Net::from(peer.addresses.mesh), peer.addresses.pods.trunc()].map(IpNet::from);
+        let inside = [self.ranges.mesh, self.ranges.pods, self.ranges.services];
         // An endpoint inside the cluster would send the tunnel through itself.
         let endpoint = peer.endpoint.filter(|endpoint| match endpoint.ip().to_canonical() {
-            IpAddr::V4(address) => !self.is_inside(address),
+            IpAddr::V4(address) => !inside.iter().any(|range| range.contains(&address)),
             IpAddr::V6(_) => true,
         });
-        Entry { endpoint, allowed: BTreeSet::from(allowed), keepalive: self.keepalive, has_session: false }
-    }
-
-    fn is_inside(&self, address: Ipv4Addr) -> bool {
-        [self.ranges.mesh, self.ranges.pods, self.ranges.services].iter().any(|range| range.contains(&address))
+        Entry { endpoint, allowed: allowed.into(), keepalive: self.keepalive, ..Entry::default() }
     }
 
     fn forget(&mut self, node: NodeId) {
