@@ -14,7 +14,7 @@ mod wire;
 
 pub use dmi::recognise;
 pub use metadata::{AmdCertificates, Metadata, Services};
-pub use sources::{Source, configuration};
+pub use sources::configuration;
 
 /// The QEMU fw_cfg item that holds a node's configuration.
 pub const FW_CFG_NAME: &str = "opt/io.cairn/config";

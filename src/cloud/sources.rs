@@ -1,9 +1,9 @@
 //! Where a node finds its configuration.
 
 use std::collections::BTreeSet;
+use std::fs;
 use std::io::ErrorKind;
 use std::path::Path;
-use std::{fmt, fs};
 
 use anyhow::{Context, Result, ensure};
 use cairn_model::{Invalid, NodeConfig, text};
@@ -17,33 +17,18 @@ const FILE: &str = "etc/cairn/node.toml";
 /// An entry also holds other programs' strings.
 const MAX_SMBIOS_ENTRY_BYTES: usize = 1 << 20;
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Source {
-    FwCfg,
-    Smbios,
-    File,
-}
+type Reader = fn(&Path) -> Result<Option<Vec<u8>>>;
 
-impl fmt::Display for Source {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match self {
-            Self::FwCfg => write!(f, "fw_cfg {FW_CFG_NAME}"),
-            Self::Smbios => write!(f, "the SMBIOS string {}", SMBIOS_PREFIX.trim_end_matches('=')),
-            Self::File => write!(f, "/{FILE}"),
-        }
-    }
-}
-
-/// The configuration, unwrapped but unparsed, from the first source below `root` that has one.
+/// The configuration, unwrapped but unparsed, from the first source below `root` that has one, and its name.
 /// A source that cannot be read is an error, so that a fault never selects another configuration.
-pub fn configuration(root: &Path) -> Result<Option<(Source, Vec<u8>)>> {
-    for source in [Source::FwCfg, Source::Smbios, Source::File] {
-        let found = match source {
-            Source::FwCfg => read_fw_cfg(&root.join(FW_CFG_ITEMS).join(FW_CFG_NAME)),
-            Source::Smbios => read_smbios(&root.join(SMBIOS_ENTRIES)),
-            Source::File => read_file(&root.join(FILE)),
-        };
-        let found = found.and_then(|bytes| Ok(bytes.map(user_data::unwrap).transpose()?));
+pub fn configuration(root: &Path) -> Result<Option<(String, Vec<u8>)>> {
+    let sources: [(String, Reader); 3] = [
+        (format!("fw_cfg {FW_CFG_NAME}"), read_fw_cfg),
+        (format!("the SMBIOS string {}", SMBIOS_PREFIX.trim_end_matches('=')), read_smbios),
+        (format!("/{FILE}"), read_file),
+    ];
+    for (source, read) in sources {
+        let found = read(root).and_then(|bytes| Ok(bytes.map(user_data::unwrap).transpose()?));
         if let Some(bytes) = found.with_context(|| format!("cannot get the node's configuration from {source}"))? {
             return Ok(Some((source, bytes)));
         }
@@ -51,15 +36,18 @@ pub fn configuration(root: &Path) -> Result<Option<(Source, Vec<u8>)>> {
     Ok(None)
 }
 
-fn read_fw_cfg(item: &Path) -> Result<Option<Vec<u8>>> {
-    exists(item).then(|| files::read(&item.join("raw"), NodeConfig::MAX_BYTES)).transpose()
+fn read_fw_cfg(root: &Path) -> Result<Option<Vec<u8>>> {
+    let item = root.join(FW_CFG_ITEMS).join(FW_CFG_NAME);
+    exists(&item).then(|| files::read(&item.join("raw"), NodeConfig::MAX_BYTES)).transpose()
 }
 
-fn read_file(path: &Path) -> Result<Option<Vec<u8>>> {
+fn read_file(root: &Path) -> Result<Option<Vec<u8>>> {
+    let path = &root.join(FILE);
     exists(path).then(|| files::read(path, NodeConfig::MAX_BYTES)).transpose()
 }
 
-fn read_smbios(entries: &Path) -> Result<Option<Vec<u8>>> {
+fn read_smbios(root: &Path) -> Result<Option<Vec<u8>>> {
+    let entries = &root.join(SMBIOS_ENTRIES);
     if !exists(entries) {
         return Ok(None);
     }
@@ -112,11 +100,12 @@ mod tests {
         put(&root, "sys/firmware/dmi/entries/1-0/raw", oem_strings(&["io.cairn.config=eA=="]));
         assert_eq!(configuration(root.path()).unwrap(), None);
         put(&root, FILE, "a_file");
-        assert_eq!(configuration(root.path()).unwrap(), Some((Source::File, b"a_file".into())));
+        let found = || configuration(root.path()).unwrap().unwrap();
+        assert_eq!(found(), ("/etc/cairn/node.toml".into(), b"a_file".into()));
         put(&root, SMBIOS, oem_strings(&["io.other=2", "io.cairn.config=c21i\naW9z"]));
-        assert_eq!(configuration(root.path()).unwrap(), Some((Source::Smbios, b"smbios".into())));
+        assert_eq!(found(), ("the SMBIOS string io.cairn.config".into(), b"smbios".into()));
         put(&root, FW_CFG, [0xff; NodeConfig::MAX_BYTES]);
-        assert_eq!(configuration(root.path()).unwrap(), Some((Source::FwCfg, vec![0xff; NodeConfig::MAX_BYTES])));
+        assert_eq!(found(), ("fw_cfg opt/io.cairn/config".into(), vec![0xff; NodeConfig::MAX_BYTES]));
     }
 
     #[test]

@@ -1,15 +1,14 @@
 //! AWS: IMDSv2, and EC2's query API under the instance's role.
 
-mod sigv4;
-
 use std::net::Ipv4Addr;
 
 use anyhow::{Context, Result, bail, ensure};
-use cairn_model::{Cloud, Instance, Tag, text};
+use cairn_model::{Cloud, Digest, Instance, Tag, text};
 use http::{Method, StatusCode};
+use ring::hmac;
 use roxmltree::Document;
 use serde::Deserialize;
-use sigv4::Credentials;
+use time::OffsetDateTime;
 
 use super::Metadata;
 use super::http::{Reply, Request};
@@ -19,6 +18,16 @@ use super::wire::{all_pages, elements, escape, from_base64, from_json, query, te
 /// Outlasts the retries of the one request that it is for.
 const TOKEN_SECONDS: &str = "600";
 const API_VERSION: &str = "2016-11-15";
+const ALGORITHM: &str = "AWS4-HMAC-SHA256";
+const FORM: &str = "application/x-www-form-urlencoded; charset=utf-8";
+
+#[derive(Deserialize)]
+#[serde(rename_all = "PascalCase")]
+struct Credentials {
+    access_key_id: String,
+    secret_access_key: String,
+    token: String,
+}
 
 #[derive(Deserialize)]
 #[serde(rename_all = "camelCase")]
@@ -99,7 +108,7 @@ async fn call(
 ) -> Result<String> {
     let body = query(&[&[("Action", action), ("Version", API_VERSION)], parameters].concat());
     let base = metadata.services.ec2.replace("{region}", &own.region);
-    let reply = metadata.call(&sigv4::post(&base, body, "ec2", &own.region, credentials)?).await?;
+    let reply = metadata.call(&signed(&base, body, &own.region, credentials)?).await?;
     let body = String::from_utf8_lossy(&reply.body).into_owned();
     if !reply.status.is_success() {
         // Only the code, since the message may quote the request with its token.
@@ -107,4 +116,33 @@ async fn call(
         bail!("EC2 answered {action} with {} {:.80}", reply.status, text::printable(code));
     }
     Ok(body)
+}
+
+/// A form for EC2's root, with AWS Signature Version 4.
+fn signed(base: &str, body: String, region: &str, credentials: &Credentials) -> Result<Request> {
+    let Credentials { access_key_id, secret_access_key, token } = credentials;
+    let (_, host) = base.split_once("://").context("the service's address is not a URL")?;
+    let now = OffsetDateTime::now_utc();
+    let day = format!("{:04}{:02}{:02}", now.year(), u8::from(now.month()), now.day());
+    let moment = format!("{day}T{:02}{:02}{:02}Z", now.hour(), now.minute(), now.second());
+
+    let names = "content-type;host;x-amz-date;x-amz-security-token";
+    let headers = format!("content-type:{FORM}\nhost:{host}\nx-amz-date:{moment}\nx-amz-security-token:{token}\n");
+    let canonical = format!("POST\n/\n\n{headers}\n{names}\n{}", Digest::of(&body));
+    let scope = format!("{day}/{region}/ec2/aws4_request");
+    let statement = format!("{ALGORITHM}\n{moment}\n{scope}\n{}", Digest::of(&canonical));
+
+    // Each part of the scope narrows the key, and the last key signs.
+    let mut chained = format!("AWS4{secret_access_key}").into_bytes();
+    for part in [day.as_str(), region, "ec2", "aws4_request", statement.as_str()] {
+        chained = hmac::sign(&hmac::Key::new(hmac::HMAC_SHA256, &chained), part.as_bytes()).as_ref().to_vec();
+    }
+    let signature = hex::encode(chained);
+    let authorization =
+        format!("{ALGORITHM} Credential={access_key_id}/{scope}, SignedHeaders={names}, Signature={signature}");
+    Ok(Request::new(Method::POST, format!("{base}/"))
+        .header("x-amz-date", moment)
+        .header("x-amz-security-token", token)
+        .header("authorization", authorization)
+        .body(FORM, body))
 }
