@@ -6,6 +6,7 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
 use cairn_model::Digest;
+use cairn_os::files::children;
 
 const GPT_MAGIC: &[u8] = b"EFI PART";
 /// The only table shape that we write, and all that is read of a hostile disk.
@@ -26,30 +27,25 @@ impl BootDisk {
     pub fn find() -> Result<Option<Self>> {
         let cmdline = std::fs::read_to_string("/proc/cmdline")?;
         let root_hash = cairn_slots::root_hash(&cmdline).context("the kernel's command line has no root hash")?;
-        let path = find_disk(std::array::from_fn(|index| root_hash.0[index]));
-        Ok(path.map(|path| Self { path, root_hash }))
+        let mut disks = disks_with(std::array::from_fn(|index| root_hash.0[index]));
+        Ok(disks.find_map(|(disk, _)| device(&disk)).map(|path| Self { path, root_hash }))
     }
 }
 
 /// The device of the partition with this UUID, once the kernel has made it. Unreadable disks are passed over.
 pub fn find(uuid: Uuid) -> Option<PathBuf> {
-    children(Path::new("/sys/block")).find_map(|disk| {
+    disks_with(uuid).find_map(|(disk, number)| {
+        device(children(&disk).iter().find(|child| read_number(&child.join("partition")) == Some(number))?)
+    })
+}
+
+/// The folder in sysfs of each disk that has a partition with this UUID, and the partition's number.
+fn disks_with(uuid: Uuid) -> impl Iterator<Item = (PathBuf, u64)> {
+    children(Path::new("/sys/block")).into_iter().filter_map(move |disk| {
         let block_bytes = read_number(&disk.join("queue/logical_block_size"))?;
         let number = number_in_table(&File::open(device(&disk)?).ok()?, block_bytes, uuid)?;
-        device(&children(&disk).find(|child| read_number(&child.join("partition")) == Some(number))?)
+        Some((disk, number))
     })
-}
-
-/// The whole disk that has the partition with this UUID.
-fn find_disk(uuid: Uuid) -> Option<PathBuf> {
-    children(Path::new("/sys/block")).find_map(|disk| {
-        let (block_bytes, device) = (read_number(&disk.join("queue/logical_block_size"))?, device(&disk)?);
-        number_in_table(&File::open(&device).ok()?, block_bytes, uuid).map(|_| device)
-    })
-}
-
-fn children(folder: &Path) -> impl Iterator<Item = PathBuf> + use<> {
-    fs::read_dir(folder).into_iter().flatten().flatten().map(|entry| entry.path())
 }
 
 fn read_number(path: &Path) -> Option<u64> {

@@ -1,12 +1,10 @@
 //! The folder of UKIs in the EFI system partition. Each change is made in memory, then written and synced.
 
-use std::cell::RefCell;
 use std::collections::BTreeMap;
 use std::fs::File;
 use std::io::{self, ErrorKind, Read, Seek, SeekFrom, Write};
 use std::ops::Range;
 use std::os::unix::fs::FileExt;
-use std::rc::Rc;
 
 use anyhow::{Context, Result};
 use fatfs::{Date, DateTime, Dir, FileSystem, FsOptions, Time, TimeProvider};
@@ -61,7 +59,7 @@ impl Esp<'_> {
     }
 
     /// In each sector that is written, what belongs to other files stays as it was.
-    fn change(&self, work: impl FnOnce(&Dir<Window>) -> io::Result<()>) -> Result<()> {
+    fn change(&self, work: impl FnOnce(&Dir<&mut Window>) -> io::Result<()>) -> Result<()> {
         let mut runs: Vec<(u64, Vec<u8>)> = Vec::new();
         for (offset, sector) in self.open(work)?.1 {
             match runs.last_mut() {
@@ -73,21 +71,14 @@ impl Esp<'_> {
         written.and_then(|()| self.disk.file().sync_data()).context("cannot write the EFI system partition")
     }
 
-    fn open<T>(&self, work: impl FnOnce(&Dir<Window>) -> io::Result<T>) -> Result<(T, Sectors)> {
-        let window = Window::new(self.disk.file(), self.range.clone(), self.range.end - self.range.start);
-        let changed = window.changed.clone();
-        let value = in_folder(window, work).context("cannot use the EFI system partition")?;
-        Ok((value, changed.take()))
+    fn open<T>(&self, work: impl FnOnce(&Dir<&mut Window>) -> io::Result<T>) -> Result<(T, Sectors)> {
+        let mut window = Window::new(self.disk.file(), self.range.clone(), self.range.end - self.range.start);
+        let value = FileSystem::new(&mut window, FsOptions::new().time_provider(&FirstDay)).and_then(|file_system| {
+            let value = work(&file_system.root_dir().open_dir(FOLDER)?)?;
+            file_system.unmount().map(|()| value)
+        });
+        Ok((value.context("cannot use the EFI system partition")?, window.changed))
     }
-}
-
-fn in_folder<T>(window: Window, work: impl FnOnce(&Dir<Window>) -> io::Result<T>) -> io::Result<T> {
-    let file_system = FileSystem::new(window, FsOptions::new().time_provider(&FirstDay))?;
-    let folder = file_system.root_dir().open_dir(FOLDER)?;
-    let value = work(&folder)?;
-    drop(folder);
-    file_system.unmount()?;
-    Ok(value)
 }
 
 /// EDK II does not rename a file whose dates are invalid, as fatfs's own are. A try would then never be counted.
@@ -108,7 +99,7 @@ impl TimeProvider for FirstDay {
 pub struct Window<'a> {
     file: &'a File,
     range: Range<u64>,
-    changed: Rc<RefCell<Sectors>>,
+    changed: Sectors,
     position: u64,
     steps_left: u64,
 }
@@ -117,7 +108,7 @@ impl<'a> Window<'a> {
     /// `present` is how many of the partition's bytes the file really has. It bounds the work on a damaged one.
     pub fn new(file: &'a File, range: Range<u64>, present: u64) -> Self {
         let steps_left = MAX_STEPS.min(present.saturating_add(1).saturating_mul(STEPS_PER_BYTE));
-        Self { file, range, changed: Rc::default(), position: 0, steps_left }
+        Self { file, range, changed: Sectors::new(), position: 0, steps_left }
     }
 
     /// Moves on within one sector. Returns where that is, what it holds, and the part that was passed.
@@ -129,7 +120,7 @@ impl<'a> Window<'a> {
             return Err(io::Error::other("it points outside itself"));
         }
         let mut sector = [0; SECTOR];
-        match self.changed.borrow().get(&offset) {
+        match self.changed.get(&offset) {
             Some(changed) => sector = *changed,
             None => self.file.read_exact_at(&mut sector, offset).map_err(|error| match error.kind() {
                 ErrorKind::UnexpectedEof => io::Error::other("the image is cut short"),
@@ -156,7 +147,7 @@ impl Write for Window<'_> {
         let (offset, mut sector, part) = self.step(buffer.len())?;
         let length = part.len();
         sector[part].copy_from_slice(&buffer[..length]);
-        self.changed.borrow_mut().insert(offset, sector);
+        self.changed.insert(offset, sector);
         Ok(length)
     }
 

@@ -4,7 +4,6 @@
 
 mod entry;
 mod esp;
-mod partitions;
 mod payload;
 pub mod table;
 
@@ -76,7 +75,7 @@ pub fn root_hash(cmdline: &str) -> Option<Digest> {
 impl<'a> Slots<'a> {
     pub fn open(disk: &'a dyn Disk, running: Digest) -> Result<Self> {
         let table = Table::read(&mut disk.file().try_clone()?)?;
-        let (range, slots) = partitions::layout(&table)?;
+        let (range, slots) = table::layout(&table)?;
         let running = slots.iter().position(|slot| slot.root_hash == running);
         let running = running.context("neither slot of the disk has the image's root")?;
         Ok(Self { disk, table, esp: Esp { disk, range }, slots, running })
@@ -125,7 +124,7 @@ impl<'a> Slots<'a> {
         ensure!(arrived == manifest.digest, Invalid("the image that arrived is not the one that was announced".into()));
         self.disk.file().sync_data()?;
 
-        partitions::set_uuids(self.disk, &self.table, slot, manifest.root_hash)?;
+        table::set_uuids(self.disk, &self.table, slot, manifest.root_hash)?;
         let aside = Entry::aside(self.idle());
         self.esp.create(&aside, &uki)?;
         ensure!(self.esp.read(&aside)? == uki, "the EFI system partition does not keep what is written to it");

@@ -41,20 +41,20 @@ pub fn starts_with(path: &Path, magic: &[u8]) -> io::Result<bool> {
 
 /// Replaces a file so that a crash leaves the old content or the new. Makes its folder if need be.
 pub fn write(path: &Path, content: impl AsRef<[u8]>, mode: u32) -> Result<()> {
-    place(path, content.as_ref(), mode, |file| file.persist(path))
+    write_with(path, content.as_ref(), mode, |_| Ok(()))
 }
 
 /// Like [`write`], but the file passes through `prepare` before it takes its name.
 pub fn write_with(path: &Path, content: &[u8], mode: u32, prepare: impl FnOnce(&File) -> io::Result<()>) -> Result<()> {
-    place(path, content, mode, |file| match prepare(file.as_file()) {
-        Ok(()) => file.persist(path),
-        Err(error) => Err(tempfile::PersistError { error, file }),
+    place(path, content, mode, |file| {
+        prepare(file.as_file())?;
+        Ok(file.persist(path)?)
     })
 }
 
 /// Like [`write`], but fails if the file exists.
 pub fn create(path: &Path, content: impl AsRef<[u8]>, mode: u32) -> Result<()> {
-    place(path, content.as_ref(), mode, |file| file.persist_noclobber(path))
+    place(path, content.as_ref(), mode, |file| Ok(file.persist_noclobber(path)?))
 }
 
 /// A file that does not exist is no error.
@@ -80,12 +80,7 @@ pub fn output_folder(named: &str) -> Result<PathBuf, Invalid> {
     Ok(named.into())
 }
 
-fn place(
-    path: &Path,
-    content: &[u8],
-    mode: u32,
-    rename: impl FnOnce(NamedTempFile) -> Result<File, tempfile::PersistError>,
-) -> Result<()> {
+fn place(path: &Path, content: &[u8], mode: u32, rename: impl FnOnce(NamedTempFile) -> io::Result<File>) -> Result<()> {
     let folder = path.parent().filter(|folder| !folder.as_os_str().is_empty());
     let folder = folder.unwrap_or(Path::new("."));
     let attempt = || {

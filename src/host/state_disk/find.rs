@@ -1,12 +1,13 @@
 //! Finds the state disk without udev: by its serial number, or by what a cloud lets its owner choose.
 
-use std::fs;
+use std::fs::{self, File};
+use std::os::fd::AsRawFd;
 use std::path::{Path, PathBuf};
 
-use anyhow::{Context, Result, bail};
+use anyhow::{Context, Result, bail, ensure};
 use cairn_os::files;
-
-use super::nvme::{self, Identify};
+use nix::errno::Errno;
+use nix::libc;
 
 const SERIAL: &str = "cairn-state";
 /// The files of a disk in sysfs that may hold its serial number, with the bytes that come first: virtio, NVMe, SCSI.
@@ -24,12 +25,21 @@ const EBS_DEVICE_NAMES: [&str; 2] = ["sdf", "xvdf"];
 const NAMESPACE_OF_LUN_0: &str = "2";
 /// Azure's first SCSI controller for data disks. The boot disk and the temporary disk are on another.
 const DATA_CONTROLLER: &str = "{f8b3781b-1e82-4818-a1c3-63d806ec15bb}";
+const IDENTIFY: u8 = 0x06;
+const PAGE_BYTES: usize = 4096;
+
+/// A page of NVMe's Identify command. AWS and GCP put a disk's name there, in bytes that sysfs does not show.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Identify {
+    Controller,
+    Namespace(u32),
+}
 
 type Identifier<'a> = &'a dyn Fn(&Path, Identify) -> Result<Vec<u8>>;
 
 /// The state disk's device. A disk may be attached late, so a caller tries again.
 pub fn find() -> Result<PathBuf> {
-    find_in(Path::new("/sys/block"), &nvme::identify)
+    find_in(Path::new("/sys/block"), &identify)
 }
 
 pub fn find_in(sysfs: &Path, identify: Identifier) -> Result<PathBuf> {
@@ -111,6 +121,50 @@ fn text(bytes: &[u8]) -> String {
     String::from_utf8_lossy(bytes).trim_start_matches('\0').split('\0').next().unwrap_or_default().trim().to_owned()
 }
 
+/// The kernel's `nvme_passthru_cmd`.
+#[repr(C)]
+#[derive(Default)]
+struct Command {
+    opcode: u8,
+    flags: u8,
+    reserved: u16,
+    namespace: u32,
+    words_2_to_3: [u32; 2],
+    metadata: u64,
+    data: u64,
+    metadata_bytes: u32,
+    data_bytes: u32,
+    words_10_to_15: [u32; 6],
+    timeout_ms: u32,
+    result: u32,
+}
+
+const _: () = assert!(size_of::<Command>() == 72);
+
+#[allow(unsafe_code)]
+fn identify(device: &Path, what: Identify) -> Result<Vec<u8>> {
+    let failed = || format!("cannot identify {}", device.display());
+    let (file, mut page) = (File::open(device).with_context(failed)?, vec![0_u8; PAGE_BYTES]);
+    let (namespace, structure) = match what {
+        Identify::Namespace(namespace) => (namespace, 0),
+        Identify::Controller => (0, 1),
+    };
+    let mut command = Command {
+        opcode: IDENTIFY,
+        namespace,
+        data: page.as_mut_ptr() as u64,
+        data_bytes: PAGE_BYTES as u32,
+        words_10_to_15: [structure, 0, 0, 0, 0, 0],
+        ..Command::default()
+    };
+    let code = nix::request_code_readwrite!(b'N', 0x41, size_of::<Command>());
+    // SAFETY: `command` has the kernel's layout, and the kernel writes only to it and to `data_bytes` bytes of `page`.
+    // Both outlive the call, and any bytes are valid for them.
+    let status = unsafe { libc::ioctl(file.as_raw_fd(), code, std::ptr::from_mut(&mut command)) };
+    ensure!(Errno::result(status).with_context(failed)? == 0, "{}: it answers with status {status:#x}", failed());
+    Ok(page)
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;
@@ -121,7 +175,7 @@ mod tests {
         for (path, content) in others.iter().chain(entries) {
             files::write(&sysfs.path().join(path), content, files::PUBLIC).unwrap();
         }
-        find_in(sysfs.path(), &nvme::identify)
+        find_in(sysfs.path(), &identify)
     }
 
     #[test]

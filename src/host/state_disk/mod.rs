@@ -1,17 +1,13 @@
 //! The disk under `/var`: a header, then ext4 on dm-crypt on dm-integrity.
 
-mod ext4;
 mod find;
 pub mod header;
 mod integrity;
-mod nvme;
 pub mod room;
-mod scratch;
 mod volume;
 
-pub use find::{find, find_in};
+pub use find::{Identify, find, find_in};
 pub use integrity::{Superblock, capacity};
-pub use nvme::Identify;
 pub use volume::{ASIDE, Volume, close, mount, mount_within_var};
 
 /// Where the volume begins. The bytes before it are the header's.
