@@ -9,7 +9,6 @@ use std::time::SystemTime;
 
 use anyhow::{Context, Result};
 use cairn_api::{LogLine, ServiceReport};
-use cairn_host::cgroup::Cgroup;
 use cairn_host::clock::{self, Sample};
 use cairn_host::cpu;
 use cairn_host::partitions::BootDisk;
@@ -39,8 +38,6 @@ const DISK_WAS_FULL: &str = "/run/cairn/disk.full";
 const CONTAINERD_STORE: &str = "/var/lib/containerd";
 /// containerd records an image before its files are durable. After a power cut it would keep them, empty, for ever.
 const IMAGES_SYNCED: &str = "/var/lib/containerd/cairn-images-synced";
-/// In the root group, each thread of the kubelet would weigh as much as all pods together.
-const RUNTIME_CGROUP: &str = "runtime";
 const RUNTIME_CPU_WEIGHT: u16 = 100;
 /// Over the settings that all kubelets share. The system's resolv.conf may name a stub on loopback, and search domains.
 const SYSTEMD_KUBELET_FLAGS: [&str; 2] = ["--cgroup-driver=systemd", "--resolv-conf=/run/cairn/resolv.conf"];
@@ -111,8 +108,8 @@ impl Linux {
         let environment = if is_emulated { emulation::GO_ENVIRONMENT } else { &[] };
         let timer_slack = is_emulated.then_some(emulation::TIMER_SLACK);
         let weight = if is_emulated { emulation::RUNTIME_CPU_WEIGHT } else { RUNTIME_CPU_WEIGHT };
-        let cgroup = (init == Init::Own).then(|| Cgroup::new(RUNTIME_CGROUP, weight));
-        let supervisor = Supervisor::new(logs, Conditions { environment, timer_slack, cgroup });
+        let cpu_weight = (init == Init::Own).then_some(weight);
+        let supervisor = Supervisor::new(logs, Conditions { environment, timer_slack, cpu_weight });
         Self { init, supervisor, environment, earlier_agents: count_start() }
     }
 

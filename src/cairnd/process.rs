@@ -132,7 +132,7 @@ async fn run_in_image(init: Init) -> Result<u8> {
 }
 
 async fn button_pressed() {
-    if let Err(error) = button::pressed().await {
+    if let Err(error) = button::pressed(Path::new("/")).await {
         tracing::warn!("the power button will not work: {error:#}");
         pending().await
     }

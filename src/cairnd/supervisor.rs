@@ -9,7 +9,6 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow, bail};
 use cairn_api::ServiceReport;
-use cairn_host::cgroup::Cgroup;
 use cairn_host::child;
 use cairn_kube::launch::Launch;
 use cairn_os::backoff::Backoff;
@@ -39,7 +38,8 @@ const TOOL_LIMIT: Duration = Duration::from_secs(30 * 60);
 pub struct Conditions {
     pub environment: &'static [(&'static str, &'static str)],
     pub timer_slack: Option<Duration>,
-    pub cgroup: Option<Cgroup>,
+    /// With one, the children share a control group.
+    pub cpu_weight: Option<u16>,
 }
 
 #[derive(Clone, Default)]
@@ -207,8 +207,8 @@ impl Supervisor {
             command.args(&launch.arguments).envs(launch.environment.iter().cloned());
         }
         let (child, output) = child::spawn(command, stdin, self.conditions.timer_slack)?;
-        if let Some((cgroup, id)) = self.conditions.cgroup.as_ref().zip(child.id()) {
-            cgroup.add(id)?;
+        if let Some((id, weight)) = child.id().zip(self.conditions.cpu_weight) {
+            child::move_to_cgroup(id, weight)?;
         }
         Ok((child, output))
     }

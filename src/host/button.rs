@@ -23,11 +23,7 @@ const KEY_POWER: u16 = 116;
 const DOWN: i32 = 1;
 
 /// Resolves when the button is pressed. On a machine without one, it never does.
-pub async fn pressed() -> Result<()> {
-    pressed_under(Path::new("/")).await
-}
-
-async fn pressed_under(root: &Path) -> Result<()> {
+pub async fn pressed(root: &Path) -> Result<()> {
     let mut watched = BTreeSet::new();
     let mut readers = FuturesUnordered::new();
     let mut scan = interval(SCAN_INTERVAL);
@@ -114,7 +110,7 @@ mod tests {
     #[tokio::test]
     async fn only_a_press_of_the_power_key_counts_even_on_a_late_device() {
         let root = tempfile::tempdir().unwrap();
-        let mut waiting = std::pin::pin!(pressed_under(root.path()));
+        let mut waiting = std::pin::pin!(pressed(root.path()));
         assert!(timeout(SCAN_INTERVAL / 10, &mut waiting).await.is_err());
 
         let (other, button) = (plug(root.path(), "event0", SLEEP_ONLY), plug(root.path(), "event1", POWER_ONLY));

@@ -2,15 +2,19 @@
 
 #![allow(unsafe_code)]
 
-use std::io;
+use std::path::Path;
 use std::process::{ExitStatus, Stdio};
 use std::time::Duration;
+use std::{fs, io};
 
 use nix::sys::prctl;
 use nix::sys::signal::{Signal, kill};
 use nix::unistd::Pid;
 use tokio::net::unix::pipe::Receiver;
 use tokio::process::{Child, Command};
+
+/// In the root group, each thread of the kubelet would weigh as much as all pods together.
+const CGROUP: &str = "/sys/fs/cgroup/runtime";
 
 /// Starts a child whose standard output and error share the returned pipe.
 ///
@@ -28,6 +32,14 @@ pub fn spawn(mut command: Command, stdin: Stdio, timer_slack: Option<Duration>) 
         });
     }
     Ok((command.spawn()?, Receiver::from_owned_fd(reader.into())?))
+}
+
+/// Moves a process with all of its threads to the children's control group, and makes that if need be.
+pub fn move_to_cgroup(process: u32, cpu_weight: u16) -> io::Result<()> {
+    let folder = Path::new(CGROUP);
+    fs::create_dir_all(folder)?;
+    fs::write(folder.join("cpu.weight"), cpu_weight.to_string())?;
+    fs::write(folder.join("cgroup.procs"), process.to_string())
 }
 
 /// Asks a child to end, and kills it after `grace`.

@@ -2,7 +2,7 @@
 
 use std::fs::{self, File, OpenOptions};
 use std::io::{self, ErrorKind, Read, Write};
-use std::path::{Path, PathBuf};
+use std::path::Path;
 use std::sync::Arc;
 use std::thread::sleep;
 use std::time::{Duration, Instant};
@@ -148,23 +148,17 @@ pub struct Report {
     pub manifest: Vec<u8>,
 }
 
-/// A folder of one request's own.
-struct Entry<'a> {
-    files: &'a dyn KernelFiles,
-    path: PathBuf,
-    writes: usize,
-}
-
 impl Tsm {
     pub fn open(files: Arc<dyn KernelFiles>, processor: Processor) -> Result<Self> {
         let driver = if processor == Processor::SevSnp { "sev_guest" } else { "tdx_guest" };
-        let probe = || {
-            let entry = Entry::create(&*files)?;
-            let provider = entry.text("provider")?;
-            ensure!(provider == driver, "its provider is {provider:.40?}");
-            Ok(files.exists(&entry.path.join(SERVICE_PROVIDER))?)
-        };
-        let has_svsm = probe().with_context(|| {
+        let probed = with_entry(&*files, |entry| {
+            let provider = read_text(&*files, &entry.join("provider"))?;
+            if provider != driver {
+                return Err(io::Error::other(format!("its provider is {provider:.40?}")));
+            }
+            files.exists(&entry.join(SERVICE_PROVIDER))
+        });
+        let has_svsm = probed.with_context(|| {
             format!("this is a confidential guest, and {REPORTS} does not work; it needs configfs and {driver}")
         })?;
         Ok(Self { files, processor, has_svsm, paced_until: Instant::now() })
@@ -184,7 +178,7 @@ impl Tsm {
         let mut pauses = (0..RETRIES).map(|_| backoff.next_pause());
         loop {
             self.keep_pace();
-            let error = match self.request_once(data, of_vtpm) {
+            let error = match with_entry(&*self.files, |entry| self.request_in(entry, data, of_vtpm)) {
                 Ok(report) => return Ok(report),
                 Err(error) => error,
             };
@@ -202,22 +196,28 @@ impl Tsm {
         }
     }
 
-    fn request_once(&self, data: &[u8; 64], of_vtpm: bool) -> io::Result<Report> {
-        let (mut entry, is_snp) = (Entry::create(&*self.files)?, self.processor == Processor::SevSnp);
+    fn request_in(&self, entry: &Path, data: &[u8; 64], of_vtpm: bool) -> io::Result<Report> {
+        let (is_snp, mut writes) = (self.processor == Processor::SevSnp, 0);
+        let read = |name| self.files.read(&entry.join(name));
+        let text = |name| read_text(&*self.files, &entry.join(name));
+        let mut write = |name, content: &[u8]| {
+            writes += 1;
+            self.files.write(&entry.join(name), content)
+        };
         if of_vtpm {
-            entry.write(SERVICE_PROVIDER, b"svsm")?;
-            entry.write("service_guid", VTPM_SERVICE.as_bytes())?;
+            write(SERVICE_PROVIDER, b"svsm")?;
+            write("service_guid", VTPM_SERVICE.as_bytes())?;
         } else if is_snp {
-            entry.write("privlevel", entry.text("privlevel_floor")?.as_bytes())?;
+            write("privlevel", text("privlevel_floor")?.as_bytes())?;
         }
-        entry.write("inblob", data)?;
-        let mut report = Report { bytes: entry.read("outblob")?, ..Report::default() };
+        write("inblob", data)?;
+        let mut report = Report { bytes: read("outblob")?, ..Report::default() };
         if of_vtpm {
-            report.manifest = entry.read("manifestblob")?;
+            report.manifest = read("manifestblob")?;
         } else if is_snp {
-            report.certificate_table = entry.read("auxblob")?;
+            report.certificate_table = read("auxblob")?;
         }
-        if entry.text("generation")? != entry.writes.to_string() {
+        if text("generation")? != writes.to_string() {
             return Err(io::Error::new(ErrorKind::ResourceBusy, "another program changed the request"));
         }
         if report.bytes.is_empty() {
@@ -235,31 +235,17 @@ impl Tsm {
     }
 }
 
-impl<'a> Entry<'a> {
-    fn create(files: &'a dyn KernelFiles) -> io::Result<Self> {
-        let path = Path::new(REPORTS).join(format!("cairn-{:.16}", Digest::of(Secret::random().expose())));
-        files.create_dir(&path)?;
-        Ok(Self { files, path, writes: 0 })
+/// Gives one request a folder of its own.
+fn with_entry<T>(files: &dyn KernelFiles, request: impl FnOnce(&Path) -> io::Result<T>) -> io::Result<T> {
+    let entry = Path::new(REPORTS).join(format!("cairn-{:.16}", Digest::of(Secret::random().expose())));
+    files.create_dir(&entry)?;
+    let outcome = request(&entry);
+    if let Err(error) = files.remove_dir(&entry) {
+        tracing::warn!("cannot remove {}: {error}", entry.display());
     }
-
-    fn write(&mut self, name: &str, content: &[u8]) -> io::Result<()> {
-        self.writes += 1;
-        self.files.write(&self.path.join(name), content)
-    }
-
-    fn read(&self, name: &str) -> io::Result<Vec<u8>> {
-        self.files.read(&self.path.join(name))
-    }
-
-    fn text(&self, name: &str) -> io::Result<String> {
-        Ok(String::from_utf8_lossy(&self.read(name)?).trim().to_owned())
-    }
+    outcome
 }
 
-impl Drop for Entry<'_> {
-    fn drop(&mut self) {
-        if let Err(error) = self.files.remove_dir(&self.path) {
-            tracing::warn!("cannot remove {}: {error}", self.path.display());
-        }
-    }
+fn read_text(files: &dyn KernelFiles, path: &Path) -> io::Result<String> {
+    Ok(String::from_utf8_lossy(&files.read(path)?).trim().to_owned())
 }

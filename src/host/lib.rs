@@ -2,7 +2,6 @@
 
 mod agent_log;
 pub mod button;
-pub mod cgroup;
 pub mod child;
 pub mod clock;
 pub mod cpu;

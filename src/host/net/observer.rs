@@ -9,7 +9,7 @@ use anyhow::Result;
 use cairn_os::{files, net_settings as settings};
 use tokio::sync::watch;
 use tokio::time::sleep;
-use tracing::{info, warn};
+use tracing::warn;
 
 use super::netlink::Netlink;
 use super::underlay::{Underlay, is_card, publish};
@@ -35,13 +35,8 @@ pub async fn run(root: &Path, resolv_conf: &Path, state: &watch::Sender<Option<U
             files::write(resolv_conf, &servers, files::PUBLIC)?;
             written = Some(servers);
         }
-        if publish(state, found.clone()) {
-            match &found {
-                Some(Underlay { interface, address, mtu, .. }) => {
-                    info!("{interface} has the address {address} and an MTU of {mtu}");
-                }
-                None => warn!("the system has taken away the node's address"),
-            }
+        if publish(state, found.clone()) && found.is_none() {
+            warn!("the system has taken away the node's address");
         }
         sleep(if found.is_some() { POLL } else { POLL_WITHOUT_ADDRESS }).await;
     }

@@ -16,7 +16,7 @@ use tokio::time::sleep;
 use tracing::{info, warn};
 
 use super::cni::POD_LINK_PREFIX;
-use super::dhcp::{Client, Lease};
+use super::dhcp::{self, Lease};
 use super::netlink::{Link, Netlink};
 
 /// Boot waits for the link, so this is short.
@@ -93,20 +93,19 @@ impl Interface<'_> {
     }
 
     async fn keep_leased(&self) -> Result<Infallible> {
-        let client = Client::new(&self.link)?;
         let inherited = self.netlink.address(&self.link).await?;
         let mut lease = tokio::select! {
-            lease = client.acquire(inherited.map(|address| address.addr())) => lease?,
+            lease = dhcp::acquire(&self.link, inherited.map(|address| address.addr())) => lease?,
             Err(error) = self.make_do_with(inherited) => return Err(error),
         };
         loop {
             self.bind(&lease).await?;
-            lease = match client.extend(&lease).await? {
+            lease = match dhcp::extend(&self.link, &lease).await? {
                 Some(extended) => extended,
                 None => {
                     self.netlink.remove_addresses(&self.link, None).await?;
                     self.withdraw();
-                    client.acquire(Some(lease.settings.address.addr())).await?
+                    dhcp::acquire(&self.link, Some(lease.settings.address.addr())).await?
                 }
             };
         }
@@ -161,9 +160,7 @@ impl Interface<'_> {
             gateways: routes.filter_map(|route| route.gateway).collect(),
             name_servers: settings.map(|settings| settings.name_servers.clone()).unwrap_or_default(),
         };
-        if publish(self.state, Some(underlay)) {
-            info!("{} has the address {address} and an MTU of {mtu}", self.link.name);
-        }
+        publish(self.state, Some(underlay));
         Ok(())
     }
 
@@ -177,5 +174,10 @@ impl Interface<'_> {
 /// Wakes the watchers only for a change that they act on, and says whether there was one.
 pub(super) fn publish(state: &watch::Sender<Option<Underlay>>, new: Option<Underlay>) -> bool {
     let watched = |it: Option<Underlay>| it.map(|it| Underlay { gateways: Vec::new(), name_servers: Vec::new(), ..it });
-    state.send_if_modified(|state| watched(std::mem::replace(state, new.clone())) != watched(new))
+    let is_changed =
+        state.send_if_modified(|state| watched(std::mem::replace(state, new.clone())) != watched(new.clone()));
+    if is_changed && let Some(Underlay { interface, address, mtu, .. }) = new {
+        info!("{interface} has the address {address} and an MTU of {mtu}");
+    }
+    is_changed
 }

@@ -8,6 +8,7 @@ use tss_esapi::interface_types::session_handles::AuthSession;
 
 use super::Tpm;
 use super::nv::{self, Access, Index};
+use super::seal::start_session;
 
 /// In the owner's range.
 const INDEX: u32 = 0x0180_ca12;
@@ -17,7 +18,7 @@ impl Tpm {
     /// `None` unless an agent that had this disk key wrote it.
     pub fn counter(&self, disk_key: &Secret) -> Result<Option<u64>> {
         self.sequence(|context| {
-            let session = plain_session(context)?;
+            let session = start_session(context, None, SessionType::Hmac)?;
             Ok(read(context, &password(disk_key), session)?.map(|(_, counter)| counter))
         })
         .context("cannot read the revocation counter in the TPM")
@@ -27,7 +28,7 @@ impl Tpm {
     pub fn raise_counter(&self, disk_key: &Secret, counter: u64) -> Result<u64> {
         let password = password(disk_key);
         self.sequence(|context| {
-            let session = plain_session(context)?;
+            let session = start_session(context, None, SessionType::Hmac)?;
             let index = match read(context, &password, session)? {
                 Some((_, held)) if held >= counter => return Ok(held),
                 Some((index, _)) => index,
@@ -46,16 +47,12 @@ impl Tpm {
     }
 }
 
-/// It proves the password and the TPM's reply, and encrypts nothing: the counter is no secret.
-fn plain_session(context: &mut Context) -> Result<AuthSession> {
-    super::seal::start_session(context, None, SessionType::Hmac)
-}
-
 /// Whoever boots another system on this TPM can delete the index, but cannot make one that has this password.
 fn password(disk_key: &Secret) -> Secret {
     disk_key.subkey("counter password")
 }
 
+/// An unsalted `session` does: it proves the password and the reply, and the counter is no secret.
 fn read(context: &mut Context, password: &Secret, session: AuthSession) -> Result<Option<(Index, u64)>> {
     let Some(index) = Index::find(context, INDEX, Access::Index)? else { return Ok(None) };
     let index = index.with_password(context, password, session)?;

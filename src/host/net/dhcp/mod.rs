@@ -1,4 +1,4 @@
-//! A DHCP client (RFC 2131) that expects the server to lie.
+//! A DHCP client (RFC 2131) that expects the server to lie. Its link must be an Ethernet card.
 
 mod reply;
 mod wire;
@@ -32,91 +32,85 @@ const MIN_MESSAGE_BYTES: usize = 300;
 /// Long route lists do not fit the default of 576.
 const MAX_REPLY_BYTES: u16 = 1400;
 
-pub struct Client<'a> {
-    link: &'a Link,
-    mac: [u8; 6],
+/// Asks until a server grants a lease.
+pub async fn acquire(link: &Link, preferred: Option<Ipv4Addr>) -> Result<Lease> {
+    info!("asking for an address by DHCP on {}", link.name);
+    loop {
+        let mut discover = new_message(link, MessageType::Discover, Ipv4Addr::UNSPECIFIED);
+        if let Some(address) = preferred {
+            discover.opts_mut().insert(DhcpOption::RequestedIpAddress(address));
+        }
+        if let Some(offer) = exchange(link, &discover, None, MessageType::Offer).await? {
+            let mut request = new_message(link, MessageType::Request, Ipv4Addr::UNSPECIFIED);
+            request.set_xid(discover.xid());
+            request.opts_mut().insert(DhcpOption::RequestedIpAddress(offer.settings.address.addr()));
+            request.opts_mut().insert(DhcpOption::ServerIdentifier(offer.server));
+            let answer = timeout(REQUEST_TIME_LIMIT, exchange(link, &request, None, MessageType::Ack)).await;
+            if let Some(lease) = answer.unwrap_or(Ok(None))? {
+                return Ok(lease);
+            }
+        }
+        sleep(PAUSE_AFTER_REFUSAL).await;
+    }
 }
 
-impl<'a> Client<'a> {
-    pub fn new(link: &'a Link) -> Result<Self> {
-        Ok(Self { link, mac: link.ethernet.with_context(|| format!("{} has no Ethernet address", link.name))? })
-    }
-
-    /// Asks until a server grants a lease.
-    pub async fn acquire(&self, preferred: Option<Ipv4Addr>) -> Result<Lease> {
-        info!("asking for an address by DHCP on {}", self.link.name);
-        loop {
-            let mut discover = self.message(MessageType::Discover, Ipv4Addr::UNSPECIFIED);
-            if let Some(address) = preferred {
-                discover.opts_mut().insert(DhcpOption::RequestedIpAddress(address));
-            }
-            if let Some(offer) = self.exchange(&discover, None, MessageType::Offer).await? {
-                let mut request = self.message(MessageType::Request, Ipv4Addr::UNSPECIFIED);
-                request.set_xid(discover.xid());
-                request.opts_mut().insert(DhcpOption::RequestedIpAddress(offer.settings.address.addr()));
-                request.opts_mut().insert(DhcpOption::ServerIdentifier(offer.server));
-                let answer = timeout(REQUEST_TIME_LIMIT, self.exchange(&request, None, MessageType::Ack)).await;
-                if let Some(lease) = answer.unwrap_or(Ok(None))? {
-                    return Ok(lease);
-                }
-            }
-            sleep(PAUSE_AFTER_REFUSAL).await;
+/// Waits until the lease is due, then asks its server, then any server. `None` if it was refused or ran out.
+pub async fn extend(link: &Link, lease: &Lease) -> Result<Option<Lease>> {
+    sleep_until(lease.renew).await;
+    for (server, deadline) in [(Some(lease.server), lease.rebind), (None, lease.expiry)] {
+        let request = new_message(link, MessageType::Request, lease.settings.address.addr());
+        if let Ok(answer) = timeout_at(deadline, exchange(link, &request, server, MessageType::Ack)).await {
+            return answer;
         }
     }
+    Ok(None)
+}
 
-    /// Waits until the lease is due, then asks its server, then any server. `None` if it was refused or ran out.
-    pub async fn extend(&self, lease: &Lease) -> Result<Option<Lease>> {
-        sleep_until(lease.renew).await;
-        for (server, deadline) in [(Some(lease.server), lease.rebind), (None, lease.expiry)] {
-            let request = self.message(MessageType::Request, lease.settings.address.addr());
-            if let Ok(answer) = timeout_at(deadline, self.exchange(&request, server, MessageType::Ack)).await {
-                return answer;
+/// Sends to one server or to all, until a usable lease of the `expected` kind or a refusal (`None`) comes back.
+async fn exchange(
+    link: &Link,
+    message: &Message,
+    to: Option<Ipv4Addr>,
+    expected: MessageType,
+) -> Result<Option<Lease>> {
+    let wire = Wire::open(link).with_context(|| format!("cannot open a DHCP socket on {}", link.name))?;
+    let mut bytes = message.to_vec().context("cannot encode a DHCP message")?;
+    bytes.resize(bytes.len().max(MIN_MESSAGE_BYTES), 0);
+    let max_retry = if message.ciaddr().is_unspecified() { MAX_RETRY_UNBOUND } else { MAX_RETRY_BOUND };
+    let (mut retry, mut has_complained) = (FIRST_RETRY, false);
+    loop {
+        // A link that is down or has no route may recover, so this is no worse than a lost packet.
+        if let Err(error) = wire.send(&bytes, message.ciaddr(), to) {
+            debug!("cannot send a DHCP message: {error}");
+        }
+        let deadline = Instant::now() + jittered(retry);
+        while let Some(packet) = wire.receive(deadline).await {
+            let Some(reply) = Reply::parse(&packet).filter(|reply| reply.answers(message)) else { continue };
+            match reply.kind() {
+                Some(MessageType::Nak) if expected == MessageType::Ack => return Ok(None),
+                Some(kind) if kind == expected => match reply.lease(Instant::now()) {
+                    Ok(lease) => return Ok(Some(lease)),
+                    Err(cause) if !has_complained => {
+                        warn!("ignoring a DHCP lease: {cause}");
+                        has_complained = true;
+                    }
+                    Err(_) => {}
+                },
+                _ => {}
             }
         }
-        Ok(None)
+        retry = max_retry.min(retry * 2);
     }
+}
 
-    /// Sends to one server or to all, until a usable lease of the `expected` kind or a refusal (`None`) comes back.
-    async fn exchange(&self, message: &Message, to: Option<Ipv4Addr>, expected: MessageType) -> Result<Option<Lease>> {
-        let wire = Wire::open(self.link).with_context(|| format!("cannot open a DHCP socket on {}", self.link.name))?;
-        let mut bytes = message.to_vec().context("cannot encode a DHCP message")?;
-        bytes.resize(bytes.len().max(MIN_MESSAGE_BYTES), 0);
-        let max_retry = if message.ciaddr().is_unspecified() { MAX_RETRY_UNBOUND } else { MAX_RETRY_BOUND };
-        let (mut retry, mut has_complained) = (FIRST_RETRY, false);
-        loop {
-            // A link that is down or has no route may recover, so this is no worse than a lost packet.
-            if let Err(error) = wire.send(&bytes, message.ciaddr(), to) {
-                debug!("cannot send a DHCP message: {error}");
-            }
-            let deadline = Instant::now() + jittered(retry);
-            while let Some(packet) = wire.receive(deadline).await {
-                let Some(reply) = Reply::parse(&packet).filter(|reply| reply.answers(message)) else { continue };
-                match reply.kind() {
-                    Some(MessageType::Nak) if expected == MessageType::Ack => return Ok(None),
-                    Some(kind) if kind == expected => match reply.lease(Instant::now()) {
-                        Ok(lease) => return Ok(Some(lease)),
-                        Err(cause) if !has_complained => {
-                            warn!("ignoring a DHCP lease: {cause}");
-                            has_complained = true;
-                        }
-                        Err(_) => {}
-                    },
-                    _ => {}
-                }
-            }
-            retry = max_retry.min(retry * 2);
-        }
-    }
-
-    fn message(&self, kind: MessageType, own: Ipv4Addr) -> Message {
-        let none = Ipv4Addr::UNSPECIFIED;
-        let mut message = Message::new_with_id(OsRng.next_u32(), own, none, none, none, &self.mac);
-        let options = message.opts_mut();
-        options.insert(DhcpOption::MessageType(kind));
-        options.insert(DhcpOption::MaxMessageSize(MAX_REPLY_BYTES));
-        options.insert(DhcpOption::ParameterRequestList(reply::REQUESTED.to_vec()));
-        message
-    }
+fn new_message(link: &Link, kind: MessageType, own: Ipv4Addr) -> Message {
+    let (none, mac) = (Ipv4Addr::UNSPECIFIED, link.ethernet.unwrap_or_default());
+    let mut message = Message::new_with_id(OsRng.next_u32(), own, none, none, none, &mac);
+    let options = message.opts_mut();
+    options.insert(DhcpOption::MessageType(kind));
+    options.insert(DhcpOption::MaxMessageSize(MAX_REPLY_BYTES));
+    options.insert(DhcpOption::ParameterRequestList(reply::REQUESTED.to_vec()));
+    message
 }
 
 /// Keeps nodes that lost power together from asking in step.
