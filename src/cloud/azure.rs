@@ -10,12 +10,11 @@ use cairn_model::{Cloud, Instance, Tag};
 use http::{Method, Uri};
 use roxmltree::Document;
 use serde::Deserialize;
-use serde::de::DeserializeOwned;
 use serde_json::{Value, json};
 
 use super::http::Request;
 use super::metadata::{optional, required, required_text};
-use super::wire::{Token, all_pages, escape, from_base64, from_json, text_at};
+use super::wire::{all_pages, escape, field, from_base64, from_json, text_at};
 use super::{AmdCertificates, Metadata};
 
 const API_VERSION: &str = "api-version=2021-02-01";
@@ -75,7 +74,8 @@ struct Properties {
 }
 
 pub async fn instance(metadata: &Metadata) -> Result<Instance> {
-    let Description { compute, network } = get(metadata, &format!("instance?{API_VERSION}"), "instance").await?;
+    let description = get(metadata, &format!("instance?{API_VERSION}"), "instance").await?;
+    let Description { compute, network } = from_json(&description)?;
     let address = network["interface"][0]["ipv4"]["ipAddress"][0]["privateIpAddress"].as_str();
     let address =
         address.and_then(|text| text.parse().ok()).context("the metadata service knows no address of this VM")?;
@@ -98,38 +98,25 @@ pub async fn user_data(metadata: &Metadata) -> Result<Option<Vec<u8>>> {
 }
 
 pub async fn identity_document(metadata: &Metadata) -> Result<Vec<u8>> {
-    #[derive(Deserialize)]
-    struct Attested {
-        signature: String,
-    }
-    let attested: Attested = get(metadata, &format!("attested/document?{API_VERSION}"), "attested document").await?;
-    ensure!(!attested.signature.is_empty(), "it is empty");
-    from_base64(attested.signature.as_bytes())
+    let attested = get(metadata, &format!("attested/document?{API_VERSION}"), "attested document").await?;
+    let signature = field(&attested, "signature")?;
+    ensure!(!signature.is_empty(), "it is empty");
+    from_base64(signature.as_bytes())
 }
 
 pub async fn amd_certificates(metadata: &Metadata) -> Result<AmdCertificates> {
-    #[derive(Deserialize)]
-    #[serde(rename_all = "camelCase")]
-    struct Certification {
-        vcek_cert: String,
-        certificate_chain: String,
-    }
-    let found: Certification = get(metadata, "THIM/amd/certification", "certificates").await?;
-    let vcek = pem::parse(found.vcek_cert).context("the VCEK is not PEM")?.into_contents();
-    let chain = pem::parse_many(found.certificate_chain).context("the chain is not PEM")?;
+    let found = get(metadata, "THIM/amd/certification", "certificates").await?;
+    let vcek = pem::parse(field(&found, "vcekCert")?).context("the VCEK is not PEM")?.into_contents();
+    let chain = pem::parse_many(field(&found, "certificateChain")?).context("the chain is not PEM")?;
     Ok(AmdCertificates { vcek, chain: chain.into_iter().map(pem::Pem::into_contents).collect() })
 }
 
 pub async fn td_quote(metadata: &Metadata, td_report: &[u8]) -> Result<Vec<u8>> {
-    #[derive(Deserialize)]
-    struct Quoted {
-        quote: String,
-    }
     let body = json!({ "report": URL_SAFE_NO_PAD.encode(td_report) }).to_string();
     let reply = metadata.ask(&request(metadata, Method::POST, "acc/tdquote").body("application/json", body)).await?;
-    let quoted: Quoted = from_json(&required(reply, "quote")?)?;
-    ensure!(!quoted.quote.is_empty(), "it is empty");
-    URL_SAFE_NO_PAD.decode(quoted.quote.trim_end_matches('=')).context("the quote is not base64url")
+    let quote = field(&required(reply, "quote")?, "quote")?;
+    ensure!(!quote.is_empty(), "it is empty");
+    URL_SAFE_NO_PAD.decode(quote.trim_end_matches('=')).context("the quote is not base64url")
 }
 
 /// To the WireServer. Azure reboots a new VM that never sends this.
@@ -161,8 +148,8 @@ fn health(goal: &str) -> Result<String> {
     ))
 }
 
-async fn get<T: DeserializeOwned>(metadata: &Metadata, path: &str, name: &str) -> Result<T> {
-    from_json(&required(metadata.ask(&request(metadata, Method::GET, &format!("metadata/{path}"))).await?, name)?)
+async fn get(metadata: &Metadata, path: &str, name: &str) -> Result<Vec<u8>> {
+    required(metadata.ask(&request(metadata, Method::GET, &format!("metadata/{path}"))).await?, name)
 }
 
 fn request(metadata: &Metadata, method: Method, path: &str) -> Request {
@@ -220,8 +207,8 @@ async fn list(metadata: &Metadata, bearer: &str, first: String) -> Result<Vec<Re
 async fn bearer(metadata: &Metadata) -> Result<String> {
     let audience = escape(&format!("{}/", metadata.services.resource_manager));
     let path = format!("identity/oauth2/token?api-version=2018-02-01&resource={audience}");
-    let token: Token = get(metadata, &path, "token of a managed identity").await?;
-    Ok(format!("Bearer {}", token.access_token))
+    let token = get(metadata, &path, "token of a managed identity").await?;
+    Ok(format!("Bearer {}", field(&token, "access_token")?))
 }
 
 fn resource_id(own: &Instance) -> Result<&str> {

@@ -11,7 +11,7 @@ use serde::{Deserialize, Serialize};
 use super::Metadata;
 use super::http::{Reply, Request};
 use super::metadata::{optional, required, required_text};
-use super::wire::{Token, all_pages, escape, from_json, query};
+use super::wire::{all_pages, escape, field, from_json, query};
 
 const FLAVOR: (&str, &str) = ("metadata-flavor", "Google");
 
@@ -106,8 +106,7 @@ async fn get(metadata: &Metadata, path: &str) -> Result<Reply> {
 
 async fn bearer(metadata: &Metadata) -> Result<String> {
     let reply = get(metadata, "instance/service-accounts/default/token").await?;
-    let token: Token = from_json(&required(reply, "token of a service account")?)?;
-    Ok(format!("Bearer {}", token.access_token))
+    Ok(format!("Bearer {}", field(&required(reply, "token of a service account")?, "access_token")?))
 }
 
 fn project_url(metadata: &Metadata, own: &Instance) -> Result<String> {

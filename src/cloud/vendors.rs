@@ -6,7 +6,6 @@ use anyhow::{Context, Result, anyhow, bail};
 use cairn_attest::collateral::PckCa;
 use cairn_attest::snp::{Product, Tcb};
 use cairn_attest::{Bytes, Collateral, Wanted, parse_certificates, parse_revocation_list, tdx};
-use cairn_model::Invalid;
 use percent_encoding::percent_decode_str;
 use tokio::time::{sleep, timeout};
 
@@ -51,12 +50,6 @@ impl From<anyhow::Error> for FetchError {
     }
 }
 
-impl From<Invalid> for FetchError {
-    fn from(invalid: Invalid) -> Self {
-        anyhow!(invalid).into()
-    }
-}
-
 impl Default for Vendors {
     fn default() -> Self {
         let client = Client { max_reply_bytes: Collateral::MAX_ITEM_BYTES, ..Client::default() };
@@ -97,7 +90,7 @@ impl Vendors {
             let fmc = if *product == Product::Turin { format!("fmcSPL={fmc}&") } else { String::new() };
             let levels = format!("{fmc}blSPL={bootloader}&teeSPL={tee}&snpSPL={snp}&ucodeSPL={microcode}");
             let reply = self.get(format!("{url}/vcek/v1/{product:?}/{}?{levels}", hex::encode(chip))).await;
-            match reply.and_then(|reply| Ok(found.add_amd_certificate(reply.body)?)) {
+            match reply.and_then(|reply| Ok(found.add_amd_certificate(reply.body).map_err(anyhow::Error::from)?)) {
                 Ok(()) => found.merge(self.amd_list(url, *product).await.unwrap_or_default()),
                 Err(error) if error.is_down && found.is_empty() => return Err(error),
                 Err(error) => failure = failure.or(Some(error)),
@@ -108,7 +101,8 @@ impl Vendors {
 
     async fn amd_list(&self, url: &str, product: Product) -> Result<Collateral, FetchError> {
         let mut found = Collateral::default();
-        found.add_amd_revocation_list(self.get(format!("{url}/vcek/v1/{product:?}/crl")).await?.body)?;
+        let list = self.get(format!("{url}/vcek/v1/{product:?}/crl")).await?.body;
+        found.add_amd_revocation_list(list).map_err(anyhow::Error::from)?;
         Ok(found)
     }
 

@@ -6,22 +6,22 @@ use anyhow::{Context, Result, anyhow, bail, ensure};
 use cairn_model::{Instance, JoinConfig, text};
 use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, utf8_percent_encode};
 use roxmltree::Node;
-use serde::Deserialize;
 use serde::de::DeserializeOwned;
+use serde_json::Value;
 
 const RESERVED: &AsciiSet = &NON_ALPHANUMERIC.remove(b'-').remove(b'.').remove(b'_').remove(b'~');
 const MAX_PAGES: usize = 20;
 const MAX_ITEMS: usize = 20_000;
 
-/// An OAuth token, as GCP and Azure give it.
-#[derive(Deserialize)]
-pub struct Token {
-    pub access_token: String,
-}
-
 pub fn from_json<T: DeserializeOwned>(bytes: &[u8]) -> Result<T> {
     // serde's error could quote a credential.
     serde_json::from_slice(bytes).map_err(|error| anyhow!("the reply is not as expected, at column {}", error.column()))
+}
+
+/// A text in a small JSON object.
+pub fn field(json: &[u8], name: &str) -> Result<String> {
+    let text = from_json::<Value>(json)?[name].as_str().map(Into::into);
+    text.with_context(|| format!("the reply is not as expected: it lacks {name}"))
 }
 
 pub fn from_base64(reply: &[u8]) -> Result<Vec<u8>> {
