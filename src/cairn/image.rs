@@ -75,7 +75,7 @@ pub fn run(command: Command, context: &Context) -> Result<()> {
         Command::Build(options) => build(&options, context),
         Command::Include { agent, output, kubernetes_dir } => {
             let progress = &|message: &str| context.output.step(message);
-            cairn_image::build::include(agent.as_deref(), kubernetes_dir.as_deref(), &output, progress)?;
+            cairn_image::include::write(agent.as_deref(), kubernetes_dir.as_deref(), &output, progress)?;
             let folder = output.display().to_string();
             let text = format!("Wrote {folder}. Name it in mkosi.conf, with Include= under [Include]");
             context.output.result(&json!({ "include": folder }), text)

@@ -13,6 +13,7 @@ mod direct;
 mod doctor;
 mod enrol;
 mod evidence;
+mod exit;
 mod image;
 mod init;
 mod input;

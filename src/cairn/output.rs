@@ -8,14 +8,13 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, anyhow, ensure};
-use cairn_attest::{Refusal, RefusalCode};
-use cairn_channel::{Error, Unreachable};
-use cairn_image::local::CommandFailed;
 use cairn_model::Invalid;
 use cairn_model::text::{printable, printable_json};
 use indicatif::{ProgressBar, ProgressStyle};
 use serde::Serialize;
 use serde_json::{Value, json};
+
+use crate::exit::Exit;
 
 /// Whether standard output holds a file, to which the result must not be added.
 static PRINTED_FILE: AtomicBool = AtomicBool::new(false);
@@ -166,30 +165,4 @@ fn print(shown: &str) -> Result<bool> {
 fn say(line: &str) {
     // With standard error gone there is nobody to tell.
     let _ = writeln!(io::stderr(), "{}", printable(line));
-}
-
-/// What an error amounts to for a script.
-enum Exit {
-    Failed,
-    BadInput,
-    Refused(RefusalCode),
-    Unreachable,
-    /// As another `cairn` ended, which this one ran.
-    Child(u8),
-}
-
-impl Exit {
-    /// This is the one place that looks into a chain of errors.
-    fn of(error: &anyhow::Error) -> Self {
-        match error.downcast_ref() {
-            Some(Error::Refused(refusal)) => Self::Refused(refusal.code),
-            Some(Error::Unreachable(_)) => Self::Unreachable,
-            Some(Error::Local(inner)) => Self::of(inner),
-            None if let Some(CommandFailed { status, .. }) = error.downcast_ref() => Self::Child(*status),
-            None if error.is::<Invalid>() => Self::BadInput,
-            None if let Some(Refusal { code, .. }) = error.downcast_ref() => Self::Refused(*code),
-            None if error.is::<Unreachable>() => Self::Unreachable,
-            None => Self::Failed,
-        }
-    }
 }

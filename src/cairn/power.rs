@@ -86,7 +86,7 @@ pub async fn remove(cluster: &Cluster, node: &str, removal: Removal, context: &C
         Ok(record) => (record.id, record.name.clone()),
         Err(unknown) => known.map(|contact| (contact.id, contact.name)).ok_or(unknown)?,
     };
-    let unacknowledged = take_out(cluster, &overview, id, &name, removal, context).await??;
+    let unacknowledged = remove_from_registry(cluster, &overview, id, &name, removal, context).await??;
     let value = json!({ "name": name, "id": id, "unacknowledged": unacknowledged });
     context.output.result(&value, format_args!("Removed {name}."))
 }
@@ -138,6 +138,7 @@ impl<'a> Machine<'a> {
             let name = overview.records.iter().find(|record| record.id == id).map(|record| record.name.clone());
             anyhow::Ok(name.map(|name| (cluster, overview, name)))
         };
+        // This is for a node that the registry is known to lack. A registry that cannot be asked is handled below.
         let Some(listed) = listed.await.transpose() else {
             // A restore of a later backup would unlock it.
             let advice = "nothing was wiped: it is in no registry, and does not say whether it has volumes; \
@@ -151,7 +152,9 @@ impl<'a> Machine<'a> {
             bail!(Invalid(format!("node {id}{name} answers at {}; if you mean it, add --id {id}", self.endpoint)));
         }
         let left = match listed {
-            Ok((cluster, overview, name)) => take_out(&cluster, &overview, id, &name, removal, self.context).await,
+            Ok((cluster, overview, name)) => {
+                remove_from_registry(&cluster, &overview, id, &name, removal, self.context).await
+            }
             Err(error) => Err(error),
         };
         match left {
@@ -232,7 +235,7 @@ impl<'a> Machine<'a> {
 }
 
 /// Returns the names of the members that have not acknowledged the removal.
-async fn take_out(
+async fn remove_from_registry(
     cluster: &Cluster,
     overview: &Overview,
     id: NodeId,

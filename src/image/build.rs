@@ -1,11 +1,9 @@
-//! Puts an agent, the cached base and Kubernetes together: as a node image with the user's extras, or as an mkosi
-//! include that makes someone else's systemd image a node.
+//! Makes a node image from an agent, the cached base, Kubernetes and the user's extras.
 
-use std::fs::{self, Permissions};
-use std::os::unix::fs::PermissionsExt;
+use std::fs;
 use std::path::{Path, PathBuf};
 
-use anyhow::{Context, Result, bail};
+use anyhow::{Context, Result};
 use cairn_model::{Digest, Invalid};
 use cairn_os::{files, power, program};
 use clap::Args;
@@ -20,7 +18,7 @@ use crate::pins::{self, Fetcher, Pin};
 use crate::platform::{CONVERTED_FILES, Kernel, Target};
 use crate::sbom::Sbom;
 use crate::tools::Tools;
-use crate::{cache, readiness, recipe, tree};
+use crate::{cache, checks, readiness, recipe};
 
 pub const DISK_FILE: &str = "cairn.raw";
 pub const UKI_FILE: &str = "cairn.efi";
@@ -35,7 +33,6 @@ const NO_SVSM_DRIVER: &str = "Debian's kernel has no driver for an SVSM's TPM, s
                               build tpm_svsm.ko as docs/platforms.md says, and add it with --module";
 /// systemd-boot sorts UKIs by these before their names. The same in every image, they leave the choice to the names.
 const SORT_KEYS: &str = "IMAGE_ID=cairn\nIMAGE_VERSION=any\n";
-const MODULES: &str = include_str!("../../initramfs/root-modules");
 
 #[derive(Args)]
 pub struct Options {
@@ -160,7 +157,7 @@ fn assemble(tools: &Tools, base: &Base, overlay: &Overlay, platform: Target, out
     cache::make_empty(&partial)?;
     recipe::write(recipe::DISK, &work)?;
     overlay.write_to(&work.join("added"))?;
-    tree::no_way_in(&base.root()).and_then(|()| tree::no_way_in(&work.join("added")))?;
+    checks::no_way_in(&base.root()).and_then(|()| checks::no_way_in(&work.join("added")))?;
     let mut script = tools.command(work.join("assemble"), &[&cache::dir(), &partial]);
     program::output(script.args([&base.folder, &work, &partial]).arg(platform.disk_size()))?;
     platform.convert(tools, &partial)?;
@@ -174,39 +171,4 @@ fn assemble(tools: &Tools, base: &Base, overlay: &Overlay, platform: Target, out
     }
     fs::remove_dir(partial)?;
     Ok(fs::remove_dir_all(work)?)
-}
-
-/// Writes the include. `output` appears whole or not at all. A folder with something in it is never replaced.
-pub fn include(agent: Option<&Path>, kubernetes: Option<&Path>, output: &Path, progress: &dyn Fn(&str)) -> Result<()> {
-    let output = std::path::absolute(output)?;
-    if output.exists() && !fs::read_dir(&output).is_ok_and(|mut entries| entries.next().is_none()) {
-        bail!(Invalid(format!("{} exists; remove it first, or name another folder with --output", output.display())));
-    }
-    let found = Agent::find(agent, false)?;
-    let mut programs = Programs::read(kubernetes)?;
-    readiness::require_for_images(found.is_none(), progress)?;
-    let parent = output.parent().unwrap_or(&output);
-    let partial = fs::create_dir_all(parent).and_then(|()| tempfile::tempdir_in(parent));
-    let partial = partial.map_err(|error| Invalid(format!("cannot make {}: {error}", output.display())))?;
-
-    let fetcher = Fetcher { locked: false, progress };
-    let agent = found.map_or_else(|| Agent::compile(fetcher), Ok)?;
-    let base = Base::ensure(&Tools::fetch(fetcher)?, fetcher, Kernel::Stable)?;
-    let mut overlay = Overlay::on(base.root());
-    programs.add_to(&mut overlay, fetcher)?;
-    overlay.put("usr/bin/cairnd", agent.bytes, recipe::EXECUTABLE);
-    // Not from the image's own packages, so that its version and digest are the stated ones.
-    overlay.link("usr/bin/etcd", base.root().join("usr/bin/etcd"));
-    overlay.put("usr/lib/modules-load.d/cairn.conf", MODULES, files::PUBLIC);
-    overlay.put("usr/share/cairn/images.tar", base.container_images()?, files::PUBLIC);
-    overlay.put("usr/share/cairn/os-release", base.stated_components(programs.components)?, files::PUBLIC);
-
-    recipe::write(recipe::INCLUDE, partial.path())?;
-    overlay.write_to(&partial.path().join("mkosi.extra"))?;
-    // mkosi gives their modes to the image's `/usr` and its folders, so the user's umask must not show.
-    let folders = tree::list(partial.path())?.into_iter().filter(|(_, found)| found.is_dir()).map(|(path, _)| path);
-    for folder in folders.chain([PathBuf::new()]) {
-        fs::set_permissions(partial.path().join(folder), Permissions::from_mode(0o755))?;
-    }
-    fs::rename(partial.path(), &output).with_context(|| format!("cannot make {}", output.display()))
 }

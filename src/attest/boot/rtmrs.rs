@@ -23,6 +23,7 @@ pub fn judge_rtmrs<'a>(
     claimed_cmdline: &str,
 ) -> Result<&'a AcceptedImage, Refusal> {
     ccel.rtmrs()?;
+    // A CCEL numbers RTMR n as n + 1.
     let rtmr = |n: usize| Register::sha384(format!("RTMR {n}"), Digest384(rtmrs[n]), ccel, n as u32 + 1);
     let [_settings, programs, input] = [rtmr(0)?, rtmr(1)?, rtmr(2)?];
     policy.firmware.check_rtmr0(Digest384(rtmrs[0]))?;

@@ -40,11 +40,11 @@ impl<'a> Chain<'a> {
         Self::verify_under(what, sent, vendor, is_root, usage, now)
     }
 
-    /// Like [`Self::verify`], but `is_anchor` says which of the vendor's certificates end a chain.
+    /// Like [`Self::verify`], but `is_anchor` says which of the trusted certificates end a chain.
     pub fn verify_under(
         what: &'static str,
         sent: &'a [Vec<u8>],
-        vendor: &'a [Vec<u8>],
+        trusted: &'a [Vec<u8>],
         is_anchor: fn(&[u8]) -> bool,
         usage: Option<&'static [u8]>,
         now: SystemTime,
@@ -57,9 +57,9 @@ impl<'a> Chain<'a> {
         let parse = |der: &'a [u8]| certificate(der).ok_or_else(malformed);
         let borrowed = |der: &'a Vec<u8>| CertificateDer::from(der.as_slice());
         let (leaf_der, leaf) = (borrowed(leaf), parse(leaf)?);
-        let roots: Vec<_> = vendor.iter().filter(|der| is_anchor(der)).map(borrowed).collect();
+        let roots: Vec<_> = trusted.iter().filter(|der| is_anchor(der)).map(borrowed).collect();
         let intermediates: Vec<_> =
-            vendor.iter().chain(sent_issuers).filter(|der| !is_root(der)).map(borrowed).collect();
+            trusted.iter().chain(sent_issuers).filter(|der| !is_root(der)).map(borrowed).collect();
 
         let explained = |error| explain(what, &leaf, error);
         let anchors = roots.iter().map(webpki::anchor_from_trusted_cert).collect::<Result<Vec<_>, _>>();
@@ -75,7 +75,7 @@ impl<'a> Chain<'a> {
         let root = roots.iter().zip(&anchors).find(|(_, anchor)| *anchor == path.anchor()).ok_or_else(lost)?.0;
         let mut issuers = Vec::new();
         for used in path.intermediate_certificates().map(|issuer| issuer.der()).chain([root.clone()]) {
-            let der = vendor.iter().chain(sent_issuers).find(|der| der[..] == used[..]).ok_or_else(lost)?;
+            let der = trusted.iter().chain(sent_issuers).find(|der| der[..] == used[..]).ok_or_else(lost)?;
             issuers.push(parse(der)?);
         }
         // webpki takes a root without its dates.

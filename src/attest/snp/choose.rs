@@ -29,8 +29,8 @@ pub fn verify_snp(
     // Only the TCBs are read differently for another product.
     let claimed = Report::parse(signed, Product::Milan)?;
     let (mut passed_over, mut contradicted) = (String::new(), false);
-    let is_named = |key: KeyFacts| key.check(&Report::parse(signed, key.product)?);
-    for der in keys.filter(|der| KeyFacts::read(der).and_then(is_named).is_ok()) {
+    let check_named = |key: KeyFacts| key.check(&Report::parse(signed, key.product)?);
+    for der in keys.filter(|der| KeyFacts::read(der).and_then(check_named).is_ok()) {
         let chain = match Chain::verify("the VCEK or VLEK", std::slice::from_ref(der), &roots.amd, None, now) {
             Ok(chain) => chain,
             Err(cause) => {

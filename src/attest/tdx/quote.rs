@@ -118,6 +118,7 @@ impl<'a> Quote<'a> {
             refuse!(BadSignature, "the signature of the quoting enclave's report is not the PCK certificate's");
         }
         let report_data = [Digest::of([self.key, self.authentication].concat()).0, [0; 32]].concat();
+        // REPORTDATA is the report's last 64 bytes.
         if !self.enclave_report.ends_with(&report_data) {
             refuse!(BadSignature, "the quoting enclave's report does not name the quote's key");
         }

@@ -168,17 +168,20 @@ impl TcbInfo {
 impl EnclaveIdentity {
     fn level(&self, enclave_report: &[u8]) -> Result<&Level<SoftwareTcb>, Refusal> {
         let report = Reader::new(enclave_report, "the quoting enclave's report");
-        if masked(report.at(16).bytes()?, self.miscselect_mask) != self.miscselect
-            || masked(report.at(48).bytes()?, self.attributes_mask) != self.attributes
-            || report.at(128).bytes()? != self.mrsigner
-            || report.at(256).le16()? != self.isvprodid
+        let miscselect = masked(report.at(16).bytes()?, self.miscselect_mask);
+        let attributes = masked(report.at(48).bytes()?, self.attributes_mask);
+        let mrsigner = report.at(128).bytes()?;
+        let isvprodid = report.at(256).le16()?;
+        let isvsvn = report.at(258).le16()?;
+        if (miscselect, attributes, mrsigner, isvprodid)
+            != (self.miscselect, self.attributes, self.mrsigner, self.isvprodid)
         {
             refuse!(
                 UnknownFirmware,
                 "the quote was not made by Intel's quoting enclave: its signer, product or attributes differ"
             );
         }
-        software_level(&self.tcb_levels, report.at(258).le16()?, "quoting enclave")
+        software_level(&self.tcb_levels, isvsvn, "quoting enclave")
     }
 }
 

@@ -54,6 +54,7 @@ impl<'a> Quote<'a> {
     /// Those of the claimed PCR values that the quote covers, if they are what it signed.
     pub fn pcrs(&self, claimed: &BTreeMap<u32, Vec<u8>>) -> Result<BTreeMap<u8, Digest>, Refusal> {
         let covered = self.0.pcrs(&[(Bank::Sha256, claimed.clone())].into())?.into_values().flatten();
+        // Nothing is dropped here: a bitmap has at most 32 PCRs, and each value has its bank's length.
         Ok(covered.filter_map(|(index, value)| Some((index.try_into().ok()?, value[..].try_into().ok()?))).collect())
     }
 }

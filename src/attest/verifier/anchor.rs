@@ -59,15 +59,14 @@ impl Anchor {
 impl Verifier<'_> {
     pub(super) fn anchor(&self, evidence: &Evidence) -> Result<Anchor, Unverified> {
         let challenged = || AttestationKey::parse(&self.hello.attestation_key).map(|parsed| Key::clone(&parsed));
-        let anchor = match self.platform {
-            Platform::Tpm => Anchor::new(Some(challenged()?), self.ours),
-            Platform::Aws => self.aws(evidence)?,
-            Platform::Gcp => self.gcp()?,
-            Platform::Azure => return self.azure(evidence),
-            Platform::Svsm => return self.svsm(challenged()?, evidence),
-            Platform::Tdx => return self.tdx(evidence),
-        };
-        self.with_report(anchor, evidence)
+        match self.platform {
+            Platform::Tpm => self.with_report(Anchor::new(Some(challenged()?), self.ours), evidence),
+            Platform::Aws => self.with_report(self.aws(evidence)?, evidence),
+            Platform::Gcp => self.with_report(self.gcp()?, evidence),
+            Platform::Azure => self.azure(evidence),
+            Platform::Svsm => self.svsm(challenged()?, evidence),
+            Platform::Tdx => self.tdx(evidence),
+        }
     }
 
     /// The document must show the boot itself, since any instance's software can name a key in it.

@@ -197,7 +197,7 @@ impl Azure {
         if !self.ak_cert.is_empty() {
             value["ak_certificate"] = verified.check_certificate(&ak_chain, &trust.roots, trust.now)?.into();
         }
-        value["quote"] = self.tpm.verify(&verified.claimed_key, context)?;
+        value["quote"] = self.tpm.verify(verified.claimed_key(), context)?;
         if let Err(doubt) = verified.attestation_key() {
             context.output.note(format_args!("warning: {doubt}"));
         }

@@ -79,7 +79,7 @@ impl Reader {
 
     /// Of a file's attributes only "executable" is kept, so owner, times and umask change nothing.
     fn read_tree(&mut self, top: &Path, entries: &mut Vec<(String, Entry)>) -> Result<()> {
-        tree::no_way_in(top)?;
+        crate::checks::no_way_in(top)?;
         for (path, metadata) in tree::list(top)? {
             let source = top.join(&path);
             let not_utf8 = || format!("{} is not named in UTF-8", source.display());

@@ -116,6 +116,7 @@ pub(super) async fn boot(
         }
         watch.until_booted().await?;
         tokio::select! {
+            // Work that is done already, as `start`'s is, wins.
             biased;
             outcome = work(cluster) => outcome,
             Err(failure) = watch.until_failure() => Err(failure),

@@ -5,6 +5,7 @@
 
 mod places;
 mod relay;
+mod tokens;
 
 use std::convert::Infallible;
 use std::net::{IpAddr, Ipv4Addr};

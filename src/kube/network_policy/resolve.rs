@@ -132,7 +132,7 @@ impl<'a> Resolver<'a> {
     ) -> Vec<Permit<'a>> {
         let peers = self.peers(namespace, peers);
         match ports {
-            [] => vec![Permit::Numbered(Grant { peers, protocol: 0, first: 0, last: 0 })],
+            [] => vec![Permit::Numbered(Grant::every_port(peers))],
             ports => ports.iter().filter_map(|port| Permit::new(peers.clone(), port)).collect(),
         }
     }

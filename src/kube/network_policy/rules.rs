@@ -33,6 +33,12 @@ pub(super) struct Grant {
     pub last: u16,
 }
 
+impl Grant {
+    pub fn every_port(peers: Arc<Addresses>) -> Self {
+        Self { peers, protocol: 0, first: 0, last: 0 }
+    }
+}
+
 impl NodeRules {
     /// A filter that does not fit allows nothing. The smallest go first, so that one tenant cannot crowd out the others.
     pub fn message(&self) -> api::NetworkRules {

@@ -71,9 +71,8 @@ pub struct Verified {
     /// The report or quote that signed the claims.
     #[serde(flatten)]
     pub hardware: Hardware,
-    /// The key in the claims, which may be in no TPM.
     #[serde(skip)]
-    pub claimed_key: Key,
+    claimed_key: Key,
     #[serde(skip)]
     measurement: Measurement,
     paravisor_pinned: bool,
@@ -167,6 +166,11 @@ pub(crate) fn verify_by<E: From<Refusal>>(
 }
 
 impl Verified {
+    /// The key in the claims, which may be in no TPM.
+    pub fn claimed_key(&self) -> &Key {
+        &self.claimed_key
+    }
+
     /// The key of a TPM that runs inside the confidential VM.
     pub fn attestation_key(&self) -> Result<&Key, Refusal> {
         if !self.paravisor_pinned {
