@@ -7,14 +7,14 @@ use anyhow::{Context, Result};
 use cairn_model::{ClusterId, ClusterSecrets, Invalid, NodeId, OperatorId, PublicKey, Role, Secret, SigningKey};
 use rcgen::{
     BasicConstraints, CertificateParams, DistinguishedName, DnType, ExtendedKeyUsagePurpose, IsCa, Issuer, KeyPair,
-    KeyUsagePurpose, PublicKeyData, SanType,
+    KeyUsagePurpose, SanType, SubjectPublicKeyInfo,
 };
 use rustls_pki_types::CertificateDer;
 use serde::{Deserialize, Serialize};
 use time::OffsetDateTime;
 
 use super::tls::CONTROL_PLANE_NAME;
-use super::trust::{Dates, Trust, verify_authority};
+use super::trust::{Dates, SPKI_HEADER, SPKI_PREFIX, Trust, verify_authority};
 
 pub(super) const ROOT_NAME: &str = "Cairn owner key";
 const CA_NAME: &str = "Cairn cluster CA";
@@ -31,7 +31,7 @@ pub enum Principal {
 /// DER certificates, the holder's first. The root is never among them.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(try_from = "String", into = "String")]
-pub struct Chain(Vec<Vec<u8>>);
+pub struct Chain(pub(super) Vec<CertificateDer<'static>>);
 
 /// The cluster's CA, as every control plane holds it.
 #[derive(Clone, Debug)]
@@ -58,31 +58,15 @@ pub(super) enum Kind {
     Holder(Principal),
 }
 
-/// Lets `ca` certify the nodes and operators of one cluster, and no further CA.
-pub fn certify_cluster_ca(owner: &SigningKey, cluster: ClusterId, ca: &PublicKey) -> Result<Vec<u8>> {
-    certify_generation(owner, cluster, ca, 0)
-}
-
-fn certify_generation(owner: &SigningKey, cluster: ClusterId, ca: &PublicKey, generation: u32) -> Result<Vec<u8>> {
-    let mut params = authority(CA_NAME, 0);
-    params.subject_alt_names = vec![Subject { cluster, kind: Kind::Ca { generation } }.uri()?];
-    sign(&params, ca, ROOT_NAME, owner)
-}
-
-/// The owner key as a root certificate, for tools that cannot take a bare key.
-pub fn owner_root_pem(owner: &SigningKey) -> Result<String> {
-    Ok(Chain(vec![sign(&authority(ROOT_NAME, 1), &owner.public(), ROOT_NAME, owner)?]).to_pem())
-}
-
 /// It certifies the owner key itself, so it is of no use to anyone else and need not expire.
 pub(super) fn certify_owner(owner: &SigningKey, cluster: ClusterId) -> Result<Chain> {
-    Ok(Chain(vec![sign(&leaf(cluster, Principal::Owner)?, &owner.public(), ROOT_NAME, owner)?]))
+    Ok(Chain::from_der(vec![sign(&leaf(cluster, Principal::Owner)?, &owner.public(), ROOT_NAME, owner)?]))
 }
 
 /// Carries a key through TLS. Evidence vouches for that key; the certificate says nothing.
 pub(super) fn self_signed(key: &SigningKey) -> Result<Chain> {
     let name = "Cairn attester";
-    Ok(Chain(vec![sign(&named(name), &key.public(), name, key)?]))
+    Ok(Chain::from_der(vec![sign(&named(name), &key.public(), name, key)?]))
 }
 
 impl ClusterCa {
@@ -95,19 +79,20 @@ impl ClusterCa {
         // The surest test of a CA is whether peers would accept what it issues.
         let trial = ca.issue_node(&SigningKey::random().public(), Role::Worker, Duration::ZERO)?;
         let trust = Trust { owner, cluster: Some(ca.cluster), generation, dates: Dates::Ignored };
-        trust.verify(&trial.to_rustls()).map_err(refused)?;
+        trust.verify(&trial.0).map_err(refused)?;
         Ok(ca)
     }
 
     /// The owner's side of [`Self::new`]. Nodes that have seen this generation refuse all lower ones.
     pub fn certify(owner: &SigningKey, secrets: &ClusterSecrets, generation: u32) -> Result<Self> {
         let (key, cluster) = (secrets.ca_key_of(generation), secrets.cluster_id());
-        Ok(Self {
-            certificate: certify_generation(owner, cluster, &key.public(), generation)?,
-            key,
-            cluster,
-            generation,
-        })
+        let mut params = named(CA_NAME);
+        // It may certify the nodes and operators of one cluster, and no further CA.
+        params.is_ca = IsCa::Ca(BasicConstraints::Constrained(0));
+        params.key_usages = vec![KeyUsagePurpose::KeyCertSign];
+        params.subject_alt_names = vec![Subject { cluster, kind: Kind::Ca { generation } }.uri()?];
+        let certificate = sign(&params, &key.public(), ROOT_NAME, owner)?;
+        Ok(Self { key, cluster, generation, certificate })
     }
 
     pub fn certificate(&self) -> &[u8] {
@@ -124,22 +109,15 @@ impl ClusterCa {
         if role == Role::ControlPlane {
             params.subject_alt_names.push(SanType::DnsName(CONTROL_PLANE_NAME.try_into()?));
         }
-        Ok(Chain(vec![sign(&params, key, CA_NAME, &self.key)?, self.certificate.clone()]))
+        Ok(Chain::from_der(vec![sign(&params, key, CA_NAME, &self.key)?, self.certificate.clone()]))
     }
 
     /// It counts only while the registry lists the key's ID. `expires` is in Unix seconds.
     pub fn issue_operator(&self, key: &PublicKey, expires: i64) -> Result<Chain> {
         let mut params = leaf(self.cluster, Principal::Operator { id: key.operator_id() })?;
         params.not_after = OffsetDateTime::from_unix_timestamp(expires)?;
-        Ok(Chain(vec![sign(&params, key, CA_NAME, &self.key)?, self.certificate.clone()]))
+        Ok(Chain::from_der(vec![sign(&params, key, CA_NAME, &self.key)?, self.certificate.clone()]))
     }
-}
-
-fn authority(name: &str, path_length: u8) -> CertificateParams {
-    let mut params = named(name);
-    params.is_ca = IsCa::Ca(BasicConstraints::Constrained(path_length));
-    params.key_usages = vec![KeyUsagePurpose::KeyCertSign];
-    params
 }
 
 fn leaf(cluster: ClusterId, principal: Principal) -> Result<CertificateParams> {
@@ -166,19 +144,8 @@ fn named(name: &str) -> CertificateParams {
 
 fn sign(params: &CertificateParams, key: &PublicKey, issuer: &str, issuer_key: &SigningKey) -> Result<Vec<u8>> {
     let issuer = Issuer::new(named(issuer), KeyPair::try_from(issuer_key.to_pkcs8().as_slice())?);
-    Ok(params.signed_by(&Ed25519(key), &issuer).context("cannot sign a certificate")?.der().to_vec())
-}
-
-struct Ed25519<'a>(&'a PublicKey);
-
-impl PublicKeyData for Ed25519<'_> {
-    fn der_bytes(&self) -> &[u8] {
-        &self.0.0
-    }
-
-    fn algorithm(&self) -> &'static rcgen::SignatureAlgorithm {
-        &rcgen::PKCS_ED25519
-    }
+    let key = SubjectPublicKeyInfo::from_der(&[SPKI_HEADER, SPKI_PREFIX, &key.0].concat())?;
+    Ok(params.signed_by(&key, &issuer).context("cannot sign a certificate")?.der().to_vec())
 }
 
 impl Subject {
@@ -218,26 +185,22 @@ impl fmt::Display for Principal {
 impl Chain {
     /// Nothing is checked until the chain is used.
     pub fn from_der(certificates: Vec<Vec<u8>>) -> Self {
-        Self(certificates)
+        Self(certificates.into_iter().map(CertificateDer::from).collect())
     }
 
     pub fn to_der(&self) -> Vec<Vec<u8>> {
-        self.0.clone()
+        self.0.iter().map(|der| der.to_vec()).collect()
     }
 
     pub fn to_pem(&self) -> String {
         let unix = pem::EncodeConfig::new().set_line_ending(pem::LineEnding::LF);
-        self.0.iter().map(|der| pem::encode_config(&pem::Pem::new("CERTIFICATE", der.clone()), unix)).collect()
+        self.0.iter().map(|der| pem::encode_config(&pem::Pem::new("CERTIFICATE", der.to_vec()), unix)).collect()
     }
 
     /// When the holder's certificate expires.
     pub fn expiry(&self) -> Option<OffsetDateTime> {
         let (_, leaf) = x509_parser::parse_x509_certificate(self.0.first()?).ok()?;
         Some(leaf.validity().not_after.to_datetime())
-    }
-
-    pub(super) fn to_rustls(&self) -> Vec<CertificateDer<'static>> {
-        self.0.iter().cloned().map(CertificateDer::from).collect()
     }
 }
 
@@ -252,6 +215,6 @@ impl TryFrom<String> for Chain {
 
     fn try_from(text: String) -> Result<Self, Invalid> {
         let blocks = pem::parse_many(text).map_err(|_| Invalid("a certificate chain must be PEM text".into()))?;
-        Ok(Self(blocks.into_iter().map(pem::Pem::into_contents).collect()))
+        Ok(Self::from_der(blocks.into_iter().map(pem::Pem::into_contents).collect()))
     }
 }

@@ -5,8 +5,8 @@ use std::net::SocketAddr;
 use std::sync::Arc;
 use std::time::Duration;
 
-use cairn_attest::{AttestationResult, Policy, Purpose, Refusal, Transcript, refuse};
-use cairn_model::{Endpoint, NodeId, Role, SigningKey, ports};
+use cairn_attest::{AttestationResult, Policy, Purpose, Refusal, RefusalCode, Transcript, refuse};
+use cairn_model::{ClusterId, Endpoint, NodeId, PublicKey, Role, SigningKey, ports};
 use cairn_os::race::first_success;
 use cairn_os::resolver;
 use hyper_util::rt::TokioIo;
@@ -16,10 +16,10 @@ use tokio::time::timeout;
 use tokio_rustls::TlsConnector;
 use tonic::transport::Channel;
 
-use super::attester::{Attest, attest};
-use super::exchange::{self, EXCHANGE_TIME, HANDSHAKE_TIME};
-use super::trust::Trust;
-use super::{Chain, Credentials, Error, Principal, Unreachable, Via, tls};
+use super::certificates::self_signed;
+use super::exchange::{self, Attest, EXCHANGE_TIME, HANDSHAKE_TIME};
+use super::trust::{Dates, Trust};
+use super::{Chain, Credentials, DiskKeyBinding, Error, Principal, Unreachable, Via, tls};
 
 /// For each address: long enough for three lost SYNs.
 const CONNECT_TIME: Duration = Duration::from_secs(10);
@@ -74,49 +74,40 @@ pub async fn dial_recorded(
 pub async fn dial_join(
     endpoint: &Endpoint,
     attester: &(impl Attest + Clone),
-    owner: cairn_model::PublicKey,
-    cluster: cairn_model::ClusterId,
+    owner: PublicKey,
+    cluster: ClusterId,
 ) -> Result<Channel> {
-    let trust = Trust { owner, cluster: Some(cluster), generation: 0, dates: super::trust::Dates::Ignored };
-    give_evidence(endpoint, attester, trust, Via::Join, Purpose::Join).await
+    let trust = Trust { owner, cluster: Some(cluster), generation: 0, dates: Dates::Ignored };
+    give_evidence(endpoint, Arc::new(attester.clone()), trust, Via::Join).await
 }
 
 /// Like [`dial_join`], for a locked node: to the cluster that its disk names.
 pub async fn dial_rejoin(
     endpoint: &Endpoint,
     attester: &(impl Attest + Clone),
-    owner: cairn_model::PublicKey,
-    deed: &super::DiskKeyBinding,
+    owner: PublicKey,
+    deed: &DiskKeyBinding,
 ) -> Result<Channel> {
     let (cluster, generation) = (Some(deed.identity.cluster), deed.generation());
-    let trust = Trust { owner, cluster, generation, dates: super::trust::Dates::Ignored };
-    give_evidence(endpoint, attester, trust, Via::Join, Purpose::Join).await
+    let trust = Trust { owner, cluster, generation, dates: Dates::Ignored };
+    give_evidence(endpoint, Arc::new(attester.clone()), trust, Via::Join).await
 }
 
 /// Gives a member's evidence to a control plane. Its certificate is not shown, so it may have expired.
 pub async fn dial_renew(endpoint: &Endpoint, attester: &(impl Attest + Clone), own: &Credentials) -> Result<Channel> {
-    let trust = Trust { dates: super::trust::Dates::Ignored, ..own.trust() };
-    give_evidence(endpoint, attester, trust, Via::Renew, Purpose::Renew).await
+    let trust = Trust { dates: Dates::Ignored, ..own.trust() };
+    give_evidence(endpoint, Arc::new(attester.clone()), trust, Via::Renew).await
 }
 
-async fn give_evidence(
-    endpoint: &Endpoint,
-    attester: &(impl Attest + Clone),
-    trust: Trust,
-    via: Via,
-    purpose: Purpose,
-) -> Result<Channel> {
+async fn give_evidence(endpoint: &Endpoint, attester: Arc<dyn Attest>, trust: Trust, via: Via) -> Result<Channel> {
     named(endpoint, async {
-        let chain = super::certificates::self_signed(attester.key())?;
+        let chain = self_signed(attester.key())?;
         let mut stream = connect(endpoint, via, Some((attester.key(), &chain))).await?;
         check_server(&stream, trust, Expect::ControlPlane)?;
+        let purpose = if via == Via::Renew { Purpose::Renew } else { Purpose::Join };
         let binding = tls::binding(stream.get_ref().1, purpose)?;
-        within(
-            EXCHANGE_TIME,
-            "the exchange of evidence",
-            attest(Arc::new(attester.clone()), &mut stream, binding, async {}),
-        )
-        .await?;
+        let exchange = exchange::attest(attester, &mut stream, binding, async {});
+        within(EXCHANGE_TIME, "the exchange of evidence", exchange).await?;
         http2(stream).await
     })
     .await
@@ -141,9 +132,7 @@ pub async fn dial_member(endpoint: &Endpoint, credentials: &Credentials, expect:
 }
 
 async fn connect(endpoint: &Endpoint, via: Via, own: Option<(&SigningKey, &Chain)>) -> Result<TlsStream> {
-    let addresses =
-        resolver::resolve(endpoint, ports::AGENT).await.map_err(|error| Unreachable(format!("{error:#}")))?;
-    let tcp = connect_any(&addresses).await?;
+    let tcp = connect_any(endpoint).await?;
     tcp.set_nodelay(true).map_err(Error::of_connection)?;
     let name = tcp.peer_addr().map_err(Error::of_connection)?.ip().into();
     let handshake = TlsConnector::from(tls::client_config(via, own)?).connect(name, tcp);
@@ -155,17 +144,16 @@ async fn connect(endpoint: &Endpoint, via: Via, own: Option<(&SigningKey, &Chain
     Ok(stream)
 }
 
-async fn connect_any(addresses: &[SocketAddr]) -> Result<TcpStream, Unreachable> {
+async fn connect_any(endpoint: &Endpoint) -> Result<TcpStream, Unreachable> {
+    let addresses =
+        resolver::resolve(endpoint, ports::AGENT).await.map_err(|error| Unreachable(format!("{error:#}")))?;
     let connect = |address: SocketAddr| async move {
         match timeout(CONNECT_TIME, TcpStream::connect(address)).await {
             Ok(connected) => connected.map_err(|error| error.to_string()),
             Err(_) => Err(format!("no answer in {} seconds", CONNECT_TIME.as_secs())),
         }
     };
-    let mut attempts = Vec::new();
-    for address in addresses {
-        attempts.push(connect(*address));
-    }
+    let attempts: Vec<_> = addresses.into_iter().map(connect).collect();
     first_success(attempts, HEAD_START).await.map_err(|mut causes| {
         causes.dedup();
         Unreachable(causes.join("; "))
@@ -174,18 +162,15 @@ async fn connect_any(addresses: &[SocketAddr]) -> Result<TcpStream, Unreachable>
 
 fn check_server(stream: &TlsStream, trust: Trust, expect: Expect) -> Result<(), Refusal> {
     let principal = trust.verify(stream.get_ref().1.peer_certificates().unwrap_or_default())?.principal;
-    match (expect, principal) {
-        (Expect::ControlPlane, Principal::Node { role: Role::ControlPlane, .. }) => Ok(()),
-        (Expect::ControlPlane, _) => {
-            refuse!(WrongRole, "the server is not a control plane: its certificate names {principal}")
-        }
-        (Expect::Node(wanted), Principal::Node { id, .. }) if id == wanted => Ok(()),
-        (Expect::Node(wanted), _) => {
-            refuse!(WrongNode, "the server is not node {wanted}: its certificate names {principal}")
-        }
-        (Expect::AnyNode, Principal::Node { .. }) => Ok(()),
-        (Expect::AnyNode, _) => refuse!(WrongRole, "the server is not a node: its certificate names {principal}"),
-    }
+    let (code, wanted) = match (expect, principal) {
+        (Expect::ControlPlane, Principal::Node { role: Role::ControlPlane, .. }) => return Ok(()),
+        (Expect::ControlPlane, _) => (RefusalCode::WrongRole, "a control plane".into()),
+        (Expect::Node(wanted), Principal::Node { id, .. }) if id == wanted => return Ok(()),
+        (Expect::Node(wanted), _) => (RefusalCode::WrongNode, format!("node {wanted}")),
+        (Expect::AnyNode, Principal::Node { .. }) => return Ok(()),
+        (Expect::AnyNode, _) => (RefusalCode::WrongRole, "a node".into()),
+    };
+    Err(Refusal::new(code, format!("the server is not {wanted}: its certificate names {principal}")))
 }
 
 async fn http2(stream: TlsStream) -> Result<Channel> {

@@ -83,15 +83,10 @@ mod tests {
         ] {
             assert!(!covers(changed, &key));
         }
-        assert!(DiskKeyBinding::read(deed, SigningKey::random().public()).is_err());
-    }
+        assert!(DiskKeyBinding::read(deed.clone(), SigningKey::random().public()).is_err());
 
-    #[test]
-    fn only_a_clusters_ca_signs_a_deed() {
-        let (owner, secrets) = (SigningKey::random(), ClusterSecrets::random());
-        let ca = ClusterCa::certify(&owner, &secrets, 0).unwrap();
-        let deed = ca.deed(&Secret::random(), NodeId([1; 16]), Role::Worker, MachineId([2; 32]));
-        let owners = crate::Credentials::for_owner(&owner, secrets.cluster_id()).unwrap();
+        // Only a cluster's CA signs one.
+        let owners = crate::Credentials::for_owner(&owner, ca().cluster).unwrap();
         let ca_certificate = owners.chain().to_der().remove(0);
         assert!(DiskKeyBinding::read(api::Deed { ca_certificate, ..deed }, owner.public()).is_err());
     }

@@ -1,16 +1,17 @@
-//! The frames between the TLS handshake and HTTP/2, and the verifier's side of them.
+//! The frames between the TLS handshake and HTTP/2, and both sides of them.
 //!
 //! Hello, challenge, evidence, acceptance. The verifier may send a refusal in place of either of its frames.
 
 use std::io::ErrorKind;
+use std::sync::Arc;
 use std::time::{Duration, SystemTime};
 
 use anyhow::Context;
 use cairn_attest::{
-    AttestationResult, Binding, Challenge, Hello, Policy, Purpose, Refusal, Transcript, Unverified, Verifier, refusal,
-    refuse,
+    AttestationResult, Binding, Challenge, Evidence, Hello, Policy, Purpose, Refusal, RefusalCode, Transcript,
+    Unverified, Verifier, refusal, refuse,
 };
-use cairn_model::PublicKey;
+use cairn_model::{Identity, PublicKey, SigningKey, text};
 use prost::Message;
 use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt};
 
@@ -31,6 +32,17 @@ const MAX_HELLO_CERTIFICATES: usize = 32;
 
 pub trait Stream: AsyncRead + AsyncWrite + Unpin {}
 impl<T: AsyncRead + AsyncWrite + Unpin> Stream for T {}
+
+/// Gives evidence for one node's keys.
+pub trait Attest: Send + Sync + 'static {
+    fn hello(&self) -> Hello;
+    /// Blocks on the hardware. Nothing of the challenge goes into what that signs.
+    fn answer(&self, binding: Binding, challenge: &Challenge) -> anyhow::Result<Evidence>;
+    /// The identity key, which the evidence is for.
+    fn key(&self) -> &SigningKey;
+    /// What this boot has measured, once it has joined or unlocked.
+    fn identity(&self) -> Option<Identity>;
+}
 
 /// A frame of the verifier's.
 #[derive(Clone, PartialEq, Message)]
@@ -58,17 +70,44 @@ impl From<Decision> for Reply {
     }
 }
 
-/// Judges the peer's evidence. Follow it with [`conclude`].
-pub async fn verify(
+/// Runs the exchange until the verifier accepts. What `turn` yields is held while the hardware works.
+pub(crate) async fn attest<T: Send + 'static>(
+    attester: Arc<dyn Attest>,
     stream: &mut impl Stream,
-    policy: &Policy,
     binding: Binding,
-    tls_key: PublicKey,
-) -> Result<AttestationResult> {
-    verify_recorded(stream, policy, binding, tls_key, &mut Transcript::default()).await
+    turn: impl Future<Output = T>,
+) -> Result<()> {
+    send(stream, &attester.hello()).await?;
+    let Decision::Challenge(challenge) = decision(stream).await? else {
+        refuse!(ProtocolViolation, "the verifier sent no challenge")
+    };
+    let turn = turn.await;
+    let evidence = tokio::task::spawn_blocking(move || {
+        let _held = turn;
+        attester.answer(binding, &challenge)
+    });
+    send(stream, &evidence.await.context("the attester failed")??).await?;
+    let Decision::Accepted(()) = decision(stream).await? else {
+        refuse!(ProtocolViolation, "the verifier sent a second challenge")
+    };
+    Ok(())
 }
 
-/// Like [`verify`], and leaves what it saw in `transcript`, whatever the outcome.
+async fn decision(stream: &mut impl Stream) -> Result<Decision> {
+    let Reply { decision, code } = receive(stream, SMALL_FRAME).await?;
+    match decision {
+        Some(Decision::Refused(cause)) => {
+            let cause =
+                format!("this node's evidence was refused: {:.2000}", text::printable(&cause.replace('\n', " ")));
+            Err(Refusal::new(RefusalCode::named(&code), cause).into())
+        }
+        Some(decision) => Ok(decision),
+        None => refuse!(ProtocolViolation, "the verifier sent an empty frame"),
+    }
+}
+
+/// Judges the peer's evidence, and leaves what it saw in `transcript`, whatever the outcome.
+/// Follow it with [`conclude`].
 pub async fn verify_recorded(
     stream: &mut impl Stream,
     policy: &Policy,
@@ -151,5 +190,18 @@ mod tests {
         }
         receive_hello(&mut verifier).await.unwrap();
         assert!(matches!(receive_hello(&mut verifier).await, Err(Error::Refused(_))));
+    }
+
+    #[tokio::test]
+    async fn a_refusal_crosses_with_its_code_and_reads_without_one() {
+        let (mut verifier, mut attester) = tokio::io::duplex(SMALL_FRAME as usize);
+        conclude::<()>(&mut verifier, Err(refusal!(OldTcb, "no").into())).await.unwrap_err();
+        // Field 3 alone, as release 0.1.0 sends it; and then with a code of a later release in field 4.
+        verifier.write_all(b"\0\0\0\x04\x1a\x02no").await.unwrap();
+        verifier.write_all(b"\0\0\0\x09\x1a\x02no\x22\x03new").await.unwrap();
+        for code in [RefusalCode::OldTcb, RefusalCode::Unspecified, RefusalCode::Unspecified] {
+            let Err(Error::Refused(refusal)) = decision(&mut attester).await else { panic!("it is no refusal") };
+            assert_eq!(refusal, Refusal::new(code, "this node's evidence was refused: no"));
+        }
     }
 }

@@ -13,15 +13,12 @@ pub mod statement;
 pub mod tls;
 mod trust;
 
-mod attester;
-
-pub use attester::Attest;
 pub use caller::{Caller, ConnectionId, Via, Who};
-pub use certificates::{Chain, ClusterCa, Principal, certify_cluster_ca, owner_root_pem};
-pub use client::{Expect, dial_attested, dial_member, dial_recorded};
-pub use client::{dial_join, dial_rejoin, dial_renew};
+pub use certificates::{Chain, ClusterCa, Principal};
+pub use client::{Expect, dial_attested, dial_join, dial_member, dial_recorded, dial_rejoin, dial_renew};
 pub use credentials::Credentials;
 pub use deed::DiskKeyBinding;
 pub use error::{Error, Unreachable};
+pub use exchange::Attest;
 pub use server::{OnRefusal, Paused, Server, listen};
-pub use tls::{CONTROL_PLANE_NAME, EXPORTER_LABEL};
+pub use tls::CONTROL_PLANE_NAME;

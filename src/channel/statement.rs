@@ -121,37 +121,30 @@ impl Vouched {
 
     /// Checks that a node's evidence is that of this member.
     pub fn check_member(&self, member: &Member, node: &Findings) -> Result<(), Refusal> {
-        let listed = Identity { node: member.id, role: member.role, ..self.by };
-        match node.identity {
-            // A reboot cleans the registers, and not the state disk.
-            Some(shown) if shown == listed && member.failed => {
-                refuse!(
-                    FailedEarlier,
-                    "its evidence passes now, but the cluster refused earlier evidence; see `cairn node list`"
-                )
-            }
-            Some(shown) if shown == listed => Ok(()),
-            Some(Identity { owner, cluster, .. }) if (owner, cluster) != (listed.owner, listed.cluster) => {
-                let code = if owner == listed.owner { RefusalCode::OtherCluster } else { RefusalCode::OtherOwner };
-                let ours = format!("{} of {}", listed.cluster, listed.owner);
-                Err(Refusal::new(
-                    code,
-                    format!("the node belongs to cluster {cluster} of owner {owner}, not to {ours}"),
-                ))
-            }
-            Some(Identity { node, role, .. }) => {
-                refuse!(
-                    WrongNode,
-                    "the node that answers is {role} {node}, and the list has {} {}",
-                    member.role,
-                    member.id
-                )
-            }
-            None => refuse!(
+        let Some(Identity { owner, cluster, node, role }) = node.identity else {
+            refuse!(
                 NoIdentity,
                 "the node that answers has no identity: it is still joining, or is locked after a reboot"
-            ),
+            )
+        };
+        if (owner, cluster) != (self.by.owner, self.by.cluster) {
+            let code = if owner == self.by.owner { RefusalCode::OtherCluster } else { RefusalCode::OtherOwner };
+            let ours = format!("{} of {}", self.by.cluster, self.by.owner);
+            let cause = format!("the node belongs to cluster {cluster} of owner {owner}, not to {ours}");
+            return Err(Refusal::new(code, cause));
         }
+        if (node, role) != (member.id, member.role) {
+            let listed = format!("{} {}", member.role, member.id);
+            refuse!(WrongNode, "the node that answers is {role} {node}, and the list has {listed}");
+        }
+        // A reboot cleans the registers, and not the state disk.
+        if member.failed {
+            refuse!(
+                FailedEarlier,
+                "its evidence passes now, but the cluster refused earlier evidence; see `cairn node list`"
+            );
+        }
+        Ok(())
     }
 }
 

@@ -11,8 +11,8 @@ use webpki::{Cert, EndEntityCert, KeyUsage};
 use super::certificates::{Kind, Principal, ROOT_NAME, Subject};
 
 /// What comes before the key in an Ed25519 SubjectPublicKeyInfo (RFC 8410): its header, then its start.
-const SPKI_HEADER: &[u8] = b"\x30\x2a";
-const SPKI_PREFIX: &[u8] = b"\x30\x05\x06\x03\x2b\x65\x70\x03\x21\x00";
+pub const SPKI_HEADER: &[u8] = b"\x30\x2a";
+pub const SPKI_PREFIX: &[u8] = b"\x30\x05\x06\x03\x2b\x65\x70\x03\x21\x00";
 const COMMON_NAME_OID: &[u8] = b"\x06\x03\x55\x04\x03";
 
 /// Whose certificates one end accepts.
@@ -86,22 +86,13 @@ impl Trust {
             );
         }
         let key = key_of(der)?;
-        if matches!(principal, Principal::Node { id, .. } if id != key.node_id()) {
-            refuse!(
-                UntrustedCertificate,
-                "the certificate names {principal}, but its key belongs to node {}",
-                key.node_id()
-            );
-        }
-        // Or whoever once had the CA's key could pass for an operator that the registry lists.
-        if matches!(principal, Principal::Operator { id } if id != key.operator_id()) {
-            refuse!(
-                UntrustedCertificate,
-                "the certificate names {principal}, but its key belongs to operator {}",
-                key.operator_id()
-            );
-        }
-        Ok(Certified { cluster, principal, key, generation })
+        let holder_of_key = match principal {
+            Principal::Node { id, .. } if id != key.node_id() => format!("node {}", key.node_id()),
+            // Or whoever once had the CA's key could pass for an operator that the registry lists.
+            Principal::Operator { id } if id != key.operator_id() => format!("operator {}", key.operator_id()),
+            _ => return Ok(Certified { cluster, principal, key, generation }),
+        };
+        refuse!(UntrustedCertificate, "the certificate names {principal}, but its key belongs to {holder_of_key}")
     }
 
     /// Returns the CA on the verified path, or `None` if the owner key signed the leaf.

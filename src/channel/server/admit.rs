@@ -4,24 +4,24 @@ use std::net::SocketAddr;
 use std::sync::Arc;
 
 use anyhow::{Context, Result, anyhow, ensure};
-use cairn_attest::{AttestationResult, Purpose, Refusal, RefusalCode, refusal};
+use cairn_attest::{AttestationResult, Purpose, Refusal, RefusalCode, Transcript, refusal};
 use cairn_model::Role;
 use rustls::ServerConfig;
 use rustls::server::ClientHello;
 use tokio::net::TcpStream;
 use tokio::time::timeout;
 use tokio_rustls::LazyConfigAcceptor;
+use tokio_util::io::InspectReader;
 
-use super::connections::{Machine, Slot};
-use super::metered::Metered;
+use super::connections::Slot;
 use super::pace::MAX_HANDSHAKE_DELAY;
 use super::{Shared, lock};
-use crate::attester::attest;
 use crate::exchange::{self, EXCHANGE_TIME, HANDSHAKE_TIME};
 use crate::trust::{Certified, Dates, Trust};
 use crate::{Caller, Error, Principal, Via, Who, tls};
 
 pub type TlsStream = tokio_rustls::server::TlsStream<Metered>;
+type Metered = InspectReader<TcpStream, Box<dyn FnMut(&[u8]) + Send + Sync>>;
 
 impl Shared {
     pub async fn admit(&self, tcp: TcpStream, remote: SocketAddr, slot: &Slot) -> Result<(TlsStream, Caller)> {
@@ -40,13 +40,13 @@ impl Shared {
 
     async fn handshake(&self, tcp: TcpStream, slot: &Slot) -> Result<(TlsStream, Via)> {
         tcp.set_nodelay(true)?;
-        let start = LazyConfigAcceptor::new(Default::default(), Metered::new(tcp, slot.clone())).await?;
+        let start = LazyConfigAcceptor::new(Default::default(), metered(tcp, slot.clone())).await?;
         let (via, config) = self.choose(&start.client_hello());
         if via == Via::Attested {
             slot.mark_attested()?;
         }
         if slot.begin_handshake() {
-            timeout(MAX_HANDSHAKE_DELAY, self.lanes.suspect_handshakes.turn()).await.ok();
+            timeout(MAX_HANDSHAKE_DELAY, self.suspect_handshakes.turn()).await.ok();
         }
         let stream = start.into_stream(config).await?;
         ensure!(stream.get_ref().1.alpn_protocol() == Some(via.alpn()), "the client named no protocol");
@@ -56,12 +56,9 @@ impl Shared {
     /// A client that wants something this node does not serve gets TLS's own alert from the fallback.
     fn choose(&self, hello: &ClientHello) -> (Via, Arc<ServerConfig>) {
         let offered = |via: Via| hello.alpn().is_some_and(|mut protocols| protocols.any(|name| name == via.alpn()));
-        match &*lock(&self.member) {
-            Some(member) if offered(Via::Mutual) => (Via::Mutual, member.mutual.clone()),
-            Some(member) if offered(Via::Join) => (Via::Join, member.join.clone()),
-            Some(member) if offered(Via::Renew) => (Via::Renew, member.renew.clone()),
-            _ => (Via::Attested, self.attested_config.clone()),
-        }
+        let member = lock(&self.member);
+        let chosen = member.iter().flat_map(|member| &member.configs).find(|(via, _)| offered(*via));
+        chosen.cloned().unwrap_or_else(|| (Via::Attested, self.attested_config.clone()))
     }
 
     async fn give_evidence(&self, stream: &mut TlsStream, slot: &Slot) -> Result<Who> {
@@ -69,12 +66,12 @@ impl Shared {
         let turn = async {
             match who {
                 Who::Certified { principal: Principal::Owner, .. } => None,
-                Who::Certified { .. } => Some(self.lanes.member_quotes.turn().await),
-                _ => Some(self.lanes.stranger_quotes.turn().await),
+                Who::Certified { .. } => Some(self.member_quotes.turn().await),
+                _ => Some(self.stranger_quotes.turn().await),
             }
         };
         let binding = tls::binding(stream.get_ref().1, Purpose::Attest)?;
-        let attested = attest(self.attester.clone(), stream, binding, turn).await;
+        let attested = exchange::attest(self.attester.clone(), stream, binding, turn).await;
         if let (Err(error), Who::Certified { principal: Principal::Owner, .. }) = (&attested, &who) {
             tracing::warn!("cannot attest to the owner: {error:#}");
         }
@@ -93,13 +90,14 @@ impl Shared {
         let policy = current_policy();
         let connection = stream.get_ref().1;
         let (binding, tls_key) = (tls::binding(connection, purpose)?, tls::peer_key(connection)?);
-        let outcome = exchange::verify(stream, &policy, binding, tls_key).await.and_then(|verdict| {
-            let machine = Machine { id: verdict.machine(), ours: verdict.ours() };
+        let outcome = exchange::verify_recorded(stream, &policy, binding, tls_key, &mut Transcript::default()).await;
+        let outcome = outcome.and_then(|verdict| {
+            let (machine, is_ours) = (verdict.machine(), verdict.ours());
             let who = match purpose {
                 Purpose::Renew => self.of_this_cluster(verdict)?,
                 _ => Who::Candidate(verdict.pristine(&self.owner)?.into()),
             };
-            slot.prove_candidate(tls_key.node_id(), machine)?;
+            slot.prove_candidate(tls_key.node_id(), machine, is_ours)?;
             // Only from here on would a change of policy close this connection.
             let is_current = Arc::ptr_eq(&current_policy(), &policy);
             if is_current { Ok(who) } else { Err(anyhow!("the policy changed during the exchange").into()) }
@@ -115,15 +113,14 @@ impl Shared {
 
     fn of_this_cluster(&self, verdict: AttestationResult) -> Result<Who, Refusal> {
         let ours = lock(&self.member).as_ref().and_then(|member| member.trust.cluster);
-        match verdict.identity() {
+        let code = match verdict.identity() {
             Some(identity) if identity.owner == self.owner.owner_id() && Some(identity.cluster) == ours => {
-                Ok(Who::Attested(verdict.into()))
+                return Ok(Who::Attested(verdict.into()));
             }
-            other => {
-                let code = if other.is_some() { RefusalCode::OtherCluster } else { RefusalCode::NoIdentity };
-                Err(Refusal::new(code, "the node has not measured an identity in this cluster"))
-            }
-        }
+            Some(_) => RefusalCode::OtherCluster,
+            None => RefusalCode::NoIdentity,
+        };
+        Err(Refusal::new(code, "the node has not measured an identity in this cluster"))
     }
 
     fn certified(&self, stream: &TlsStream) -> Result<Certified, Refusal> {
@@ -146,10 +143,13 @@ impl Shared {
 }
 
 fn welcome(Certified { cluster, principal, .. }: Certified, slot: &Slot) -> Result<Who> {
-    match principal {
-        Principal::Node { id, .. } => slot.prove(Some(id))?,
-        Principal::Operator { id } => slot.prove_operator(id)?,
-        Principal::Owner => slot.prove(None)?,
-    }
+    slot.prove(principal)?;
     Ok(Who::Certified { cluster, principal })
+}
+
+/// Reports what the socket reads, until its peer has proved itself. The socket closes before its place is free.
+fn metered(tcp: TcpStream, slot: Slot) -> Metered {
+    let mut unproven = Some(slot);
+    let count = move |bytes: &[u8]| unproven = unproven.take().filter(|slot| slot.count(bytes.len()));
+    InspectReader::new(tcp, Box::new(count))
 }

@@ -2,7 +2,6 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::net::IpAddr;
-use std::ops::RangeInclusive;
 use std::sync::{Arc, Mutex};
 use std::task::Poll;
 use std::time::{Duration, Instant};
@@ -14,7 +13,7 @@ use tokio_util::sync::CancellationToken;
 
 use super::lock;
 use super::unproven::{Room, Unproven};
-use crate::ConnectionId;
+use crate::{ConnectionId, Principal};
 
 /// A node needs a handful. The limit keeps one that was taken over from using up descriptors.
 const MAX_PER_NODE: usize = 64;
@@ -35,26 +34,28 @@ pub struct Connections {
 struct Table {
     next_id: u64,
     open: BTreeMap<ConnectionId, Entry>,
-    /// These three follow `open`, so that a new connection need not look at all the others.
-    by_node: BTreeSet<(NodeId, ConnectionId)>,
-    by_machine: BTreeSet<(MachineId, ConnectionId)>,
-    foreign: BTreeSet<ConnectionId>,
+    /// Follows `open`, so that a new connection need not look at all the others.
+    marked: BTreeSet<(Mark, ConnectionId)>,
     unproven: Unproven,
     pauses: usize,
 }
 
 struct Entry {
     close: CancellationToken,
-    attested: bool,
-    node: Option<NodeId>,
-    operator: Option<OperatorId>,
-    candidate: Option<Machine>,
+    marks: Vec<Mark>,
 }
 
-#[derive(Clone, Copy)]
-pub struct Machine {
-    pub id: MachineId,
-    pub ours: bool,
+/// What connections are counted and closed by.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Mark {
+    /// The server gives evidence on it.
+    Attested,
+    Node(NodeId),
+    Operator(OperatorId),
+    /// The client gave evidence, from this machine.
+    Machine(MachineId),
+    /// That machine is not one of ours.
+    Foreign,
 }
 
 /// A connection's place in the table. Each of its tasks holds a clone, and the last to end frees the place.
@@ -93,9 +94,7 @@ impl Connections {
         let id = ConnectionId(table.next_id);
         table.next_id += 1;
         table.unproven.insert(id, from, now);
-        table
-            .open
-            .insert(id, Entry { close: close.clone(), attested: false, node: None, operator: None, candidate: None });
+        table.open.insert(id, Entry { close: close.clone(), marks: Vec::new() });
         Poll::Ready(Some(id))
     }
 
@@ -104,7 +103,7 @@ impl Connections {
         let paused = Paused(self.clone());
         loop {
             let closed = self.closed.notified();
-            if self.close_where(|id, entry| entry.attested && Some(id) != except) == 0 {
+            if self.close_where(|mark, id| mark == Mark::Attested && Some(id) != except) == 0 {
                 return paused;
             }
             closed.await;
@@ -113,26 +112,26 @@ impl Connections {
 
     pub fn disconnect(&self, node: NodeId) {
         let table = lock(&self.table);
-        let entries = table.by_node.range(all_of(node)).filter_map(|(_, id)| table.open.get(id));
-        entries.for_each(|entry| entry.close.cancel());
-    }
-
-    pub fn keep_operators(&self, kept: impl Fn(OperatorId) -> bool) {
-        self.close_where(|_, entry| entry.operator.is_some_and(|id| !kept(id)));
-    }
-
-    pub fn close_attesters(&self) {
-        self.close_where(|_, entry| entry.candidate.is_some());
+        table.with(Mark::Node(node)).for_each(|id| table.close(id));
     }
 
     /// Returns how many such connections are still there.
-    fn close_where(&self, chosen: impl Fn(ConnectionId, &Entry) -> bool) -> usize {
+    pub fn close_where(&self, chosen: impl Fn(Mark, ConnectionId) -> bool) -> usize {
         let table = lock(&self.table);
-        table.open.iter().filter(|(id, entry)| chosen(**id, entry)).inspect(|(_, entry)| entry.close.cancel()).count()
+        table.marked.iter().filter(|(mark, id)| chosen(*mark, *id)).inspect(|(_, id)| table.close(*id)).count()
     }
 }
 
 impl Table {
+    fn with(&self, mark: Mark) -> impl Iterator<Item = ConnectionId> {
+        self.marked.range((mark, ConnectionId(0))..=(mark, ConnectionId(u64::MAX))).map(|(_, id)| *id)
+    }
+
+    fn mark(&mut self, id: ConnectionId, mark: Mark) {
+        self.marked.insert((mark, id));
+        self.open.entry(id).and_modify(|entry| entry.marks.push(mark));
+    }
+
     fn close(&self, id: ConnectionId) {
         if let Some(entry) = self.open.get(&id) {
             entry.close.cancel();
@@ -176,50 +175,41 @@ impl Slot {
     pub fn mark_attested(&self) -> Result<()> {
         let mut table = lock(&self.0.connections.table);
         ensure!(table.pauses == 0, "attested connections are paused");
-        table.open.entry(self.id()).and_modify(|entry| entry.attested = true);
+        table.mark(self.id(), Mark::Attested);
         Ok(())
     }
 
     /// Frees the connection from the limits on unauthenticated peers.
-    pub fn prove(&self, node: Option<NodeId>) -> Result<()> {
+    pub fn prove(&self, holder: Principal) -> Result<()> {
         let mut table = lock(&self.0.connections.table);
-        if let Some(node) = node {
-            let open = table.by_node.range(all_of(node)).count();
-            ensure!(open < MAX_PER_NODE, "node {node} already has {open} connections");
-            table.by_node.insert((node, self.id()));
+        let limited = match holder {
+            Principal::Owner => None,
+            // It has a node's limit, since the credential may have been revoked.
+            Principal::Operator { id } => Some(Mark::Operator(id)),
+            Principal::Node { id, .. } => Some(Mark::Node(id)),
+        };
+        if let Some(mark) = limited {
+            let open = table.with(mark).count();
+            ensure!(open < MAX_PER_NODE, "{holder} already has {open} connections");
+            table.mark(self.id(), mark);
         }
         table.unproven.prove(self.id());
-        table.open.entry(self.id()).and_modify(|entry| entry.node = node);
-        Ok(())
-    }
-
-    /// Like [`Self::prove`], and with a node's limit, since the credential may have been revoked.
-    pub fn prove_operator(&self, operator: OperatorId) -> Result<()> {
-        let mut table = lock(&self.0.connections.table);
-        let open = table.open.values().filter(|entry| entry.operator == Some(operator)).count();
-        ensure!(open < MAX_PER_NODE, "operator {operator} already has {open} connections");
-        table.unproven.prove(self.id());
-        table.open.entry(self.id()).and_modify(|entry| entry.operator = Some(operator));
         Ok(())
     }
 
     /// Like [`Self::prove`], for a node that has shown evidence and no certificate.
-    pub fn prove_candidate(&self, node: NodeId, machine: Machine) -> Result<()> {
+    pub fn prove_candidate(&self, node: NodeId, machine: MachineId, is_ours: bool) -> Result<()> {
         let mut table = lock(&self.0.connections.table);
-        let open = table.by_machine.range(all_of(machine.id)).count();
-        ensure!(open < MAX_PER_MACHINE, "machine {} already has {open} connections", machine.id);
-        let foreign = table.foreign.len();
-        ensure!(
-            machine.ours || foreign < MAX_FOREIGN_CANDIDATES,
-            "machines that are not ours already have {foreign} connections"
-        );
-        table.by_node.insert((node, self.id()));
-        table.by_machine.insert((machine.id, self.id()));
-        if !machine.ours {
-            table.foreign.insert(self.id());
+        let open = table.with(Mark::Machine(machine)).count();
+        ensure!(open < MAX_PER_MACHINE, "machine {machine} already has {open} connections");
+        if !is_ours {
+            let open = table.with(Mark::Foreign).count();
+            ensure!(open < MAX_FOREIGN_CANDIDATES, "machines that are not ours already have {open} connections");
+            table.mark(self.id(), Mark::Foreign);
         }
+        table.mark(self.id(), Mark::Node(node));
+        table.mark(self.id(), Mark::Machine(machine));
         table.unproven.prove(self.id());
-        table.open.entry(self.id()).and_modify(|entry| (entry.node, entry.candidate) = (Some(node), Some(machine)));
         Ok(())
     }
 }
@@ -227,14 +217,8 @@ impl Slot {
 impl Drop for Place {
     fn drop(&mut self) {
         let mut table = lock(&self.connections.table);
-        if let Some(entry) = table.open.remove(&self.id) {
-            if let Some(node) = entry.node {
-                table.by_node.remove(&(node, self.id));
-            }
-            if let Some(machine) = entry.candidate {
-                table.by_machine.remove(&(machine.id, self.id));
-                table.foreign.remove(&self.id);
-            }
+        for mark in table.open.remove(&self.id).into_iter().flat_map(|entry| entry.marks) {
+            table.marked.remove(&(mark, self.id));
         }
         table.unproven.give_up(self.id, Instant::now());
         self.connections.closed.notify_waiters();
@@ -247,10 +231,6 @@ impl Drop for Paused {
     }
 }
 
-fn all_of<K: Copy>(key: K) -> RangeInclusive<(K, ConnectionId)> {
-    (key, ConnectionId(0))..=(key, ConnectionId(u64::MAX))
-}
-
 #[cfg(test)]
 mod tests {
     use super::*;
@@ -261,7 +241,7 @@ mod tests {
         let join = async |n: usize, ours| {
             let slot = connections.open([192, 0, 2, 1].into(), CancellationToken::new()).await.unwrap();
             let id = MachineId(cairn_model::Digest::of(n.to_be_bytes()).0);
-            slot.prove_candidate(NodeId([0; 16]), Machine { id, ours }).map(|()| slot)
+            slot.prove_candidate(NodeId([0; 16]), id, ours).map(|()| slot)
         };
         let mut held = vec![join(1000, true).await?];
         for n in 0..MAX_FOREIGN_CANDIDATES {
@@ -278,7 +258,7 @@ mod tests {
         let connections = Arc::<Connections>::default();
         let dial = async |node: u8| {
             let slot = connections.open([192, 0, 2, 1].into(), CancellationToken::new()).await.unwrap();
-            slot.prove(Some(NodeId([node; 16]))).map(|()| slot)
+            slot.prove(Principal::Node { id: NodeId([node; 16]), role: cairn_model::Role::Worker }).map(|()| slot)
         };
         let mut held = Vec::new();
         for _ in 0..MAX_PER_NODE {

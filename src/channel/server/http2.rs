@@ -18,6 +18,8 @@ use crate::{Caller, Who};
 const STRANGER_LIFE: Duration = Duration::from_secs(15);
 /// Evidence shows one moment, so it must not admit a node much later.
 const CANDIDATE_LIFE: Duration = Duration::from_secs(10 * 60);
+/// A member's evidence counts for this long, so that it cannot renew for ever on one connection.
+const RENEWAL_TIME: Duration = Duration::from_secs(60);
 /// Without a certificate there is one call to make, and each stream may hold a whole request.
 const UNCERTIFIED_STREAMS: u32 = 2;
 const STREAMS: u32 = 64;
@@ -42,7 +44,8 @@ impl<S> GrpcService for S where
 pub async fn serve(stream: TlsStream, caller: Caller, service: impl GrpcService, slot: Slot) -> Result<()> {
     let (life, streams) = match caller.who {
         Who::Unauthenticated => (Some(STRANGER_LIFE), UNCERTIFIED_STREAMS),
-        Who::Candidate(_) | Who::Attested(_) => (Some(CANDIDATE_LIFE), UNCERTIFIED_STREAMS),
+        Who::Candidate(_) => (Some(CANDIDATE_LIFE), UNCERTIFIED_STREAMS),
+        Who::Attested(_) => (Some(RENEWAL_TIME), UNCERTIFIED_STREAMS),
         Who::Certified { .. } => (None, STREAMS),
     };
     let service = hyper::service::service_fn(move |mut request: Request<Incoming>| {

@@ -1,10 +1,8 @@
 //! The agent's port. A request reaches the service only with a [`Caller`](super::Caller) that says who sent it.
 
 mod admit;
-mod configs;
 mod connections;
 mod http2;
-mod metered;
 mod pace;
 mod unproven;
 
@@ -15,23 +13,23 @@ use std::time::Duration;
 use anyhow::{Context, Result};
 use cairn_attest::{Policy, Refusal};
 use cairn_model::{ClusterId, NodeId, OperatorId, PublicKey};
-use configs::Member;
-use connections::Connections;
 use rustls::ServerConfig;
 use tokio::net::{TcpListener, TcpSocket};
 use tokio_util::sync::CancellationToken;
 
+use super::certificates::self_signed;
+use super::tls::{self, Clients};
+use super::trust::Trust;
 use super::{Attest, ConnectionId, Credentials, Via};
 pub use connections::Paused;
+use connections::{Connections, Mark};
 use http2::GrpcService;
-use pace::Lanes;
+use pace::{HANDSHAKE_GAP, Lane, QUOTE_GAP};
 
 /// Room for a large cluster's nodes, which all dial at once after a control plane restarts.
 const BACKLOG: u32 = 4096;
 /// Accepting fails while descriptors run short, and must not spin.
 const ACCEPT_PAUSE: Duration = Duration::from_millis(100);
-/// A member's evidence counts for this long, so that it cannot renew for ever on one connection.
-const RENEWAL_TIME: Duration = Duration::from_secs(60);
 
 /// Gives the policy that evidence is to be judged by.
 pub type CurrentPolicy = Arc<dyn Fn() -> Arc<Policy> + Send + Sync>;
@@ -56,7 +54,17 @@ struct Shared {
     admission: Mutex<Option<(CurrentPolicy, OnRefusal)>>,
     on_member_refusal: Mutex<Option<OnMemberRefusal>>,
     connections: Arc<Connections>,
-    lanes: Lanes,
+    /// Separate queues, so that one kind of caller never waits behind another. The owner's quotes use none.
+    suspect_handshakes: Lane,
+    stranger_quotes: Lane,
+    member_quotes: Lane,
+}
+
+/// What a node serves once it has a certificate.
+struct Member {
+    trust: Trust,
+    /// In the order of preference.
+    configs: Vec<(Via, Arc<ServerConfig>)>,
 }
 
 pub fn listen(address: SocketAddr) -> Result<TcpListener> {
@@ -72,8 +80,9 @@ pub fn listen(address: SocketAddr) -> Result<TcpListener> {
 impl Server {
     /// A server that offers the attested channel alone.
     pub fn new(attester: impl Attest, owner: PublicKey) -> Result<Self> {
+        let key = attester.key();
         Ok(Self(Arc::new(Shared {
-            attested_config: configs::attested(attester.key())?,
+            attested_config: tls::server_config(Via::Attested, key, &self_signed(key)?, Clients::Anyone)?,
             attester: Arc::new(attester),
             owner,
             member: Mutex::default(),
@@ -81,7 +90,9 @@ impl Server {
             admission: Mutex::default(),
             on_member_refusal: Mutex::default(),
             connections: Arc::default(),
-            lanes: Lanes::default(),
+            suspect_handshakes: Lane::new(HANDSHAKE_GAP),
+            stranger_quotes: Lane::new(QUOTE_GAP),
+            member_quotes: Lane::new(QUOTE_GAP),
         })))
     }
 
@@ -104,8 +115,7 @@ impl Server {
                 let served = async {
                     // Boxed, so that a member's connection does not keep the room that its handshake took.
                     let (stream, caller) = Box::pin(shared.admit(tcp, remote, &own_slot)).await?;
-                    let (via, serving) = (caller.via, Box::pin(http2::serve(stream, caller, service, own_slot)));
-                    if via == Via::Renew { tokio::time::timeout(RENEWAL_TIME, serving).await? } else { serving.await }
+                    Box::pin(http2::serve(stream, caller, service, own_slot)).await
                 };
                 // Anyone can cause this, so it stays out of the ordinary log.
                 if let Err(error) = served.await {
@@ -117,8 +127,13 @@ impl Server {
 
     /// Turns on mutual TLS, or renews its certificate. From here on only this cluster's certificates count.
     pub fn set_credentials(&self, credentials: Credentials) {
-        match Member::new(credentials) {
-            Ok(member) => *lock(&self.0.member) = Some(member),
+        let trust = credentials.trust();
+        let config = |via| {
+            let clients = if via == Via::Mutual { Clients::Certified(trust) } else { Clients::KeyHolders };
+            Ok((via, tls::server_config(via, credentials.key(), credentials.chain(), clients)?))
+        };
+        match [Via::Mutual, Via::Join, Via::Renew].into_iter().map(config).collect::<Result<_>>() {
+            Ok(configs) => *lock(&self.0.member) = Some(Member { trust, configs }),
             Err(error) => tracing::error!("cannot turn on mutual TLS: {error:#}"),
         }
     }
@@ -135,7 +150,7 @@ impl Server {
 
     /// Closes the connections whose evidence was judged. It must follow each change of the policy.
     pub fn close_attesters(&self) {
-        self.0.connections.close_attesters();
+        self.0.connections.close_where(|mark, _| matches!(mark, Mark::Machine(_)));
     }
 
     pub fn set_on_member_refusal(&self, hook: OnMemberRefusal) {
@@ -155,7 +170,7 @@ impl Server {
 
     /// Like [`Self::disconnect`], for all other operators.
     pub fn keep_operators(&self, kept: impl Fn(OperatorId) -> bool) {
-        self.0.connections.keep_operators(kept);
+        self.0.connections.close_where(|mark, _| matches!(mark, Mark::Operator(id) if !kept(id)));
     }
 }
 

@@ -8,7 +8,6 @@ use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::net::{IpAddr, Ipv6Addr};
 use std::time::{Duration, Instant};
 
-use super::pace::Strikes;
 use crate::ConnectionId;
 
 const MAX_UNPROVEN: usize = 2048;
@@ -26,6 +25,10 @@ const LIGHT_BYTES: usize = 8 << 10;
 const MAX_HEAVY_BYTES: usize = 32 << 20;
 /// A source with more heavy bytes than this goes first, or it could push out evidence that is still arriving.
 const HEAVY_SHARE: usize = 4 << 20;
+/// A source with this many fruitless handshakes in one period is slowed for the rest of it.
+const MAX_STRIKES: u32 = 32;
+const STRIKE_PERIOD: Duration = Duration::from_secs(10);
+const MAX_STRUCK_SOURCES: usize = 4096;
 
 #[derive(Default)]
 pub struct Unproven {
@@ -37,7 +40,9 @@ pub struct Unproven {
     fresh: BTreeMap<ConnectionId, Instant>,
     heavy: BTreeSet<(Instant, ConnectionId)>,
     heavy_bytes: usize,
-    strikes: Strikes,
+    /// Each source's fruitless handshakes in this period.
+    strikes: HashMap<IpAddr, u32>,
+    period_start: Option<Instant>,
 }
 
 struct Pending {
@@ -96,7 +101,8 @@ impl Unproven {
     pub fn begin_handshake(&mut self, id: ConnectionId, now: Instant) -> bool {
         let Some(pending) = self.open.get_mut(&id) else { return true };
         pending.shook_hands = true;
-        self.strikes.is_slowed(pending.source, now)
+        let source = pending.source;
+        self.strikes_at(now).get(&source).is_some_and(|count| *count >= MAX_STRIKES)
     }
 
     /// Notes bytes that have arrived. Returns whether the connection is still unproven.
@@ -138,9 +144,20 @@ impl Unproven {
 
     /// A load balancer's health check starts no handshake, and earns no strike.
     pub fn give_up(&mut self, id: ConnectionId, now: Instant) {
-        if let Some(Pending { source, shook_hands: true, .. }) = self.remove(id) {
-            self.strikes.add(source, now);
+        let Some(Pending { source, shook_hands: true, .. }) = self.remove(id) else { return };
+        let strikes = self.strikes_at(now);
+        if strikes.len() < MAX_STRUCK_SOURCES || strikes.contains_key(&source) {
+            let count = strikes.entry(source).or_default();
+            *count = count.saturating_add(1);
         }
+    }
+
+    fn strikes_at(&mut self, now: Instant) -> &mut HashMap<IpAddr, u32> {
+        if self.period_start.is_none_or(|start| now.duration_since(start) >= STRIKE_PERIOD) {
+            self.strikes.clear();
+            self.period_start = Some(now);
+        }
+        &mut self.strikes
     }
 
     fn remove(&mut self, id: ConnectionId) -> Option<Pending> {
@@ -182,7 +199,6 @@ fn source_of(address: IpAddr) -> IpAddr {
 mod tests {
     use std::net::Ipv4Addr;
 
-    use super::super::pace::{MAX_STRIKES, STRIKE_PERIOD};
     use super::*;
 
     fn host(number: usize) -> IpAddr {
@@ -196,42 +212,36 @@ mod tests {
     }
 
     #[test]
-    fn one_source_may_take_every_place_and_holds_up_nobody() {
-        let now = Instant::now();
-        let mut unproven = holding(MAX_UNPROVEN - 1, now, |_| host(0));
-        assert_eq!(unproven.make_room(host(0), now), Room::Free);
-        assert_eq!(unproven.make_room(host(1), now), Room::Free);
+    fn a_full_server_makes_room_fairly() {
+        let one: fn(usize) -> IpAddr = |_| host(0);
+        let two: fn(usize) -> IpAddr = |n| host(n % 2);
+        let networks: fn(usize) -> IpAddr = |n| IpAddr::from([0x2001, 0xdb8, 0, n.min(1) as u16, 0, 0, 0, n as u16]);
+        for (held, sources, newcomer, later, room) in [
+            // One source may take every place, and holds up nobody.
+            (MAX_UNPROVEN - 1, one, 0, Duration::ZERO, Room::Free),
+            (MAX_UNPROVEN - 1, one, 1, Duration::ZERO, Room::Free),
+            // The busiest source loses its oldest connection.
+            (MAX_UNPROVEN, networks, 0, Duration::ZERO, Room::Evicted(ConnectionId(1))),
+            // Members behind one address do not push each other out.
+            (MAX_UNPROVEN, two, 1, Duration::ZERO, Room::TurnAway),
+            (MAX_UNPROVEN, two, 1, GRACE, Room::Evicted(ConnectionId(0))),
+            // A crowd from many sources gets time to prove itself.
+            (MAX_UNPROVEN - 1, host, MAX_UNPROVEN, FRESH_TIME, Room::Free),
+            (MAX_UNPROVEN, host, MAX_UNPROVEN, FRESH_TIME, Room::Wait),
+            (MAX_UNPROVEN, host, MAX_UNPROVEN, GRACE, Room::Evicted(ConnectionId(0))),
+        ] {
+            let now = Instant::now();
+            assert_eq!(holding(held, now, sources).make_room(host(newcomer), now + later), room, "{held} {later:?}");
+        }
     }
 
     #[test]
-    fn the_busiest_source_loses_its_oldest_connection() {
-        let now = Instant::now();
-        let source = |n: usize| IpAddr::from([0x2001, 0xdb8, 0, n.min(1) as u16, 0, 0, 0, n as u16]);
-        let mut unproven = holding(MAX_UNPROVEN, now, source);
-        assert_eq!(unproven.make_room(host(0), now), Room::Evicted(ConnectionId(1)));
-    }
-
-    #[test]
-    fn members_behind_one_address_do_not_push_each_other_out() {
-        let now = Instant::now();
-        let mut unproven = holding(MAX_UNPROVEN, now, |n| host(n % 2));
-        assert_eq!(unproven.make_room(host(1), now), Room::TurnAway);
-        assert_eq!(unproven.make_room(host(1), now + GRACE), Room::Evicted(ConnectionId(0)));
-    }
-
-    #[test]
-    fn a_crowd_from_many_sources_is_paced_and_gets_time_to_prove_itself() {
+    fn a_crowd_from_many_sources_is_paced() {
         let (now, newcomer) = (Instant::now(), host(MAX_UNPROVEN));
         let mut unproven = holding(MAX_FRESH, now, host);
         assert_eq!(unproven.make_room(newcomer, now), Room::Wait);
         unproven.prove(ConnectionId(7));
         assert_eq!(unproven.make_room(newcomer, now), Room::Free);
-
-        let mut unproven = holding(MAX_UNPROVEN - 1, now, host);
-        assert_eq!(unproven.make_room(newcomer, now + FRESH_TIME), Room::Free);
-        let mut unproven = holding(MAX_UNPROVEN, now, host);
-        assert_eq!(unproven.make_room(newcomer, now + FRESH_TIME), Room::Wait);
-        assert_eq!(unproven.make_room(newcomer, now + GRACE), Room::Evicted(ConnectionId(0)));
     }
 
     #[test]

@@ -1,8 +1,8 @@
 //! Chains that a holder of the cluster's CA key could make, and must not get accepted.
 
-use cairn_channel::{Chain, ClusterCa, Credentials, certify_cluster_ca, owner_root_pem};
+use cairn_channel::{Chain, ClusterCa, Credentials};
 use cairn_model::{ClusterId, Invalid, PublicKey, Role, SigningKey};
-use rcgen::{CertificateParams, Issuer, KeyPair, SanType};
+use rcgen::{BasicConstraints, CertificateParams, CertifiedIssuer, DnType, IsCa, Issuer, KeyPair, SanType};
 
 use super::fixture::{DAY, World, assert_refused};
 
@@ -17,10 +17,22 @@ pub fn naming(cluster: ClusterId, kind: &str) -> CertificateParams {
     params
 }
 
+fn authority(mut params: CertificateParams, name: &str, path_length: u8) -> CertificateParams {
+    params.distinguished_name.push(DnType::CommonName, name);
+    params.is_ca = IsCa::Ca(BasicConstraints::Constrained(path_length));
+    params
+}
+
+/// The owner key as a root certificate, for clients that cannot take a bare key.
+pub fn owner_root(owner: &SigningKey) -> CertifiedIssuer<'static, KeyPair> {
+    let params = authority(CertificateParams::default(), "Cairn owner key", 1);
+    CertifiedIssuer::self_signed(params, key_pair(owner)).unwrap()
+}
+
 /// Any certificate under the cluster's CA.
 pub fn mint(world: &World, key: &SigningKey, params: &CertificateParams) -> Chain {
     let ca = world.ca().certificate().to_vec();
-    let issuer = Issuer::from_ca_cert_der(&ca.as_slice().into(), key_pair(&world.secrets.ca_key())).unwrap();
+    let issuer = Issuer::from_ca_cert_der(&ca.as_slice().into(), key_pair(&world.secrets.ca_key_of(0))).unwrap();
     Chain::from_der(vec![params.signed_by(&key_pair(key), &issuer).unwrap().der().to_vec(), ca])
 }
 
@@ -44,7 +56,7 @@ fn a_ca_can_certify_only_its_own_clusters_nodes_under_their_own_ids() {
     assert_refused(check(ours, Chain::from_der(Vec::new())), "0 certificates");
     assert_refused(check(ours, Chain::from_der(vec![vec![0x30]])), "malformed");
 
-    let root = Issuer::from_ca_cert_pem(&owner_root_pem(&world.owner).unwrap(), key_pair(&world.owner)).unwrap();
+    let root = owner_root(&world.owner);
     let direct = naming(ours, &worker).signed_by(&key_pair(&key), &root).unwrap().der().to_vec();
     let with_unused_ca = Chain::from_der(vec![direct, world.ca().certificate().to_vec()]);
     assert_refused(check(ours, with_unused_ca), "not issued by a cluster's CA");
@@ -53,14 +65,19 @@ fn a_ca_can_certify_only_its_own_clusters_nodes_under_their_own_ids() {
 #[test]
 fn a_ca_certificate_must_be_the_owners_for_this_key_and_cluster() {
     let (world, stranger) = (World::new(), SigningKey::random());
-    let ca_key = world.secrets.ca_key().public();
+    let ca_key = world.secrets.ca_key_of(0);
+    let certified = |signer: &SigningKey, cluster, key: &SigningKey| {
+        let params = authority(naming(cluster, "ca/0"), "Cairn cluster CA", 0);
+        let certificate = params.signed_by(&key_pair(key), &owner_root(signer)).unwrap();
+        ClusterCa::new(world.owner.public(), &world.secrets, certificate.der().to_vec())
+    };
+    certified(&world.owner, world.cluster(), &ca_key).unwrap();
     for (signer, cluster, key) in [
-        (&stranger, world.cluster(), ca_key),
-        (&world.owner, ClusterId([9; 32]), ca_key),
-        (&world.owner, world.cluster(), stranger.public()),
+        (&stranger, world.cluster(), &ca_key),
+        (&world.owner, ClusterId([9; 32]), &ca_key),
+        (&world.owner, world.cluster(), &stranger),
     ] {
-        let certificate = certify_cluster_ca(signer, cluster, &key).unwrap();
-        assert!(ClusterCa::new(world.owner.public(), &world.secrets, certificate).unwrap_err().is::<Invalid>());
+        assert!(certified(signer, cluster, key).unwrap_err().is::<Invalid>());
     }
 }
 

@@ -7,21 +7,20 @@ use std::sync::Arc;
 
 use cairn_channel::exchange::{self, Decision, Reply, SMALL_FRAME};
 use cairn_channel::{
-    Attest, CONTROL_PLANE_NAME, Chain, Credentials, Expect, Via, dial_attested, dial_join, dial_member, owner_root_pem,
+    Attest, CONTROL_PLANE_NAME, Chain, Credentials, Expect, Via, dial_attested, dial_join, dial_member,
 };
 use cairn_model::{Role, SigningKey};
 use futures::FutureExt;
 use rustls::client::danger::{HandshakeSignatureValid, ServerCertVerified, ServerCertVerifier};
 use rustls::sign::{CertifiedKey, SingleCertAndKey};
 use rustls::{ClientConfig, DigitallySignedStruct, Error, HandshakeKind, RootCertStore, ServerConfig, SignatureScheme};
-use rustls_pki_types::pem::PemObject;
 use rustls_pki_types::{CertificateDer, PrivatePkcs8KeyDer, ServerName, UnixTime};
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::{TcpListener, TcpStream};
 use tokio_rustls::client::TlsStream;
 use tokio_rustls::{TlsAcceptor, TlsConnector};
 
-use super::certificates::{mint, naming};
+use super::certificates::{mint, naming, owner_root};
 use super::fixture::{Serving, World, assert_refused, call, eventually};
 use crate::support::strangers::{allow_many_descriptors, client_hello};
 
@@ -104,7 +103,7 @@ async fn an_ordinary_client_verifies_a_control_plane_and_cannot_resume() {
     let node = world.node();
     let serving = world.serve_member(&node, Role::ControlPlane);
     let mut roots = RootCertStore::empty();
-    roots.add(CertificateDer::from_pem_slice(owner_root_pem(&world.owner).unwrap().as_bytes()).unwrap()).unwrap();
+    roots.add(owner_root(&world.owner).der().clone()).unwrap();
     let signer = signer(&world.owner, world.as_owner().chain());
     let mut ordinary = ClientConfig::builder().with_root_certificates(roots).with_client_cert_resolver(signer);
     ordinary.alpn_protocols = vec![b"h2".to_vec()];

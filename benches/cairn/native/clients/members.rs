@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Instant;
 
-use cairn_channel::{self as channel, ClusterCa, Credentials, Expect, certify_cluster_ca};
+use cairn_channel::{self as channel, ClusterCa, Credentials, Expect};
 use cairn_model::{ClusterId, ClusterSecrets, Endpoint, PublicKey, Role, SigningKey, ports};
 use cairn_registry::Timing;
 use futures::StreamExt;
@@ -57,8 +57,7 @@ impl Crowd for Members {
 
     async fn gather(Setup { owner, secrets }: Setup) -> Self {
         let cluster = secrets.cluster_id();
-        let certificate = certify_cluster_ca(&owner, cluster, &secrets.ca_key().public()).unwrap();
-        let ca = ClusterCa::new(owner.public(), &secrets, certificate).unwrap();
+        let ca = ClusterCa::certify(&owner, &secrets, 0).unwrap();
         let (workers, sessions, tasks, shared) = Default::default();
         Self { owner: owner.public(), cluster, ca, workers, sessions, tasks, shared }
     }

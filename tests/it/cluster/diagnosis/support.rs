@@ -104,7 +104,7 @@ fn secrets(Cluster { lab, first, worker }: &Cluster) -> Vec<(String, Vec<u8>)> {
         ("the master secret".into(), owner.secrets.master.expose().to_vec()),
         ("the salt".into(), salt),
         ("the owner key".into(), seed(&owner.key)),
-        ("the CA's key".into(), seed(&owner.secrets.ca_key())),
+        ("the CA's key".into(), seed(&owner.secrets.ca_key_of(0))),
         ("the KMS key".into(), owner.secrets.kms_key(0).expose().to_vec()),
         ("the user".into(), USER.into()),
         ("the password".into(), PASSWORD.into()),

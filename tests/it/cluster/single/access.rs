@@ -253,7 +253,7 @@ pub fn cluster_secrets(Cluster { lab, first, .. }: &Cluster) -> Vec<Vec<u8>> {
     let raw = [
         *owner.secrets.master.expose(),
         seed(&owner.key),
-        seed(&owner.secrets.ca_key()),
+        seed(&owner.secrets.ca_key_of(0)),
         *owner.secrets.kms_key(0).expose(),
     ];
     let files = ["ca.key", "etcd/ca.key", "front-proxy-ca.key", "sa.key"];

@@ -4,7 +4,7 @@ use std::thread::sleep;
 
 use cairn_api as api;
 use cairn_api::watch_event::Event;
-use cairn_channel::{ClusterCa, Credentials, certify_cluster_ca};
+use cairn_channel::{ClusterCa, Credentials};
 use cairn_model::{Role, Secret, SigningKey};
 use tonic::Code;
 
@@ -41,12 +41,8 @@ fn a_node_reports_only_a_whole_status_of_its_own() {
     }
 
     let (owner, key) = (lab.owner(), SigningKey::random());
-    let ca = certify_cluster_ca(&owner.key, owner.cluster(), &owner.secrets.ca_key().public()).unwrap();
-    let chain = ClusterCa::new(owner.key.public(), &owner.secrets, ca).unwrap().issue_node(
-        &key.public(),
-        Role::Worker,
-        TIMING.certificate,
-    );
+    let ca = ClusterCa::certify(&owner.key, &owner.secrets, 0).unwrap();
+    let chain = ca.issue_node(&key.public(), Role::Worker, TIMING.certificate);
     let request = api::UpdateNodeStatusRequest { node_id: key.public().node_id().to_string(), ..heartbeat(worker) };
     let unknown = Credentials::for_node(owner.key.public(), owner.cluster(), key, chain.unwrap()).unwrap();
     assert_code(report(&unknown, request), Code::NotFound, "not in the registry");

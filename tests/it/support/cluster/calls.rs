@@ -7,7 +7,7 @@ use cairn_api as api;
 use cairn_api::node_client::NodeClient;
 use cairn_api::registry_client::RegistryClient;
 use cairn_attest::AttestationResult;
-use cairn_channel::{self as channel, Credentials, Expect, certify_cluster_ca};
+use cairn_channel::{self as channel, ClusterCa, Credentials, Expect};
 use cairn_model::{AgentEvent, ClusterFile, ClusterId, ClusterSecrets, Digest, Identity, Role, SigningKey};
 use tokio::time::timeout;
 use tonic::transport::Channel;
@@ -58,7 +58,7 @@ impl Lab {
     /// What `cairn init` would send, were this its owner.
     pub fn init_request(&self, owner: &Owner, node: &Node) -> api::InitRequest {
         let file = ClusterFile::parse(&fs::read(self.path("cluster.toml")).unwrap()).unwrap();
-        let ca = certify_cluster_ca(&owner.key, owner.cluster(), &owner.secrets.ca_key().public()).unwrap();
+        let ca = ClusterCa::certify(&owner.key, &owner.secrets, 0).unwrap().certificate().to_vec();
         api::InitRequest {
             spec: Some((&file.into_spec(&node.endpoint().host)).into()),
             secrets: Some(api::ClusterSecrets::new(&owner.secrets, ca, &self.policy())),
