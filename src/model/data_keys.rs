@@ -6,6 +6,10 @@ use zeroize::Zeroizing;
 
 use super::{ClusterSecrets, Invalid, NodeId, Secret};
 
+const MAX_ID_BYTES: usize = 256;
+const MIN_LENGTH: u16 = 16;
+const MAX_LENGTH: u16 = 1024;
+
 /// Whose keys these are. The same ID gives each a different key.
 #[derive(Clone, Copy, Debug)]
 pub enum KeyScope {
@@ -46,8 +50,6 @@ impl ClusterSecrets {
 }
 
 impl DataKeyId {
-    const MAX_BYTES: usize = 256;
-
     pub fn as_str(&self) -> &str {
         &self.0
     }
@@ -57,8 +59,8 @@ impl FromStr for DataKeyId {
     type Err = Invalid;
 
     fn from_str(text: &str) -> Result<Self, Invalid> {
-        if !(1..=Self::MAX_BYTES).contains(&text.len()) {
-            return Err(Invalid(format!("a key's ID has 1 to {} bytes, not {}", Self::MAX_BYTES, text.len())));
+        if !(1..=MAX_ID_BYTES).contains(&text.len()) {
+            return Err(Invalid(format!("a key's ID has 1 to {MAX_ID_BYTES} bytes, not {}", text.len())));
         }
         // A stray line end would silently give another key.
         if text.contains(char::is_control) {
@@ -68,17 +70,12 @@ impl FromStr for DataKeyId {
     }
 }
 
-impl DataKeyLength {
-    const MIN: u16 = 16;
-    const MAX: u16 = 1024;
-}
-
 impl TryFrom<u32> for DataKeyLength {
     type Error = Invalid;
 
     fn try_from(bytes: u32) -> Result<Self, Invalid> {
-        let length = u16::try_from(bytes).ok().filter(|length| (Self::MIN..=Self::MAX).contains(length));
-        let wrong = || Invalid(format!("a key's length is {} to {} bytes, not {bytes}", Self::MIN, Self::MAX));
+        let length = u16::try_from(bytes).ok().filter(|length| (MIN_LENGTH..=MAX_LENGTH).contains(length));
+        let wrong = || Invalid(format!("a key's length is {MIN_LENGTH} to {MAX_LENGTH} bytes, not {bytes}"));
         length.map(Self).ok_or_else(wrong)
     }
 }
@@ -104,34 +101,22 @@ mod tests {
     #[test]
     fn derivations_never_change() {
         let secrets = secrets();
-        let known = [
-            (secrets.cluster_id().to_string(), "2c53a364975b2af18ba8c25b15f382436832cc2e18fe43e9939354cc3bd1bf61"),
-            (
-                hex::encode(&secrets.ca_key().to_pkcs8()[16..]),
-                "60ff356315c819b5828b4a7ed426570ed7e176990fe558f1d670cf5c831dabe0",
-            ),
-            (
-                hex::encode(secrets.disk_key(NODE).expose()),
-                "fba7bcfd54d072a0ed45dc418e33a61ef4358ae4c61b80a2ef2fb3f186814f16",
-            ),
-            (key(KeyScope::Owner, "volume", 32), "875c768498459b2e4a2fce8664d4eca6db65f3e72d4c9ba636036896a7e15c61"),
-            (key(KeyScope::Owner, "volume", 16), "8c182ce224d97eee765a43d8e46bc277"),
-            (
-                key(KeyScope::Node(NODE), "volume", 32),
-                "b5961471d8209712a5edccf605f67853509a82fae6fd6344376a7ffd788a2556",
-            ),
-            (
-                hex::encode(secrets.kms_key(0).expose()),
-                "8bb65f005eb8e44ee7f5a0222fdc1f975fe0de1d74edeb9b7025446832366494",
-            ),
-            (
-                hex::encode(secrets.kms_key(1).expose()),
-                "4e49946e18174f1450c75f957b99dfd7b9baa2a0f5ae78bba13ffcbef626d317",
-            ),
-        ];
-        for (derived, expected) in known {
-            assert_eq!(derived, expected);
-        }
+        let ca = hex::encode(&secrets.ca_key_of(0).to_pkcs8()[16..]);
+        let disk = hex::encode(secrets.disk_key(NODE).expose());
+        let owners = |length| key(KeyScope::Owner, "volume", length);
+        let nodes = key(KeyScope::Node(NODE), "volume", 32);
+        let kms = |epoch| hex::encode(secrets.kms_key(epoch).expose());
+        assert_eq!(
+            secrets.cluster_id().to_string(),
+            "2c53a364975b2af18ba8c25b15f382436832cc2e18fe43e9939354cc3bd1bf61"
+        );
+        assert_eq!(ca, "60ff356315c819b5828b4a7ed426570ed7e176990fe558f1d670cf5c831dabe0");
+        assert_eq!(disk, "fba7bcfd54d072a0ed45dc418e33a61ef4358ae4c61b80a2ef2fb3f186814f16");
+        assert_eq!(owners(32), "875c768498459b2e4a2fce8664d4eca6db65f3e72d4c9ba636036896a7e15c61");
+        assert_eq!(owners(16), "8c182ce224d97eee765a43d8e46bc277");
+        assert_eq!(nodes, "b5961471d8209712a5edccf605f67853509a82fae6fd6344376a7ffd788a2556");
+        assert_eq!(kms(0), "8bb65f005eb8e44ee7f5a0222fdc1f975fe0de1d74edeb9b7025446832366494");
+        assert_eq!(kms(1), "4e49946e18174f1450c75f957b99dfd7b9baa2a0f5ae78bba13ffcbef626d317");
     }
 
     #[test]

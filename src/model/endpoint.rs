@@ -2,7 +2,6 @@
 
 use std::cmp::Ordering;
 use std::fmt;
-use std::hash::{Hash, Hasher};
 use std::net::{IpAddr, SocketAddr};
 use std::str::FromStr;
 
@@ -10,7 +9,7 @@ use super::names::is_label;
 use super::{Invalid, serde_as_text};
 
 /// A DNS name or an IP address.
-#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Host {
     Name(DnsName),
     Ip(IpAddr),
@@ -51,12 +50,6 @@ impl PartialOrd for DnsName {
     }
 }
 
-impl Hash for DnsName {
-    fn hash<H: Hasher>(&self, state: &mut H) {
-        self.text.hash(state);
-    }
-}
-
 impl FromStr for Host {
     type Err = Invalid;
 
@@ -87,7 +80,7 @@ impl fmt::Display for Host {
 serde_as_text!(Host);
 
 /// A host, and a port where it is not the service's usual one.
-#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Endpoint {
     pub host: Host,
     pub port: Option<u16>,

@@ -1,12 +1,11 @@
 //! Who a node is, and the events in which it measures that.
 
-use std::fmt;
 use std::str::FromStr;
 
 use ring::digest;
 use serde::{Deserialize, Serialize};
 
-use super::{ClusterId, Digest, Invalid, NodeId, OwnerId, PublicKey, WireguardKey, serde_as_text};
+use super::{ClusterId, Digest, Invalid, NodeId, OwnerId, PublicKey, WireguardKey, serde_as_text, spellings};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub enum Role {
@@ -14,32 +13,17 @@ pub enum Role {
     Worker,
 }
 
-impl Role {
-    pub fn as_str(self) -> &'static str {
-        match self {
-            Self::ControlPlane => "control-plane",
-            Self::Worker => "worker",
-        }
-    }
-}
+spellings!(Role { ControlPlane => "control-plane", Worker => "worker" });
+serde_as_text!(Role);
 
 impl FromStr for Role {
     type Err = Invalid;
 
     fn from_str(text: &str) -> Result<Self, Invalid> {
-        let named = |role: &Self| role.as_str().eq_ignore_ascii_case(text.trim());
-        let role = [Self::ControlPlane, Self::Worker].into_iter().find(named);
+        let role = Self::spelt(&text.trim().to_ascii_lowercase());
         role.ok_or_else(|| Invalid(format!("{text:.80?} is not a role: write control-plane or worker")))
     }
 }
-
-impl fmt::Display for Role {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.pad(self.as_str())
-    }
-}
-
-serde_as_text!(Role);
 
 /// The root of trust that an attestation result rests on, weakest first.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
@@ -51,24 +35,14 @@ pub enum Assurance {
     Confidential,
 }
 
+spellings!(Assurance { Tpm => "tpm", Confidential => "confidential" });
+
 impl FromStr for Assurance {
     type Err = Invalid;
 
     fn from_str(text: &str) -> Result<Self, Invalid> {
-        match text {
-            "tpm" => Ok(Self::Tpm),
-            "confidential" => Ok(Self::Confidential),
-            _ => Err(Invalid(format!("{text:.80?} is not an assurance level that this version knows"))),
-        }
-    }
-}
-
-impl fmt::Display for Assurance {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.pad(match self {
-            Self::Tpm => "tpm",
-            Self::Confidential => "confidential",
-        })
+        Self::spelt(text)
+            .ok_or_else(|| Invalid(format!("{text:.80?} is not an assurance level that this version knows")))
     }
 }
 

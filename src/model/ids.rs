@@ -7,8 +7,8 @@ use sha2::{Digest as _, Sha256, Sha384};
 
 use super::{Invalid, serde_as_text, text};
 
-macro_rules! hex_value {
-    ($(#[$doc:meta])* $name:ident, $length:literal, $what:literal) => {
+macro_rules! hex_values {
+    ($($(#[$doc:meta])* $name:ident, $length:literal, $what:literal;)+) => {$(
         $(#[$doc])*
         #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]
         pub struct $name(pub [u8; $length]);
@@ -43,53 +43,33 @@ macro_rules! hex_value {
         }
 
         serde_as_text!($name);
-    };
+    )+};
 }
 
-hex_value!(
+hex_values! {
     /// A SHA-256 digest, or a PCR in that bank.
-    Digest, 32, "a SHA-256 digest"
-);
-hex_value!(
+    Digest, 32, "a SHA-256 digest";
     /// A SHA-384 digest, or an RTMR.
-    Digest384, 48, "a SHA-384 digest"
-);
-hex_value!(
+    Digest384, 48, "a SHA-384 digest";
     /// An Ed25519 public key.
-    PublicKey, 32, "a public key"
-);
-hex_value!(
+    PublicKey, 32, "a public key";
     /// An X25519 public key.
-    WireguardKey, 32, "a WireGuard key"
-);
-hex_value!(
+    WireguardKey, 32, "a WireGuard key";
     /// Derived from the owner's public key.
-    OwnerId, 32, "an owner ID"
-);
-hex_value!(
+    OwnerId, 32, "an owner ID";
     /// Derived from the master secret and the measurement salt.
-    ClusterId, 32, "a cluster ID"
-);
-hex_value!(
+    ClusterId, 32, "a cluster ID";
     /// Derived from the node's public key.
-    NodeId, 16, "a node ID"
-);
-hex_value!(
+    NodeId, 16, "a node ID";
     /// Derived from the public key of one credential.
-    OperatorId, 16, "an operator ID"
-);
-hex_value!(
+    OperatorId, 16, "an operator ID";
     /// Tells one boot of a node from another. It is random.
-    BootId, 16, "a boot ID"
-);
-hex_value!(
+    BootId, 16, "a boot ID";
     /// The machine under a node: SHA-256 of the TPM endorsement key's SubjectPublicKeyInfo.
-    MachineId, 32, "an endorsement key digest"
-);
-hex_value!(
+    MachineId, 32, "an endorsement key digest";
     /// Keeps the measured identities of two clusters apart, even under one master secret.
-    Salt, 32, "a measurement salt"
-);
+    Salt, 32, "a measurement salt";
+}
 
 impl Digest {
     /// A PCR after reset.

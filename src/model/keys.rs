@@ -5,6 +5,7 @@ use std::str::FromStr;
 
 use hkdf::Hkdf;
 use rand_core::{OsRng, RngCore};
+use ring::aead::{AES_256_GCM, Aad, LessSafeKey, NONCE_LEN, Nonce, UnboundKey};
 use ring::signature::{ED25519, Ed25519KeyPair, KeyPair, UnparsedPublicKey};
 use serde::{Deserialize, Serialize};
 use sha2::Sha256;
@@ -43,6 +44,32 @@ impl Secret {
     pub fn wireguard_key(&self) -> WireguardKey {
         let secret = x25519_dalek::StaticSecret::from(*self.expose());
         WireguardKey(x25519_dalek::PublicKey::from(&secret).to_bytes())
+    }
+
+    /// AES-256-GCM: a random nonce, the ciphertext, and the tag. It decrypts only with the same `purpose`.
+    pub fn encrypt(&self, purpose: impl AsRef<[u8]>, plaintext: &[u8]) -> Result<Vec<u8>, Invalid> {
+        let mut nonce = [0; NONCE_LEN];
+        OsRng.fill_bytes(&mut nonce);
+        let mut text = Zeroizing::new(plaintext.to_vec());
+        let tag = self.cipher().and_then(|cipher| {
+            cipher.seal_in_place_separate_tag(Nonce::assume_unique_for_key(nonce), Aad::from(purpose), &mut text).ok()
+        });
+        let tag = tag.ok_or_else(|| Invalid("it is too long to encrypt".into()))?;
+        Ok([&nonce, text.as_slice(), tag.as_ref()].concat())
+    }
+
+    /// `None` if it is damaged, or was encrypted under another key or for another purpose.
+    pub fn decrypt(&self, purpose: impl AsRef<[u8]>, encrypted: &[u8]) -> Option<Zeroizing<Vec<u8>>> {
+        let (nonce, rest) = encrypted.split_first_chunk()?;
+        let nonce = Nonce::assume_unique_for_key(*nonce);
+        let mut text = Zeroizing::new(rest.to_vec());
+        let length = self.cipher()?.open_in_place(nonce, Aad::from(purpose), &mut text).ok()?.len();
+        text.truncate(length);
+        Some(text)
+    }
+
+    fn cipher(&self) -> Option<LessSafeKey> {
+        UnboundKey::new(&AES_256_GCM, self.expose()).ok().map(LessSafeKey::new)
     }
 }
 
@@ -146,10 +173,6 @@ impl ClusterSecrets {
     }
 
     /// Derived, so that the owner can certify it without asking a node for it.
-    pub fn ca_key(&self) -> SigningKey {
-        self.ca_key_of(0)
-    }
-
     /// Each generation has its own, or an old certificate would pass under the new CA.
     pub fn ca_key_of(&self, generation: u32) -> SigningKey {
         SigningKey(self.derive("cluster ca", generation, &[]))

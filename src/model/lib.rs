@@ -3,9 +3,7 @@
 mod approval;
 mod audit;
 pub mod changes;
-mod cipher;
 mod cloud_credential;
-mod cloud_images;
 mod cloud_spec;
 mod components;
 mod data_keys;
@@ -22,13 +20,11 @@ mod node_config;
 mod operator;
 mod platform;
 pub mod ports;
-mod provider_id;
 mod ranges;
 mod record;
 pub mod rollout;
 pub mod settings;
 mod spec;
-mod standing;
 mod tag;
 pub mod text;
 mod toml_file;
@@ -37,8 +33,7 @@ mod traffic;
 pub use approval::Approval;
 pub use audit::AuditEntry;
 pub use cloud_credential::CloudCredential;
-pub use cloud_images::Controller;
-pub use cloud_spec::{CloudImages, CloudSpec, NodeGroup};
+pub use cloud_spec::{CloudImages, CloudSpec, Controller, NodeGroup};
 pub use components::Components;
 pub use data_keys::{DataKeyId, DataKeyLength, KeyScope};
 pub use endpoint::{DnsName, Endpoint, Host};
@@ -47,19 +42,17 @@ pub use ids::{
     BootId, ClusterId, Digest, Digest384, MachineId, NodeId, OperatorId, OwnerId, PublicKey, Salt, WireguardKey,
 };
 pub use image_name::ImageName;
-pub use instance::{Cloud, Instance};
+pub use instance::{Cloud, Instance, ProviderId};
 pub use keys::{ClusterSecrets, Secret, SigningKey};
 pub use measurements::{ImageMeasurements, Sha384Measurements, TdxMeasurements};
 pub use names::{ClusterName, Namespace, NodeName, OperatorName, VolumeName};
 pub use node_config::{JoinConfig, NodeConfig, StaticNetwork, VendorUrls};
 pub use operator::{Level, Operator};
 pub use platform::{Platform, Processor};
-pub use provider_id::ProviderId;
 pub use ranges::{Addresses, Ranges};
-pub use record::{Applicant, Attempt, Node, NodeStatus, Outcome, Phase, Record};
+pub use record::{Applicant, Attempt, AttestationStatus, Failure, Node, NodeStatus, Outcome, Phase, Record};
 pub use settings::Settings;
 pub use spec::{ClusterFile, ClusterSpec, Unlock};
-pub use standing::{AttestationStatus, Failure};
 pub use tag::Tag;
 pub use traffic::{Ports, Protocol, Traffic};
 
@@ -94,3 +87,28 @@ macro_rules! serde_as_text {
         }
     };
 }
+
+/// Gives each variant of an enum its one spelling, for `as_str`, `Display` and `spelt`.
+macro_rules! spellings {
+    ($name:ident { $($variant:ident => $word:literal),+ $(,)? }) => {
+        impl $name {
+            pub fn as_str(self) -> &'static str {
+                match self {
+                    $(Self::$variant => $word,)+
+                }
+            }
+
+            /// The variant with exactly this spelling.
+            pub fn spelt(word: &str) -> Option<Self> {
+                [$(Self::$variant),+].into_iter().find(|variant| variant.as_str() == word)
+            }
+        }
+
+        impl std::fmt::Display for $name {
+            fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+                f.pad(self.as_str())
+            }
+        }
+    };
+}
+use spellings;

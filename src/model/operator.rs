@@ -1,17 +1,19 @@
 //! Those whom the owner lets run the cluster for a time.
 
-use std::fmt;
 use std::str::FromStr;
 
 use serde::{Deserialize, Serialize};
 
-use super::{Invalid, OperatorId, OperatorName, serde_as_text};
+use super::{Invalid, OperatorId, OperatorName, serde_as_text, spellings};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Level {
     Reader,
     Admin,
 }
+
+spellings!(Level { Reader => "reader", Admin => "admin" });
+serde_as_text!(Level);
 
 /// One credential. Its certificate proves only the ID, and counts only while this says so.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -45,21 +47,6 @@ impl FromStr for Level {
     type Err = Invalid;
 
     fn from_str(text: &str) -> Result<Self, Invalid> {
-        match text {
-            "admin" => Ok(Self::Admin),
-            "reader" => Ok(Self::Reader),
-            _ => Err(Invalid(format!("{text:.40?} is not a level: use admin or reader"))),
-        }
+        Self::spelt(text).ok_or_else(|| Invalid(format!("{text:.40?} is not a level: use admin or reader")))
     }
 }
-
-impl fmt::Display for Level {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.pad(match self {
-            Self::Admin => "admin",
-            Self::Reader => "reader",
-        })
-    }
-}
-
-serde_as_text!(Level);

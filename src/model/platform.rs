@@ -1,11 +1,10 @@
 //! The kinds of machine that can prove their boot.
 
-use std::fmt;
 use std::str::FromStr;
 
 use serde::{Deserialize, Serialize};
 
-use super::{Assurance, Invalid};
+use super::{Assurance, Invalid, spellings};
 
 /// What vouches for a node's registers. The numbers are those on the wire.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, prost::Enumeration)]
@@ -24,6 +23,8 @@ pub enum Platform {
     /// The TDX module's own registers.
     Tdx = 5,
 }
+
+spellings!(Platform { Tpm => "tpm", Aws => "aws", Azure => "azure", Gcp => "gcp", Svsm => "svsm", Tdx => "tdx" });
 
 impl Platform {
     /// Whether only credential activation ties its attestation key to its TPM.
@@ -44,22 +45,8 @@ impl FromStr for Platform {
     type Err = Invalid;
 
     fn from_str(text: &str) -> Result<Self, Invalid> {
-        let all = [Self::Tpm, Self::Aws, Self::Azure, Self::Gcp, Self::Svsm, Self::Tdx];
-        let found = all.into_iter().find(|platform| platform.to_string().eq_ignore_ascii_case(text.trim()));
+        let found = Self::spelt(&text.trim().to_ascii_lowercase());
         found.ok_or_else(|| Invalid(format!("{text:.40?} is not a platform: write aws, azure, gcp, svsm or tdx")))
-    }
-}
-
-impl fmt::Display for Platform {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.pad(match self {
-            Self::Tpm => "tpm",
-            Self::Aws => "aws",
-            Self::Azure => "azure",
-            Self::Gcp => "gcp",
-            Self::Svsm => "svsm",
-            Self::Tdx => "tdx",
-        })
     }
 }
 
@@ -71,11 +58,4 @@ pub enum Processor {
     Tdx,
 }
 
-impl fmt::Display for Processor {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.pad(match self {
-            Self::SevSnp => "SEV-SNP",
-            Self::Tdx => "TDX",
-        })
-    }
-}
+spellings!(Processor { SevSnp => "SEV-SNP", Tdx => "TDX" });

@@ -59,22 +59,20 @@ impl Ranges {
 
     /// Refuses an underlay network that the cluster's own routes and filters would cut off.
     pub fn check_underlay(&self, underlay: Ipv4Net) -> Result<(), Invalid> {
-        match self.named().into_iter().find(|(_, range)| overlap(*range, underlay)) {
-            Some((name, range)) => Err(Invalid(format!(
-                "the {name} range {range} overlaps the node's network {}; change one of them",
-                underlay.trunc()
-            ))),
-            None => Ok(()),
-        }
+        self.check_apart(underlay, &format!("the node's network {}", underlay.trunc()))
     }
 
     /// Refuses a host on the underlay, such as an endpoint, whose address the cluster's own routes would take.
     pub fn check_outside(&self, what: &str, host: &Host) -> Result<(), Invalid> {
         let Host::Ip(address) = host else { return Ok(()) };
         let IpAddr::V4(address) = address.to_canonical() else { return Ok(()) };
-        match self.named().into_iter().find(|(_, range)| range.contains(&address)) {
+        self.check_apart(address.into(), &format!("{what} {address}"))
+    }
+
+    fn check_apart(&self, network: Ipv4Net, what: &str) -> Result<(), Invalid> {
+        match self.named().into_iter().find(|(_, range)| overlap(*range, network)) {
             Some((name, range)) => {
-                Err(Invalid(format!("the {name} range {range} overlaps {what} {address}; change one of them")))
+                Err(Invalid(format!("the {name} range {range} overlaps {what}; change one of them")))
             }
             None => Ok(()),
         }

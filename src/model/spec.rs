@@ -6,8 +6,11 @@ use serde::{Deserialize, Serialize};
 
 use super::{
     CloudSpec, ClusterName, Components, Endpoint, Host, Invalid, Namespace, ProviderId, Ranges, Role, Settings,
-    Traffic, text,
+    Traffic, spellings, text,
 };
+
+const MAX_SANS: usize = 100;
+const MAX_NAMESPACES: usize = 100;
 
 /// A cluster as Init takes it, with nothing left open.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize)]
@@ -39,20 +42,13 @@ pub enum Unlock {
     Tpm,
 }
 
-impl Unlock {
-    pub fn as_str(self) -> &'static str {
-        match self {
-            Self::Recover => "recover",
-            Self::Tpm => "tpm",
-        }
-    }
-}
+spellings!(Unlock { Recover => "recover", Tpm => "tpm" });
 
 impl FromStr for Unlock {
     type Err = Invalid;
 
     fn from_str(text: &str) -> Result<Self, Invalid> {
-        let found = [Self::Recover, Self::Tpm].into_iter().find(|way| way.as_str().eq_ignore_ascii_case(text.trim()));
+        let found = Self::spelt(&text.trim().to_ascii_lowercase());
         found.ok_or_else(|| Invalid(format!("{text:.80?} is no way to unlock: write recover or tpm")))
     }
 }
@@ -83,11 +79,8 @@ pub struct ClusterFile {
 }
 
 impl ClusterSpec {
-    const MAX_SANS: usize = 100;
-
     pub fn check(&self) -> Result<(), Invalid> {
-        check(&self.api_server_sans, &self.ranges, self.cloud.as_ref())?;
-        check_namespaces(&self.control_plane_namespaces)?;
+        check(&self.api_server_sans, self.cloud.as_ref(), &self.ranges, &self.control_plane_namespaces)?;
         self.traffic.check()?;
         self.settings.check(&self.ranges)?;
         self.settings.check_files()
@@ -111,8 +104,7 @@ impl ClusterFile {
     /// The files that it names are left to [`Settings::load`].
     pub fn parse(bytes: &[u8]) -> Result<Self, Invalid> {
         let file: Self = text::parse_toml(bytes)?;
-        check(&file.api_server_sans, &file.ranges, file.cloud.as_deref())?;
-        check_namespaces(&file.control_plane_namespaces)?;
+        check(&file.api_server_sans, file.cloud.as_deref(), &file.ranges, &file.control_plane_namespaces)?;
         file.traffic.check()?;
         file.settings.check_keys(bytes)?;
         file.settings.check(&file.ranges)?;
@@ -142,24 +134,18 @@ impl ClusterFile {
     }
 }
 
-fn check_namespaces(listed: &[Namespace]) -> Result<(), Invalid> {
-    const MAX: usize = 100;
-    if listed.len() > MAX {
-        return Err(Invalid(format!("control_plane_namespaces takes at most {MAX} entries")));
-    }
-    if listed.iter().any(|namespace| namespace.as_str() == Namespace::NODE_LEASES) {
-        let name = Namespace::NODE_LEASES;
-        return Err(Invalid(format!(
-            "control_plane_namespaces: {name} is for nodes' leases; choose another namespace"
-        )));
-    }
-    Ok(())
-}
-
-fn check(sans: &[Host], ranges: &Ranges, cloud: Option<&CloudSpec>) -> Result<(), Invalid> {
-    if sans.len() > ClusterSpec::MAX_SANS {
-        return Err(Invalid(format!("api_server_sans takes at most {} entries", ClusterSpec::MAX_SANS)));
+fn check(sans: &[Host], cloud: Option<&CloudSpec>, ranges: &Ranges, namespaces: &[Namespace]) -> Result<(), Invalid> {
+    if sans.len() > MAX_SANS {
+        return Err(Invalid(format!("api_server_sans takes at most {MAX_SANS} entries")));
     }
     cloud.map_or(Ok(()), CloudSpec::check)?;
-    ranges.check()
+    ranges.check()?;
+    if namespaces.len() > MAX_NAMESPACES {
+        return Err(Invalid(format!("control_plane_namespaces takes at most {MAX_NAMESPACES} entries")));
+    }
+    if let Some(name) = namespaces.iter().find(|name| name.as_str() == Namespace::NODE_LEASES) {
+        let cause = format!("control_plane_namespaces: {name} is for nodes' leases; choose another namespace");
+        return Err(Invalid(cause));
+    }
+    Ok(())
 }

@@ -67,33 +67,25 @@ pub fn closest<'a>(written: &str, known: impl IntoIterator<Item = &'a str>) -> O
 
 /// Escapes whatever a terminal would act on, except line ends and tabs.
 pub fn printable(text: &str) -> String {
-    let mut shown = String::with_capacity(text.len());
-    for c in text.chars() {
-        if acts_on_a_terminal(c) {
-            shown.extend(c.escape_default());
-        } else {
-            shown.push(c);
-        }
-    }
-    shown
+    escaped(text, |c| c.escape_default().to_string())
 }
 
 /// Like [`printable`], for JSON, whose meaning stays. JSON itself escapes only the first 32 control characters.
 pub fn printable_json(json: &str) -> String {
-    let mut shown = String::with_capacity(json.len());
-    for c in json.chars() {
-        if acts_on_a_terminal(c) {
-            shown += &format!("\\u{:04x}", u32::from(c));
+    escaped(json, |c| format!("\\u{:04x}", u32::from(c)))
+}
+
+fn escaped(text: &str, escape: fn(char) -> String) -> String {
+    let mut shown = String::with_capacity(text.len());
+    for c in text.chars() {
+        let reorders = matches!(c, '\u{202a}'..='\u{202e}' | '\u{2066}'..='\u{2069}');
+        if reorders || (c.is_control() && c != '\n' && c != '\t') {
+            shown += &escape(c);
         } else {
             shown.push(c);
         }
     }
     shown
-}
-
-fn acts_on_a_terminal(c: char) -> bool {
-    let reorders = matches!(c, '\u{202a}'..='\u{202e}' | '\u{2066}'..='\u{2069}');
-    reorders || (c.is_control() && c != '\n' && c != '\t')
 }
 
 /// Untrusted text as one short line.
@@ -146,12 +138,6 @@ mod tests {
         }
         assert!(decode(b"\xff\xfea").is_err());
         assert!(decode(&le[2..]).is_err());
-    }
-
-    #[test]
-    fn a_toml_error_names_its_line() {
-        let error = parse_toml::<toml::Table>(b"a = 1\nb = \n").unwrap_err();
-        assert!(error.0.starts_with("line 2: "), "{error}");
     }
 
     #[test]

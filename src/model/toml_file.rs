@@ -119,8 +119,10 @@ mod tests {
     }
 
     #[test]
-    fn trimming_a_key_never_drops_another() {
-        let error = parse_toml::<toml::Table>(b"a = 1\n'a ' = 2").unwrap_err();
-        assert!(error.0.starts_with("line 2: another key"), "{error}");
+    fn an_error_names_its_line_and_trimming_a_key_never_drops_another() {
+        for (text, start) in [("a = 1\nb = \n", "line 2: "), ("a = 1\n'a ' = 2", "line 2: another key")] {
+            let error = parse_toml::<toml::Table>(text.as_bytes()).unwrap_err();
+            assert!(error.0.starts_with(start), "{error}");
+        }
     }
 }

@@ -5,8 +5,9 @@ use std::ops::RangeInclusive;
 use std::str::FromStr;
 
 use serde::{Deserialize, Deserializer, Serialize, Serializer, de};
+use serde_json::Value;
 
-use super::{Invalid, ports};
+use super::{Invalid, ports, spellings};
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(default, deny_unknown_fields)]
@@ -34,6 +35,8 @@ pub enum Protocol {
     Udp = 17,
     Sctp = 132,
 }
+
+spellings!(Protocol { Tcp => "tcp", Udp => "udp", Sctp => "sctp" });
 
 impl Traffic {
     const MAX_ENTRIES: usize = 256;
@@ -70,7 +73,8 @@ impl Traffic {
     /// What a cluster with `conformance = true` has.
     pub fn with_all_node_ports(self) -> Self {
         let (first, last) = ports::NODE_PORTS.into_inner();
-        Self { node_ports: Protocol::ALL.map(|protocol| Ports { protocol, first, last }).into(), ..self }
+        let all = [Protocol::Tcp, Protocol::Udp, Protocol::Sctp].map(|protocol| Ports { protocol, first, last });
+        Self { node_ports: all.into(), ..self }
     }
 }
 
@@ -93,25 +97,13 @@ impl Ports {
     }
 }
 
-impl Protocol {
-    const ALL: [Self; 3] = [Self::Tcp, Self::Udp, Self::Sctp];
-
-    fn as_str(self) -> &'static str {
-        match self {
-            Self::Tcp => "tcp",
-            Self::Udp => "udp",
-            Self::Sctp => "sctp",
-        }
-    }
-}
-
 impl FromStr for Ports {
     type Err = Invalid;
 
     fn from_str(text: &str) -> Result<Self, Invalid> {
         let (numbers, name) = text.split_once('/').unwrap_or((text, "tcp"));
         let (first, last) = numbers.split_once('-').unwrap_or((numbers, numbers));
-        let protocol = Protocol::ALL.into_iter().find(|protocol| protocol.as_str().eq_ignore_ascii_case(name.trim()));
+        let protocol = Protocol::spelt(&name.trim().to_ascii_lowercase());
         match (protocol, first.trim().parse(), last.trim().parse()) {
             (Some(protocol), Ok(first), Ok(last)) => Ok(Self { protocol, first, last }),
             _ => Err(Invalid(format!("{:?} is no port: write {EXAMPLES}", format!("{text:.80}")))),
@@ -124,8 +116,7 @@ const EXAMPLES: &str = r#"a port such as 443, "53/udp" or "30000-30099/tcp""#;
 impl fmt::Display for Ports {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
         let Self { protocol, first, last } = self;
-        let name = protocol.as_str();
-        if first == last { write!(f, "{first}/{name}") } else { write!(f, "{first}-{last}/{name}") }
+        if first == last { write!(f, "{first}/{protocol}") } else { write!(f, "{first}-{last}/{protocol}") }
     }
 }
 
@@ -137,16 +128,10 @@ impl Serialize for Ports {
 
 impl<'de> Deserialize<'de> for Ports {
     fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
-        #[derive(Deserialize)]
-        #[serde(untagged)]
-        enum Written {
-            Number(i64),
-            Text(String),
-        }
-        let text = match Written::deserialize(deserializer) {
-            Ok(Written::Number(number)) => number.to_string(),
-            Ok(Written::Text(text)) => text,
-            Err(_) => return Err(de::Error::custom(format!("expected {EXAMPLES}"))),
+        let text = match Value::deserialize(deserializer) {
+            Ok(Value::Number(number)) if number.is_i64() => number.to_string(),
+            Ok(Value::String(text)) => text,
+            _ => return Err(de::Error::custom(format!("expected {EXAMPLES}"))),
         };
         text.parse().map_err(de::Error::custom)
     }

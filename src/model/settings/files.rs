@@ -5,7 +5,7 @@ use std::fmt;
 
 use zeroize::{Zeroize, Zeroizing};
 
-use super::{OIDC_CA_FILE, Settings, manifests, yaml};
+use super::{OIDC_CA_FILE, Settings, manifests};
 use crate::{Invalid, der, text};
 
 const MAX_PASSWORD_BYTES: usize = 8 << 10;
@@ -53,7 +53,7 @@ impl Settings {
             let content = match kind {
                 Kind::Certificates => certificates(&bytes),
                 Kind::Password => decoded().map(|text| text.trim_end_matches('\n').to_owned()),
-                Kind::Manifests => decoded().and_then(|text| yaml::to_json(&text)),
+                Kind::Manifests => decoded().and_then(|text| manifests::to_json(&text)),
             };
             files.0.insert(name.to_owned(), content.map_err(|cause| Invalid(format!("{name}: {cause}")))?);
         }

@@ -100,7 +100,7 @@ fn check_mark(key: &str, value: &str, allowed: &str) -> Result<(), Invalid> {
     let domain = format!(".{}", domain.unwrap_or_default());
     let is_reserved = RESERVED_DOMAINS.iter().any(|reserved| domain.ends_with(&format!(".{reserved}")));
     if REFUSED.iter().any(|(list, _)| is_listed(list, key)) || (is_reserved && !is_listed(allowed, key)) {
-        return Err(refusal("node_groups", key, REFUSED));
+        return Err(refusal("node_groups", key, REFUSED, &[]));
     }
     Ok(())
 }

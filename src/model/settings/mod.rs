@@ -2,14 +2,12 @@
 
 mod allowed;
 mod arguments;
-mod combinations;
 mod files;
 mod groups;
 mod manifests;
 mod pulls;
 mod sysctls;
 mod values;
-mod yaml;
 
 use std::collections::BTreeMap;
 use std::net::Ipv4Addr;
@@ -128,27 +126,13 @@ fn is_listed(list: &str, text: &str) -> bool {
     list.split_whitespace().any(|pattern| matches(pattern, text))
 }
 
-/// Like [`refusal`], but a name with no reason of its own may be a slip for one in the `allowed` lists.
-fn unknown<'a>(
-    table: &str,
-    name: &str,
-    reasons: &[(&str, &str)],
-    allowed: impl IntoIterator<Item = &'a str>,
-) -> Invalid {
-    let names = allowed.into_iter().flat_map(str::split_whitespace).filter(|known| !known.ends_with('*'));
-    let has_reason = reasons.iter().any(|(list, _)| is_listed(list, name));
-    match text::closest(name, names).filter(|_| !has_reason) {
-        Some(meant) => Invalid(format!(
-            "settings.{table}: {name:.80?} is refused, since it is not known to be safe; did you mean `{meant}`?"
-        )),
-        None => refusal(table, name, reasons),
-    }
-}
-
-/// `reasons` pairs lists with why they are refused.
-fn refusal(table: &str, name: &str, reasons: &[(&str, &str)]) -> Invalid {
-    let known = reasons.iter().find(|(list, _)| is_listed(list, name));
-    let reason =
-        known.map_or("it is not known to be safe; docs/reference/settings.md says what is", |(_, reason)| reason);
+/// `reasons` pairs lists with why they are refused. Any other name may be a slip for one in the `allowed` lists.
+fn refusal(table: &str, name: &str, reasons: &[(&str, &str)], allowed: &[&str]) -> Invalid {
+    let names = allowed.iter().flat_map(|list| list.split_whitespace()).filter(|known| !known.ends_with('*'));
+    let reason = match (reasons.iter().find(|(list, _)| is_listed(list, name)), text::closest(name, names)) {
+        (Some((_, reason)), _) => reason.to_string(),
+        (None, Some(meant)) => format!("it is not known to be safe; did you mean `{meant}`?"),
+        (None, None) => "it is not known to be safe; docs/reference/settings.md says what is".into(),
+    };
     Invalid(format!("settings.{table}: {name:.80?} is refused, since {reason}"))
 }

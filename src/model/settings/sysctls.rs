@@ -1,6 +1,6 @@
 //! The kernel settings that an owner may change: limits and tuning, and nothing that guards the node.
 
-use super::{is_listed, is_plain, unknown};
+use super::{is_listed, is_plain, refusal};
 use crate::Invalid;
 
 const MAX_BYTES: usize = 128;
@@ -43,7 +43,7 @@ pub fn check_name(name: &str) -> Result<(), Invalid> {
     // The name becomes a path.
     let is_name = name.len() <= MAX_BYTES && name.split('.').all(|part| is_plain(part, MAX_BYTES, "-_"));
     if !is_name || !is_listed(ALLOWED, name) {
-        return Err(unknown("sysctls", name, REFUSED, [ALLOWED]));
+        return Err(refusal("sysctls", name, REFUSED, &[ALLOWED]));
     }
     Ok(())
 }
