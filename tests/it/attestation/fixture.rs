@@ -73,8 +73,8 @@ impl World {
     }
 
     pub fn ca(&self) -> ClusterCa {
-        let certificate = channel::certify_cluster_ca(&self.owner, self.cluster(), &self.secrets.ca_key().public());
-        ClusterCa::new(self.owner.public(), &self.secrets, certificate.unwrap()).unwrap()
+        let certificate = ClusterCa::certify(&self.owner, &self.secrets, 0).unwrap().certificate().to_vec();
+        ClusterCa::new(self.owner.public(), &self.secrets, certificate).unwrap()
     }
 
     pub fn credentials(&self, key: &SigningKey, role: Role) -> Credentials {
