@@ -111,16 +111,14 @@ async fn progress(cluster: &Cluster, version: u64) -> Result<Progress, Error> {
 
 /// Its end decides what the difference is.
 async fn await_earlier_trial(cluster: &Cluster, deadline: Instant, context: &Context) -> Result<()> {
-    let mut has_said = false;
+    let mut shown = String::new();
     // No node has this version, so Kubernetes is not asked.
     while progress(cluster, u64::MAX).await?.on_trial {
         ensure!(
             Instant::now() < deadline,
             "nothing was sent, since an earlier change is still on trial; run this again"
         );
-        if !std::mem::replace(&mut has_said, true) {
-            context.output.step("Waiting until the trial of an earlier change has ended");
-        }
+        context.output.step_if_new(&mut shown, "Waiting until the trial of an earlier change has ended".into());
         sleep(POLL).await;
     }
     Ok(())

@@ -173,13 +173,11 @@ fn update(path: &Path, fetched: Collateral) -> Result<[Collateral; 2]> {
     let path = fs::canonicalize(path).with_context(|| format!("cannot read {}", path.display()))?;
     let folder = File::open(path.parent().unwrap_or(&path))?;
     folder.lock()?;
-    let mut versions = <[Collateral; 2]>::default();
     edit(&path, Policy::parse, |policy| {
         let before = policy.collateral.clone();
         policy.collateral.merge(fetched);
-        versions = [before, policy.collateral.clone()];
-    })?;
-    Ok(versions)
+        [before, policy.collateral.clone()]
+    })
 }
 
 fn is_intels(wanted: &Wanted) -> bool {

@@ -118,7 +118,7 @@ fn write_node(node: Node, context: &Context) -> Result<()> {
         collateral: VendorUrls { amd: node.amd_url, intel: node.intel_url },
     };
     let config = parse_node(toml::to_string(&config)?.as_bytes())?;
-    against_ranges(&config, workspace.folder(), context)?;
+    against_ranges(&config, &workspace.folder, context)?;
     let text = toml::to_string(&config)?;
     match node.output {
         Some(path) => {

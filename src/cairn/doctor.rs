@@ -2,7 +2,7 @@
 
 use anyhow::{Result, ensure};
 use cairn_image::agent::Agent;
-use cairn_image::readiness::{Check, Status, Survey};
+use cairn_image::readiness::{Check, Status, survey};
 use serde_json::json;
 
 use super::context::Context;
@@ -14,7 +14,7 @@ pub fn run(context: &Context) -> Result<()> {
         Ok(None) => (Status::Ok, "the first image's build compiles it".into(), None, true),
         Err(error) => (Status::Missing, format!("{error:#}"), Some("or put it beside this program".into()), false),
     };
-    let Survey { common, mut images, clusters } = Survey::take(compiles, super::local::workspace(context));
+    let [common, mut images, clusters] = survey(compiles, super::local::workspace(context));
     images.push(Check { name: "cairnd", status, found, advice });
 
     let [builds, runs] = [&images, &clusters].map(|own| common.iter().chain(own).all(Check::passes));

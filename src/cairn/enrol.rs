@@ -106,11 +106,9 @@ impl<'a> Enrolment<'a> {
                 let advice = "look at its console, and run this again to resume";
                 bail!(error.context(format!("the node was not ready in {} seconds; {advice}", self.target.wait)));
             }
-            let cause = error.to_string();
             // A joining node closes its attested connections when it measures its identity.
-            if cause != last_cause && !was_following {
-                self.output.step(format_args!("Waiting for the node: {cause}"));
-                last_cause = cause;
+            if !was_following {
+                self.output.step_if_new(&mut last_cause, format!("Waiting for the node: {error}"));
             }
             sleep(RETRY).await;
         }

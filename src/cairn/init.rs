@@ -97,12 +97,8 @@ impl Kubeconfig {
 
     /// Returns the file's path.
     pub fn write(&self, workspace: &Workspace) -> Result<String> {
-        let write = || {
-            let file = kubeconfig::File::open(workspace, None)?;
-            let path = file.path().into();
-            file.write(&self.0.take()).map(|()| path)
-        };
-        write().context("the cluster runs, but `cairn kubeconfig` has yet to write its kubeconfig")
+        let written = kubeconfig::File::open(workspace, None).and_then(|file| file.write(&self.0.take()));
+        written.context("the cluster runs, but `cairn kubeconfig` has yet to write its kubeconfig")
     }
 }
 

@@ -88,10 +88,7 @@ async fn rotate(wait: Duration, context: &Context) -> Result<()> {
         let causes = causes.join(", ");
         let advice = "run this again to resume, and first mend or remove a node that is down";
         ensure!(Instant::now() < deadline, "gave up waiting for {causes}; {advice}");
-        if causes != shown {
-            output.step(format_args!("Waiting for {causes}"));
-            shown = causes;
-        }
+        output.step_if_new(&mut shown, format!("Waiting for {causes}"));
         sleep(POLL).await;
     }
 }

@@ -2,7 +2,7 @@
 
 use std::path::{Path, PathBuf};
 
-use anyhow::Result;
+use anyhow::{Context as _, Result};
 use cairn_image::local::{self, Cairn, Cluster, Node, Options};
 use clap::Subcommand;
 use serde_json::{Value, json};
@@ -39,7 +39,8 @@ pub fn workspace(context: &Context) -> &Path {
 pub fn run(command: Command, context: &Context) -> Result<()> {
     let workspace = workspace(context);
     super::manifest::load(workspace)?;
-    let (cairn, output) = (Cairn::current()?, &context.output);
+    let cairn = Cairn(std::env::current_exe().context("cannot find the running executable")?);
+    let output = &context.output;
     let progress = &|step: &str| output.step(step);
     let open = |name: Option<String>| -> Result<(Cluster, Vec<Node>)> {
         let cluster = Cluster::open(workspace)?;
@@ -104,7 +105,7 @@ fn show_cluster(output: &Output, cluster: &Cluster) -> Result<()> {
         members().map(row).collect::<String>(),
         kubeconfig.replace('\'', r"'\''"),
     );
-    let workspace = cluster.workspace().display().to_string();
+    let workspace = cluster.workspace.display().to_string();
     output.result(&json!({ "workspace": workspace, "kubeconfig": kubeconfig, "nodes": nodes }), text)
 }
 

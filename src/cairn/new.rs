@@ -129,7 +129,7 @@ pub struct Arguments {
 
 pub fn run(arguments: Arguments, context: &Context) -> Result<()> {
     let workspace = Workspace::at(context.workspace.as_deref().unwrap_or(Path::new(arguments.name.as_str())))?;
-    let folder = workspace.folder().display();
+    let folder = workspace.folder.display();
     let taken = format!("{folder} is a workspace already; choose another name or folder");
     ensure!(!workspace.path(CLUSTER_FILE).exists(), Invalid(taken));
     let mut policy = Policy { admission: Admission::Automatic, ..Policy::default() };
@@ -161,11 +161,11 @@ pub fn run(arguments: Arguments, context: &Context) -> Result<()> {
 
     // Git is kept from new secrets before they exist, and from an earlier run's once they are known to be usable.
     if !workspace.path("secrets").exists() {
-        private_keys::cover_workspace(workspace.folder())?;
+        private_keys::cover_workspace(&workspace.folder)?;
     }
     // `cluster.toml` comes last and marks a whole workspace, so a run that was cut short can be repeated.
     let facts = workspace.make_secrets(&form)?;
-    private_keys::cover_workspace(workspace.folder())?;
+    private_keys::cover_workspace(&workspace.folder)?;
     (policy.owner_key, policy.cluster_id) = (Some(facts.owner_key), Some(facts.cluster_id));
     let (policy_file, policy_text) = (workspace.path(POLICY_FILE), format!("{POLICY_HEADER}{}", policy.to_toml()));
     if !policy_file.exists() {
@@ -189,7 +189,7 @@ pub fn run(arguments: Arguments, context: &Context) -> Result<()> {
     };
     context.output.result(
         &json!({
-            "workspace": workspace.folder().to_string_lossy(),
+            "workspace": workspace.folder.to_string_lossy(),
             "cluster_id": facts.cluster_id,
             "owner_id": facts.owner_key.owner_id(),
         }),

@@ -52,6 +52,14 @@ impl Output {
         self.spinner.enable_steady_tick(Duration::from_millis(120));
     }
 
+    /// For a loop: says a step unless it is the `last` that the loop said.
+    pub fn step_if_new(&self, last: &mut String, message: String) {
+        if *last != message {
+            self.step(&message);
+            *last = message;
+        }
+    }
+
     /// Awaits `work`, and says every few seconds how far it has got, so that slow can be told from stuck.
     pub async fn with_news<T>(&self, news: impl Fn() -> String, work: impl Future<Output = T>) -> T {
         let mut work = pin!(work);

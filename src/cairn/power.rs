@@ -3,7 +3,7 @@
 use std::cell::Cell;
 use std::time::Duration;
 
-use anyhow::{Context as _, Result, bail, ensure};
+use anyhow::{Context as _, Result, anyhow, bail, ensure};
 use cairn_api::volumes_client::VolumesClient;
 use cairn_api::{self as api, NodeState, Reason};
 use cairn_attest::{Refusal, refusal};
@@ -45,11 +45,6 @@ pub struct Removal {
     #[arg(long)]
     delete_volumes: bool,
 }
-
-/// A control plane's refusal to remove a node that has volumes.
-#[derive(Debug, thiserror::Error)]
-#[error("{0}")]
-struct HasVolumes(String);
 
 struct Machine<'a> {
     workspace: Workspace,
@@ -210,10 +205,7 @@ impl<'a> Machine<'a> {
             if after.description.boot_id == self.before.description.boot_id {
                 return Err(Unreachable("it has not gone down".into()).into());
             }
-            if last_state != after.state() {
-                last_state = after.state();
-                output.step(format_args!("{name}: {last_state}"));
-            }
+            output.step_if_new(&mut last_state, format!("{name}: {}", after.state()));
             if is_back(&after)? { Ok(after) } else { Err(Unreachable(after.state()).into()) }
         };
         let after = direct::persist(self.target.wait, back).await;
@@ -235,6 +227,7 @@ impl<'a> Machine<'a> {
 }
 
 /// Returns the names of the members that have not acknowledged the removal.
+/// The inner error is the refusal to remove a node that has volumes, or may have.
 async fn remove_from_registry(
     cluster: &Cluster,
     overview: &Overview,
@@ -242,10 +235,10 @@ async fn remove_from_registry(
     name: &NodeName,
     Removal { skip_drain, drain_timeout: drain_seconds, delete_volumes }: Removal,
     context: &Context,
-) -> Result<Result<Vec<String>, HasVolumes>> {
+) -> Result<Result<Vec<String>>> {
     if !delete_volumes && !overview.report.guards_volumes {
         let cause = format!("the control plane is too old to tell whether {name} has volumes");
-        return Ok(Err(HasVolumes(format!("{cause}; upgrade, or add --delete-volumes"))));
+        return Ok(Err(anyhow!("{cause}; upgrade, or add --delete-volumes")));
     }
     context.output.step(format_args!("{} {name}", if skip_drain { "Removing" } else { "Draining and removing" }));
     let request = api::RemoveNodeRequest { node_id: id.to_string(), skip_drain, drain_seconds, delete_volumes };
@@ -255,7 +248,7 @@ async fn remove_from_registry(
         client.remove_node(request.clone()).await.inspect_err(|status| reason.set(Reason::of(status)))
     });
     let unacknowledged = match reply.await {
-        Err(error) if reason.get() == Reason::Volumes => return Ok(Err(HasVolumes(error.to_string()))),
+        Err(error) if reason.get() == Reason::Volumes => return Ok(Err(anyhow!("{error}"))),
         reply => reply?.unacknowledged,
     };
     cluster.workspace.forget(id)?;

@@ -22,9 +22,9 @@ const IN_A_WORKSPACE: [&str; 8] =
 pub fn keep_from_git(context: &Context) {
     if let Ok(workspace) = Workspace::open(context)
         && ["secrets", user::FILE].iter().any(|keys| workspace.path(keys).exists())
-        && (workspace.path(GITIGNORE).exists() || is_in_repository(workspace.folder()))
-        && let Err(error) = cover_workspace(workspace.folder())
-        && is_in_repository(workspace.folder())
+        && (workspace.path(GITIGNORE).exists() || is_in_repository(&workspace.folder))
+        && let Err(error) = cover_workspace(&workspace.folder)
+        && is_in_repository(&workspace.folder)
     {
         context.output.note(format_args!("warning: {error:#}"));
     }
@@ -33,7 +33,7 @@ pub fn keep_from_git(context: &Context) {
 impl Workspace {
     /// Whether the secrets are encrypted, and this absolute path is in the workspace.
     pub fn forbids_keys_at(&self, path: &Path) -> bool {
-        self.secrets().is_encrypted() && resolve(path).starts_with(resolve(self.folder()))
+        self.secrets().is_encrypted() && resolve(path).starts_with(resolve(&self.folder))
     }
 
     /// For a file or folder that is of no use without a plain key in it.

@@ -44,7 +44,7 @@ pub fn run(command: Command, context: &Context) -> Result<()> {
 
 fn convert(context: &Context, choose: impl FnOnce(&str) -> Result<Form>) -> Result<()> {
     let workspace = Workspace::open(context)?;
-    let (name, text) = match workspace.convert_secrets(|| choose(&workspace.folder().display().to_string()))? {
+    let (name, text) = match workspace.convert_secrets(|| choose(&workspace.folder.display().to_string()))? {
         Form::Plain => ("plain", "The secrets are in plain files."),
         Form::Passphrase(_) => {
             ("passphrase", "The secrets are encrypted. Earlier copies of the folder are as they were.")

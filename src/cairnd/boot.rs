@@ -93,7 +93,7 @@ async fn open_hardware(site: &Arc<Site>, saved: &Saved) -> Result<Hardware> {
     let opening = blocking(move || {
         let Environment { tcti, firmware_log, kernel, .. } = &site.environment;
         let devices = Devices { tcti, firmware_log, kernel: kernel.clone() };
-        Hardware::open(devices, site.metadata.as_ref().map(Metadata::cloud), &site.this_boot.path)
+        Hardware::open(devices, site.metadata.as_ref().map(|it| it.cloud), &site.this_boot.path)
     });
     let closing = async { if saved.has_bundle()? { Ok(()) } else { Firewall::closed().apply().await } };
     Ok(tokio::try_join!(opening, closing)?.0)

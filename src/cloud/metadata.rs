@@ -31,7 +31,7 @@ pub struct Services {
 
 #[derive(Clone, Debug)]
 pub struct Metadata {
-    cloud: Cloud,
+    pub cloud: Cloud,
     pub(super) services: Arc<Services>,
     client: Client,
 }
@@ -48,10 +48,6 @@ impl Metadata {
     pub fn new(cloud: Cloud, services: Services, root: &Path) -> Self {
         let client = Client { root: root.into(), time_limit: services.time_limit, max_reply_bytes: MAX_VALUE_BYTES };
         Self { cloud, services: Arc::new(services), client }
-    }
-
-    pub fn cloud(&self) -> Cloud {
-        self.cloud
     }
 
     pub async fn instance(&self) -> Result<Instance> {

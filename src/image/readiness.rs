@@ -89,21 +89,13 @@ impl Display for Check {
     }
 }
 
-/// All that is known of a host, by what it is needed for.
-pub struct Survey {
-    pub common: Vec<Check>,
-    pub images: Vec<Check>,
-    pub clusters: Vec<Check>,
-}
-
-impl Survey {
-    pub fn take(compiles_agent: bool, workspace: &Path) -> Self {
-        let (mut common, mut images, mut clusters) = (common(), images(compiles_agent), clusters(workspace));
-        common.push(apt_sources());
-        images.push(conda());
-        clusters.extend([kvm(), kubectl()]);
-        Self { common, images, clusters }
-    }
+/// All that is known of a host: what everything needs, what only images need, and what only clusters need.
+pub fn survey(compiles_agent: bool, workspace: &Path) -> [Vec<Check>; 3] {
+    let (mut common, mut images, mut clusters) = (common(), images(compiles_agent), clusters(workspace));
+    common.push(apt_sources());
+    images.push(conda());
+    clusters.extend([kvm(), kubectl()]);
+    [common, images, clusters]
 }
 
 /// Fails unless this host can build an image. What only a download needs is passed over once the cache has its result.

@@ -63,24 +63,20 @@ impl<'a> File<'a> {
         Ok(Self { workspace, destination, earlier })
     }
 
-    pub fn path(&self) -> &str {
-        &self.destination.path
-    }
-
     /// Whether the file may hold no key, so that kubectl must ask `cairn` for one.
     pub fn needs_plugin(&self) -> bool {
         self.destination.file.as_ref().is_some_and(|file| self.workspace.forbids_keys_at(file))
     }
 
-    /// Adds the kubeconfig that a control plane issued, and makes it the current context.
-    pub fn write(self, issued: &str) -> Result<()> {
+    /// Adds the kubeconfig that a control plane issued, and makes it the current context. Returns the path.
+    pub fn write(self, issued: &str) -> Result<String> {
         let mut issued = Issued::parse(issued)?;
         if self.needs_plugin() {
             issued.user = plugin(self.workspace)?;
         }
         let mut config = self.earlier.unwrap_or_else(Config::empty);
         config.add(issued).with_context(|| self.destination.path.clone())?;
-        config.write(&self.destination)
+        config.write(&self.destination).map(|()| self.destination.path)
     }
 }
 
@@ -117,7 +113,7 @@ pub fn exec_credential(issued: &str, expires: &str) -> Result<Value> {
 /// A user whose key comes from this program and this workspace, wherever kubectl runs and whatever its PATH is.
 fn plugin(workspace: &Workspace) -> Result<Value> {
     let program = std::env::current_exe().context("cannot find the running executable")?;
-    let paths = program.to_str().zip(workspace.folder().to_str());
+    let paths = program.to_str().zip(workspace.folder.to_str());
     let (program, folder) = paths.context("a kubeconfig cannot name a path that is not UTF-8; move the workspace")?;
     Ok(json!({
         "exec": {

@@ -57,8 +57,8 @@ pub async fn run(arguments: Arguments, context: &Context) -> Result<()> {
         }
     }
     let api::IssuedKubeconfig { kubeconfig, user, expires } = issue().await?;
-    let (path, plugin) = (file.path().to_owned(), file.needs_plugin());
-    file.write(&Zeroizing::new(kubeconfig))?;
+    let plugin = file.needs_plugin();
+    let path = file.write(&Zeroizing::new(kubeconfig))?;
 
     let expires = (!plugin).then(|| times::show(expires));
     let text = match &expires {

@@ -125,10 +125,7 @@ impl Mover<'_> {
     }
 
     fn say_wait(&self, last: &mut String, cause: &str) {
-        if last != cause {
-            cause.clone_into(last);
-            self.say(&format!("waiting: {cause:.300}"));
-        }
+        self.session.context.output.step_if_new(last, format!("{}: waiting: {cause:.300}", self.node.record.name));
     }
 
     fn say(&self, step: &str) {

@@ -10,14 +10,14 @@ use anyhow::{Context as _, Result};
 use cairn_api as api;
 use cairn_api::public_client::PublicClient;
 use cairn_attest::{Findings, Policy, Verifier, refuse};
-use cairn_channel as channel;
 use cairn_channel::archive::{self, Visit};
 use cairn_channel::statement::{Member, Statement, Vouched};
+use cairn_channel::{self as channel, Error, Unreachable};
 use cairn_model::{Endpoint, Host, Invalid, NodeId, Role, ports};
 use cairn_os::files;
 use clap::Args;
 use futures::StreamExt;
-use report::{Failure, Report, Row};
+use report::{Report, Row};
 use tokio::time::timeout;
 use tonic::transport::Channel;
 
@@ -143,12 +143,11 @@ impl Plan<'_> {
         for start in starts {
             output.step(format_args!("Attesting {}", start.endpoint));
             let (report, visit) = self.begin(start).await;
-            if report.vouched.is_some()
-                || (!self.all && !matches!(report.rows[0].outcome, Err(Failure::Unreachable(_))))
+            if report.vouched.is_some() || (!self.all && !matches!(report.rows[0].outcome, Err(Error::Unreachable(_))))
             {
                 return Ok((report, visit));
             }
-            if worst.as_ref().is_none_or(|(worst, _)| !matches!(worst.rows[0].outcome, Err(Failure::Refused(_)))) {
+            if worst.as_ref().is_none_or(|(worst, _)| !matches!(worst.rows[0].outcome, Err(Error::Refused(_)))) {
                 worst = Some((report, visit));
             }
         }
@@ -189,19 +188,15 @@ impl Plan<'_> {
         (Row::of_member(vouched, member, &visit, attested.map(|(_, node)| node)), visit)
     }
 
-    async fn visit(&self, endpoint: &Endpoint) -> (Visit, Result<(Channel, Findings), Failure>) {
+    async fn visit(&self, endpoint: &Endpoint) -> (Visit, Result<(Channel, Findings), Error>) {
         let mut visit = Visit { endpoint: endpoint.or_port(ports::AGENT).to_string(), ..Visit::default() };
-        match channel::dial_recorded(endpoint, self.policy, None, &mut visit.transcript).await {
-            Ok((channel, verdict)) => (visit, Ok((channel, verdict.findings().clone()))),
-            Err(error) => {
-                let failure = match error {
-                    channel::Error::Refused(refusal) => Failure::Refused(refusal),
-                    other => Failure::Unreachable(other.at(endpoint).to_string()),
-                };
-                visit.failure = failure.to_string();
-                (visit, Err(failure))
-            }
-        }
+        let failure = match channel::dial_recorded(endpoint, self.policy, None, &mut visit.transcript).await {
+            Ok((channel, verdict)) => return (visit, Ok((channel, verdict.findings().clone()))),
+            Err(refused @ Error::Refused(_)) => refused,
+            Err(other) => Unreachable(other.at(endpoint).to_string()).into(),
+        };
+        visit.failure = failure.to_string();
+        (visit, Err(failure))
     }
 }
 
@@ -243,9 +238,9 @@ fn replay_file(file: &[u8], policy: &Policy, all: bool) -> Result<Report, Invali
     Ok(report)
 }
 
-fn replay(policy: &Policy, visit: &Visit) -> Result<Findings, Failure> {
+fn replay(policy: &Policy, visit: &Visit) -> Result<Findings, Error> {
     match Verifier::replay(policy, &visit.transcript)? {
         Some(replayed) => Ok(replayed.findings().clone()),
-        None => Err(Failure::Unreachable(format!("no evidence was saved: {:.400}", visit.failure))),
+        None => Err(Unreachable(format!("no evidence was saved: {:.400}", visit.failure)).into()),
     }
 }

@@ -2,9 +2,9 @@
 
 use anyhow::Result;
 use cairn_attest::{Difference, Findings, Policy, Refusal, RefusalCode, Replayed, refuse};
-use cairn_channel::Unreachable;
 use cairn_channel::archive::Visit;
 use cairn_channel::statement::{Member, Vouched};
+use cairn_channel::{Error, Unreachable};
 use cairn_model::{Digest, NodeId, PublicKey};
 use serde_json::{Value, json};
 
@@ -31,20 +31,12 @@ pub struct Report {
 pub struct Row {
     endpoint: String,
     member: Option<Member>,
-    pub outcome: Result<Findings, Failure>,
-}
-
-#[derive(Debug, thiserror::Error)]
-pub enum Failure {
-    #[error(transparent)]
-    Refused(#[from] Refusal),
-    #[error("{0}")]
-    Unreachable(String),
+    pub outcome: Result<Findings, Error>,
 }
 
 impl Report {
     /// Judges the node at the endpoint, and what it said of its cluster.
-    pub fn begin(policy: &Policy, visit: &Visit, node: Result<Findings, Failure>) -> Self {
+    pub fn begin(policy: &Policy, visit: &Visit, node: Result<Findings, Error>) -> Self {
         let heard = node.and_then(|node| Ok((hear(&node, visit)?, node)));
         let (row, vouched) = match heard {
             Ok((Some(vouched), node)) => {
@@ -95,7 +87,7 @@ impl Report {
 
     /// A refusal outweighs a silence.
     fn outcome(&self) -> Result<()> {
-        let summary = |wanted: fn(&Failure) -> bool, verb: &str| {
+        let summary = |wanted: fn(&Error) -> bool, verb: &str| {
             let failures = self.rows.iter().filter_map(|row| Some((row, row.outcome.as_ref().err()?)));
             let mut failed = failures.filter(|(_, failure)| wanted(failure));
             let (row, failure) = failed.next()?;
@@ -103,10 +95,10 @@ impl Report {
                 0 => String::new(),
                 count => format!(" (and so are {count} more)"),
             };
-            Some(format!("{} is {verb}{others}: {}", row.label(), failure.line()))
+            Some(format!("{} is {verb}{others}: {}", row.label(), line(failure)))
         };
-        let code = self.rows.iter().find_map(|row| row.outcome.as_ref().err()?.code());
-        if let Some((code, refused)) = code.zip(summary(|failure| matches!(failure, Failure::Refused(_)), "refused")) {
+        let code = self.rows.iter().find_map(|row| code(row.outcome.as_ref().err()?));
+        if let Some((code, refused)) = code.zip(summary(|failure| matches!(failure, Error::Refused(_)), "refused")) {
             return Err(Refusal::new(code, refused).into());
         }
         if let Some(laxer) = self.differences.iter().find(|difference| difference.accepts_more) {
@@ -117,7 +109,7 @@ impl Report {
 
     fn text(&self, nodes: &[Value]) -> String {
         let mut lines = vec![table(nodes, &["name", "endpoint", "id", "role", "result", "image", "assurance"])];
-        let failure = |row: &Row| Some(format!("{}: {}", row.label(), row.outcome.as_ref().err()?.line()));
+        let failure = |row: &Row| Some(format!("{}: {}", row.label(), line(row.outcome.as_ref().err()?)));
         lines.extend(self.rows.iter().filter_map(failure));
         match self.rows.iter().find_map(|row| row.outcome.as_ref().ok()).map(|node| node.identity) {
             Some(Some(identity)) => {
@@ -156,7 +148,7 @@ impl Report {
 }
 
 /// A control plane must speak for its cluster. Any other node is not heard, which fails only where a list is wanted.
-fn hear(node: &Findings, visit: &Visit) -> Result<Option<Vouched>, Failure> {
+fn hear(node: &Findings, visit: &Visit) -> Result<Option<Vouched>, Error> {
     match Vouched::check_speaker(node) {
         Err(refusal) if visit.all => return Err(refusal.into()),
         Err(_) => return Ok(None),
@@ -164,7 +156,7 @@ fn hear(node: &Findings, visit: &Visit) -> Result<Option<Vouched>, Failure> {
     }
     let Some(statement) = &visit.statement else {
         let cause = format!("its evidence passes, but it did not vouch for its cluster: {:.400}", visit.failure);
-        return Err(Failure::Unreachable(cause));
+        return Err(Unreachable(cause).into());
     };
     let vouched = Vouched::check(node, statement)?;
     if visit.all && vouched.statement().members.is_empty() {
@@ -174,12 +166,12 @@ fn hear(node: &Findings, visit: &Visit) -> Result<Option<Vouched>, Failure> {
 }
 
 impl Row {
-    pub fn of_member(vouched: &Vouched, member: &Member, visit: &Visit, node: Result<Findings, Failure>) -> Self {
+    pub fn of_member(vouched: &Vouched, member: &Member, visit: &Visit, node: Result<Findings, Error>) -> Self {
         let outcome = node.and_then(|node| Ok(vouched.check_member(member, &node).map(|()| node)?));
         Self { member: Some(member.clone()), ..Self::unlisted(visit, outcome) }
     }
 
-    fn unlisted(visit: &Visit, outcome: Result<Findings, Failure>) -> Self {
+    fn unlisted(visit: &Visit, outcome: Result<Findings, Error>) -> Self {
         Self { endpoint: format!("{:.300}", visit.endpoint).replace('\n', " "), member: None, outcome }
     }
 
@@ -204,11 +196,11 @@ impl Row {
             "role": role.map(|role| role.as_str()).or(node.map(|_| "pristine")),
             "result": match self.outcome {
                 Ok(_) => "verified",
-                Err(Failure::Refused(_)) => "refused",
-                Err(Failure::Unreachable(_)) => "unreachable",
+                Err(Error::Refused(_)) => "refused",
+                Err(_) => "unreachable",
             },
-            "reason": self.outcome.as_ref().err().map(Failure::to_string),
-            "code": self.outcome.as_ref().err().and_then(Failure::code),
+            "reason": self.outcome.as_ref().err().map(Error::to_string),
+            "code": self.outcome.as_ref().err().and_then(code),
             "caveat": self.caveat(),
             "owner_key": node.and(owner_key),
             "owner_id": identity.map(|identity| identity.owner),
@@ -226,16 +218,11 @@ impl Row {
     }
 }
 
-impl Failure {
-    fn code(&self) -> Option<RefusalCode> {
-        match self {
-            Self::Refused(refusal) => Some(refusal.code),
-            Self::Unreachable(_) => None,
-        }
-    }
+fn code(failure: &Error) -> Option<RefusalCode> {
+    if let Error::Refused(refusal) = failure { Some(refusal.code) } else { None }
+}
 
-    /// A cause quotes what an unauthenticated peer sent, and must not pass for lines of the report.
-    fn line(&self) -> String {
-        self.to_string().replace('\n', " ")
-    }
+/// A cause quotes what an unauthenticated peer sent, and must not pass for lines of the report.
+fn line(failure: &Error) -> String {
+    failure.to_string().replace('\n', " ")
 }

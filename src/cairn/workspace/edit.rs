@@ -15,20 +15,20 @@ use toml_edit::{DocumentMut, Item, Table, TableLike};
 use crate::input::read;
 
 /// Writes the file only if `change` makes a difference, and only if it then reads as it should. It is saved as UTF-8.
-pub fn edit<T: Serialize>(
+pub fn edit<T: Serialize, R>(
     path: &Path,
     parse: impl Fn(&[u8]) -> Result<T, Invalid>,
-    change: impl FnOnce(&mut T),
-) -> Result<()> {
+    change: impl FnOnce(&mut T) -> R,
+) -> Result<R> {
     // A link stays a link.
     let path = fs::canonicalize(path).with_context(|| format!("cannot read {}", path.display()))?;
     let (mut value, old, is_crlf) =
         read(&path, |bytes| Ok((parse(bytes)?, text::decode(bytes)?, bytes.contains(&b'\r'))))?;
     let before = toml::to_string_pretty(&value)?;
-    change(&mut value);
+    let result = change(&mut value);
     let after = toml::to_string_pretty(&value)?;
     if before == after {
-        return Ok(());
+        return Ok(result);
     }
     let new = rewritten(&old, &before, &after)?.replace('\n', if is_crlf { "\r\n" } else { "\n" });
     let refusal = |cause: &str| Invalid(format!("{} was left as it is: {cause}", path.display()));
@@ -37,7 +37,7 @@ pub fn edit<T: Serialize>(
     if toml::to_string_pretty(&reread)? != after {
         return Err(refusal("its layout cannot take the change; write it as `cairn config check` prints it").into());
     }
-    files::write(&path, new, fs::metadata(&path)?.permissions().mode() & 0o777)
+    files::write(&path, new, fs::metadata(&path)?.permissions().mode() & 0o777).map(|()| result)
 }
 
 /// `before` is what `old` means, as this program would write it. `after` is what it is to mean.

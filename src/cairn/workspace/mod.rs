@@ -33,7 +33,7 @@ pub const NO_CONTROL_PLANE: &str = "this workspace knows no control plane. For a
     \"A lost workspace\"";
 
 pub struct Workspace {
-    folder: PathBuf,
+    pub folder: PathBuf,
     /// Absent where there is no `workspace.toml`.
     facts: Option<Facts>,
     unlocked: Unlocked,
@@ -104,10 +104,6 @@ impl Workspace {
             return Err(Invalid(format!("{folder} is not a workspace, as it has no {CLUSTER_FILE}; {advice}")).into());
         }
         Ok(Self { unlocked: context.unlocked.clone(), ..workspace })
-    }
-
-    pub fn folder(&self) -> &Path {
-        &self.folder
     }
 
     pub fn path(&self, name: &str) -> PathBuf {

@@ -44,13 +44,8 @@ pub fn unpack(format: Format, file: &Path, offset: u64, progress: &dyn Fn(&str))
     let folder = scratch.path().join(format.part);
     fs::create_dir(&folder)?;
     let mut command = tools.confined("timeout", file, &folder);
-    command.args(LIMITS).args([
-        "bash",
-        "-o",
-        "pipefail",
-        "-c",
-        &format.script.replace("{offset}", &offset.to_string()),
-    ]);
+    let script = format.script.replace("{offset}", &offset.to_string());
+    command.args(LIMITS).args(["bash", "-o", "pipefail", "-c", &script]);
     let listing = program::output(&mut command).and_then(|_| list(&folder, format));
     Ok(listing.map(|listing| Unpacked { folder, listing, _scratch: scratch }))
 }

@@ -55,7 +55,7 @@ impl Plan {
 
 #[derive(Clone, Debug)]
 pub struct Cluster {
-    workspace: PathBuf,
+    pub workspace: PathBuf,
     pub plan: Plan,
 }
 
@@ -147,10 +147,6 @@ impl Cluster {
             let names: Vec<String> = self.plan.nodes.iter().map(Node::name).collect();
             Invalid(format!("there is no node {name:.80?}; this cluster has {}", names.join(", ")))
         })
-    }
-
-    pub fn workspace(&self) -> &Path {
-        &self.workspace
     }
 
     pub fn kubeconfig(&self) -> PathBuf {

@@ -27,10 +27,6 @@ pub struct CommandFailed {
 pub struct Cairn(pub PathBuf);
 
 impl Cairn {
-    pub fn current() -> Result<Self> {
-        std::env::current_exe().map(Self).context("cannot find the running executable")
-    }
-
     pub(super) fn command(&self, workspace: &Path) -> std::process::Command {
         let mut command = std::process::Command::new(&self.0);
         command.arg("--workspace").arg(workspace).arg("--json");

@@ -74,7 +74,7 @@ impl Tether {
             return Ok(Self(None));
         }
         let log = cluster.folder().join("supervisor.log");
-        let mut command = tokio::process::Command::from(cairn.command(cluster.workspace()));
+        let mut command = tokio::process::Command::from(cairn.command(&cluster.workspace));
         command.args(["local", "supervise"]).current_dir("/");
         command.stdin(Stdio::piped()).stdout(Stdio::null()).stderr(File::create(&log)?);
         let mut child = command.spawn().context("cannot start the supervisor")?;

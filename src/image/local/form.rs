@@ -46,7 +46,7 @@ enum Return {
 /// Admits the control planes one at a time, as etcd needs, and then all workers at once.
 pub async fn form(cairn: &Cairn, cluster: &mut Cluster, progress: Progress<'_>) -> Result<()> {
     resume(cairn, cluster, progress).await?;
-    let workspace = cluster.workspace().to_owned();
+    let workspace = cluster.workspace.clone();
     let waiting = cluster.plan.nodes.iter().copied().filter(|node| !node.member && !node.removed);
     let (workers, control_planes): (Vec<Node>, Vec<Node>) = waiting.partition(|node| node.role == Role::Worker);
     for batch in control_planes.chunks(1).chain([workers.as_slice()]) {
@@ -100,7 +100,7 @@ async fn resume(cairn: &Cairn, cluster: &mut Cluster, progress: Progress<'_>) ->
             bail!("{} was a member, and is now {state:?}; see {}", late.name(), cluster.console(late).display());
         }
         if planes.iter().all(|state| *state == "locked") {
-            cairn.run(cluster.workspace(), &[&"recover"], progress).await?;
+            cairn.run(&cluster.workspace, &[&"recover"], progress).await?;
         }
         sleep(POLL).await;
     }
@@ -148,7 +148,7 @@ async fn until_serving(cairn: &Cairn, cluster: &Cluster, progress: Progress<'_>)
 }
 
 async fn ask(cairn: &Cairn, cluster: &Cluster, arguments: &[&dyn AsRef<OsStr>]) -> Result<Status> {
-    Ok(serde_json::from_value(cairn.run(cluster.workspace(), arguments, &|_| ()).await?)?)
+    Ok(serde_json::from_value(cairn.run(&cluster.workspace, arguments, &|_| ()).await?)?)
 }
 
 impl Status {

@@ -77,7 +77,7 @@ async fn on_members(
     let endpoints: Vec<String> = nodes.iter().map(|node| node.endpoint().to_string()).collect();
     let mut arguments: Vec<&dyn AsRef<OsStr>> = vec![&"node", &command, &"--", &argument];
     arguments.extend(endpoints.iter().map(|endpoint| endpoint as &dyn AsRef<OsStr>));
-    cairn.run(cluster.workspace(), &arguments, progress).await?;
+    cairn.run(&cluster.workspace, &arguments, progress).await?;
     Ok(nodes)
 }
 

@@ -56,7 +56,7 @@ pub struct Options {
 /// Makes or resumes the cluster. If that fails, or is interrupted, a cluster that was not running is powered off.
 pub async fn up(cairn: &Cairn, workspace: &Path, options: &Options, progress: Progress<'_>) -> Result<Cluster> {
     let (mut cluster, _lock) = prepare(cairn, workspace, options, progress).await?;
-    check_ranges(cluster.workspace())?;
+    check_ranges(&cluster.workspace)?;
     let nodes = cluster.plan.nodes.clone();
     power::boot(cairn, &mut cluster, &nodes, progress, async |cluster| form(cairn, cluster, progress).await).await?;
     Ok(cluster)
@@ -121,7 +121,7 @@ pub async fn prepare(
         if cluster.plan.nodes.is_empty() {
             new_workspace(cairn, &mut cluster, options.unlock.unwrap_or(Unlock::Tpm), progress).await?;
         }
-        let workspace = cluster.workspace();
+        let workspace = &cluster.workspace;
         let config = cluster.node_folder(&node).join(machine::CONFIG);
         cairn.run(workspace, &[&"config", &"node", &"--name", &node.name(), &"--output", &config], progress).await?;
         cairn.run(workspace, &[&"config", &"check", &config], progress).await?;
@@ -152,7 +152,7 @@ fn check_unchanged(cluster: &Cluster, options: &Options, [image, workers]: [Opti
     } else {
         return Ok(());
     };
-    let workspace = cluster.workspace().display();
+    let workspace = cluster.workspace.display();
     Err(Invalid(format!("the cluster in {workspace} was made {difference}; remove it first with `cairn local down`")))
 }
 
@@ -176,7 +176,7 @@ fn missing_nodes(nodes: &[Node], options: &Options) -> Result<Vec<Node>, Invalid
 async fn new_workspace(cairn: &Cairn, cluster: &mut Cluster, unlock: Unlock, progress: Progress<'_>) -> Result<()> {
     progress("Making the cluster's secrets and policy");
     cluster.claim_workspace_files()?;
-    let (workspace, image, ca) = (cluster.workspace(), cluster.image(), machine::endorsement_ca(cluster));
+    let (workspace, image, ca) = (&cluster.workspace, cluster.image(), machine::endorsement_ca(cluster));
     let api = format!("127.0.0.1:{}", cluster.plan.api_port);
     let unlock = unlock.as_str();
     let new: &[&dyn AsRef<OsStr>] =
