@@ -1,7 +1,9 @@
 //! Proof values: holding one means that the checks were made.
 
 use std::collections::BTreeMap;
+use std::ops::Deref;
 
+use cairn_model::text::quoted;
 use cairn_model::{
     Assurance, Digest, Identity, MachineId, NodeConfig, NodeId, NodeKeys, Platform, Processor, PublicKey,
 };
@@ -58,55 +60,18 @@ pub struct UnprovisionedNode {
     config: NodeConfig,
 }
 
-impl AttestationResult {
-    /// All that the evidence says.
-    pub fn findings(&self) -> &Findings {
+impl Deref for AttestationResult {
+    type Target = Findings;
+
+    fn deref(&self) -> &Findings {
         &self.0
     }
+}
 
-    /// The keys that the evidence is for.
-    pub fn keys(&self) -> NodeKeys {
-        self.0.keys
-    }
-
-    /// The ID of the identity key, which is a member's only if [`Self::identity`] says so.
+impl AttestationResult {
+    /// The ID of the identity key, which is a member's only if [`Findings::identity`] says so.
     pub fn node_id(&self) -> NodeId {
         self.0.keys.identity.node_id()
-    }
-
-    /// What stays the same across the machine's boots.
-    pub fn machine(&self) -> MachineId {
-        self.0.machine
-    }
-
-    /// Whether signed evidence shows a key, CA, chip or cloud account that the policy calls ours.
-    pub fn ours(&self) -> bool {
-        self.0.ours
-    }
-
-    /// Who could have forged the evidence.
-    pub fn assurance(&self) -> Assurance {
-        self.0.assurance
-    }
-
-    /// The policy's entry for what booted.
-    pub fn image(&self) -> &AcceptedImage {
-        &self.0.image
-    }
-
-    /// The measured bytes, which need not parse.
-    pub fn configuration(&self) -> &[u8] {
-        &self.0.configuration
-    }
-
-    /// Absent until the node has joined or unlocked in this boot.
-    pub fn identity(&self) -> Option<Identity> {
-        self.0.identity
-    }
-
-    /// The quoted PCRs of the SHA-256 bank.
-    pub fn pcrs(&self) -> &BTreeMap<u8, Digest> {
-        &self.0.pcrs
     }
 
     /// Metadata is the host's word, so it must not contradict what the cloud signed.
@@ -115,7 +80,9 @@ impl AttestationResult {
             Some(signed) if !stated.ends_with(signed.as_str()) => {
                 refuse!(
                     WrongNode,
-                    "the metadata names the instance {stated:.200?}, and the cloud signed for {signed:.200?}"
+                    "the metadata names the instance {}, and the cloud signed for {}",
+                    quoted(stated),
+                    quoted(signed)
                 )
             }
             _ => Ok(()),

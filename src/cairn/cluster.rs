@@ -7,6 +7,7 @@ use cairn_api as api;
 use cairn_api::node_client::NodeClient;
 use cairn_api::registry_client::RegistryClient;
 use cairn_channel::{self as channel, Credentials, Error, Expect, Unreachable};
+use cairn_model::text::quoted;
 use cairn_model::{Endpoint, Invalid, NodeId, NodeName, Record};
 use cairn_os::backoff::Backoff;
 use futures::StreamExt;
@@ -192,7 +193,7 @@ impl Overview {
         let by_id = self.records.iter().find(|record| Some(record.id) == id);
         let found =
             by_id.or_else(|| self.records.iter().find(|record| record.name.as_str().eq_ignore_ascii_case(node.trim())));
-        found.ok_or_else(|| Invalid(format!("the cluster has no node {node:.80?}; see `cairn node list`")))
+        found.ok_or_else(|| Invalid(format!("the cluster has no node {}; see `cairn node list`", quoted(node))))
     }
 }
 

@@ -48,12 +48,12 @@ impl Caller {
     pub async fn attest(&self, endpoint: &Endpoint) -> Result<Reached, Error> {
         let User { credentials, secrets } = &self.user;
         let (channel, verdict) = channel::dial_attested(endpoint, &self.policy, Some(credentials)).await?;
-        match verdict.identity() {
+        match verdict.identity {
             Some(identity) if identity.cluster == credentials.cluster() => {}
             Some(identity) => refuse!(OtherCluster, "the node is in cluster {}", identity.cluster),
             None => drop(verdict.pristine(&credentials.owner())?),
         }
-        if verdict.identity().is_none() && secrets.is_none() {
+        if verdict.identity.is_none() && secrets.is_none() {
             let cause =
                 "the node is starting, locked or pristine, and so answers only the owner; wait, or ask the owner";
             return Err(Unreachable(cause.into()).into());
@@ -67,9 +67,9 @@ impl Caller {
             _ => status,
         });
         let description = reply(described).await?;
-        let deed = self.genuine_deed(&description)?.filter(|deed| deed.machine == verdict.machine());
-        let identity = verdict.identity().or(deed.as_ref().map(|deed| deed.identity));
-        let (machine, generation) = (verdict.machine(), deed.map(|deed| deed.generation()));
+        let deed = self.genuine_deed(&description)?.filter(|deed| deed.machine == verdict.machine);
+        let identity = verdict.identity.or(deed.as_ref().map(|deed| deed.identity));
+        let (machine, generation) = (verdict.machine, deed.map(|deed| deed.generation()));
         Ok(Reached { channel, description, identity, machine, generation, verdict: Some(verdict) })
     }
 
@@ -106,7 +106,7 @@ impl Caller {
             return Ok(DiagnosisClient::new(channel));
         }
         let (channel, verdict) = channel::dial_attested(endpoint, &self.policy, Some(credentials)).await?;
-        if let Some((id, found)) = id.zip(verdict.identity().map(|identity| identity.node)) {
+        if let Some((id, found)) = id.zip(verdict.identity.map(|identity| identity.node)) {
             ensure!(id == found, refusal!(WrongNode, "node {found} answers at {endpoint}, and not node {id}"));
         }
         Ok(DiagnosisClient::new(channel))

@@ -91,7 +91,7 @@ impl<'a> Enrolment<'a> {
                 let followed = timeout_at(follow_until, self.follow(progress, node)).await;
                 (give_up, was_following) = (Instant::now() + patience, true);
                 match followed.unwrap_or_else(|_| Err(Status::aborted("the node has not finished in an hour"))) {
-                    Ok(name) => self.confirm(name.parse()?, node, verdict.assurance()).await,
+                    Ok(name) => self.confirm(name.parse()?, node, verdict.assurance).await,
                     Err(status) if status.code() == Code::Aborted => {
                         Err(self.explain(channel, node, &status).await.into())
                     }
@@ -120,7 +120,7 @@ impl<'a> Enrolment<'a> {
         let (endpoint, credentials) = (&self.target.endpoint, &self.owner.credentials);
         let (attested, verdict) = channel::dial_attested(endpoint, &self.policy, Some(credentials)).await?;
         let node = verdict.node_id();
-        let channel = match verdict.identity() {
+        let channel = match verdict.identity {
             Some(identity) if identity == self.identity(node) => {
                 channel::dial_member(endpoint, credentials, Expect::Node(node)).await?
             }
@@ -131,7 +131,7 @@ impl<'a> Enrolment<'a> {
                 return Err(anyhow!("{cause}; {advice}").into());
             }
             _ => {
-                verdict.pristine(&self.owner.key.public())?.verdict().image().check_role(self.role)?;
+                verdict.pristine(&self.owner.key.public())?.verdict().image.check_role(self.role)?;
                 self.check_machine(&verdict)?;
                 attested
             }
@@ -141,10 +141,10 @@ impl<'a> Enrolment<'a> {
 
     /// Anyone can boot the image and the configuration, and the network decides who answers at an address.
     fn check_machine(&self, verdict: &AttestationResult) -> Result<(), Refusal> {
-        let found = verdict.machine();
+        let found = verdict.machine;
         match self.target.machine {
             Some(named) if named != found => Err(refusal!(WrongNode, "this machine is {found}, and not {named}")),
-            None if !verdict.ours() => Err(refusal!(
+            None if !verdict.ours => Err(refusal!(
                 ForeignMachine,
                 "nothing proves that this machine is yours: its ID is {found}; \
                  compare that with your own records, then name it with --machine"
@@ -177,10 +177,10 @@ impl<'a> Enrolment<'a> {
         let endpoint = &self.target.endpoint;
         let (_, verdict) = channel::dial_attested(endpoint, &self.policy, Some(&self.owner.credentials)).await?;
         let identity = self.identity(node);
-        if verdict.identity() != Some(identity) {
+        if verdict.identity != Some(identity) {
             return Err(anyhow!("{endpoint} has not measured the identity that it was given").into());
         }
-        let can_be_confidential = verdict.findings().platform.best_assurance() == Assurance::Confidential;
+        let can_be_confidential = verdict.platform.best_assurance() == Assurance::Confidential;
         self.workspace.remember(Contact {
             name: name.clone(),
             id: node,
@@ -194,10 +194,10 @@ impl<'a> Enrolment<'a> {
             node_id: node,
             cluster_id: identity.cluster,
             owner_id: identity.owner,
-            assurance: verdict.assurance(),
-            machine: verdict.machine(),
-            image: verdict.image().name.clone(),
-            pcrs: [("sha256", verdict.pcrs().clone())].into(),
+            assurance: verdict.assurance,
+            machine: verdict.machine,
+            image: verdict.image.name.clone(),
+            pcrs: [("sha256", verdict.pcrs.clone())].into(),
         })
     }
 

@@ -122,13 +122,13 @@ fn reserve(workspace: &Workspace, verdict: &AttestationResult, endpoint: &Endpoi
     // By its TPM, since the network decides who answers at an endpoint. A blank one has lost the earlier Init.
     if let Some(Founding { machine, endpoint, .. }) = &earlier {
         ensure!(
-            *machine == verdict.machine(),
+            *machine == verdict.machine,
             "this workspace has begun a cluster at {endpoint}, on another machine than this; resume it there, \
              or destroy that machine and delete [founding] from {NODES_FILE}"
         );
     }
     workspace.forget_revocations()?;
-    let founding = Founding { machine: verdict.machine(), endpoint: endpoint.clone(), backup: None };
+    let founding = Founding { machine: verdict.machine, endpoint: endpoint.clone(), backup: None };
     workspace.change_contacts(|contacts| contacts.founding = Some(founding))?;
     Ok(earlier)
 }

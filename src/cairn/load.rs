@@ -9,6 +9,7 @@ use cairn_api as api;
 use cairn_api::node_client::NodeClient;
 use cairn_image::oci_names;
 use cairn_model::Invalid;
+use cairn_model::text::quoted;
 use serde_json::json;
 use tokio::sync::mpsc;
 use tokio::task::spawn_blocking;
@@ -71,7 +72,7 @@ pub async fn unload(image: &str, nodes: &[String], context: &Context) -> Result<
     }
     if holders.is_empty() {
         let others = if loaded.is_empty() { "none".into() } else { Vec::from_iter(loaded).join(", ") };
-        bail!(Invalid(format!("these nodes have no loaded image {image:.400?}; they have {others}")));
+        bail!(Invalid(format!("these nodes have no loaded image {}; they have {others}", quoted(image))));
     }
     let text = format!("Unloaded {image} from {}.", holders.join(", "));
     context.output.result(&json!({ "nodes": holders, "image": image }), text)

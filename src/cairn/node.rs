@@ -7,7 +7,7 @@ use anyhow::{Result, bail, ensure};
 use cairn_api as api;
 use cairn_api::node_client::NodeClient;
 use cairn_attest::AttestationResult;
-use cairn_model::text::some_of;
+use cairn_model::text::{quoted, some_of};
 use cairn_model::{Approval, Endpoint, Invalid, JoinConfig, Phase, Record, Role, ports};
 use clap::Subcommand;
 use futures::TryStreamExt;
@@ -161,7 +161,7 @@ async fn approve(cluster: &Cluster, nodes: &[String], context: &Context) -> Resu
         match matches[..] {
             [machine] => chosen.push(machine),
             [] if overview.find(node).is_ok() => context.output.note(format_args!("{node} is in the cluster already")),
-            [] => bail!(Invalid(format!("no machine {node:.80?} is waiting; see `cairn node list`"))),
+            [] => bail!(Invalid(format!("no machine {} is waiting; see `cairn node list`", quoted(node)))),
             _ => bail!(Invalid(format!("several machines ask for the name {node}; approve one by its ID"))),
         }
     }

@@ -102,7 +102,7 @@ pub async fn unlock(endpoint: &Endpoint, wait: u32, terms: &Terms<'_>) -> Result
             return Err(Error::from(Unreachable(node.state())));
         }
         let identity = node.identity.with_context(|| format!("it has no disk of this cluster; {}", node.state()))?;
-        let is_locked = node.verdict.as_ref().is_some_and(|verdict| verdict.identity().is_none());
+        let is_locked = node.verdict.as_ref().is_some_and(|verdict| verdict.identity.is_none());
         Ok((Found { node, identity, unlocked: false }, is_locked))
     };
     let (Found { node, identity, .. }, is_locked) = direct::persist(wait, look).await?;
@@ -120,7 +120,7 @@ pub async fn unlock(endpoint: &Endpoint, wait: u32, terms: &Terms<'_>) -> Result
         );
     }
     let verdict = node.verdict.as_ref().context("the node gave no evidence")?;
-    verdict.image().check_role(identity.role)?;
+    verdict.image.check_role(identity.role)?;
     terms.check_assurance(identity.node, verdict)?;
     let key = api::DiskKey { revocations: terms.revocations, ..(&owner.secrets.disk_key(identity.node)).into() };
     match direct::reply(node.client().recover(key)).await {
@@ -149,14 +149,14 @@ impl<'a> Terms<'a> {
     /// without its protection, and read the key.
     fn check_assurance(&self, id: NodeId, verdict: &AttestationResult) -> Result<(), Refusal> {
         let recorded = self.contact(id).and_then(|contact| contact.assurance);
-        let shown = verdict.assurance();
+        let shown = verdict.assurance;
         match recorded.or(self.assumed) {
             Some(admitted) if shown < admitted => Err(refusal!(
                 LowAssurance,
                 "node {id} was admitted with assurance {admitted}, and its evidence now gives {shown}; \
                  start it as the kind of machine that it was, under the policy that it had"
             )),
-            None if shown < verdict.findings().platform.best_assurance() => Err(refusal!(
+            None if shown < verdict.platform.best_assurance() => Err(refusal!(
                 LowAssurance,
                 "node {id} gives the assurance {shown}, and {NODES_FILE} does not say whether it was admitted \
                  with more; if you know that it was not, add --assurance {shown}"

@@ -74,7 +74,7 @@ pub async fn run(arguments: Arguments, context: &Context) -> Result<()> {
     let restore = Restore { arguments: &arguments, workspace, owner, backup: &backup, removed };
     let (kubeconfig, restore) = (Kubeconfig::default(), &restore);
     let start = async |mut client: NodeClient<Channel>, verdict: &AttestationResult| {
-        let (plan, earlier) = (restore.plan(verdict.machine())?, workspace.contacts()?);
+        let (plan, earlier) = (restore.plan(verdict.machine)?, workspace.contacts()?);
         let generation = restore.reserve(&mut client, verdict).await?;
         let request = init::request(&enrolment, &spec, credential.as_ref(), generation)?;
         let reply = client.init(api::InitRequest { restore: Some(plan), ..request }).await;
@@ -84,7 +84,7 @@ pub async fn run(arguments: Arguments, context: &Context) -> Result<()> {
         }
         let events = reply.map_err(error_of)?.into_inner();
         restore.retire_control_planes(verdict.node_id())?;
-        let (kubeconfig, machine) = (&kubeconfig, verdict.machine());
+        let (kubeconfig, machine) = (&kubeconfig, verdict.machine);
         Ok(events.flat_map(move |event| {
             let progress = kubeconfig.take_from(event);
             let wanted = progress.as_ref().is_ok_and(|progress| progress.wants_backup).then(|| client.clone());
@@ -159,10 +159,10 @@ impl Restore<'_> {
 
     /// The generation for this node. A new one is in the workspace before any node sees it.
     async fn reserve(&self, client: &mut NodeClient<Channel>, verdict: &AttestationResult) -> Result<u32, Error> {
-        let (workspace, machine, backup) = (self.workspace, verdict.machine(), Some(self.backup.id));
+        let (workspace, machine, backup) = (self.workspace, verdict.machine, Some(self.backup.id));
         let (current, founding) = (workspace.generation()?, workspace.contacts()?.founding);
         // A node with an identity takes no new join bundle. It knows whether this restore gave it the one that it has.
-        if verdict.identity().is_some() {
+        if verdict.identity.is_some() {
             return Ok(current);
         }
         if founding.as_ref().is_some_and(|begun| (begun.machine, begun.backup) == (machine, backup)) {

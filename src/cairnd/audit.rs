@@ -2,14 +2,14 @@
 
 use std::collections::HashMap;
 use std::net::IpAddr;
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use anyhow::{Context, Result};
 use cairn_host::journal::Journal;
 use cairn_model::text::one_line;
 use cairn_model::{AuditEntry, Secret};
-use cairn_os::tasks::blocking;
+use cairn_os::tasks::{blocking, lock};
 use cairn_trust::{Saved, Stored};
 use futures::stream::{self, BoxStream, StreamExt, TryStreamExt};
 use tokio::time::{Instant, timeout};
@@ -105,7 +105,7 @@ impl Audit {
     }
 
     fn line(&self, part: Part, source: &str, mut entry: AuditEntry) -> Option<String> {
-        entry.omitted = self.shares.lock().unwrap_or_else(PoisonError::into_inner).take(part, source)?;
+        entry.omitted = lock(&self.shares).take(part, source)?;
         for text in [&mut entry.action, &mut entry.subject, &mut entry.reason] {
             *text = one_line(text);
         }

@@ -6,12 +6,13 @@
 
 use std::collections::BTreeMap;
 use std::sync::atomic::{AtomicBool, Ordering};
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use anyhow::Result;
 use cairn_api::{self as api, ControllerReport};
 use cairn_os::backoff::Backoff;
+use cairn_os::tasks::lock;
 use cairn_registry::Timing;
 use futures::stream::{self, BoxStream, SelectAll};
 use futures::{FutureExt, Stream, StreamExt};
@@ -225,9 +226,4 @@ impl Drop for Entry {
     fn drop(&mut self) {
         lock(&self.health.0).remove(self.name);
     }
-}
-
-/// No value behind these locks is ever half changed.
-fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }

@@ -114,7 +114,8 @@ async fn ask_cloud(boot: &Boot, site: &Site, evidence: &Evidence, endorsements: 
     // Each is of use without the others.
     let (issuers, vcek, document) =
         tokio::join!(bounded(issuers), bounded(vcek), bounded(metadata.identity_document()));
-    issuers.and(vcek).and(document.map(|found| *identity_document = found.unwrap_or_default()))
+    let kept = document.map(|found| *identity_document = found.unwrap_or_default());
+    issuers.and(vcek).and(kept)
 }
 
 /// A cloud's certificate in the TPM says where its issuer's is, and so does that.

@@ -4,10 +4,11 @@ use std::sync::Arc;
 
 use anyhow::Result;
 use cairn_host::cpu;
+use cairn_host::tpm::Measured;
 use cairn_kube::Paths;
 use cairn_kube::kubeadm::{Setup, Stage};
 use cairn_model::{ClusterSpec, Record, Role};
-use cairn_trust::{Mark, Member, Versioned};
+use cairn_trust::{Mark, Member, Spec, Stored, Versioned};
 use tokio::sync::{Mutex, MutexGuard};
 
 use crate::site::Site;
@@ -16,7 +17,10 @@ pub struct Kubeadm {
     pub site: Arc<Site>,
     pub paths: Paths,
     pub record: Record,
-    member: Arc<Member>,
+    measured: Measured,
+    spec: Spec,
+    stored: Stored,
+    is_founder: bool,
     /// Its runs share their files.
     lock: Mutex<()>,
 }
@@ -28,9 +32,17 @@ pub struct Exclusive<'a> {
 }
 
 impl Kubeadm {
-    pub fn new(site: Arc<Site>, member: Arc<Member>) -> Self {
-        let paths = Paths::under(&site.environment.root);
-        Self { site, paths, record: member.bundle.record.clone(), member, lock: Mutex::default() }
+    pub fn new(site: Arc<Site>, Member { bundle, measured, stored, .. }: &Member) -> Self {
+        Self {
+            paths: Paths::under(&site.environment.root),
+            record: bundle.record.clone(),
+            measured: measured.clone(),
+            spec: bundle.spec.clone(),
+            stored: stored.clone(),
+            is_founder: bundle.founds_cluster(),
+            lock: Mutex::default(),
+            site,
+        }
     }
 
     pub fn setup<'a>(&'a self, spec: &'a ClusterSpec) -> Result<Setup<'a>> {
@@ -40,9 +52,9 @@ impl Kubeadm {
             record: &self.record,
             kubernetes_version: &self.site.image.kubernetes.version,
             etcd_version: &self.site.image.etcd_version,
-            founder: self.member.bundle.founds_cluster(),
-            enrolled: self.member.stored.folder.has(Mark::Kubeadm(Stage::Controllers))?,
-            etcd_members: self.member.stored.etcd_members()?,
+            founder: self.is_founder,
+            enrolled: self.stored.folder.has(Mark::Kubeadm(Stage::Controllers))?,
+            etcd_members: self.stored.etcd_members()?,
             emulated: cpu::is_emulated(),
         })
     }
@@ -51,16 +63,16 @@ impl Kubeadm {
     ///
     /// So not even a cold start gives untried settings to all API servers at once.
     pub fn proven(&self) -> Result<Arc<ClusterSpec>> {
-        if let Some(saved) = self.member.stored.proven_spec()? {
+        if let Some(saved) = self.stored.proven_spec()? {
             return Ok(Versioned::try_from(saved)?.spec);
         }
-        let first = self.member.bundle.spec.held();
+        let first = self.spec.held();
         self.set_proven(&first)?;
         Ok(first.spec)
     }
 
     pub fn set_proven(&self, spec: &Versioned) -> Result<()> {
-        self.member.stored.save_proven_spec(&spec.message(Role::ControlPlane))
+        self.stored.save_proven_spec(&spec.message(Role::ControlPlane))
     }
 
     pub async fn lock(&self) -> Exclusive<'_> {
@@ -72,17 +84,17 @@ impl Kubeadm {
         let exclusive = self.lock().await;
         let mark = Mark::Kubeadm(stage);
         let is_worker = stage == Stage::Join;
-        if (if is_worker { &self.member.stored.folder } else { &self.site.this_boot }).has(mark)? {
+        if (if is_worker { &self.stored.folder } else { &self.site.this_boot }).has(mark)? {
             return Ok(());
         }
-        let spec = if is_worker { self.member.bundle.spec.get() } else { self.proven()? };
+        let spec = if is_worker { self.spec.get() } else { self.proven()? };
         exclusive.run(&spec, stage).await?;
-        self.member.stored.folder.mark(mark)?;
+        self.stored.folder.mark(mark)?;
         self.site.this_boot.mark(mark)
     }
 
     pub async fn start_kubelet(&self) -> Result<()> {
-        self.site.machine.start_kubelet(&self.member.measured, &self.setup(&self.member.bundle.spec.get())?).await
+        self.site.machine.start_kubelet(&self.measured, &self.setup(&self.spec.get())?).await
     }
 
     /// Renews the certificates that it has made in this boot. etcd and the API server read theirs again by themselves.
@@ -101,6 +113,6 @@ impl Kubeadm {
 impl Exclusive<'_> {
     pub async fn run(&self, spec: &ClusterSpec, stage: Stage) -> Result<()> {
         let kubeadm = self.kubeadm;
-        kubeadm.site.machine.kubeadm(&kubeadm.member.measured, &kubeadm.setup(spec)?, stage).await
+        kubeadm.site.machine.kubeadm(&kubeadm.measured, &kubeadm.setup(spec)?, stage).await
     }
 }

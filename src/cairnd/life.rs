@@ -67,7 +67,7 @@ impl Life<'_> {
         renewal::resume_reboot(self.site)?;
         let member = mounted.into_member().await?;
 
-        let kubeadm = Arc::new(Kubeadm::new(self.site.clone(), member.clone()));
+        let kubeadm = Arc::new(Kubeadm::new(self.site.clone(), &member));
         member.write_kubelet_credentials(&kubeadm.paths)?;
         self.start_upkeep(&node, &member, &kubeadm);
         self.bring_up(&node, &member, &kubeadm).await?;
@@ -101,6 +101,7 @@ impl Life<'_> {
         let status = &site.status;
         let Member { bundle, peers, measured, .. } = &**member;
         let report = &running.link.report;
+        // Before the session starts, since a report without it is a worker's.
         report.send_modify(|report| report.api_server_version = (bundle.role == Role::ControlPlane).then_some(0));
 
         let rules = in_force::firewall(&bundle.spec.get(), bundle.role);

@@ -4,7 +4,7 @@ use std::collections::btree_map::{BTreeMap, Entry};
 use std::ffi::{OsStr, OsString};
 use std::io;
 use std::process::{ExitStatus, Stdio};
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow, bail};
@@ -13,6 +13,7 @@ use cairn_host::child;
 use cairn_kube::launch::Launch;
 use cairn_os::backoff::Backoff;
 use cairn_os::program::IT_SAID;
+use cairn_os::tasks::lock;
 use tokio::io::AsyncRead;
 use tokio::net::unix::pipe::Receiver;
 use tokio::process::{Child, Command};
@@ -78,7 +79,7 @@ impl Supervisor {
         arguments: Vec<OsString>,
         is_up: impl Fn() -> F,
     ) -> Result<()> {
-        let mut ends = match self.services.lock().unwrap_or_else(PoisonError::into_inner).entry(program) {
+        let mut ends = match lock(&self.services).entry(program) {
             Entry::Occupied(service) => service.get().ends.subscribe(),
             Entry::Vacant(place) => {
                 let service = place.insert(Service { stopping: self.stopping.child_token(), ..Service::default() });
@@ -100,19 +101,19 @@ impl Supervisor {
     }
 
     pub fn configure(&self, launch: &Launch) {
-        self.launches.lock().unwrap_or_else(PoisonError::into_inner).insert(launch.program, launch.clone());
+        lock(&self.launches).insert(launch.program, launch.clone());
     }
 
     /// Has a service read its files again.
     pub fn restart(&self, program: &str) {
-        if let Some(service) = self.services.lock().unwrap_or_else(PoisonError::into_inner).get(program) {
+        if let Some(service) = lock(&self.services).get(program) {
             service.outdated.send_replace(());
         }
     }
 
     /// Those that were started.
     pub fn services(&self) -> Vec<ServiceReport> {
-        let services = self.services.lock().unwrap_or_else(PoisonError::into_inner);
+        let services = lock(&self.services);
         services.values().map(|service| service.report.borrow().clone()).collect()
     }
 
@@ -173,7 +174,7 @@ impl Supervisor {
 
     /// Ends one service for good, and leaves the others running.
     pub async fn stop_one(&self, program: &str) {
-        let service = self.services.lock().unwrap_or_else(PoisonError::into_inner).get(program).cloned();
+        let service = lock(&self.services).get(program).cloned();
         if let Some(service) = service {
             service.stopping.cancel();
             // It fails only without a sender, and `service` has one.
@@ -203,7 +204,7 @@ impl Supervisor {
     fn spawn(&self, program: &str, arguments: &[impl AsRef<OsStr>], stdin: Stdio) -> io::Result<(Child, Receiver)> {
         let mut command = Command::new(program);
         command.args(arguments).envs(self.conditions.environment.iter().copied()).env_remove("NOTIFY_SOCKET");
-        if let Some(launch) = self.launches.lock().unwrap_or_else(PoisonError::into_inner).get(program) {
+        if let Some(launch) = lock(&self.launches).get(program) {
             command.args(&launch.arguments).envs(launch.environment.iter().cloned());
         }
         let (child, output) = child::spawn(command, stdin, self.conditions.timer_slack)?;

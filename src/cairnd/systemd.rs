@@ -13,6 +13,7 @@ use std::time::Duration;
 use anyhow::{Context, Result, ensure};
 use cairn_api::{LogLine, ServiceReport};
 use cairn_kube::launch::Launch;
+use cairn_model::text::quoted;
 use cairn_os::files;
 use cairn_os::program::IT_SAID;
 use cairn_trust::Exit;
@@ -152,7 +153,7 @@ fn environment_file(variable: &str, arguments: &[OsString], environment: &[(&str
     for word in &words {
         // systemd splits the line at spaces, and reads quotes and escapes in it.
         let plain = word.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"-_=./:,<%*+@".contains(&byte));
-        ensure!(plain && !word.is_empty(), "{word:.80?} cannot be an argument of a unit");
+        ensure!(plain && !word.is_empty(), "{} cannot be an argument of a unit", quoted(word));
     }
     let variables: String = environment.iter().map(|(name, value)| format!("{name}={value}\n")).collect();
     Ok(format!("{variables}{variable}={}\n", words.join(" ")))

@@ -78,7 +78,7 @@ pub async fn dial_join(
     cluster: ClusterId,
 ) -> Result<Channel> {
     let trust = Trust { owner, cluster: Some(cluster), generation: 0, dates: Dates::Ignored };
-    give_evidence(endpoint, Arc::new(attester.clone()), trust, Via::Join).await
+    give_evidence(endpoint, Arc::new(attester.clone()), trust, Purpose::Join).await
 }
 
 /// Like [`dial_join`], for a locked node: to the cluster that its disk names.
@@ -90,21 +90,26 @@ pub async fn dial_rejoin(
 ) -> Result<Channel> {
     let (cluster, generation) = (Some(deed.identity.cluster), deed.generation());
     let trust = Trust { owner, cluster, generation, dates: Dates::Ignored };
-    give_evidence(endpoint, Arc::new(attester.clone()), trust, Via::Join).await
+    give_evidence(endpoint, Arc::new(attester.clone()), trust, Purpose::Join).await
 }
 
 /// Gives a member's evidence to a control plane. Its certificate is not shown, so it may have expired.
 pub async fn dial_renew(endpoint: &Endpoint, attester: &(impl Attest + Clone), own: &Credentials) -> Result<Channel> {
     let trust = Trust { dates: Dates::Ignored, ..own.trust() };
-    give_evidence(endpoint, Arc::new(attester.clone()), trust, Via::Renew).await
+    give_evidence(endpoint, Arc::new(attester.clone()), trust, Purpose::Renew).await
 }
 
-async fn give_evidence(endpoint: &Endpoint, attester: Arc<dyn Attest>, trust: Trust, via: Via) -> Result<Channel> {
+async fn give_evidence(
+    endpoint: &Endpoint,
+    attester: Arc<dyn Attest>,
+    trust: Trust,
+    purpose: Purpose,
+) -> Result<Channel> {
+    let via = if purpose == Purpose::Renew { Via::Renew } else { Via::Join };
     named(endpoint, async {
         let chain = self_signed(attester.key())?;
         let mut stream = connect(endpoint, via, Some((attester.key(), &chain))).await?;
         check_server(&stream, trust, Expect::ControlPlane)?;
-        let purpose = if via == Via::Renew { Purpose::Renew } else { Purpose::Join };
         let binding = tls::binding(stream.get_ref().1, purpose)?;
         let exchange = exchange::attest(attester, &mut stream, binding, async {});
         within(EXCHANGE_TIME, "the exchange of evidence", exchange).await?;

@@ -86,13 +86,16 @@ impl Trust {
             );
         }
         let key = key_of(der)?;
-        let holder_of_key = match principal {
-            Principal::Node { id, .. } if id != key.node_id() => format!("node {}", key.node_id()),
+        let other_holder = match principal {
+            Principal::Node { id, .. } if id != key.node_id() => Some(format!("node {}", key.node_id())),
             // Or whoever once had the CA's key could pass for an operator that the registry lists.
-            Principal::Operator { id } if id != key.operator_id() => format!("operator {}", key.operator_id()),
-            _ => return Ok(Certified { cluster, principal, key, generation }),
+            Principal::Operator { id } if id != key.operator_id() => Some(format!("operator {}", key.operator_id())),
+            _ => None,
         };
-        refuse!(UntrustedCertificate, "the certificate names {principal}, but its key belongs to {holder_of_key}")
+        if let Some(holder) = other_holder {
+            refuse!(UntrustedCertificate, "the certificate names {principal}, but its key belongs to {holder}");
+        }
+        Ok(Certified { cluster, principal, key, generation })
     }
 
     /// Returns the CA on the verified path, or `None` if the owner key signed the leaf.

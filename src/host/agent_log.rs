@@ -6,8 +6,7 @@ use std::sync::Mutex;
 use anyhow::{Result, bail, ensure};
 use cairn_model::AgentEvent;
 use cairn_os::files;
-
-use super::lock;
+use cairn_os::tasks::lock;
 
 /// Above the limit of a valid configuration, since it is measured before it is parsed.
 const MAX_EVENT: usize = 64 * 1024;

@@ -8,6 +8,7 @@ use std::thread::sleep;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, bail, ensure};
+use cairn_model::text::quoted;
 use cairn_model::{AgentEvent, Digest, Processor, Secret};
 use cairn_os::backoff::Backoff;
 use ring::digest::{SHA384, digest};
@@ -154,7 +155,7 @@ impl Tsm {
         let probed = with_entry(&*files, |entry| {
             let provider = read_text(&*files, &entry.join("provider"))?;
             if provider != driver {
-                return Err(io::Error::other(format!("its provider is {provider:.40?}")));
+                return Err(io::Error::other(format!("its provider is {}", quoted(&provider))));
             }
             files.exists(&entry.join(SERVICE_PROVIDER))
         });

@@ -7,9 +7,9 @@ use std::sync::{Arc, Mutex};
 
 use anyhow::{Context, Result, ensure};
 use cairn_model::{AgentEvent, Assurance, Cloud, Digest, Identity, Platform, Processor};
+use cairn_os::tasks::lock;
 
 use super::guest::{self, KernelFiles, Report, Rtmr, Tsm};
-use super::lock;
 use super::tpm::{Measured, Quoted, Tpm};
 
 #[derive(Clone)]

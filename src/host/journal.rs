@@ -9,9 +9,9 @@ use std::sync::{Arc, Mutex};
 
 use anyhow::{Context, Result, anyhow};
 use cairn_os::files;
+use cairn_os::tasks::lock;
 use tokio::sync::{mpsc, oneshot};
 
-use super::lock;
 use super::tags::Tags;
 
 /// A part has two files. When the newer has reached this size, the older goes.

@@ -17,8 +17,3 @@ pub mod tags;
 pub mod tpm;
 pub mod volume_file;
 pub mod watchdog;
-
-/// No value behind these locks is ever half changed.
-fn lock<T>(mutex: &std::sync::Mutex<T>) -> std::sync::MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(std::sync::PoisonError::into_inner)
-}

@@ -6,6 +6,7 @@ use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
+use cairn_model::text::quoted;
 use cairn_model::{Components, Digest, Invalid};
 use cairn_os::files;
 
@@ -119,7 +120,7 @@ impl Programs {
     pub fn check_libraries(&self, overlay: &Overlay) -> Result<(), Invalid> {
         let lacking = self.libraries.iter().find(|(name, _)| !overlay.has(&format!("usr/lib/x86_64-linux-gnu/{name}")));
         let Some((library, program)) = lacking else { return Ok(()) };
-        Err(Invalid(format!("{program} needs {library:.80?}, which the image lacks; add it with --files")))
+        Err(Invalid(format!("{program} needs {}, which the image lacks; add it with --files", quoted(library))))
     }
 }
 
@@ -127,7 +128,7 @@ impl Programs {
 fn identify(name: &str, file: &[u8]) -> Result<String, String> {
     match elf::go_package(file) {
         Some(package) if package == format!("k8s.io/kubernetes/cmd/{name}") => {}
-        Some(package) => return Err(format!("is not {name}, but was built from {package:.80?}")),
+        Some(package) => return Err(format!("is not {name}, but was built from {}", quoted(&package))),
         None => return Err(format!("is not {name}: it has no Go build information")),
     }
     // Kubernetes' build has the linker set the version, and only such strings stand alone between NULs.

@@ -5,6 +5,7 @@ use std::collections::BTreeMap;
 use serde::{Deserialize, Serialize};
 
 use super::{Digest, Invalid, text};
+use crate::text::quoted;
 
 /// A Kubernetes version and the digest of each of its programs.
 ///
@@ -56,7 +57,8 @@ impl Components {
         if self.version.trim_start_matches('v') != image.version.trim_start_matches('v') {
             let (expected, found) = (&self.version, &image.version);
             return Err(Invalid(format!(
-                "Kubernetes {expected:.40?} was asked for, but the image has {found}; correct cluster.toml or boot another image"
+                "Kubernetes {} was asked for, but the image has {found}; correct cluster.toml or boot another image",
+                quoted(expected)
             )));
         }
         for (name, expected) in &self.components {
@@ -66,7 +68,8 @@ impl Components {
                 let meant = meant.map(|meant| format!(" (did you mean `{meant}`?)")).unwrap_or_default();
                 let found = found.map_or(format!("no such component{meant}"), Digest::to_string);
                 return Err(Invalid(format!(
-                    "component {name:.40?} should be {expected}, but the image has {found}; correct cluster.toml or boot another image"
+                    "component {} should be {expected}, but the image has {found}; correct cluster.toml or boot another image",
+                    quoted(name)
                 )));
             }
         }

@@ -7,6 +7,7 @@ use std::str::FromStr;
 
 use super::names::is_label;
 use super::{Invalid, serde_as_text};
+use crate::text::quoted;
 
 /// A DNS name or an IP address.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -62,7 +63,7 @@ impl FromStr for Host {
         let name = text.strip_suffix('.').unwrap_or(text).to_ascii_lowercase();
         let mistyped_address = name.bytes().all(|b| b.is_ascii_digit() || b == b'.');
         if name.len() > 253 || mistyped_address || !name.split('.').all(is_label) {
-            return Err(Invalid(format!("{text:.80?} is neither a DNS name nor an IP address")));
+            return Err(Invalid(format!("{} is neither a DNS name nor an IP address", quoted(text))));
         }
         Ok(Self::Name(DnsName { text: name, is_absolute: text.ends_with('.') }))
     }
@@ -120,8 +121,9 @@ impl FromStr for Endpoint {
             let port = port.trim().parse().ok().filter(|port| *port != 0)?;
             Some(Self { host: host.parse().ok()?, port: Some(port) })
         });
-        with_port
-            .ok_or_else(|| Invalid(format!("{text:.80?} is not an endpoint: write HOST, HOST:PORT or [IPv6]:PORT")))
+        with_port.ok_or_else(|| {
+            Invalid(format!("{} is not an endpoint: write HOST, HOST:PORT or [IPv6]:PORT", quoted(text)))
+        })
     }
 }
 

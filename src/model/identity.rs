@@ -6,6 +6,7 @@ use ring::digest;
 use serde::{Deserialize, Serialize};
 
 use super::{ClusterId, Digest, Invalid, NodeId, OwnerId, PublicKey, WireguardKey, serde_as_text, spellings};
+use crate::text::quoted;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub enum Role {
@@ -21,7 +22,7 @@ impl FromStr for Role {
 
     fn from_str(text: &str) -> Result<Self, Invalid> {
         let role = Self::spelt(&text.trim().to_ascii_lowercase());
-        role.ok_or_else(|| Invalid(format!("{text:.80?} is not a role: write control-plane or worker")))
+        role.ok_or_else(|| Invalid(format!("{} is not a role: write control-plane or worker", quoted(text))))
     }
 }
 
@@ -42,7 +43,7 @@ impl FromStr for Assurance {
 
     fn from_str(text: &str) -> Result<Self, Invalid> {
         Self::spelt(text)
-            .ok_or_else(|| Invalid(format!("{text:.80?} is not an assurance level that this version knows")))
+            .ok_or_else(|| Invalid(format!("{} is not an assurance level that this version knows", quoted(text))))
     }
 }
 

@@ -8,6 +8,7 @@ use serde::{Deserialize, Serialize};
 
 use super::names::is_label;
 use super::{Invalid, NodeName, serde_as_text};
+use crate::text::quoted;
 
 const MAX_NAME: usize = 80;
 const MAX_PROVIDER_ID: usize = 512;
@@ -104,7 +105,7 @@ impl FromStr for ProviderId {
     type Err = Invalid;
 
     fn from_str(text: &str) -> Result<Self, Invalid> {
-        let bad = || Invalid(format!("{text:.80?} is not a provider ID of AWS, GCP or Azure"));
+        let bad = || Invalid(format!("{} is not a provider ID of AWS, GCP or Azure", quoted(text)));
         if text.len() > MAX_PARSED_ID {
             return Err(bad());
         }

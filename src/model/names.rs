@@ -4,6 +4,7 @@ use std::fmt;
 use std::str::FromStr;
 
 use super::{Invalid, serde_as_text};
+use crate::text::quoted;
 
 const MAX_LABEL: usize = 63;
 
@@ -34,7 +35,7 @@ macro_rules! label {
                 let name = text.trim().to_ascii_lowercase();
                 if !is_label(&name) {
                     return Err(Invalid(format!(
-                        "{text:.80?} is not a {}: use 1 to {MAX_LABEL} letters, digits and inner hyphens",
+                        "{} is not a {}: use 1 to {MAX_LABEL} letters, digits and inner hyphens", quoted(text),
                         $what
                     )));
                 }

@@ -6,6 +6,7 @@ use ipnet::Ipv4Net;
 use serde::{Deserialize, Serialize};
 
 use super::{ClusterId, Endpoint, Host, Invalid, NodeName, PublicKey, Ranges, Tag, text};
+use crate::text::quoted;
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
@@ -122,7 +123,7 @@ impl VendorUrls {
             url.is_ok_and(|url| matches!(url.scheme_str(), Some("http" | "https")) && url.host().is_some())
         };
         match [&self.amd, &self.intel].into_iter().flatten().find(|text| !is_url(text)) {
-            Some(text) => Err(Invalid(format!("collateral: {text:.200?} is not a URL; write https://HOST"))),
+            Some(text) => Err(Invalid(format!("collateral: {} is not a URL; write https://HOST", quoted(text)))),
             None => Ok(()),
         }
     }

@@ -5,6 +5,7 @@ use std::str::FromStr;
 use serde::{Deserialize, Serialize};
 
 use super::{Invalid, OperatorId, OperatorName, serde_as_text, spellings};
+use crate::text::quoted;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Level {
@@ -47,6 +48,6 @@ impl FromStr for Level {
     type Err = Invalid;
 
     fn from_str(text: &str) -> Result<Self, Invalid> {
-        Self::spelt(text).ok_or_else(|| Invalid(format!("{text:.40?} is not a level: use admin or reader")))
+        Self::spelt(text).ok_or_else(|| Invalid(format!("{} is not a level: use admin or reader", quoted(text))))
     }
 }

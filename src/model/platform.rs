@@ -5,6 +5,7 @@ use std::str::FromStr;
 use serde::{Deserialize, Serialize};
 
 use super::{Assurance, Invalid, spellings};
+use crate::text::quoted;
 
 /// What vouches for a node's registers. The numbers are those on the wire.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, prost::Enumeration)]
@@ -46,7 +47,7 @@ impl FromStr for Platform {
 
     fn from_str(text: &str) -> Result<Self, Invalid> {
         let found = Self::spelt(&text.trim().to_ascii_lowercase());
-        found.ok_or_else(|| Invalid(format!("{text:.40?} is not a platform: write aws, azure, gcp, svsm or tdx")))
+        found.ok_or_else(|| Invalid(format!("{} is not a platform: write aws, azure, gcp, svsm or tdx", quoted(text))))
     }
 }
 

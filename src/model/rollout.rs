@@ -1,6 +1,7 @@
 //! What a rollout must keep: Kubernetes' version skew policy, and etcd's quorum.
 
 use super::Invalid;
+use crate::text::quoted;
 
 /// How many minor versions a kubelet may be behind the API servers.
 const KUBELET_LAG: u32 = 3;
@@ -9,7 +10,7 @@ const KUBELET_LAG: u32 = 3;
 pub fn minor(version: &str) -> Result<u32, Invalid> {
     let minor =
         version.trim_start_matches('v').strip_prefix("1.").and_then(|rest| rest.split('.').next()?.parse().ok());
-    minor.ok_or_else(|| Invalid(format!("{version:.40?} is no version of Kubernetes")))
+    minor.ok_or_else(|| Invalid(format!("{} is no version of Kubernetes", quoted(version))))
 }
 
 /// Whether a control plane may go from one minor version to another.

@@ -8,6 +8,7 @@ use super::{
     CloudSpec, ClusterName, Components, Endpoint, Host, Invalid, Namespace, ProviderId, Ranges, Role, Settings,
     Traffic, spellings, text,
 };
+use crate::text::quoted;
 
 const MAX_SANS: usize = 100;
 const MAX_NAMESPACES: usize = 100;
@@ -49,7 +50,7 @@ impl FromStr for Unlock {
 
     fn from_str(text: &str) -> Result<Self, Invalid> {
         let found = Self::spelt(&text.trim().to_ascii_lowercase());
-        found.ok_or_else(|| Invalid(format!("{text:.80?} is no way to unlock: write recover or tpm")))
+        found.ok_or_else(|| Invalid(format!("{} is no way to unlock: write recover or tpm", quoted(text))))
     }
 }
 

@@ -4,6 +4,7 @@ use std::fmt;
 use std::str::FromStr;
 
 use super::{ClusterId, Invalid, Role, serde_as_text};
+use crate::text::quoted;
 
 /// GCP's rules are the strictest, and hold for all.
 const MAX_PART: usize = 63;
@@ -42,8 +43,9 @@ impl FromStr for Tag {
                 Ok(Self { key: key.into(), value: value.into() })
             }
             _ => Err(Invalid(format!(
-                "{text:.80?} is not a tag: write KEY=VALUE, each of 1 to {MAX_PART} lower-case letters, digits, \
-                 hyphens and underscores, with a letter first in the key"
+                "{} is not a tag: write KEY=VALUE, each of 1 to {MAX_PART} lower-case letters, digits, \
+                 hyphens and underscores, with a letter first in the key",
+                quoted(text)
             ))),
         }
     }

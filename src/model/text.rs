@@ -95,6 +95,11 @@ pub fn one_line(text: &str) -> String {
     if line.chars().count() > MAX_CHARACTERS { format!("{line:.MAX_CHARACTERS$}...") } else { line }
 }
 
+/// The start of untrusted text, in quotes and escaped. A precision, as in `{:.80?}`, does not shorten a string.
+pub fn quoted(text: &str) -> String {
+    format!("{:?}", format!("{text:.200}"))
+}
+
 /// Names for a message, which stays short however many there are.
 pub fn some_of(names: &[String]) -> String {
     const SHOWN: usize = 20;
@@ -128,6 +133,11 @@ pub fn from_base64(bytes: &[u8]) -> Option<Vec<u8>> {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn a_quotation_is_short_and_escaped() {
+        assert_eq!(quoted(&"é\n".repeat(9000)), format!("\"{}\"", "é\\n".repeat(100)));
+    }
 
     #[test]
     fn encodings_and_line_ends_give_the_same_text() {

@@ -8,6 +8,7 @@ use serde::{Deserialize, Deserializer, Serialize, Serializer, de};
 use serde_json::Value;
 
 use super::{Invalid, ports, spellings};
+use crate::text::quoted;
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(default, deny_unknown_fields)]
@@ -106,7 +107,7 @@ impl FromStr for Ports {
         let protocol = Protocol::spelt(&name.trim().to_ascii_lowercase());
         match (protocol, first.trim().parse(), last.trim().parse()) {
             (Some(protocol), Ok(first), Ok(last)) => Ok(Self { protocol, first, last }),
-            _ => Err(Invalid(format!("{:?} is no port: write {EXAMPLES}", format!("{text:.80}")))),
+            _ => Err(Invalid(format!("{} is no port: write {EXAMPLES}", quoted(text)))),
         }
     }
 }

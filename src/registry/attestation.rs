@@ -13,17 +13,17 @@ const MAX_REASON_CHARS: usize = 600;
 
 /// Refuses evidence of another machine, another role or less assurance than the node was admitted with.
 pub fn check_fixed(record: &Record, verdict: &AttestationResult) -> Result<(), Status> {
-    let Some(node) = record.node.as_ref().filter(|node| node.machine == verdict.machine()) else {
+    let Some(node) = record.node.as_ref().filter(|node| node.machine == verdict.machine) else {
         return Err(Status::permission_denied(format!("node {} is on another machine than this", record.id)));
     };
-    if verdict.assurance() < node.assurance {
-        let message = format!("the node was admitted with assurance {}, not {}", node.assurance, verdict.assurance());
+    if verdict.assurance < node.assurance {
+        let message = format!("the node was admitted with assurance {}, not {}", node.assurance, verdict.assurance);
         return Err(Status::permission_denied(message));
     }
-    if verdict.identity().is_some_and(|identity| identity.role != node.role) {
+    if verdict.identity.is_some_and(|identity| identity.role != node.role) {
         return Err(Status::permission_denied("the node has measured another role than its record has"));
     }
-    verdict.image().check_role(node.role).map_err(|refusal| Status::permission_denied(refusal.cause))
+    verdict.image.check_role(node.role).map_err(|refusal| Status::permission_denied(refusal.cause))
 }
 
 /// The error does not make the node take itself for removed.

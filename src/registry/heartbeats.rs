@@ -7,9 +7,8 @@ use std::time::{Duration, Instant};
 use cairn_api::{self as api, HeardCondition, NodeCondition};
 use cairn_model::text::printable;
 use cairn_model::{Invalid, NodeId, Record};
+use cairn_os::tasks::lock;
 use tonic::Status;
-
-use super::lock;
 
 /// A change of status is a write and an event for every node, so a node gets only so many.
 const CHANGES_PER_WINDOW: u32 = 20;

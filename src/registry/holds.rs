@@ -9,10 +9,11 @@ use std::net::Ipv4Addr;
 use std::sync::{Arc, Mutex};
 
 use cairn_model::{NodeId, Record};
+use cairn_os::tasks::lock;
 use serde::{Deserialize, Serialize};
 
 use super::view::{HELD, set};
-use super::{View, Writes, lock};
+use super::{View, Writes};
 
 /// Stored under the mesh address that it holds, and with it the pod range.
 #[derive(Clone, Copy, Serialize, Deserialize)]

@@ -6,8 +6,9 @@ use std::time::{Duration, Instant};
 
 use anyhow::Result;
 use cairn_model::{NodeId, Phase, Record};
+use cairn_os::tasks::lock;
 
-use super::{Store, Term, Writes, lock, membership};
+use super::{Store, Term, Writes, membership};
 
 /// Since when each member has been both silent and without a Node. A new leader starts with none.
 #[derive(Default)]

@@ -6,6 +6,7 @@ use std::sync::{Arc, LazyLock, Mutex, OnceLock};
 use cairn_api as api;
 use cairn_api::watch_event::Event;
 use cairn_model::{NodeId, Record};
+use cairn_os::tasks::lock;
 use futures::stream::{self, StreamExt};
 use prost::bytes::Bytes;
 use tokio::sync::watch::Receiver;
@@ -13,7 +14,7 @@ use tonic::Status;
 
 use super::store::no_quorum;
 use super::view::Change;
-use super::{Store, View, lock};
+use super::{Store, View};
 
 /// Records in one event, at about 400 bytes each.
 pub const CHUNK: usize = 256;

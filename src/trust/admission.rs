@@ -52,7 +52,7 @@ impl crate::Node {
         let ranges = authority.member.bundle.spec.get().ranges;
         let kubelet_key = kubelet::parse_public_key(&request.kubelet_key)?;
         let application = authority.application(candidate, request)?;
-        let decide = || store.transact(None, |view, writes| Ok(application.decide(&ranges, view, writes)));
+        let decide = || store.write(None, |view, writes| application.decide(&ranges, view, writes));
 
         let mut decision = decide().await?;
         // Holding the call spares the node a quote for each time that it would ask.
@@ -61,7 +61,7 @@ impl crate::Node {
         {
             decision = decide().await?;
         }
-        let identity_key = candidate.verdict().keys().identity;
+        let identity_key = candidate.verdict().keys.identity;
         let components = application.node.components;
         match decision {
             Decision::Admitted(record) => {
@@ -115,7 +115,7 @@ impl Authority {
     pub async fn renew(&self, verdict: &AttestationResult, request: api::RenewRequest) -> Result<api::Renewal, Status> {
         let kubelet_key = kubelet::parse_public_key(&request.kubelet_key)?;
         let record = self.take_pass(verdict).await?;
-        self.issuer.renewal(self.grant(&record, verdict.keys().identity, &kubelet_key)).map_err(api::internal)
+        self.issuer.renewal(self.grant(&record, verdict.keys.identity, &kubelet_key)).map_err(api::internal)
     }
 
     fn grant<'a>(
@@ -140,10 +140,10 @@ impl Authority {
 
         let objection = || {
             self.check_invited(candidate, approval.as_ref())?;
-            verdict.image().check_role(role).map_err(|refusal| Status::permission_denied(refusal.cause))?;
+            verdict.image.check_role(role).map_err(|refusal| Status::permission_denied(refusal.cause))?;
             let wanted = &spec.kubernetes.version;
             if version.trim_start_matches('v') != wanted.trim_start_matches('v')
-                && !self.is_midway(role, verdict.image().measurements.uki)
+                && !self.is_midway(role, verdict.image.measurements.uki)
             {
                 let message = format!("the node has Kubernetes {version:.40}, and the cluster runs {wanted}");
                 return Err(Status::failed_precondition(message));
@@ -158,12 +158,12 @@ impl Authority {
         Ok(Application {
             id: verdict.node_id(),
             name: field("name", &request.name)?,
-            wireguard: verdict.keys().wireguard,
+            wireguard: verdict.keys.wireguard,
             node: Node {
                 provider_id: provider_id.clone().unwrap_or_default(),
                 ..new_node(verdict, role, field("components", &request.components)?, underlay)
             },
-            cleared: approval.is_some() || (self.policy().admission == Admission::Automatic && verdict.ours()),
+            cleared: approval.is_some() || (self.policy().admission == Admission::Automatic && verdict.ours),
             objection: objection().err(),
             now: now(),
             deadline: now().saturating_add_unsigned(self.store.timing.join.as_secs()),
@@ -201,9 +201,9 @@ impl Authority {
 pub(crate) fn new_node(verdict: &AttestationResult, role: Role, components: Digest, underlay: Ipv4Net) -> Node {
     Node {
         role,
-        machine: verdict.machine(),
-        assurance: verdict.assurance(),
-        image: verdict.image().name.clone(),
+        machine: verdict.machine,
+        assurance: verdict.assurance,
+        image: verdict.image.name.clone(),
         components,
         status: NodeStatus { address: underlay.addr().into(), api_ready: false },
         boot: None,

@@ -39,9 +39,9 @@ pub struct Endorsements {
 }
 
 impl Attester {
-    pub fn new(hardware: impl Into<Hardware>, key: SigningKey, wireguard: WireguardKey) -> Self {
+    pub fn new(hardware: Hardware, key: SigningKey, wireguard: WireguardKey) -> Self {
         Self {
-            hardware: hardware.into(),
+            hardware,
             keys: NodeKeys { identity: key.public(), wireguard },
             key: key.into(),
             cmdline: "".into(),

@@ -64,11 +64,10 @@ impl Authority {
     pub async fn enter(&self) -> Result<(), Status> {
         let bundle = &self.member.bundle;
         // A registry is empty only before this write, so a founder that was removed does not return.
-        let entered = self.store.transact(None, |view, writes| {
+        let entered = self.store.write(None, |view, writes| {
             if bundle.founds_cluster() && view.records.is_empty() {
                 writes.put(&bundle.record);
             }
-            Ok(())
         });
         entered.await
     }
@@ -176,7 +175,7 @@ impl Authority {
     /// Takes a member's evidence that passed the policy. Returns its record if it may have new certificates.
     pub(crate) async fn take_pass(&self, verdict: &AttestationResult) -> Result<Arc<Record>, Status> {
         let id = verdict.node_id();
-        let image = &verdict.image().name;
+        let image = &verdict.image.name;
         let record = self.store.live(id).await?.ok_or_else(|| membership::not_live(id, &self.store.view()))?;
         if let Err(status) = attestation::check_fixed(&record, verdict) {
             self.take_refusal(id, &self.policy(), status.message());
@@ -215,12 +214,11 @@ impl Authority {
     pub async fn write_refusals(&self) -> Result<(), Status> {
         let unwritten = self.unwritten.borrow().clone();
         for (id, (policy, reason)) in unwritten {
-            let written = self.store.transact(None, |view, writes| {
+            let written = self.store.write(None, |view, writes| {
                 // Under a policy that has been replaced since, the node is simply asked again.
                 if self.policy_in(view) == policy {
                     attestation::fail(id, &reason, now(), policy.reattestation.on_failure, view, writes);
                 }
-                Ok(())
             });
             written.await?;
             tracing::warn!("refused the evidence of node {id}: {reason}");

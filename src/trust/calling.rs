@@ -37,33 +37,21 @@ pub enum CallError {
     Denied(Status),
 }
 
-/// Carries the calls. `to` is not trusted: each call checks that a control plane of the named cluster answers.
+/// Where a node sends its evidence. `to` is not trusted: each call checks that a control plane of its cluster answers.
+pub struct Call<'a> {
+    pub to: &'a Endpoint,
+    pub attester: &'a Attester,
+    pub owner: PublicKey,
+}
+
+pub type Answer<T> = Result<T, CallError>;
+
+/// Carries the calls.
 #[tonic::async_trait]
 pub trait Transport: Send + Sync {
-    async fn join(
-        &self,
-        to: &Endpoint,
-        attester: &Attester,
-        owner: PublicKey,
-        cluster: ClusterId,
-        request: api::JoinRequest,
-    ) -> Result<api::JoinResponse, CallError>;
-
-    async fn rejoin(
-        &self,
-        to: &Endpoint,
-        attester: &Attester,
-        owner: PublicKey,
-        binding: &DiskKeyBinding,
-    ) -> Result<api::DiskKey, CallError>;
-
-    async fn renew(
-        &self,
-        to: &Endpoint,
-        attester: &Attester,
-        own: &Credentials,
-        request: api::RenewRequest,
-    ) -> Result<api::Renewal, CallError>;
+    async fn join(&self, call: Call<'_>, cluster: ClusterId, request: api::JoinRequest) -> Answer<api::JoinResponse>;
+    async fn rejoin(&self, call: Call<'_>, binding: &DiskKeyBinding) -> Answer<api::DiskKey>;
+    async fn renew(&self, call: Call<'_>, own: &Credentials, request: api::RenewRequest) -> Answer<api::Renewal>;
 }
 
 /// gRPC over attested TLS.
@@ -71,38 +59,19 @@ pub struct Grpc(pub Timing);
 
 #[tonic::async_trait]
 impl Transport for Grpc {
-    async fn join(
-        &self,
-        to: &Endpoint,
-        attester: &Attester,
-        owner: PublicKey,
-        cluster: ClusterId,
-        request: api::JoinRequest,
-    ) -> Result<api::JoinResponse, CallError> {
-        let channel = channel::dial_join(to, attester, owner, cluster).await?;
+    async fn join(&self, call: Call<'_>, cluster: ClusterId, request: api::JoinRequest) -> Answer<api::JoinResponse> {
+        let channel = channel::dial_join(call.to, call.attester, call.owner, cluster).await?;
         reply(JOIN_LIMIT, RegistryClient::new(channel).join(request)).await
     }
 
-    async fn rejoin(
-        &self,
-        to: &Endpoint,
-        attester: &Attester,
-        owner: PublicKey,
-        binding: &DiskKeyBinding,
-    ) -> Result<api::DiskKey, CallError> {
-        let channel = channel::dial_rejoin(to, attester, owner, binding).await?;
+    async fn rejoin(&self, call: Call<'_>, binding: &DiskKeyBinding) -> Answer<api::DiskKey> {
+        let channel = channel::dial_rejoin(call.to, call.attester, call.owner, binding).await?;
         let request = api::RejoinRequest { node_id: binding.identity.node.to_string() };
         reply(self.0.silence * 2, RegistryClient::new(channel).rejoin(request)).await
     }
 
-    async fn renew(
-        &self,
-        to: &Endpoint,
-        attester: &Attester,
-        own: &Credentials,
-        request: api::RenewRequest,
-    ) -> Result<api::Renewal, CallError> {
-        let channel = channel::dial_renew(to, attester, own).await?;
+    async fn renew(&self, call: Call<'_>, own: &Credentials, request: api::RenewRequest) -> Answer<api::Renewal> {
+        let channel = channel::dial_renew(call.to, call.attester, own).await?;
         reply(self.0.silence, RegistryClient::new(channel).renew(request)).await
     }
 }
@@ -115,10 +84,7 @@ async fn reply<T>(limit: Duration, call: impl Future<Output = Result<Response<T>
 }
 
 /// The first success, or else the failure that says most.
-pub(crate) async fn first_answer<T, F>(attempts: Vec<F>) -> Result<T, CallError>
-where
-    F: Future<Output = Result<T, CallError>>,
-{
+pub(crate) async fn first_answer<T>(attempts: Vec<impl Future<Output = Answer<T>>>) -> Answer<T> {
     first_success(attempts, HEAD_START).await.map_err(|failures| {
         let telling = failures.into_iter().max_by_key(CallError::weight);
         telling.unwrap_or_else(|| CallError::Unreachable("no control plane is known".into()))

@@ -51,13 +51,13 @@ impl Founding {
             channel::Error::Refused(cause) => Invalid(format!("the policy refuses this very node: {cause}")).into(),
             other => api::internal(other),
         })?;
-        verdict.image().check_role(Role::ControlPlane).map_err(invalid)?;
+        verdict.image.check_role(Role::ControlPlane).map_err(invalid)?;
         let node = new_node(&verdict, Role::ControlPlane, surroundings.kubernetes().reference(), underlay);
         let record = self.record(own, &verdict, node)?;
 
         let grant = Grant {
             record: &record,
-            identity_key: verdict.keys().identity,
+            identity_key: verdict.keys.identity,
             kubelet_key: &kubelet::parse_public_key(&own.keys.kubelet.public().map_err(api::internal)?)?,
             control_planes: vec![(&record).into()],
             lifetime: own.boot.timing.certificate,
@@ -89,7 +89,7 @@ impl Founding {
         Ok(Record {
             id: own.keys.id(),
             name,
-            wireguard: verdict.keys().wireguard,
+            wireguard: verdict.keys.wireguard,
             addresses: self.spec.ranges.addresses(*slot).ok_or_else(no_slot)?,
             phase: Phase::Joining { deadline: now().saturating_add_unsigned(own.boot.timing.join.as_secs()) },
             healthy: false,

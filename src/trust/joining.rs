@@ -74,7 +74,7 @@ async fn ask(own: &Own, invitation: &Invitation, endpoint: &Endpoint) -> Result<
         approval: invitation.approval.as_ref().map(Into::into),
         provider_id: surroundings.provider_id().into(),
     };
-    let response = own.boot.transport.join(endpoint, &own.attester, owner, cluster, request).await?;
+    let response = own.boot.transport.join(own.call(endpoint), cluster, request).await?;
     let Some(message) = response.ticket else { return Ok(None) };
     let bundle = JoinBundle::check(message, owner, &own.keys).context("the join bundle is not valid");
     let bundle = bundle.map_err(CallError::failed)?;

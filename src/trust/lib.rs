@@ -44,7 +44,7 @@ pub use attester::{Attester, Endorsements, QuoteService};
 pub use authority::Authority;
 pub use boot::{Boot, Exit, Shutdown, Surroundings};
 pub use bundle::JoinBundle;
-pub use calling::{CallError, Grpc, Hints, Transport};
+pub use calling::{Answer, Call, CallError, Grpc, Hints, Transport};
 pub use folder::{Folder, Mark, Note};
 pub use header::Header;
 pub use issuer::Issuer;

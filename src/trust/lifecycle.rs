@@ -228,7 +228,7 @@ impl Mounted {
         filled(&self.node.own.boot.machine).await;
         let saved = self.stored.policy().map_err(channel::Error::Local)?;
         let verdict = self.node.own.judge_self(saved.map_or_else(|| issuer.policy(), Arc::new)).await?;
-        verdict.image().check_role(self.bundle.role).map_err(channel::Error::Refused)
+        verdict.image.check_role(self.bundle.role).map_err(channel::Error::Refused)
     }
 
     /// Loads what the node knew of the cluster, and writes the header, from which on the disk is not blank.

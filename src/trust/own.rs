@@ -5,10 +5,11 @@ use std::sync::Arc;
 use anyhow::Result;
 use cairn_attest::{AttestationResult, Policy};
 use cairn_channel::{self as channel, Server};
+use cairn_model::Endpoint;
 
 use crate::attester::Attester;
 use crate::boot::Boot;
-use crate::calling::Hints;
+use crate::calling::{Call, Hints};
 use crate::disk::Disk;
 use crate::keys::Keys;
 
@@ -33,6 +34,10 @@ impl Own {
             keys,
             boot,
         })
+    }
+
+    pub fn call<'a>(&'a self, to: &'a Endpoint) -> Call<'a> {
+        Call { to, attester: &self.attester, owner: self.boot.config.owner_key }
     }
 
     /// Holds this node to a policy, as a verifier would.

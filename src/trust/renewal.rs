@@ -40,7 +40,7 @@ impl Member {
         let mut attempts = Vec::new();
         for endpoint in &endpoints {
             let request = api::RenewRequest { kubelet_key: kubelet_key.clone() };
-            attempts.push(own.boot.transport.renew(endpoint, &own.attester, &held, request));
+            attempts.push(own.boot.transport.renew(own.call(endpoint), &held, request));
         }
         let api::Renewal { certificates, peers: control_planes, kubernetes, deed } =
             match (first_answer(attempts).await, &bundle.issuer) {

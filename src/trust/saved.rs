@@ -3,11 +3,12 @@
 use std::fs::{self, Permissions};
 use std::os::unix::fs::PermissionsExt;
 use std::path::Path;
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::{Arc, Mutex};
 
 use anyhow::{Context, Result};
 use cairn_host::tags::Tags;
 use cairn_model::{BootId, Secret};
+use cairn_os::tasks::lock;
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
@@ -91,7 +92,7 @@ impl Saved {
     }
 
     pub(crate) fn raise_floor(&self, counter: u64) -> Result<()> {
-        let _held = self.raising.lock().unwrap_or_else(PoisonError::into_inner);
+        let _held = lock(&self.raising);
         if counter > self.floor()? { self.folder.write_json(FLOOR, &counter) } else { Ok(()) }
     }
 

@@ -99,8 +99,7 @@ impl Lock {
     }
 
     async fn ask(&self, own: &Own, endpoint: Endpoint) -> Result<(), CallError> {
-        let owner = own.boot.config.owner_key;
-        let given = own.boot.transport.rejoin(&endpoint, &own.attester, owner, &self.header.binding).await?;
+        let given = own.boot.transport.rejoin(own.call(&endpoint), &self.header.binding).await?;
         let floor = given.revocations;
         let key = Secret::try_from(given).map_err(CallError::failed)?;
         self.accept(own, &key, floor, None).map_err(CallError::failed)?;

@@ -3,6 +3,7 @@
 use anyhow::{Context as _, Result, bail};
 use cairn_api as api;
 use cairn_attest::Policy;
+use cairn_model::text::quoted;
 use cairn_model::{Digest, Invalid};
 use futures::StreamExt;
 use serde_json::json;
@@ -49,7 +50,7 @@ pub async fn run(session: &Session<'_>, survey: &Survey, name: &str) -> Result<(
 /// Returns the root hash of the image, unless something keeps it from being retired.
 pub fn check(survey: &Survey, policy: &Policy, name: &str) -> Result<Digest> {
     let unknown =
-        || Invalid(format!("policy.toml has no image {name:.80?} with a root hash; give a name from [[images]]"));
+        || Invalid(format!("policy.toml has no image {} with a root hash; give a name from [[images]]", quoted(name)));
     let image = policy.images.iter().find(|image| image.name == name).and_then(root_hash).ok_or_else(unknown)?;
     for node in &survey.nodes {
         let is_control_plane = node.record.is_control_plane();

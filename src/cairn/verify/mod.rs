@@ -191,7 +191,7 @@ impl Plan<'_> {
     async fn visit(&self, endpoint: &Endpoint) -> (Visit, Result<(Channel, Findings), Error>) {
         let mut visit = Visit { endpoint: endpoint.or_port(ports::AGENT).to_string(), ..Visit::default() };
         let failure = match channel::dial_recorded(endpoint, self.policy, None, &mut visit.transcript).await {
-            Ok((channel, verdict)) => return (visit, Ok((channel, verdict.findings().clone()))),
+            Ok((channel, verdict)) => return (visit, Ok((channel, Findings::clone(&verdict)))),
             Err(refused @ Error::Refused(_)) => refused,
             Err(other) => Unreachable(other.at(endpoint).to_string()).into(),
         };

@@ -77,5 +77,5 @@ async fn announce(
 ) -> Result<(Option<NodeId>, IpAddr)> {
     let (channel, verdict) = channel::dial_attested(&endpoint, policy, Some(&peers.credentials())).await?;
     let reply = NodeClient::new(channel).announce(request.clone()).await.context("the node took no announcement")?;
-    Ok((verdict.identity().map(|identity| identity.node), field("address", &reply.get_ref().address)?))
+    Ok((verdict.identity.map(|identity| identity.node), field("address", &reply.get_ref().address)?))
 }

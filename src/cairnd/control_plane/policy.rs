@@ -94,7 +94,7 @@ async fn attest(plane: &ControlPlane, record: &Record, policy: &Arc<Policy>) -> 
         other => Failed::Refused(other.to_string()),
     })?;
     // By the machine, since a locked node has no ID.
-    if record.node.as_ref().is_none_or(|node| node.machine != verdict.machine()) {
+    if record.node.as_ref().is_none_or(|node| node.machine != verdict.machine) {
         return Err(Failed::Unreachable("another machine has its address".into()));
     }
     attestation::check_fixed(record, &verdict).map_err(|status| Failed::Refused(api::explain(&status)))

@@ -65,7 +65,8 @@ async fn save(logs: &Logs, machine: &dyn Machine) -> Result<()> {
     let Some(boot) = logs.history.boot.get() else { return Ok(()) };
     let mut ends = logs.history.ends.lock().await;
     for name in logs.names() {
-        add_new(&mut ends, boot, name, logs.lines(name, 0)).await?;
+        let unsaved = logs.lines(name, ends.get(name).copied().unwrap_or(0));
+        add_new(&mut ends, boot, name, unsaved).await?;
     }
     for source in machine.log_sources().await? {
         if !source.is_pod {

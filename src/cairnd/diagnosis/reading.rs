@@ -9,6 +9,7 @@ use cairn_api::read_logs_request::Since;
 use cairn_api::{LogChunk, LogLine, ReadLogsRequest};
 use cairn_kube::{Paths, audit};
 use cairn_model::Role;
+use cairn_model::text::quoted;
 use cairn_os::tasks::blocking;
 use time::OffsetDateTime;
 use time::format_description::well_known::Rfc3339;
@@ -48,7 +49,7 @@ impl Reader {
         let service = &request.service;
         round.retain(|name, _| is_meant(name, service));
         if round.is_empty() {
-            return Err(Status::not_found(format!("the node has no log of {service:.80?}; it has {known:.2000}")));
+            return Err(Status::not_found(format!("the node has no log of {}; it has {known:.2000}", quoted(service))));
         }
         Ok(Self { diagnosis, request, round, is_first_round: true, ends: BTreeMap::new() })
     }

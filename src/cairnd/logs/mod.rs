@@ -6,12 +6,13 @@ pub mod saved;
 
 use std::collections::{BTreeMap, VecDeque};
 use std::io::{self, Write};
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Mutex, MutexGuard};
 use std::time::{Duration, SystemTime};
 
 use anyhow::{Context, Result};
 use cairn_api::LogLine;
 use cairn_model::text::printable;
+use cairn_os::tasks::lock;
 use nix::time::ClockId;
 use saved::History;
 use tokio::io::{AsyncBufReadExt, AsyncRead, AsyncReadExt, BufReader};
@@ -120,7 +121,7 @@ impl Logs {
     }
 
     fn services(&self) -> MutexGuard<'_, BTreeMap<&'static str, Buffer>> {
-        self.services.lock().unwrap_or_else(PoisonError::into_inner)
+        lock(&self.services)
     }
 }
 

@@ -17,14 +17,18 @@ const MAX_RECORDS: usize = 1 << 17;
 pub struct Follower {
     pub mesh: Mesh,
     peers: Arc<Peers>,
-    /// Of the last event that was applied whole. It is 0 until a snapshot has been applied.
-    pub revision: i64,
+    revision: i64,
     snapshot: BTreeMap<NodeId, Record>,
 }
 
 impl Follower {
     pub fn new(mesh: Mesh, peers: Arc<Peers>) -> Self {
         Self { mesh, peers, revision: 0, snapshot: BTreeMap::new() }
+    }
+
+    /// Of the last event that was applied whole. It is 0 until a snapshot has been applied.
+    pub fn revision(&self) -> i64 {
+        self.revision
     }
 
     /// Adds the control planes to whatever peers the link has, since etcd needs them before there is a snapshot.

@@ -125,7 +125,7 @@ impl Session {
         if route == Route::Mesh {
             tracing::info!("the session with {} runs through the mesh, since the underlay gave no answer", record.name);
         }
-        self.link.mesh_revision.store(follower.revision, Relaxed);
+        self.link.mesh_revision.store(follower.revision(), Relaxed);
         self.link.connection.send_replace(Some((record.id, channel.clone())));
         let _offered = Offered(self);
         tokio::select! {
@@ -163,7 +163,7 @@ impl Session {
                     }
                 };
                 follower.apply(event).await?;
-                self.link.mesh_revision.store(follower.revision, Relaxed);
+                self.link.mesh_revision.store(follower.revision(), Relaxed);
             }
         }
     }

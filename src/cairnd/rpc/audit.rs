@@ -41,7 +41,7 @@ pub struct Call {
 
 impl Call {
     pub fn new(Target { audit, node, .. }: &Target, path: &str, caller: &Caller) -> Self {
-        let machine = |verdict: &AttestationResult| format!("machine {}", verdict.machine());
+        let machine = |verdict: &AttestationResult| format!("machine {}", verdict.machine);
         let (part, name, is_known) = match &caller.who {
             Who::Certified { principal, .. } => match *principal {
                 Principal::Owner => (Part::Owner, "owner".into(), true),
@@ -54,8 +54,8 @@ impl Call {
                 },
                 Principal::Node { .. } => (Part::Members, principal.to_string(), true),
             },
-            Who::Candidate(node) => (Part::Admissions, machine(node.verdict()), node.verdict().ours()),
-            Who::Attested(verdict) => (Part::Members, machine(verdict), verdict.ours()),
+            Who::Candidate(node) => (Part::Admissions, machine(node.verdict()), node.verdict().ours),
+            Who::Attested(verdict) => (Part::Members, machine(verdict), verdict.ours),
             Who::Unauthenticated => (Part::Refusals, "a stranger".into(), false),
         };
         let action = path.strip_prefix("/cairn.v1.").unwrap_or(path);

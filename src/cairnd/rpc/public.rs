@@ -1,11 +1,10 @@
 //! The one call that unauthenticated peers may make.
 
-use std::sync::PoisonError;
-
 use cairn_api::{self as api, public_server};
 use cairn_channel::ConnectionId;
 use cairn_channel::statement::Member;
 use cairn_model::{Digest, Record};
+use cairn_os::tasks::lock;
 use tonic::{Request, Response, Status};
 
 use super::{Reply, Target, open};
@@ -34,7 +33,7 @@ impl public_server::Public for Target {
 impl Target {
     /// Each connection costs a quote, and those are limited.
     fn take_turn(&self, connection: ConnectionId) -> Result<(), Status> {
-        let mut answered = self.answered.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut answered = lock(&self.answered);
         if answered.contains(&connection) {
             return Err(Status::resource_exhausted("a connection gets one statement; connect again"));
         }

@@ -1,10 +1,11 @@
 //! How many calls one worker or operator may have open, on all its connections together.
 
 use std::collections::HashMap;
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::{Arc, Mutex};
 
 use cairn_channel::{Caller, Principal, Who};
 use cairn_model::{NodeId, OperatorId, Role};
+use cairn_os::tasks::lock;
 use cairn_trust::gate;
 use http_body_util::BodyExt;
 use hyper::body::{Bytes, Frame};
@@ -52,7 +53,7 @@ impl Quota {
             Principal::Operator { id } => (Account::Operator(id), MAX_CALLS, "calls"),
             Principal::Node { .. } | Principal::Owner => return Ok(None),
         };
-        let mut accounts = self.0.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut accounts = lock(&self.0);
         let open = accounts.entry(account).or_default();
         if *open >= limit {
             let message = format!("{principal} is at the limit of {limit} open {what} on this node; end one first");
@@ -77,7 +78,7 @@ impl Permit {
 
 impl Drop for Permit {
     fn drop(&mut self) {
-        let mut accounts = self.quota.0.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut accounts = lock(&self.quota.0);
         if let Some(open) = accounts.remove(&self.account).filter(|open| *open > 1) {
             accounts.insert(self.account, open - 1);
         }

@@ -20,8 +20,8 @@ async fn main() -> Result<()> {
         Err(Error::Refused(refusal)) => bail!("refused with the code {}: {refusal}", refusal.code),
         Err(other) => bail!("no evidence was judged: {other}"),
     };
-    println!("machine {} runs {}, with assurance {}", verdict.machine(), verdict.image().name, verdict.assurance());
-    match verdict.identity() {
+    println!("machine {} runs {}, with assurance {}", verdict.machine, verdict.image.name, verdict.assurance);
+    match verdict.identity {
         Some(identity) => println!("it is {} {} of cluster {}", identity.role, identity.node, identity.cluster),
         None => println!("it has no identity"),
     }

@@ -6,6 +6,7 @@ use std::sync::Arc;
 use anyhow::{Context, Result, anyhow, ensure};
 use cairn_attest::{AttestationResult, Purpose, Refusal, RefusalCode, Transcript, refusal};
 use cairn_model::Role;
+use cairn_os::tasks::lock;
 use rustls::ServerConfig;
 use rustls::server::ClientHello;
 use tokio::net::TcpStream;
@@ -13,9 +14,9 @@ use tokio::time::timeout;
 use tokio_rustls::LazyConfigAcceptor;
 use tokio_util::io::InspectReader;
 
+use super::Shared;
 use super::connections::Slot;
 use super::pace::MAX_HANDSHAKE_DELAY;
-use super::{Shared, lock};
 use crate::exchange::{self, EXCHANGE_TIME, HANDSHAKE_TIME};
 use crate::trust::{Certified, Dates, Trust};
 use crate::{Caller, Error, Principal, Via, Who, tls};
@@ -92,7 +93,7 @@ impl Shared {
         let (binding, tls_key) = (tls::binding(connection, purpose)?, tls::peer_key(connection)?);
         let outcome = exchange::verify_recorded(stream, &policy, binding, tls_key, &mut Transcript::default()).await;
         let outcome = outcome.and_then(|verdict| {
-            let (machine, is_ours) = (verdict.machine(), verdict.ours());
+            let (machine, is_ours) = (verdict.machine, verdict.ours);
             let who = match purpose {
                 Purpose::Renew => self.of_this_cluster(verdict)?,
                 _ => Who::Candidate(verdict.pristine(&self.owner)?.into()),
@@ -113,7 +114,7 @@ impl Shared {
 
     fn of_this_cluster(&self, verdict: AttestationResult) -> Result<Who, Refusal> {
         let ours = lock(&self.member).as_ref().and_then(|member| member.trust.cluster);
-        let code = match verdict.identity() {
+        let code = match verdict.identity {
             Some(identity) if identity.owner == self.owner.owner_id() && Some(identity.cluster) == ours => {
                 return Ok(Who::Attested(verdict.into()));
             }
@@ -147,7 +148,8 @@ fn welcome(Certified { cluster, principal, .. }: Certified, slot: &Slot) -> Resu
     Ok(Who::Certified { cluster, principal })
 }
 
-/// Reports what the socket reads, until its peer has proved itself. The socket closes before its place is free.
+/// Reports what the socket reads, until its peer has proved itself.
+/// `InspectReader` drops its reader first, so the socket closes before its place is free.
 fn metered(tcp: TcpStream, slot: Slot) -> Metered {
     let mut unproven = Some(slot);
     let count = move |bytes: &[u8]| unproven = unproven.take().filter(|slot| slot.count(bytes.len()));

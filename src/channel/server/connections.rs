@@ -8,10 +8,10 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Result, ensure};
 use cairn_model::{MachineId, NodeId, OperatorId};
+use cairn_os::tasks::lock;
 use tokio::sync::Notify;
 use tokio_util::sync::CancellationToken;
 
-use super::lock;
 use super::unproven::{Room, Unproven};
 use crate::{ConnectionId, Principal};
 

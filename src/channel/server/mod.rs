@@ -7,12 +7,13 @@ mod pace;
 mod unproven;
 
 use std::net::SocketAddr;
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use anyhow::{Context, Result};
 use cairn_attest::{Policy, Refusal};
 use cairn_model::{ClusterId, NodeId, OperatorId, PublicKey};
+use cairn_os::tasks::lock;
 use rustls::ServerConfig;
 use tokio::net::{TcpListener, TcpSocket};
 use tokio_util::sync::CancellationToken;
@@ -128,11 +129,14 @@ impl Server {
     /// Turns on mutual TLS, or renews its certificate. From here on only this cluster's certificates count.
     pub fn set_credentials(&self, credentials: Credentials) {
         let trust = credentials.trust();
-        let config = |via| {
-            let clients = if via == Via::Mutual { Clients::Certified(trust) } else { Clients::KeyHolders };
-            Ok((via, tls::server_config(via, credentials.key(), credentials.chain(), clients)?))
-        };
-        match [Via::Mutual, Via::Join, Via::Renew].into_iter().map(config).collect::<Result<_>>() {
+        let config =
+            |(via, clients)| Ok((via, tls::server_config(via, credentials.key(), credentials.chain(), clients)?));
+        let served = [
+            (Via::Mutual, Clients::Certified(trust)),
+            (Via::Join, Clients::KeyHolders),
+            (Via::Renew, Clients::KeyHolders),
+        ];
+        match served.into_iter().map(config).collect::<Result<_>>() {
             Ok(configs) => *lock(&self.0.member) = Some(Member { trust, configs }),
             Err(error) => tracing::error!("cannot turn on mutual TLS: {error:#}"),
         }
@@ -172,9 +176,4 @@ impl Server {
     pub fn keep_operators(&self, kept: impl Fn(OperatorId) -> bool) {
         self.0.connections.close_where(|mark, _| matches!(mark, Mark::Operator(id) if !kept(id)));
     }
-}
-
-/// No value behind these locks is ever half changed.
-fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }

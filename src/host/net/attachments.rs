@@ -70,11 +70,19 @@ impl Attachments {
     }
 }
 
-fn attachment(cached: Value) -> Option<Attachment> {
-    let uid = cached["cniArgs"].as_array()?.iter().find(|pair| pair[0] == "K8S_POD_UID")?[1].as_str()?;
-    let mut links = cached["result"]["interfaces"].as_array()?.iter().filter_map(|link| link["name"].as_str());
+/// The annotations are skipped unread, since a tenant chooses how many there are.
+#[derive(serde::Deserialize)]
+struct Cached {
+    #[serde(rename = "cniArgs")]
+    arguments: Vec<Value>,
+    result: Value,
+}
+
+fn attachment(Cached { arguments, result }: Cached) -> Option<Attachment> {
+    let uid = arguments.iter().find(|pair| pair[0] == "K8S_POD_UID")?[1].as_str()?;
+    let mut links = result["interfaces"].as_array()?.iter().filter_map(|link| link["name"].as_str());
     let link = if_nametoindex(links.find(|name| name.starts_with(POD_LINK_PREFIX))?).ok()?;
-    let address: Ipv4Net = cached["result"]["ips"][0]["address"].as_str()?.parse().ok()?;
+    let address: Ipv4Net = result["ips"][0]["address"].as_str()?.parse().ok()?;
     Some(Attachment { link, uid: uid.into(), address: address.addr() })
 }
 

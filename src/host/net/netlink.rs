@@ -5,6 +5,7 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
 use cairn_model::Invalid;
+use cairn_model::text::quoted;
 use cairn_os::net_settings::Route;
 use futures::TryStreamExt;
 use ipnet::Ipv4Net;
@@ -183,7 +184,7 @@ pub fn check_link_name(name: &str) -> Result<()> {
     let plain = name.bytes().all(|b| b.is_ascii_alphanumeric() || b == b'-' || b == b'_');
     ensure!(
         plain && (1..=15).contains(&name.len()),
-        Invalid(format!("{name:.40?} is not a link name: use 1 to 15 letters, digits, '-' or '_'"))
+        Invalid(format!("{} is not a link name: use 1 to 15 letters, digits, '-' or '_'", quoted(name)))
     );
     Ok(())
 }

@@ -1,5 +1,7 @@
 //! Small helpers for asynchronous code.
 
+use std::sync::{Mutex, MutexGuard, PoisonError};
+
 use anyhow::Result;
 use tokio::sync::watch;
 
@@ -18,4 +20,9 @@ pub async fn filled<T: Clone>(slot: &watch::Sender<Option<T>>) -> T {
         // It fails only without a sender, and `slot` is one.
         let _ = changes.changed().await;
     }
+}
+
+/// No value behind our locks is ever half changed, so a poisoned one is as good as any.
+pub fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }

@@ -170,12 +170,12 @@ fn measure(path: &Path) -> io::Result<Amount> {
     Ok(amount)
 }
 
-/// Deletes a file, or all that is in a folder. The folder stays, with its owner and mode.
+/// Deletes a file, or all that is in a folder. The folder stays, with its owner and mode. No pod may be running.
 fn empty(path: &Path) -> io::Result<()> {
     walk(path, |path| if fs::symlink_metadata(path)?.is_dir() { fs::remove_dir(path) } else { fs::remove_file(path) })
 }
 
-/// Visits a file, or all that is in a folder, each folder after its content. It follows no link. No pod may be running.
+/// Visits a file, or all that is in a folder, each folder after its content. It follows no link.
 ///
 /// A pod can nest folders deeper than any path, stack or table of open files reaches, so `fs::remove_dir_all` would
 /// fail. This keeps one folder open, and climbs back by `..`.

@@ -7,6 +7,7 @@ use std::time::Duration;
 
 use anyhow::{Context as _, Result, bail, ensure};
 use cairn_model::Digest;
+use cairn_model::text::quoted;
 use minicbor::{Decoder, Encoder};
 
 use super::Tpm;
@@ -84,7 +85,7 @@ fn document(reply: &[u8]) -> Result<Vec<u8>> {
             ensure!(cbor.str()? == "document", "the reply holds no document");
             Ok(cbor.bytes()?.to_vec())
         }
-        kind => bail!("the reply is {kind:.40?}: {:.80?}", cbor.str().unwrap_or_default()),
+        kind => bail!("the reply is {}: {}", quoted(kind), quoted(cbor.str().unwrap_or_default())),
     }
 }
 

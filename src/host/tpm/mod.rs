@@ -17,12 +17,12 @@ use std::sync::{Arc, Mutex};
 use anyhow::{Context as _, Result};
 use cairn_model::{AgentEvent, Digest, Identity, Platform};
 use cairn_os::files;
+use cairn_os::tasks::lock;
 use tss_esapi::interface_types::session_handles::AuthSession;
 use tss_esapi::{Context, TctiNameConf};
 
 use super::agent_log::AgentLog;
 pub use super::agent_log::RegisterMismatch;
-use super::lock;
 use keys::Keys;
 pub use keys::PublicKeys;
 

@@ -5,6 +5,7 @@ use std::path::Path;
 
 use anyhow::{Context, Result, bail, ensure};
 use cairn_model::Digest;
+use cairn_model::text::quoted;
 use cairn_os::files;
 use serde::Deserialize;
 
@@ -83,7 +84,7 @@ fn images(archive: &[u8]) -> Result<Vec<(String, Digest)>> {
     ensure!(!index.manifests.is_empty(), "it holds no image");
     let image = |descriptor: &Descriptor| {
         let name = name_in(&descriptor.annotations);
-        ensure!(is_full_name(name), "{name:.200?} is not an image's full name, such as docker.io/library/nginx:1");
+        ensure!(is_full_name(name), "{} is not an image's full name, such as docker.io/library/nginx:1", quoted(name));
         ensure!(!SYSTEM_IMAGES.contains(&name), "{name} is the node's own image, and nothing is replaced");
         members.check_image(descriptor, MAX_DEPTH).with_context(|| format!("in {name}"))?;
         Ok((name.to_owned(), Digest::of(members.blob(descriptor)?)))
@@ -109,7 +110,7 @@ impl<'a> Members<'a> {
     fn blob(&self, Descriptor { digest, .. }: &Descriptor) -> Result<&[u8]> {
         match self.0.get(&format!("blobs/{}", digest.replace(':', "/"))) {
             Some(blob) if *digest == format!("sha256:{}", Digest::of(blob)) => Ok(blob),
-            _ => bail!("the blob {digest:.80?} is missing or damaged; save the image again"),
+            _ => bail!("the blob {} is missing or damaged; save the image again", quoted(digest)),
         }
     }
 

@@ -4,6 +4,7 @@ use std::collections::BTreeSet;
 use std::path::Path;
 
 use anyhow::{Result, bail, ensure};
+use cairn_model::text::quoted;
 use cairn_model::{Digest, Invalid};
 use cairn_os::files;
 
@@ -28,7 +29,7 @@ impl Module {
         let name = name.ok_or_else(|| Invalid(format!("{word} is not an uncompressed x86-64 kernel module")))?;
         let name = name.replace('-', "_");
         let is_plain = name.bytes().all(|byte| byte.is_ascii_alphanumeric() || byte == b'_');
-        ensure!(is_plain && !name.is_empty(), Invalid(format!("{name:.60?} is not the name of a kernel module")));
+        ensure!(is_plain && !name.is_empty(), Invalid(format!("{} is not the name of a kernel module", quoted(&name))));
         Ok(Self { name, file })
     }
 }
@@ -55,13 +56,13 @@ pub(super) fn add(modules: Vec<Module>, root: &Path, overlay: &mut Overlay, sbom
         let needed = file.as_ref().and_then(|file| field(file, "depends")).unwrap_or_default().replace('-', "_");
         if let Some(unknown) = needed.split_terminator(',').chain([&*name]).find(|name| !known.contains(*name)) {
             let advice = "give its .ko file with --module";
-            bail!(Invalid(format!("the kernel {kernel} has no module {unknown:.60?}; {advice}")));
+            bail!(Invalid(format!("the kernel {kernel} has no module {}; {advice}", quoted(unknown))));
         }
         sbom.extra("device-driver", &name, file.as_ref().map(Digest::of));
         if let Some(file) = file {
             let built_for = field(&file, "vermagic").and_then(|magic| magic.split(' ').next()).unwrap_or_default();
             if built_for != kernel {
-                bail!(Invalid(format!("the module {name} was built for {built_for:.60?}; build it for {kernel}")));
+                bail!(Invalid(format!("the module {name} was built for {}; build it for {kernel}", quoted(built_for))));
             }
             overlay.put(&format!("usr/lib/modules/{kernel}/extra/{name}.ko"), file, files::PUBLIC);
         }

@@ -8,6 +8,7 @@ use std::os::unix::fs::DirBuilderExt;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail};
+use cairn_model::text::quoted;
 use cairn_model::{Digest, ImageMeasurements, Invalid};
 use cairn_os::files;
 use rand_core::{OsRng, RngCore};
@@ -145,7 +146,7 @@ impl Cluster {
         let node = self.plan.nodes.iter().find(|node| node.name().eq_ignore_ascii_case(name.trim()));
         node.map(|node| vec![*node]).ok_or_else(|| {
             let names: Vec<String> = self.plan.nodes.iter().map(Node::name).collect();
-            Invalid(format!("there is no node {name:.80?}; this cluster has {}", names.join(", ")))
+            Invalid(format!("there is no node {}; this cluster has {}", quoted(name), names.join(", ")))
         })
     }
 

@@ -2,8 +2,9 @@
 
 use std::collections::{HashMap, VecDeque};
 use std::net::IpAddr;
-use std::sync::{Mutex, PoisonError};
+use std::sync::Mutex;
 
+use cairn_os::tasks::lock;
 use tokio::sync::oneshot;
 
 const MAX_CONNECTIONS: usize = 2048;
@@ -27,7 +28,7 @@ pub struct Places(Mutex<HashMap<Holder, VecDeque<oneshot::Sender<()>>>>);
 impl Places {
     /// The receiver resolves when the place is lost. Dropping it gives the place back.
     pub fn take(&self, holder: Holder) -> oneshot::Receiver<()> {
-        let mut holders = self.0.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut holders = lock(&self.0);
         holders.retain(|_, places| {
             places.retain(|place| !place.is_closed());
             !places.is_empty()

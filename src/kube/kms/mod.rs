@@ -11,6 +11,7 @@ use std::time::Duration;
 
 use anyhow::{Context, Result};
 use cairn_model::Secret;
+use cairn_model::text::quoted;
 use cairn_os::files;
 use futures::future::BoxFuture;
 use hyper::server::conn::http2;
@@ -132,7 +133,7 @@ impl KeyManagementService for Provider {
 
     async fn decrypt(&self, request: Request<api::DecryptRequest>) -> Reply<api::DecryptResponse> {
         let api::DecryptRequest { ciphertext, key_id } = request.into_inner();
-        let unknown = || Status::invalid_argument(format!("this release knows no key {key_id:.80?}"));
+        let unknown = || Status::invalid_argument(format!("this release knows no key {}", quoted(&key_id)));
         let key = (self.key_of)(epoch_of(&key_id).ok_or_else(unknown)?);
         Ok(Response::new(api::DecryptResponse { plaintext: Bytes::from_owner(wrap::unwrap(&key, &ciphertext)?) }))
     }

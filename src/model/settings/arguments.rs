@@ -5,6 +5,7 @@ use std::collections::BTreeMap;
 use super::values::{self, Kind, MILLISECOND};
 use super::{Settings, allowed, is_listed, is_plain, refusal};
 use crate::Invalid;
+use crate::text::quoted;
 
 pub const ADMISSION_PLUGINS: &str = "enable-admission-plugins";
 pub const FEATURE_GATES: &str = "feature-gates";
@@ -76,7 +77,7 @@ pub(super) fn kind_of(table: &str, written: &str, known: Known) -> Result<Kind, 
         return Err(refusal(table, &name, allowed::REFUSED_ARGUMENTS, &lists));
     };
     if written != name {
-        return Err(Invalid(format!("settings.{table}: write {written:.80?} as {name} = \"VALUE\"")));
+        return Err(Invalid(format!("settings.{table}: write {} as {name} = \"VALUE\"", quoted(written))));
     }
     Ok(*kind)
 }
@@ -144,7 +145,7 @@ fn check_api_server(arguments: &Arguments) -> Result<(), String> {
     }
     let apis: Vec<_> = entries(arguments, RUNTIME_CONFIG).map(|entry| entry.trim_end_matches("=true")).collect();
     if let Some(api) = apis.iter().find(|api| !is_api(api)) {
-        return Err(format!("{RUNTIME_CONFIG}: Kubernetes has no API {api:.80?}; write GROUP/VERSION=true"));
+        return Err(format!("{RUNTIME_CONFIG}: Kubernetes has no API {}; write GROUP/VERSION=true", quoted(api)));
     }
     for (gate, versions, resources) in allowed::GATED_APIS {
         let is_served = |version: &str| resources.split(' ').all(|resource| turns_on(&apis, version, resource));

@@ -8,6 +8,7 @@ use serde::{Deserialize, Serialize};
 
 use super::{Settings, is_listed, is_plain, matches, refusal};
 use crate::names::is_label;
+use crate::text::quoted;
 use crate::{Invalid, NodeName, Role, serde_as_text};
 
 const MAX_GROUPS: usize = 100;
@@ -93,8 +94,10 @@ fn check_mark(key: &str, value: &str, allowed: &str) -> Result<(), Invalid> {
     let is_valid = domain.is_none_or(is_domain) && is_name(name) && (value.is_empty() || is_name(value));
     if !is_valid {
         return Err(Invalid(format!(
-            "settings.node_groups: in {key:.80?} = {value:.80?}, the key after any DOMAIN/ and the value \
-             take up to {MAX_NAME} letters, digits and inner `-_.`"
+            "settings.node_groups: in {} = {}, the key after any DOMAIN/ and the value \
+             take up to {MAX_NAME} letters, digits and inner `-_.`",
+            quoted(key),
+            quoted(value)
         )));
     }
     let domain = format!(".{}", domain.unwrap_or_default());
@@ -112,7 +115,7 @@ impl FromStr for Taint {
         const EFFECTS: &str = "NoSchedule PreferNoSchedule NoExecute";
         let (mark, effect) =
             text.split_once(':').filter(|(_, effect)| is_listed(EFFECTS, effect)).ok_or_else(|| {
-                Invalid(format!("{text:.80?} is not a taint: write KEY=VALUE:EFFECT, with one of {EFFECTS}"))
+                Invalid(format!("{} is not a taint: write KEY=VALUE:EFFECT, with one of {EFFECTS}", quoted(text)))
             })?;
         let (key, value) = mark.split_once('=').unwrap_or((mark, ""));
         Ok(Self { key: key.into(), value: value.into(), effect: effect.into() })

@@ -15,6 +15,7 @@ use std::net::Ipv4Addr;
 use serde::{Deserialize, Serialize};
 
 use super::{Host, Invalid, Ranges, text, toml_file};
+use crate::text::quoted;
 pub use arguments::{ADMISSION_PLUGINS, FEATURE_GATES, OIDC_CA_FILE};
 pub use files::Files;
 pub use groups::{Group, Membership, Taint};
@@ -134,5 +135,5 @@ fn refusal(table: &str, name: &str, reasons: &[(&str, &str)], allowed: &[&str]) 
         (None, Some(meant)) => format!("it is not known to be safe; did you mean `{meant}`?"),
         (None, None) => "it is not known to be safe; docs/reference/settings.md says what is".into(),
     };
-    Invalid(format!("settings.{table}: {name:.80?} is refused, since {reason}"))
+    Invalid(format!("settings.{table}: {} is refused, since {reason}", quoted(name)))
 }

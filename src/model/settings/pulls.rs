@@ -4,6 +4,7 @@ use ipnet::{IpNet, Ipv4Net};
 use serde::{Deserialize, Serialize};
 
 use super::{Settings, is_plain};
+use crate::text::quoted;
 use crate::{ClusterSpec, Endpoint, Host, Invalid};
 
 const MAX_BYTES: usize = 255;
@@ -83,7 +84,8 @@ impl Proxy {
         }
         if let Some(text) = self.no_proxy.iter().find(|text| !is_exception(text)) {
             return Err(Invalid(format!(
-                "settings.proxy.no_proxy: {text:.80?} is no host, .domain, *.domain or range"
+                "settings.proxy.no_proxy: {} is no host, .domain, *.domain or range",
+                quoted(text)
             )));
         }
         check_login("settings.proxy", &self.username, &self.password_file)

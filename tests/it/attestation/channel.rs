@@ -19,7 +19,7 @@ async fn a_pristine_node_attests_to_anyone_and_knows_only_its_owner() {
     let serving = world.serve(&node);
 
     let (channel, verdict) = dial_attested(&serving.endpoint, &world.policy, Some(&world.as_owner())).await.unwrap();
-    assert_eq!(verdict.keys().identity, node.key.public());
+    assert_eq!(verdict.keys.identity, node.key.public());
     assert_eq!(verdict.pristine(&world.owner.public()).unwrap().config().owner_key, world.owner.public());
     let caller = serving.caller(&channel).await;
     assert_eq!(caller.via, Via::Attested);
@@ -71,7 +71,7 @@ async fn only_a_pristine_node_of_our_owner_gets_through_join() {
 
     let caller = serving.caller(&join(&node).await.unwrap()).await;
     assert_eq!(caller.via, Via::Join);
-    assert!(matches!(caller.who, Who::Candidate(pristine) if pristine.verdict().keys().identity == node.key.public()));
+    assert!(matches!(caller.who, Who::Candidate(pristine) if pristine.verdict().keys.identity == node.key.public()));
 
     node.hardware.measure_identity(world.identity(&node.key, Role::Worker)).unwrap();
     assert_refused(join(&node).await, "the node is not pristine");

@@ -114,7 +114,7 @@ fn each_platform_gives_its_assurance_to_one_connection_and_cannot_hide_its_ident
         eprintln!("{kind:?}");
         let node = Machine::new(kind);
         let (verdict, owner) = (node.verify().unwrap(), node.world.owner.public());
-        let found = verdict.findings();
+        let found = &*verdict;
         assert_eq!(
             (found.platform, found.assurance, found.processor, found.ours),
             (platform, assurance, processor, ours)
@@ -128,7 +128,7 @@ fn each_platform_gives_its_assurance_to_one_connection_and_cannot_hide_its_ident
         }
 
         node.hardware.measure_identity(node.world.identity(&node.key, Role::Worker)).unwrap();
-        assert_eq!(node.verify().unwrap().machine(), verdict.machine());
+        assert_eq!(node.verify().unwrap().machine, verdict.machine);
         assert_refused(node.verify_changed(|evidence, _| evidence.agent_log.truncate(1)), "does not explain");
     }
 }
@@ -171,7 +171,7 @@ fn only_a_document_of_this_instance_and_our_account_makes_it_ours() {
         let node = Machine::new(Kind::In(cloud, processor));
         for (instance, owner) in [("i-02", OURS), (INSTANCE, OURS + 1)] {
             node.attester.set_endorsements(MAKERS.endorsements(cloud, instance, owner));
-            assert!(!node.verify().unwrap().ours(), "{cloud:?} {instance} {owner}");
+            assert!(!node.verify().unwrap().ours, "{cloud:?} {instance} {owner}");
         }
     }
 }
@@ -221,9 +221,9 @@ fn only_a_pinned_svsm_at_vmpl_0_vouches_for_its_own_tpm() {
 fn guests_of_one_host_are_told_apart_by_what_it_gave_them() {
     for kind in [Kind::Svsm, Kind::Tdx] {
         let node = Machine::new(kind);
-        let first = node.verify().unwrap().machine();
+        let first = node.verify().unwrap().machine;
         node.guest.kernel.state().host_data += 1;
-        assert_ne!(node.verify().unwrap().machine(), first);
+        assert_ne!(node.verify().unwrap().machine, first);
     }
 }
 
@@ -235,7 +235,7 @@ fn unpinned_firmware_never_gives_confidential_assurance() {
     assert_refused(azure.verify_under(|policy| policy.hardware.azure.measurements.clear()), "pins no paravisor");
 
     let gcp = Machine::new(Kind::In(Gcp, Some(Tdx)));
-    assert_eq!(gcp.verify_under(unpin).unwrap().assurance(), Assurance::Tpm);
+    assert_eq!(gcp.verify_under(unpin).unwrap().assurance, Assurance::Tpm);
     let unpinned_and_confidential = |policy: &mut Policy| {
         unpin(policy);
         policy.minimum_assurance = Assurance::Confidential;
@@ -270,7 +270,7 @@ fn a_pin_applies_whichever_report_the_host_lets_through() {
         };
         let mut unpinned = node.world.policy.clone();
         MAKERS.trust_unpinned(&mut unpinned);
-        assert_eq!(without_report(&unpinned).unwrap().assurance(), Assurance::Tpm);
+        assert_eq!(without_report(&unpinned).unwrap().assurance, Assurance::Tpm);
 
         for (pin, pinned) in pins {
             let mut policy = unpinned.clone();

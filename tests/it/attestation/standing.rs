@@ -9,7 +9,7 @@ use super::fixture::{Node, World, assert_refused};
 fn member(world: &World, role: Role) -> (Node, Findings, Member) {
     let node = world.node();
     node.hardware.measure_identity(world.identity(&node.key, role)).unwrap();
-    let findings = node.verify(&world.policy).unwrap().findings().clone();
+    let findings = (*node.verify(&world.policy).unwrap()).clone();
     let (name, id) = (role.as_str().parse().unwrap(), node.key.public().node_id());
     (node, findings, Member { name, id, role, address: [192, 0, 2, 1].into(), failed: false })
 }
@@ -43,7 +43,7 @@ fn only_a_control_plane_vouches_and_only_for_its_own_evidence() {
     let (plane, of_plane, listed_plane) = member(&world, Role::ControlPlane);
     let (worker, of_worker, listed_worker) = member(&world, Role::Worker);
     let pristine = world.node();
-    let of_pristine = pristine.verify(&world.policy).unwrap().findings().clone();
+    let of_pristine = (*pristine.verify(&world.policy).unwrap()).clone();
     let listing = |members: &[&Member]| Statement {
         policy: world.policy.clone(),
         kubernetes_ca: "a certificate".into(),

@@ -29,14 +29,14 @@ fn a_verdict_reports_the_boot_the_configuration_and_the_identity() {
     let node = world.node();
     let policy = world.ek_ca.policy(&[&Image::new("v0"), &world.image]);
     let verdict = node.verify(&policy).unwrap();
-    assert_eq!((verdict.image(), verdict.ours(), verdict.assurance()), (&policy.images[1], true, Assurance::Tpm));
-    assert_eq!((verdict.configuration(), verdict.identity()), (world.configuration().as_slice(), None));
+    assert_eq!((&verdict.image, verdict.ours, verdict.assurance), (&policy.images[1], true, Assurance::Tpm));
+    assert_eq!((&verdict.configuration[..], verdict.identity), (world.configuration().as_slice(), None));
     assert_refused(verdict.pristine(&SigningKey::random().public()), "another owner key");
 
     let identity = world.identity(&node.key, Role::Worker);
     node.hardware.measure_identity(identity).unwrap();
     let verdict = node.verify(&policy).unwrap();
-    assert_eq!((verdict.identity(), verdict.pcrs()[&15]), (Some(identity), AgentEvent::replay(&node.tpm.events())));
+    assert_eq!((verdict.identity, verdict.pcrs[&15]), (Some(identity), AgentEvent::replay(&node.tpm.events())));
     assert_refused(verdict.pristine(&world.owner.public()), "not pristine");
 
     let node = node.reboot(&world.image.boot(), b"not TOML");
@@ -100,7 +100,7 @@ fn a_changed_command_line_is_shown_beside_the_images() {
 fn a_register_that_moved_after_boot_is_named_with_both_values() {
     let world = World::new();
     let mut node = world.node();
-    let before = node.verify(&world.policy).unwrap().pcrs().clone();
+    let before = node.verify(&world.policy).unwrap().pcrs.clone();
     for index in [4, 9, 11, 12, 15] {
         node.swtpm.extend(&[(index, b"later".to_vec())]);
         let (cause, after) =
@@ -121,7 +121,7 @@ fn a_register_that_moved_after_boot_is_named_with_both_values() {
 fn a_listed_firmware_register_must_have_one_of_its_values() {
     let mut world = World::new();
     let node = world.node();
-    let (value, other) = (node.verify(&world.policy).unwrap().pcrs()[&0], Digest::of("other firmware"));
+    let (value, other) = (node.verify(&world.policy).unwrap().pcrs[&0], Digest::of("other firmware"));
     world.policy.firmware.values.insert("pcr0".parse().unwrap(), vec![other]);
     let cause =
         format!("the firmware's code differs (PCR 0): the register is {value}, and the policy accepts [{other}]");
@@ -149,7 +149,7 @@ fn logs_and_values_must_match_what_the_tpm_signed() {
     let refused = |node: &Node, change: &dyn Fn(&mut Evidence), cause| {
         assert_refused(node.verify_changed(&world.policy, |_| {}, change), cause);
     };
-    let pristine = node.verify(&world.policy).unwrap().pcrs()[&15];
+    let pristine = node.verify(&world.policy).unwrap().pcrs[&15];
     node.hardware.measure_identity(world.identity(&node.key, Role::Worker)).unwrap();
     refused(&node, &|evidence| evidence.agent_log.truncate(1), "the agent's log does not explain PCR 15");
     refused(&node, &|evidence| drop(evidence.pcrs.insert(15, pristine.0.to_vec())), "not the ones that the TPM quoted");
@@ -207,7 +207,7 @@ fn an_endorsement_key_needs_a_pin_or_a_ca_of_the_policy() {
         .unwrap();
 
     world.policy.endorsement.cas[0].ours = false;
-    assert!(!ours.verify(&world.policy).unwrap().ours());
+    assert!(!ours.verify(&world.policy).unwrap().ours);
 }
 
 #[test]
@@ -256,7 +256,7 @@ fn a_tpm_without_a_certificate_can_be_pinned() {
     let pin = MachineId(Digest::of(fs::read(node.swtpm.folder().join("ek.der")).unwrap()).0);
     world.policy.endorsement.keys.push(pin);
     let verdict = node.verify(&world.policy).unwrap();
-    assert_eq!((verdict.machine(), verdict.ours()), (pin, true));
+    assert_eq!((verdict.machine, verdict.ours), (pin, true));
 }
 
 #[test]

@@ -47,7 +47,7 @@ fn a_disk_with_a_null_cipher_or_a_strangers_deed_is_never_mounted() {
         assert_code(lab.init(&channel, lab.init_request(&owner, &node)), Code::FailedPrecondition, cause);
         lab.assert_untouched(&node);
         assert!(fs::read(node.disk()).unwrap() == before);
-        verdict.machine()
+        verdict.machine
     };
 
     // The magic and the metadata of LUKS2, for a volume with neither encryption nor integrity.

@@ -8,8 +8,8 @@ use std::time::{Duration, SystemTime};
 use cairn_api as api;
 use cairn_attest::{AttestationResult, Binding, Policy, Purpose, Refusal, UnprovisionedNode, Verifier};
 use cairn_channel::{Attest, Caller, ConnectionId, Credentials, DiskKeyBinding, Principal, Via, Who};
-use cairn_model::{ClusterId, Endpoint, NodeId, PublicKey, Secret};
-use cairn_trust::{Admitted, Attester, CallError, Node, Transport};
+use cairn_model::{ClusterId, Endpoint, NodeId, Secret};
+use cairn_trust::{Admitted, Answer, Attester, Call, CallError, Node, Transport};
 use tokio::time::sleep;
 
 use super::agent::Agent;
@@ -196,34 +196,15 @@ impl Link {
 
 #[tonic::async_trait]
 impl Transport for Link {
-    async fn join(
-        &self,
-        to: &Endpoint,
-        attester: &Attester,
-        _: PublicKey,
-        _: ClusterId,
-        request: api::JoinRequest,
-    ) -> Result<api::JoinResponse, CallError> {
-        self.world.join(self.prover(attester), to, request).await
+    async fn join(&self, call: Call<'_>, _: ClusterId, request: api::JoinRequest) -> Answer<api::JoinResponse> {
+        self.world.join(self.prover(call.attester), call.to, request).await
     }
 
-    async fn rejoin(
-        &self,
-        to: &Endpoint,
-        attester: &Attester,
-        _: PublicKey,
-        binding: &DiskKeyBinding,
-    ) -> Result<api::DiskKey, CallError> {
-        self.world.rejoin(self.prover(attester), to, binding.identity.node).await
+    async fn rejoin(&self, call: Call<'_>, binding: &DiskKeyBinding) -> Answer<api::DiskKey> {
+        self.world.rejoin(self.prover(call.attester), call.to, binding.identity.node).await
     }
 
-    async fn renew(
-        &self,
-        to: &Endpoint,
-        attester: &Attester,
-        _: &Credentials,
-        request: api::RenewRequest,
-    ) -> Result<api::Renewal, CallError> {
-        self.world.renew(self.prover(attester), to, request).await
+    async fn renew(&self, call: Call<'_>, _: &Credentials, request: api::RenewRequest) -> Answer<api::Renewal> {
+        self.world.renew(self.prover(call.attester), call.to, request).await
     }
 }

@@ -123,7 +123,7 @@ fn a_machine_that_may_be_anyones_is_added_only_by_its_key() {
     add("").assert_failed(3, "nothing proves that this machine is yours");
     add(&format!("--machine {}", "0".repeat(64))).assert_failed(3, "this machine is");
     lab.assert_untouched(&bought);
-    add(&format!("--machine {}", lab.attest(&bought, None).1.machine())).json();
+    add(&format!("--machine {}", lab.attest(&bought, None).1.machine)).json();
     lab.cairn("node remove bought").json();
 }
 

@@ -23,7 +23,7 @@ fn list_status_and_logs_describe_the_cluster() {
         let expected = json!({
             "name": node.name, "id": node.id(), "role": role, "state": "member", "healthy": true, "ready": true,
             "address": node.address, "mesh_address": record.addresses.mesh, "pod_range": record.addresses.pods,
-            "image": "v1", "assurance": "tpm", "machine": lab.attest(node, None).1.machine(),
+            "image": "v1", "assurance": "tpm", "machine": lab.attest(node, None).1.machine,
             "standing": "good", "failure": null, "provider_id": null, "problem": null,
         });
         assert_eq!(lab.listed("nodes", &node.name), expected);

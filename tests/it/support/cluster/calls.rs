@@ -79,7 +79,7 @@ impl Lab {
     }
 
     pub fn quoted_register(&self, node: &Node) -> Digest {
-        self.attest(node, None).1.pcrs()[&AgentEvent::PCR]
+        self.attest(node, None).1.pcrs[&AgentEvent::PCR]
     }
 
     #[track_caller]
