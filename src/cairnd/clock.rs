@@ -106,11 +106,11 @@ impl Synchroniser {
         if offset.abs() <= (STEP_ABOVE + sample.error).as_secs_f64() {
             return machine.slew_clock(offset).await;
         }
-        let floor = self.stored.clock()?.unwrap_or(EARLIEST).max(EARLIEST);
+        let floor = self.stored.folder.note::<i64>(Note::CLOCK)?.unwrap_or(EARLIEST).max(EARLIEST);
         let short = floor - i64::try_from(sample.now().duration_since(SystemTime::UNIX_EPOCH)?.as_secs())?;
         ensure!(short <= 0, "{source} is {short} seconds behind a time that has passed; check its clock");
-        if this_boot.note::<i64>(Note::ClockBeforeSteps)?.is_none() {
-            this_boot.save_note(Note::ClockBeforeSteps, &now())?;
+        if this_boot.note::<i64>(Note::CLOCK_BEFORE_STEPS)?.is_none() {
+            this_boot.save_note(Note::CLOCK_BEFORE_STEPS, &now())?;
         }
         machine.set_clock(sample.now()).await?;
         tracing::warn!("stepped the clock by {offset:+.3} seconds, to the time of {source}");
@@ -158,11 +158,11 @@ impl Reconcile for Saver {
         let behind = self.site.clock.borrow().as_ref().map_or(0.0, |reading| reading.offset_seconds.min(0.0));
         let passed = now().saturating_add(behind as i64);
         // A new disk's time never goes back, so no source may have put it forward. It is read last, to see a step.
-        let first = self.site.this_boot.note::<i64>(Note::ClockBeforeSteps)?.map_or(passed, |own| own.min(passed));
+        let first = self.site.this_boot.note::<i64>(Note::CLOCK_BEFORE_STEPS)?.map_or(passed, |own| own.min(passed));
         let stored = self.stored.clone();
         let saved = blocking(move || {
-            let saved = stored.clock()?.unwrap_or(first);
-            stored.save_clock(passed.clamp(saved, saved.saturating_add_unsigned(running.as_secs())))
+            let saved = stored.folder.note::<i64>(Note::CLOCK)?.unwrap_or(first);
+            stored.folder.save_note(Note::CLOCK, &passed.clamp(saved, saved.saturating_add_unsigned(running.as_secs())))
         });
         saved.await.map(|()| Next::After(SAVE_INTERVAL))
     }

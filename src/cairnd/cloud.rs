@@ -34,12 +34,12 @@ struct RoleTag {
 impl Cloud {
     /// Read once in a boot, so that a restarted agent needs no metadata service.
     pub async fn read(metadata: Metadata, site: &Site) -> Result<Self> {
-        if let Some(instance) = site.this_boot.note(Note::Instance)? {
+        if let Some(instance) = site.this_boot.note(Note::INSTANCE)? {
             return Ok(Self { metadata, instance });
         }
         filled(&site.underlay).await;
         let instance = site.status.step("reading the instance's metadata", || metadata.instance()).await;
-        site.this_boot.save_note(Note::Instance, &instance)?;
+        site.this_boot.save_note(Note::INSTANCE, &instance)?;
         Ok(Self { metadata, instance })
     }
 
@@ -62,9 +62,9 @@ impl Cloud {
 impl Reconcile for RoleTag {
     async fn reconcile(&mut self) -> Result<Next> {
         self.tries += 1;
-        if self.tries <= TAG_TRIES && !self.this_boot.has(Mark::InstanceTagged)? {
+        if self.tries <= TAG_TRIES && !self.this_boot.has(Mark::INSTANCE_TAGGED)? {
             self.cloud.metadata.set_tag(&self.cloud.instance, &self.tag).await?;
-            self.this_boot.mark(Mark::InstanceTagged)?;
+            self.this_boot.mark(Mark::INSTANCE_TAGGED)?;
         }
         Ok(Next::Never)
     }
@@ -74,10 +74,10 @@ impl Reconcile for RoleTag {
 pub fn start_ready_report(runner: &Runner, metadata: Metadata, site: Arc<Site>) {
     let controller = runner.controller("ready-report").on_console().retry(READY_RETRY, READY_RETRY);
     controller.start_with((metadata, site), |(metadata, site)| async move {
-        if !site.this_boot.has(Mark::CloudToldReady)? {
+        if !site.this_boot.has(Mark::CLOUD_TOLD_READY)? {
             filled(&site.underlay).await;
             metadata.report_ready().await.context("cannot report to the cloud that this machine is ready")?;
-            site.this_boot.mark(Mark::CloudToldReady)?;
+            site.this_boot.mark(Mark::CLOUD_TOLD_READY)?;
         }
         Ok(Next::Never)
     });

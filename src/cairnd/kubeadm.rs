@@ -8,7 +8,7 @@ use cairn_host::tpm::Measured;
 use cairn_kube::Paths;
 use cairn_kube::kubeadm::{Setup, Stage};
 use cairn_model::{ClusterSpec, Record, Role};
-use cairn_trust::{Mark, Member, Spec, Stored, Versioned};
+use cairn_trust::{Mark, Member, Note, Spec, Stored, Versioned};
 use tokio::sync::{Mutex, MutexGuard};
 
 use crate::site::Site;
@@ -53,8 +53,8 @@ impl Kubeadm {
             kubernetes_version: &self.site.image.kubernetes.version,
             etcd_version: &self.site.image.etcd_version,
             founder: self.is_founder,
-            enrolled: self.stored.folder.has(Mark::Kubeadm(Stage::Controllers))?,
-            etcd_members: self.stored.etcd_members()?,
+            enrolled: self.stored.folder.has(Mark::kubeadm(Stage::Controllers))?,
+            etcd_members: self.stored.folder.note::<String>(Note::ETCD_MEMBERS)?,
             emulated: cpu::is_emulated(),
         })
     }
@@ -82,7 +82,7 @@ impl Kubeadm {
     /// A worker's stage runs once in its life, and those that write static pods once in each boot.
     pub async fn run_once(&self, stage: Stage) -> Result<()> {
         let exclusive = self.lock().await;
-        let mark = Mark::Kubeadm(stage);
+        let mark = Mark::kubeadm(stage);
         let is_worker = stage == Stage::Join;
         if (if is_worker { &self.stored.folder } else { &self.site.this_boot }).has(mark)? {
             return Ok(());
@@ -102,7 +102,7 @@ impl Kubeadm {
         let exclusive = self.lock().await;
         let spec = self.proven()?;
         for (after, stage) in [(Stage::Etcd, Stage::Renew), (Stage::Controllers, Stage::Controllers)] {
-            if self.site.this_boot.has(Mark::Kubeadm(after))? {
+            if self.site.this_boot.has(Mark::kubeadm(after))? {
                 exclusive.run(&spec, stage).await?;
             }
         }

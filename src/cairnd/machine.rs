@@ -325,7 +325,7 @@ impl Ctr for Supervisor {
 pub async fn stop_pods_without_kubelet() -> bool {
     let socket = Path::new(containerd::SOCKET);
     // The hooks of a superseded copy's pods, and their status, would act on the other copy's.
-    if !socket.exists() || Path::new("/run/cairn").join(Mark::Superseded.file()).exists() {
+    if !socket.exists() || Path::new("/run/cairn").join(Mark::SUPERSEDED.file()).exists() {
         return false;
     }
     let kubernetes = client::as_kubelet(&Paths::under(Path::new("/"))).await.ok();

@@ -43,11 +43,11 @@ struct Images {
 
 impl Images {
     fn load(stored: &Stored) -> Result<Self> {
-        Ok(stored.folder.note(Note::Images)?.unwrap_or_default())
+        Ok(stored.folder.note(Note::IMAGES)?.unwrap_or_default())
     }
 
     fn save(&self, stored: &Stored) -> Result<()> {
-        stored.folder.save_note(Note::Images, self)
+        stored.folder.save_note(Note::IMAGES, self)
     }
 
     /// Notes what this agent knows of its own image, and forgets those that are in neither slot.

@@ -21,12 +21,8 @@ struct Held {
 }
 
 impl Credentials {
-    pub fn for_owner(key: &SigningKey, cluster: ClusterId) -> Result<Self> {
-        Self::for_owner_since(key, cluster, 0)
-    }
-
     /// They accept no node of a lower generation.
-    pub fn for_owner_since(key: &SigningKey, cluster: ClusterId, generation: u32) -> Result<Self> {
+    pub fn for_owner(key: &SigningKey, cluster: ClusterId, generation: u32) -> Result<Self> {
         let (owner, chain) = (key.public(), certify_owner(key, cluster)?);
         let certified = Certified { cluster, principal: Principal::Owner, key: owner, generation };
         Ok(Self(Arc::new(Held { owner, certified, key: key.clone(), chain })))

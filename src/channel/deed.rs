@@ -86,7 +86,7 @@ mod tests {
         assert!(DiskKeyBinding::read(deed.clone(), SigningKey::random().public()).is_err());
 
         // Only a cluster's CA signs one.
-        let owners = crate::Credentials::for_owner(&owner, ca().cluster).unwrap();
+        let owners = crate::Credentials::for_owner(&owner, ca().cluster, 0).unwrap();
         let ca_certificate = owners.chain().to_der().remove(0);
         assert!(DiskKeyBinding::read(api::Deed { ca_certificate, ..deed }, owner.public()).is_err());
     }

@@ -28,11 +28,7 @@ pub(super) const COREDNS: &str = "coredns";
 const COMPONENTS_FILE: &str = "components";
 
 /// A cached folder with `kube-apiserver`, `kubectl`, `kubelet`, `coredns` and the rest.
-pub fn fetch(progress: &dyn Fn(&str)) -> Result<PathBuf> {
-    fetch_with(Fetcher { locked: false, progress })
-}
-
-fn fetch_with(fetcher: Fetcher) -> Result<PathBuf> {
+pub fn fetch(fetcher: Fetcher) -> Result<PathBuf> {
     let wanted: Vec<_> = Pin::locked().into_iter().filter(|pin| PACKAGES.contains(&pin.name.as_str())).collect();
     let fill = |folder: &Path| {
         (fetcher.progress)(&format!("Fetching Kubernetes {VERSION} and CoreDNS from conda-forge (about 150 MB)"));
@@ -103,7 +99,7 @@ impl Programs {
             return Ok(());
         }
 
-        let folder = fetch_with(fetcher)?;
+        let folder = fetch(fetcher)?;
         let fetched = Components::from_os_release(&fs::read_to_string(folder.join(COMPONENTS_FILE))?)?;
         self.packages = Pin::of_folder(&folder)?;
         overlay.link(&format!("usr/bin/{COREDNS}"), folder.join(COREDNS));

@@ -13,7 +13,7 @@ use tokio::sync::{Mutex, MutexGuard};
 
 use crate::boot::{Boot, Exit};
 use crate::bundle::JoinBundle;
-use crate::folder::Mark;
+use crate::folder::{Mark, Note};
 use crate::header::Header;
 use crate::keys::Keys;
 use crate::stored::Stored;
@@ -59,7 +59,7 @@ impl Disk {
             let stored = stored.clone();
             blocking(move || stored.adopt()).await?;
         }
-        if let Some(passed) = stored.clock()? {
+        if let Some(passed) = stored.folder.note::<i64>(Note::CLOCK)? {
             surroundings.advance_clock(passed).await?;
         }
         Ok(stored)
@@ -120,7 +120,7 @@ impl Disk {
     pub async fn reset(&self) -> Result<()> {
         let _writing = self.writing.lock().await;
         let device = self.boot.surroundings.state_disk().await?;
-        self.boot.saved.folder.mark(Mark::ResetBegun)?;
+        self.boot.saved.folder.mark(Mark::RESET_BEGUN)?;
         if let Some(tpm) = self.boot.hardware.tpm().cloned() {
             blocking(move || tpm.destroy_seal()).await?;
         }
@@ -131,7 +131,7 @@ impl Disk {
 
     async fn lock(&self) -> Result<MutexGuard<'_, ()>> {
         let writing = self.writing.lock().await;
-        ensure!(!self.boot.saved.folder.has(Mark::ResetBegun)?, "the node is being reset");
+        ensure!(!self.boot.saved.folder.has(Mark::RESET_BEGUN)?, "the node is being reset");
         Ok(writing)
     }
 

@@ -26,67 +26,52 @@ pub struct Folder {
     key: Option<Secret>,
 }
 
-/// An empty file which says that something has happened.
+/// An empty file which says that something has happened. State disks hold these names, so they never change.
 #[derive(Clone, Copy)]
-pub enum Mark {
-    ResetBegun,
+pub struct Mark(&'static str);
+
+impl Mark {
+    pub const RESET_BEGUN: Self = Self("reset");
     /// The registry knows this boot.
-    BootReported,
+    pub const BOOT_REPORTED: Self = Self("report");
     /// This boot has met a cluster, and then its restored successor.
-    RestoreSeen,
+    pub const RESTORE_SEEN: Self = Self("restore-seen");
     /// etcd has the backup's data.
-    Restored,
+    pub const RESTORED: Self = Self("restore");
     /// This is the earlier of two copies of a machine.
-    Superseded,
-    CloudToldReady,
-    InstanceTagged,
-    AddonsInstalled,
-    Kubeadm(Stage),
+    pub const SUPERSEDED: Self = Self("superseded");
+    pub const CLOUD_TOLD_READY: Self = Self("ready-report");
+    pub const INSTANCE_TAGGED: Self = Self("role-tag");
+    pub const ADDONS_INSTALLED: Self = Self("addons");
+
+    pub fn kubeadm(stage: Stage) -> Self {
+        Self(stage.name())
+    }
+
+    pub fn file(self) -> String {
+        format!("{}.done", self.0)
+    }
 }
 
 /// A JSON file of the agent's that holds no key. Other crates can name no other.
 #[derive(Clone, Copy)]
-pub enum Note {
-    /// What the cloud says of this machine.
-    Instance,
-    /// What the machine's clock said before this boot's first step.
-    ClockBeforeSteps,
-    /// The settings that this boot has put in force.
-    Settings,
-    /// Whether the API server may be stopped, or have other settings than the proven ones.
-    ApiServerUnsettled,
-    /// What the state disk knows of the boot slots.
-    Images,
-}
+pub struct Note(&'static str);
 
 impl Note {
-    fn file(self) -> &'static str {
-        match self {
-            Self::Instance => "instance.json",
-            Self::ClockBeforeSteps => "clock-before-steps",
-            Self::Settings => "settings.json",
-            Self::ApiServerUnsettled => "api-server-unsettled.json",
-            Self::Images => "images.json",
-        }
-    }
-}
-
-impl Mark {
-    /// State disks hold these names, so they never change.
-    pub fn file(self) -> String {
-        let name = match self {
-            Self::ResetBegun => "reset",
-            Self::BootReported => "report",
-            Self::RestoreSeen => "restore-seen",
-            Self::Restored => "restore",
-            Self::Superseded => "superseded",
-            Self::CloudToldReady => "ready-report",
-            Self::InstanceTagged => "role-tag",
-            Self::AddonsInstalled => "addons",
-            Self::Kubeadm(stage) => stage.name(),
-        };
-        format!("{name}.done")
-    }
+    /// What the cloud says of this machine.
+    pub const INSTANCE: Self = Self("instance.json");
+    /// A time that has passed, in Unix seconds.
+    pub const CLOCK: Self = Self("clock");
+    /// What the machine's clock said before this boot's first step.
+    pub const CLOCK_BEFORE_STEPS: Self = Self("clock-before-steps");
+    /// The settings that this boot has put in force.
+    pub const SETTINGS: Self = Self("settings.json");
+    /// Whether the API server may be stopped, or have other settings than the proven ones.
+    pub const API_SERVER_UNSETTLED: Self = Self("api-server-unsettled.json");
+    /// With which a control plane joined. Without them, an etcd that has no data yet would found a second cluster.
+    pub const ETCD_MEMBERS: Self = Self("etcd-members.json");
+    /// What the state disk knows of the boot slots.
+    pub const IMAGES: Self = Self("images.json");
 }
 
 impl Folder {
@@ -121,11 +106,11 @@ impl Folder {
     }
 
     pub fn note<T: DeserializeOwned>(&self, note: Note) -> Result<Option<T>> {
-        self.read_json(note.file())
+        self.read_json(note.0)
     }
 
     pub fn save_note(&self, note: Note, value: &impl Serialize) -> Result<()> {
-        self.write_json(note.file(), value)
+        self.write_json(note.0, value)
     }
 
     pub(crate) fn read_json<T: DeserializeOwned>(&self, name: &str) -> Result<Option<T>> {

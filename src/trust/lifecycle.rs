@@ -110,7 +110,7 @@ impl Booted {
         let Self { node, returning } = self;
         let Own { boot, disk, server, .. } = &*node.own.clone();
         let status = &boot.status;
-        if boot.saved.folder.has(Mark::ResetBegun)? {
+        if boot.saved.folder.has(Mark::RESET_BEGUN)? {
             status.step("finishing the reset", || disk.reset()).await;
             return pending().await;
         }

@@ -18,11 +18,9 @@ const FOLDER: &str = "var/lib/cairn";
 const VERSION: u32 = 2;
 const VERSION_FILE: &str = "version";
 const CONTROL_PLANES: &str = "control-planes.json";
-const ETCD_MEMBERS: &str = "etcd-members.json";
 const POLICY: &str = "policy.json";
 pub(crate) const REVOCATIONS: &str = "revocations.json";
 const PROVEN_SPEC: &str = "api-server.pb";
-const CLOCK: &str = "clock";
 
 #[derive(Clone)]
 pub struct Stored {
@@ -84,15 +82,6 @@ impl Stored {
         self.folder.write_json(CONTROL_PLANES, records)
     }
 
-    /// With which a control plane joined. Without them, an etcd that has no data yet would found a second cluster.
-    pub fn etcd_members(&self) -> Result<Option<String>> {
-        self.folder.read_json(ETCD_MEMBERS)
-    }
-
-    pub fn save_etcd_members(&self, members: &str) -> Result<()> {
-        self.folder.write_json(ETCD_MEMBERS, members)
-    }
-
     /// The registry's as last seen, if it had one.
     pub(crate) fn policy(&self) -> Result<Option<Policy>> {
         let text = self.folder.read_json::<Option<String>>(POLICY)?.flatten();
@@ -111,15 +100,6 @@ impl Stored {
     pub fn save_proven_spec(&self, spec: &api::VersionedSpec) -> Result<()> {
         self.folder.write_secret(PROVEN_SPEC, spec)
     }
-
-    /// A time that has passed, in Unix seconds.
-    pub fn clock(&self) -> Result<Option<i64>> {
-        self.folder.read_json(CLOCK)
-    }
-
-    pub fn save_clock(&self, time: i64) -> Result<()> {
-        self.folder.write_json(CLOCK, &time)
-    }
 }
 
 #[cfg(test)]
@@ -133,7 +113,7 @@ pub(crate) mod tests {
 
     use super::*;
     use crate::bundle::JoinBundle;
-    use crate::folder::Mark;
+    use crate::folder::{Mark, Note};
     use crate::header::Header;
 
     const SAMPLE: &str = "../../tests/samples/node-v1";
@@ -185,10 +165,10 @@ pub(crate) mod tests {
         // `cairn recover` must derive the same key as ever.
         assert!(header.binding.covers(&ticket.issuer.unwrap().disk_key(record.id)));
         for stage in [Stage::Etcd, Stage::ApiServer, Stage::Controllers] {
-            assert!(stored.folder.has(Mark::Kubeadm(stage)).unwrap(), "{stage:?}");
+            assert!(stored.folder.has(Mark::kubeadm(stage)).unwrap(), "{stage:?}");
         }
-        assert!(header.sealed_key.is_some() && stored.clock().unwrap().is_some());
-        assert!(stored.folder.has(Mark::AddonsInstalled).unwrap());
+        assert!(header.sealed_key.is_some() && stored.folder.note::<i64>(Note::CLOCK).unwrap().is_some());
+        assert!(stored.folder.has(Mark::ADDONS_INSTALLED).unwrap());
     }
 
     #[test]

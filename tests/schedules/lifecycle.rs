@@ -202,7 +202,7 @@ fn once_a_reset_has_begun_no_header_is_written_and_the_next_agent_finishes_it() 
     simulate(0, Owner::new(0), async |world| {
         let (agent, enrolled) = founder(world).await;
         let member = enrolled.mount().await.into_member().await.unwrap();
-        agent.boot.saved.folder.mark(Mark::ResetBegun).unwrap();
+        agent.boot.saved.folder.mark(Mark::RESET_BEGUN).unwrap();
         member.write_header(Vec::new()).await.unwrap_err();
 
         let (next, booted) = start(world, FOUNDER).await;

@@ -130,7 +130,7 @@ impl Workspace {
     pub fn owner(&self) -> Result<Owner> {
         let unlocked = self.unlock()?;
         let (key, secrets) = (unlocked.owner_private_key.clone(), unlocked.cluster());
-        let credentials = Credentials::for_owner_since(&key, secrets.cluster_id(), self.generation()?)?;
+        let credentials = Credentials::for_owner(&key, secrets.cluster_id(), self.generation()?)?;
         Ok(Owner { credentials, key, secrets })
     }
 

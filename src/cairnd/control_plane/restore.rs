@@ -22,14 +22,14 @@ pub struct Restore {
 impl Restore {
     /// It has no limit, as for an unprovisioned node: only the owner can end this wait.
     pub async fn await_data(&self, status: &cairn_trust::Status, stored: &Stored, etcd: &Etcd) -> Result<()> {
-        if stored.folder.has(Mark::Restored)? {
+        if stored.folder.has(Mark::RESTORED)? {
             return Ok(());
         }
         let import = Import::new(etcd.clone()).await?;
         let ready = || async { import.check_ready().await.map_err(|status| anyhow!(api::explain(&status))) };
         status.wait("starting etcd", ready).await;
         status.begin(Step { text: "taking the backup's data from `cairn restore`".into(), wants_backup: true });
-        while !stored.folder.has(Mark::Restored)? {
+        while !stored.folder.has(Mark::RESTORED)? {
             self.filled.notified().await;
         }
         Ok(())
@@ -46,7 +46,7 @@ impl Restore {
         let timing = peers.timing;
         let issuer = bundle.require_issuer()?;
         let _filling = self.filling.lock().await;
-        if stored.folder.has(Mark::Restored).map_err(api::internal)? {
+        if stored.folder.has(Mark::RESTORED).map_err(api::internal)? {
             return Ok(());
         }
         let mut import = Import::new(issuer.etcd(timing).map_err(api::internal)?).await?;
@@ -72,7 +72,7 @@ impl Restore {
         }
         import.revoke_owner_kubeconfigs().await?;
         import.write(std::slice::from_ref(&bundle.record), Vec::new()).await?;
-        stored.folder.mark(Mark::Restored).map_err(api::internal)?;
+        stored.folder.mark(Mark::RESTORED).map_err(api::internal)?;
         self.filled.notify_one();
         Ok(())
     }

@@ -61,7 +61,7 @@ impl Server {
     async fn reach(&self, wanted: &Versioned) -> Result<bool> {
         let this_boot = &self.kubeadm.site.this_boot;
         let old = self.kubeadm.proven()?;
-        if this_boot.note::<bool>(Note::ApiServerUnsettled)? == Some(true) {
+        if this_boot.note::<bool>(Note::API_SERVER_UNSETTLED)? == Some(true) {
             self.go_back(&self.kubeadm.lock().await, &old).await?;
         }
         if self.settings(&old)? == self.settings(&wanted.spec)? {
@@ -75,14 +75,14 @@ impl Server {
         // Throughout, since another run of kubeadm would wait for the API server, and hold up its return.
         let exclusive = self.kubeadm.lock().await;
         tracing::info!("starting the API server with new settings");
-        this_boot.save_note(Note::ApiServerUnsettled, &true)?;
+        this_boot.save_note(Note::API_SERVER_UNSETTLED, &true)?;
         let trial = async {
             self.restart(&exclusive, &wanted.spec).await?;
             self.until_ready().await
         };
         let Err(error) = trial.await else {
             self.kubeadm.set_proven(wanted)?;
-            this_boot.save_note(Note::ApiServerUnsettled, &false)?;
+            this_boot.save_note(Note::API_SERVER_UNSETTLED, &false)?;
             self.end_turn(None).await?;
             return Ok(true);
         };
@@ -131,7 +131,7 @@ impl Server {
 
     async fn go_back(&self, exclusive: &Exclusive<'_>, old: &ClusterSpec) -> Result<()> {
         self.restart(exclusive, old).await?;
-        self.kubeadm.site.this_boot.save_note(Note::ApiServerUnsettled, &false)
+        self.kubeadm.site.this_boot.save_note(Note::API_SERVER_UNSETTLED, &false)
     }
 
     /// The old server is gone first, so that it cannot answer for the new one.
@@ -150,7 +150,7 @@ impl Server {
         exclusive.run(spec, Stage::ServingCertificate).await?;
         exclusive.run(spec, Stage::ApiServer).await?;
         // Their pods change only if the feature gates do.
-        if kubeadm.site.this_boot.has(Mark::Kubeadm(Stage::Controllers))? {
+        if kubeadm.site.this_boot.has(Mark::kubeadm(Stage::Controllers))? {
             exclusive.run(spec, Stage::Controllers).await?;
         }
         Ok(())

@@ -13,7 +13,7 @@ use cairn_os::race::first_success;
 use cairn_registry::etcd::Etcd;
 use cairn_registry::etcd_members::peer_url;
 use cairn_registry::{Store, admission, now};
-use cairn_trust::{Authority, Boot, Issuer, Mark, Member, Node};
+use cairn_trust::{Authority, Boot, Issuer, Mark, Member, Node, Note};
 use futures::FutureExt;
 use tokio::sync::mpsc;
 use tokio::time::sleep;
@@ -82,9 +82,9 @@ impl Starting<'_> {
         issuer.write_pki(&kubeadm.paths)?;
         api_server::write_files(&kubeadm.paths, &*kubeadm.proven()?)?;
         let etcd = issuer.etcd(boot.timing)?;
-        if !member.bundle.founds_cluster() && member.stored.etcd_members()?.is_none() {
+        if !member.bundle.founds_cluster() && member.stored.folder.note::<String>(Note::ETCD_MEMBERS)?.is_none() {
             let members = boot.status.wait("waiting for a place in etcd", || initial_cluster(&etcd, member)).await;
-            member.stored.save_etcd_members(&members)?;
+            member.stored.folder.save_note(Note::ETCD_MEMBERS, &members)?;
         }
         boot.status.step("making certificates and etcd's manifest", || kubeadm.run_once(Stage::Etcd)).await;
         boot.status.step("starting the kubelet", || kubeadm.start_kubelet()).await;
@@ -189,7 +189,7 @@ impl Starting<'_> {
         tenancy::start(runner, plane.clone(), name.clone());
 
         // After a restart or a restore the add-ons are left as the owner may have changed them.
-        if !member.bundle.founds_cluster() || member.stored.folder.has(Mark::AddonsInstalled)? {
+        if !member.bundle.founds_cluster() || member.stored.folder.has(Mark::ADDONS_INSTALLED)? {
             return Ok(());
         }
         let spec = plane.spec.get();
@@ -204,7 +204,7 @@ impl Starting<'_> {
         let components = kubeadm.site.image.kubernetes.reference();
         let announce = || joining_node::create(&plane.kubernetes, name, components, None);
         status.wait("announcing the node to Kubernetes", announce).await;
-        member.stored.folder.mark(Mark::AddonsInstalled)
+        member.stored.folder.mark(Mark::ADDONS_INSTALLED)
     }
 }
 

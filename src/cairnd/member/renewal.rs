@@ -103,11 +103,11 @@ impl Renewer {
         let authority = self.link.authority.borrow().clone();
         let Some(renewal) = self.member.attest(authority.as_deref()).await? else { return Ok(()) };
         // The pods of a boot that met the old cluster hold watches and caches of another history, so it reboots.
-        if !renewal.is_restored || !site.this_boot.has(Mark::BootReported)? {
+        if !renewal.is_restored || !site.this_boot.has(Mark::BOOT_REPORTED)? {
             return self.adopt(renewal).await;
         }
         // First, since an agent that follows this one would see no change of generation.
-        site.this_boot.mark(Mark::RestoreSeen)?;
+        site.this_boot.mark(Mark::RESTORE_SEEN)?;
         let control_planes = renewal.control_planes().to_vec();
         self.adopt(renewal).await?;
         // Without these, the next boot waits until the leader calls it.
@@ -130,7 +130,7 @@ impl Renewer {
 }
 
 pub fn resume_reboot(site: &Site) -> Result<()> {
-    if site.this_boot.has(Mark::RestoreSeen)? {
+    if site.this_boot.has(Mark::RESTORE_SEEN)? {
         console::say("the cluster was restored, so this node reboots");
         site.shutdown.request(Exit::Reboot);
     }

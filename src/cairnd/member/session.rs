@@ -89,7 +89,7 @@ impl Session {
                 Ending::Superseded => {
                     self.site.status.fail(&format!("{cause}; this copy of the machine powers off"));
                     // It must power off even so.
-                    let _ = self.site.this_boot.mark(Mark::Superseded);
+                    let _ = self.site.this_boot.mark(Mark::SUPERSEDED);
                     self.site.shutdown.request(Exit::PowerOff);
                     pending().await
                 }
@@ -176,7 +176,7 @@ impl Session {
         loop {
             let address = filled(&self.site.underlay).await.address.addr().into();
             let report = reports.borrow_and_update().clone();
-            let first_of_boot = !self.site.this_boot.has(Mark::BootReported)?;
+            let first_of_boot = !self.site.this_boot.has(Mark::BOOT_REPORTED)?;
             let request = api::UpdateNodeStatusRequest {
                 node_id: self.peers.id.to_string(),
                 status: Some(NodeStatus { address, api_ready: report.api_ready }.into()),
@@ -194,7 +194,7 @@ impl Session {
                 Ok(terms) => {
                     self.take_terms(terms.into_inner(), route);
                     if first_of_boot {
-                        self.site.this_boot.mark(Mark::BootReported)?;
+                        self.site.this_boot.mark(Mark::BOOT_REPORTED)?;
                     }
                 }
             }

@@ -77,19 +77,19 @@ impl Part {
 /// From the next `apply` on, and for as long as they stay the same.
 pub fn withhold_kubelet_args(site: &Site, spec: &ClusterSpec) -> Result<()> {
     let withheld = Some(digest(&kubelet::launch(spec))?);
-    let in_force: InForce = site.this_boot.note(Note::Settings)?.unwrap_or_default();
-    site.this_boot.save_note(Note::Settings, &InForce { withheld, ..in_force })
+    let in_force: InForce = site.this_boot.note(Note::SETTINGS)?.unwrap_or_default();
+    site.this_boot.save_note(Note::SETTINGS, &InForce { withheld, ..in_force })
 }
 
 /// It fails only if the services have no settings to start with. Another fault must not keep the node out of the
 /// cluster, where it can be corrected.
 pub async fn apply(site: &Site, measured: &Measured, spec: &ClusterSpec) -> Result<Applied> {
-    let before: InForce = site.this_boot.note(Note::Settings)?.unwrap_or_default();
+    let before: InForce = site.this_boot.note(Note::SETTINGS)?.unwrap_or_default();
     let mut now = InForce { sysctls: spec.settings.sysctls.clone(), ..before.clone() };
     let mut faults = set_sysctls(site, measured, &mut now).await;
     let configured = configure(site, measured, spec, &mut now).await;
     if now != before {
-        site.this_boot.save_note(Note::Settings, &now)?;
+        site.this_boot.save_note(Note::SETTINGS, &now)?;
     }
     faults.extend(configured?);
     Ok(Applied { faults, disturbed: now.services != before.services || now.sysctls != before.sysctls })

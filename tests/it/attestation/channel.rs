@@ -27,7 +27,7 @@ async fn a_pristine_node_attests_to_anyone_and_knows_only_its_owner() {
         matches!(caller.who, Who::Certified { principal: Principal::Owner, cluster } if cluster == world.cluster())
     );
 
-    let other_owner = Credentials::for_owner(&SigningKey::random(), world.cluster()).unwrap();
+    let other_owner = Credentials::for_owner(&SigningKey::random(), world.cluster(), 0).unwrap();
     let control_plane = world.credentials(&SigningKey::random(), Role::ControlPlane);
     for credentials in [None, Some(&other_owner), Some(&control_plane)] {
         let (channel, _) = dial_attested(&serving.endpoint, &world.policy, credentials).await.unwrap();
@@ -41,7 +41,7 @@ async fn from_the_extend_on_only_its_own_clusters_certificates_count() {
     let world = World::new();
     let node = world.node();
     let serving = world.serve(&node);
-    let elsewhere = Credentials::for_owner(&world.owner, ClusterId([9; 32])).unwrap();
+    let elsewhere = Credentials::for_owner(&world.owner, ClusterId([9; 32]), 0).unwrap();
     let is_known = async |credentials: &Credentials| {
         let (channel, _) = dial_attested(&serving.endpoint, &world.policy, Some(credentials)).await.unwrap();
         matches!(serving.caller(&channel).await.who, Who::Certified { .. })

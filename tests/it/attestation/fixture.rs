@@ -69,7 +69,7 @@ impl World {
     }
 
     pub fn as_owner(&self) -> Credentials {
-        Credentials::for_owner(&self.owner, self.cluster()).unwrap()
+        Credentials::for_owner(&self.owner, self.cluster(), 0).unwrap()
     }
 
     pub fn ca(&self) -> ClusterCa {

@@ -24,3 +24,9 @@ pub fn assert_refusal<T>(outcome: Result<T, Refusal>, cause: &str) {
     let refusal = outcome.map(drop).expect_err(cause);
     assert!(refusal.cause.contains(cause), "not {cause:?}: {refusal}");
 }
+
+/// The folder with Kubernetes' programs and CoreDNS.
+pub fn kubernetes_programs() -> std::path::PathBuf {
+    let fetcher = cairn_image::pins::Fetcher { locked: false, progress: &|line| eprintln!("{line}") };
+    cairn_image::kubernetes::fetch(fetcher).unwrap()
+}

@@ -6,7 +6,6 @@ use std::path::{Path, PathBuf};
 use std::process::Command;
 use std::thread;
 
-use cairn_image::kubernetes;
 use cairn_image::tools::Tools;
 use cairn_kube::Paths;
 use cairn_kube::pki::{Pki, Subject};
@@ -76,7 +75,7 @@ pub fn api_server(host: &Host, root: &Path, pki: &Pki, address: Ipv4Addr, flags:
     let to_etcd = pki.etcd.issue(&Subject::client("kube-apiserver-etcd-client", "cairn")).unwrap();
     to_etcd.write(&paths, "apiserver-etcd-client").unwrap();
 
-    let mut command = host.command(kubernetes::fetch(&|line| eprintln!("{line}")).unwrap().join("kube-apiserver"));
+    let mut command = host.command(crate::support::kubernetes_programs().join("kube-apiserver"));
     command.args([
         format!("--advertise-address={address}"),
         format!("--secure-port={}", ports::KUBERNETES_API),

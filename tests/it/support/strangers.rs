@@ -39,7 +39,7 @@ impl Strangers {
     /// Returns once each has connected from its `source`. Those that finish a handshake take turns with `protocols`.
     pub fn gather(host: &Host, node: Ipv4Addr, protocols: &[Via], source: impl Fn(usize) -> Ipv4Addr) -> Self {
         let key = SigningKey::random();
-        let foreign = Credentials::for_owner(&key, ClusterId([7; 32])).unwrap();
+        let foreign = Credentials::for_owner(&key, ClusterId([7; 32]), 0).unwrap();
         let shaking = |via: Via| {
             let own = (via == Via::Join).then(|| (&key, foreign.chain()));
             Manner::ShakesHands(tls::client_config(via, own).unwrap())

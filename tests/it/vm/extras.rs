@@ -5,8 +5,8 @@ use std::path::Path;
 use std::process::Command;
 use std::time::Duration;
 
+use cairn_image::oci;
 use cairn_image::tools::Tools;
-use cairn_image::{kubernetes, oci};
 use cairn_os::{files, program};
 use serde_json::json;
 
@@ -26,7 +26,7 @@ fn a_node_has_the_extras_and_runs_the_users_kubernetes() {
     fs::write(scratch.join("image.tar"), archive).unwrap();
     files::write(&scratch.join("files/opt/greeting"), "an extra file\n", 0o600).unwrap();
     fs::write(scratch.join("own.ko"), own_module(scratch)).unwrap();
-    let programs = kubernetes::fetch(&|_| ()).unwrap();
+    let programs = crate::support::kubernetes_programs();
     let flags = ["--oci=image.tar", "--files=files", "--module=own.ko", "--module=sch_htb", "--kubernetes-dir"];
     run(build(scratch, "image").args(flags).arg(programs)).text();
 

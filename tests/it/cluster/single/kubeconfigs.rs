@@ -10,7 +10,6 @@ use std::sync::atomic::{AtomicU32, Ordering};
 
 use base64::prelude::{BASE64_STANDARD, Engine};
 use cairn_channel::tls::PROVIDER;
-use cairn_image::kubernetes;
 use cairn_model::ports;
 use cairn_os::program;
 use rustls::{ClientConfig, ClientConnection, RootCertStore, StreamOwned};
@@ -100,7 +99,7 @@ fn an_encrypted_workspace_serves_kubectl_without_a_plain_key() {
     let program = Path::new(env!("CARGO_BIN_EXE_cairn"));
     let cairn = |line: &str| run(program, &format!("--json --workspace {} {line}", at.display()), "right").json();
     let kubectl = |passphrase: &str| -> Ran {
-        run(&kubernetes::fetch(&|_| ()).unwrap().join("kubectl"), "get --raw=/api/v1/nodes/first", passphrase)
+        run(&crate::support::kubernetes_programs().join("kubectl"), "get --raw=/api/v1/nodes/first", passphrase)
     };
 
     for line in ["secrets encrypt", "kubeconfig", &format!("init {}", first.address)] {

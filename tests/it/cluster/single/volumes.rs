@@ -6,7 +6,6 @@ use std::path::PathBuf;
 use std::process::Command;
 
 use cairn_api as api;
-use cairn_image::kubernetes;
 use nix::sys::signal::Signal;
 use serde_json::{Value, json};
 use tonic::Code;
@@ -222,7 +221,7 @@ fn data(node: &Node, volume: &str) -> PathBuf {
 }
 
 fn start_controllers(lab: &Lab) -> Running {
-    let mut command = lab.desk.command(kubernetes::fetch(&|_| ()).unwrap().join("kube-controller-manager"));
+    let mut command = lab.desk.command(crate::support::kubernetes_programs().join("kube-controller-manager"));
     command.env_clear().env("PATH", "/usr/bin:/bin").arg("--kubeconfig").arg(lab.path("kubeconfig"));
     Running::start(command.args([CONTROLLERS, "--leader-elect=false", "--secure-port=0"]), "")
 }

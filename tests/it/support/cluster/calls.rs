@@ -32,7 +32,7 @@ impl Owner {
     }
 
     pub fn credentials(&self) -> Credentials {
-        Credentials::for_owner(&self.key, self.cluster()).unwrap()
+        Credentials::for_owner(&self.key, self.cluster(), 0).unwrap()
     }
 }
 

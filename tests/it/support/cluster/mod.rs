@@ -23,7 +23,6 @@ use std::sync::atomic::{AtomicU8, Ordering};
 use std::sync::{Condvar, LazyLock, Mutex, OnceLock};
 
 use cairn_attest::Policy;
-use cairn_image::kubernetes;
 use cairn_image::tools::Tools;
 use cairn_model::{ClusterSecrets, SigningKey};
 use serde_json::Value;
@@ -44,7 +43,7 @@ pub use process::TIMING;
 const LABS_AT_ONCE: usize = 2;
 
 static TOOLS: LazyLock<Tools> = LazyLock::new(|| Tools::ensure(&|line| eprintln!("{line}")).unwrap());
-static KUBERNETES: LazyLock<PathBuf> = LazyLock::new(|| kubernetes::fetch(&|line| eprintln!("{line}")).unwrap());
+static KUBERNETES: LazyLock<PathBuf> = LazyLock::new(crate::support::kubernetes_programs);
 
 /// A network, and an owner with a workspace whose policy accepts `image` on the TPMs of `ek_ca`.
 pub struct Lab {
