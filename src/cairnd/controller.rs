@@ -153,7 +153,7 @@ impl Controller<'_> {
         T: Clone + Send + 'static,
         F: Future<Output = Result<Next>> + Send,
     {
-        self.start(Stateless(inputs, reconcile));
+        self.start(move || reconcile(inputs.clone()));
     }
 
     /// For work that takes its events by itself, such as a listener.
@@ -166,16 +166,9 @@ impl Controller<'_> {
     }
 }
 
-struct Stateless<T, R>(T, R);
-
-impl<T, R, F> Reconcile for Stateless<T, R>
-where
-    T: Clone + Send + 'static,
-    R: Fn(T) -> F + Send + 'static,
-    F: Future<Output = Result<Next>> + Send,
-{
+impl<R: Fn() -> F + Send + 'static, F: Future<Output = Result<Next>> + Send> Reconcile for R {
     fn reconcile(&mut self) -> impl Future<Output = Result<Next>> + Send {
-        (self.1)(self.0.clone())
+        self()
     }
 }
 

@@ -13,12 +13,12 @@ use cairn_host::child;
 use cairn_kube::launch::Launch;
 use cairn_os::backoff::Backoff;
 use cairn_os::program::IT_SAID;
-use cairn_os::tasks::lock;
+use cairn_os::tasks::{lock, poll};
 use tokio::io::AsyncRead;
 use tokio::net::unix::pipe::Receiver;
 use tokio::process::{Child, Command};
 use tokio::sync::watch;
-use tokio::time::{Instant, sleep, timeout};
+use tokio::time::{Instant, timeout};
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
 
@@ -89,13 +89,8 @@ impl Supervisor {
                 ends
             }
         };
-        let up = async {
-            while !is_up().await {
-                sleep(START_POLL).await;
-            }
-        };
         tokio::select! {
-            up = timeout(START_LIMIT, up) => up.with_context(|| format!("{program} does not answer")),
+            up = timeout(START_LIMIT, poll(START_POLL, is_up)) => up.with_context(|| format!("{program} does not answer")),
             _ = ends.changed() => Err(anyhow!("{program} ended{IT_SAID} {}", *ends.borrow())),
         }
     }
@@ -225,9 +220,7 @@ mod tests {
         let error = supervisor.start("echo", vec!["no config".into()], || async { false }).await.unwrap_err();
         assert_eq!(error.to_string(), "echo ended; it said: no config");
         let twice = async {
-            while supervisor.logs.read("echo", 0).lines().count() < 2 {
-                sleep(Duration::from_millis(20)).await;
-            }
+            poll(Duration::from_millis(20), || async { supervisor.logs.read("echo", 0).lines().count() >= 2 }).await;
             supervisor.stop().await;
         };
         timeout(Duration::from_secs(60), twice).await.unwrap();

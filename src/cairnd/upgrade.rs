@@ -21,7 +21,7 @@ use tokio::time::{sleep, timeout};
 use tonic::{Status, Streaming};
 
 use crate::console;
-use crate::control_plane::ControlPlane;
+use crate::control_plane::{ControlPlane, within};
 use crate::controller::Runner;
 use crate::site::Site;
 
@@ -70,8 +70,8 @@ pub async fn describe(site: &Site, node: &Node, plane: Option<&ControlPlane>) ->
     let running = site.machine.boot_disk().await.map_err(refusal)?.root_hash;
     let other = with_slots(site, false, |slots| slots.other()).await.map_err(refusal)?;
     let images = node.member().ok().map(|member| Images::load(&member.stored)).transpose().map_err(refusal)?;
-    let checked = timeout(site.environment.timing.etcd * 2, check_ready(site, node, plane)).await;
-    let checked = checked.unwrap_or_else(|_| Err(anyhow!("Kubernetes does not answer")));
+    let checked =
+        within(site.environment.timing.etcd * 2, "Kubernetes does not answer", check_ready(site, node, plane)).await;
     Ok(api::GetSlotsResponse {
         boot_id: node.boot_id.to_string(),
         running: running.to_string(),

@@ -6,7 +6,7 @@ use cairn_api::{self as api, Reason};
 use cairn_kube::volumes::inventory;
 use cairn_model::text::some_of;
 use cairn_model::{NodeId, Record, VolumeName};
-use tokio::time::{Instant, sleep, timeout};
+use tokio::time::{Instant, sleep};
 use tonic::Status;
 
 use super::gathering::Gatherer;
@@ -22,8 +22,7 @@ pub async fn check_no_volumes(plane: &ControlPlane, record: &Record) -> Result<(
         ))
     })?;
     // A retained volume outlasts its PersistentVolume, and only the node knows of it then. One that is down cannot say.
-    let on_disk = timeout(timing.etcd, list_on_disk(plane, record)).await;
-    let on_disk = on_disk.ok().and_then(Result::ok).unwrap_or_default();
+    let on_disk = within(timing.etcd, "no answer", list_on_disk(plane, record)).await.unwrap_or_default();
     let at_stake = inventory::lost_with(&inventory, record, &on_disk);
     if at_stake.is_empty() {
         return Ok(());

@@ -8,11 +8,12 @@ use cairn_kube::kubeadm::Stage;
 use cairn_kube::{api_server, client};
 use cairn_model::text::one_line;
 use cairn_model::{ClusterSpec, Settings, ports};
+use cairn_os::tasks::poll;
 use cairn_registry::trial::Restart;
 use cairn_trust::{Mark, Note, Versioned};
 use serde_json::{Value, json};
 use tokio::net::TcpStream;
-use tokio::time::{sleep, timeout};
+use tokio::time::timeout;
 
 use super::ControlPlane;
 use crate::controller::{Next, Reconcile, Runner};
@@ -139,12 +140,8 @@ impl Server {
         let kubeadm = &self.kubeadm;
         let timing = self.plane.store.timing;
         kubeadm.site.machine.stop_api_server(&kubeadm.paths).await?;
-        let closed = async {
-            while TcpStream::connect((Ipv4Addr::LOCALHOST, ports::KUBERNETES_API)).await.is_ok() {
-                sleep(timing.round / 2).await;
-            }
-        };
-        let stopped = timeout(timing.silence * PATIENCE, closed).await;
+        let is_closed = || async { TcpStream::connect((Ipv4Addr::LOCALHOST, ports::KUBERNETES_API)).await.is_err() };
+        let stopped = timeout(timing.silence * PATIENCE, poll(timing.round / 2, is_closed)).await;
         stopped.context("the kubelet does not stop the API server")?;
         api_server::write_files(&kubeadm.paths, spec)?;
         exclusive.run(spec, Stage::ServingCertificate).await?;
@@ -158,11 +155,7 @@ impl Server {
 
     async fn until_ready(&self) -> Result<()> {
         let timing = self.plane.store.timing;
-        let ready = async {
-            while client::check_ready(&self.plane.kubernetes).await.is_err() {
-                sleep(timing.round).await;
-            }
-        };
+        let ready = poll(timing.round, || async { client::check_ready(&self.plane.kubernetes).await.is_ok() });
         let limit = timing.silence * PATIENCE;
         timeout(limit, ready).await.map_err(|_| anyhow!("it was not ready after {} seconds", limit.as_secs()))
     }

@@ -6,7 +6,7 @@ pub mod saved;
 
 use std::collections::{BTreeMap, VecDeque};
 use std::io::{self, Write};
-use std::sync::{Arc, Mutex, MutexGuard};
+use std::sync::{Arc, Mutex};
 use std::time::{Duration, SystemTime};
 
 use anyhow::{Context, Result};
@@ -80,7 +80,7 @@ impl Logs {
     pub fn append(&self, service: &'static str, bytes: &[u8]) {
         // Counted from the boot, so that an agent that is restarted goes on where the last one ended.
         let (now, time_micros) = (u64::try_from(uptime().as_nanos()).unwrap_or(0), unix_micros(SystemTime::now()));
-        let mut services = self.services();
+        let mut services = lock(&self.services);
         let buffer = services.entry(service).or_default();
         for text in String::from_utf8_lossy(bytes).lines() {
             buffer.push(LogLine { position: now.max(buffer.end() + 1), time_micros, text: text.to_owned() });
@@ -106,22 +106,18 @@ impl Logs {
 
     /// Those past a position.
     pub fn lines(&self, service: &str, after: u64) -> Vec<LogLine> {
-        let services = self.services();
+        let services = lock(&self.services);
         let lines = services.get(service).into_iter().flat_map(|buffer| &buffer.lines);
         lines.filter(|line| line.position > after).cloned().collect()
     }
 
     /// The position of the last line.
     pub fn end(&self, service: &str) -> u64 {
-        self.services().get(service).map_or(0, Buffer::end)
+        lock(&self.services).get(service).map_or(0, Buffer::end)
     }
 
     pub fn names(&self) -> Vec<&'static str> {
-        self.services().keys().copied().collect()
-    }
-
-    fn services(&self) -> MutexGuard<'_, BTreeMap<&'static str, Buffer>> {
-        lock(&self.services)
+        lock(&self.services).keys().copied().collect()
     }
 }
 

@@ -6,7 +6,7 @@ use std::time::Duration;
 use anyhow::Result;
 use cairn_model::Endpoint;
 use cairn_os::tasks::blocking;
-use cairn_trust::{Member, Operators, Peers};
+use cairn_trust::{Member, Operators};
 
 use crate::controller::{Next, Reconcile, Runner};
 
@@ -15,11 +15,7 @@ const MAX_SLEEP_SECONDS: u64 = 60;
 
 struct WayBack {
     member: Arc<Member>,
-    written: InHeader,
-}
-
-#[derive(PartialEq)]
-struct InHeader {
+    /// As the disk's header has them, with `generation`.
     hints: Vec<Endpoint>,
     generation: u32,
 }
@@ -35,7 +31,8 @@ pub fn start(runner: &Runner, member: Arc<Member>) {
     });
     let way_back = runner.controller("saved-control-planes").retry(silence, silence);
     let way_back = way_back.input(peers.control_planes.subscribe()).input(peers.renewals());
-    way_back.start(WayBack { written: InHeader::of(peers), member });
+    let generation = peers.credentials().generation();
+    way_back.start(WayBack { hints: peers.other_control_planes(), generation, member });
 }
 
 async fn disconnect_ended(operators: Arc<Operators>) -> Result<Next> {
@@ -46,19 +43,15 @@ async fn disconnect_ended(operators: Arc<Operators>) -> Result<Next> {
 impl Reconcile for WayBack {
     async fn reconcile(&mut self) -> Result<Next> {
         let records = self.member.peers.control_planes.borrow().clone();
-        let current = InHeader::of(&self.member.peers);
+        let hints = self.member.peers.other_control_planes();
+        let generation = self.member.peers.credentials().generation();
         let stored = self.member.stored.clone();
         blocking(move || stored.save_control_planes(&records)).await?;
-        if current != self.written {
-            self.member.write_header(current.hints.clone()).await?;
-            self.written = current;
+        if hints != self.hints || generation != self.generation {
+            self.member.write_header(hints.clone()).await?;
+            self.hints = hints;
+            self.generation = generation;
         }
         Ok(Next::OnChange)
-    }
-}
-
-impl InHeader {
-    fn of(peers: &Peers) -> Self {
-        Self { hints: peers.other_control_planes(), generation: peers.credentials().generation() }
     }
 }

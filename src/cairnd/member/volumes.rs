@@ -127,11 +127,7 @@ impl Volumes {
             Err(error) if error.kind() == ErrorKind::NotFound => return Ok(Vec::new()),
             other => other.context("cannot list the volumes")?,
         };
-        let mut names = Vec::new();
-        for entry in entries {
-            let file = entry?.file_name();
-            names.extend(file.to_str().and_then(|file| file.strip_suffix(ENDING)?.parse::<VolumeName>().ok()));
-        }
-        Ok(names)
+        let entries = entries.collect::<Result<Vec<_>, _>>()?;
+        Ok(entries.iter().filter_map(|entry| entry.file_name().to_str()?.strip_suffix(ENDING)?.parse().ok()).collect())
     }
 }

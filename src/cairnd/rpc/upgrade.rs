@@ -49,7 +49,8 @@ impl Upgrade for Target {
     }
 
     async fn get_rollout(&self, _: Request<api::GetRolloutRequest>) -> Reply<api::GetRolloutResponse> {
-        let held = held(self.plane()?).await?;
+        let plane = self.plane()?;
+        let held = ask(plane, rollout::held(&plane.kubernetes)).await?;
         Ok(Response::new(api::GetRolloutResponse { held }))
     }
 
@@ -130,12 +131,8 @@ async fn pin_controllers(plane: &ControlPlane, member: &Member, images: &str) ->
     spec::change(plane, |spec| spec.cloud.clone_from(&pinned.cloud)).await
 }
 
-async fn held(plane: &ControlPlane) -> Result<Vec<String>, Status> {
-    ask(plane, rollout::held(&plane.kubernetes)).await
-}
-
 async fn check_spare(plane: &ControlPlane, record: &Record) -> Result<(), Status> {
-    let held = held(plane).await?;
+    let held = ask(plane, rollout::held(&plane.kubernetes)).await?;
     let is_held = |other: &&Arc<Record>| other.id != record.id && held.contains(&other.name.to_string());
     if let Some(busy) = plane.store.view().control_planes().find(is_held) {
         return Err(Status::failed_precondition(format!("the upgrade of {} must end first", busy.name)));

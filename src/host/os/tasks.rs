@@ -1,6 +1,7 @@
 //! Small helpers for asynchronous code.
 
 use std::sync::{Mutex, MutexGuard, PoisonError};
+use std::time::Duration;
 
 use anyhow::Result;
 use tokio::sync::watch;
@@ -19,6 +20,13 @@ pub async fn filled<T: Clone>(slot: &watch::Sender<Option<T>>) -> T {
         }
         // It fails only without a sender, and `slot` is one.
         let _ = changes.changed().await;
+    }
+}
+
+/// Returns once `is_done` says so, with a pause between two looks.
+pub async fn poll<F: Future<Output = bool>>(pause: Duration, is_done: impl Fn() -> F) {
+    while !is_done().await {
+        tokio::time::sleep(pause).await;
     }
 }
 
