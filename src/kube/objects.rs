@@ -28,6 +28,33 @@ pub type Mirror<T> = watch::Sender<Option<BTreeMap<String, T>>>;
 pub trait Listable: Resource<DynamicType = ()> + Clone + DeserializeOwned + Debug + Send + 'static {}
 impl<K: Resource<DynamicType = ()> + Clone + DeserializeOwned + Debug + Send + 'static> Listable for K {}
 
+/// Has kube list and watch a type with a field `metadata` in the place of the kind `$whole`.
+macro_rules! stands_for {
+    ($name:ident<$kind:ident: $bound:ident>, $whole:ty) => {
+        impl<$kind: $bound> k8s_openapi::Resource for $name<$kind> {
+            const API_VERSION: &'static str = <$whole>::API_VERSION;
+            const GROUP: &'static str = <$whole>::GROUP;
+            const KIND: &'static str = <$whole>::KIND;
+            const VERSION: &'static str = <$whole>::VERSION;
+            const URL_PATH_SEGMENT: &'static str = <$whole>::URL_PATH_SEGMENT;
+            type Scope = <$whole as k8s_openapi::Resource>::Scope;
+        }
+
+        impl<$kind: $bound> k8s_openapi::Metadata for $name<$kind> {
+            type Ty = kube::api::ObjectMeta;
+
+            fn metadata(&self) -> &Self::Ty {
+                &self.metadata
+            }
+
+            fn metadata_mut(&mut self) -> &mut Self::Ty {
+                &mut self.metadata
+            }
+        }
+    };
+}
+pub(crate) use stands_for;
+
 /// Collects what `keep` makes of each object. They come in pages, so that a large cluster is never in memory at once.
 pub async fn list<K: Listable, T, C: Default + Extend<T>>(client: &Client, keep: impl Fn(K) -> Option<T>) -> Result<C> {
     let (mut kept, mut params) = (C::default(), ListParams::default().limit(PAGE));

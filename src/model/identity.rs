@@ -1,12 +1,11 @@
 //! Who a node is, and the events in which it measures that.
 
-use std::str::FromStr;
-
 use ring::digest;
 use serde::{Deserialize, Serialize};
 
-use super::{ClusterId, Digest, Invalid, NodeId, OwnerId, PublicKey, WireguardKey, serde_as_text, spellings};
-use crate::text::quoted;
+use super::{
+    ClusterId, Digest, Invalid, NodeId, OwnerId, PublicKey, WireguardKey, from_spelling, serde_as_text, spellings,
+};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub enum Role {
@@ -16,15 +15,7 @@ pub enum Role {
 
 spellings!(Role { ControlPlane => "control-plane", Worker => "worker" });
 serde_as_text!(Role);
-
-impl FromStr for Role {
-    type Err = Invalid;
-
-    fn from_str(text: &str) -> Result<Self, Invalid> {
-        let role = Self::spelt(&text.trim().to_ascii_lowercase());
-        role.ok_or_else(|| Invalid(format!("{} is not a role: write control-plane or worker", quoted(text))))
-    }
-}
+from_spelling!(Role, lenient: true, "is not a role: write control-plane or worker");
 
 /// The root of trust that an attestation result rests on, weakest first.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
@@ -37,15 +28,7 @@ pub enum Assurance {
 }
 
 spellings!(Assurance { Tpm => "tpm", Confidential => "confidential" });
-
-impl FromStr for Assurance {
-    type Err = Invalid;
-
-    fn from_str(text: &str) -> Result<Self, Invalid> {
-        Self::spelt(text)
-            .ok_or_else(|| Invalid(format!("{} is not an assurance level that this version knows", quoted(text))))
-    }
-}
+from_spelling!(Assurance, lenient: false, "is not an assurance level that this version knows");
 
 /// The public keys that a node's evidence vouches for.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]

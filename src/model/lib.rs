@@ -111,4 +111,19 @@ macro_rules! spellings {
         }
     };
 }
-use spellings;
+
+/// Gives an enum with `spellings!` its `FromStr`. A lenient one takes capitals, and spaces around the word.
+macro_rules! from_spelling {
+    ($name:ident, lenient: $lenient:literal, $refusal:literal) => {
+        impl std::str::FromStr for $name {
+            type Err = $crate::Invalid;
+
+            fn from_str(text: &str) -> Result<Self, Self::Err> {
+                let word = if $lenient { &text.trim().to_ascii_lowercase() } else { text };
+                Self::spelt(word).ok_or_else(|| $crate::Invalid(format!("{} {}", $crate::text::quoted(text), $refusal)))
+            }
+        }
+    };
+}
+
+use {from_spelling, spellings};

@@ -1,11 +1,8 @@
 //! Those whom the owner lets run the cluster for a time.
 
-use std::str::FromStr;
-
 use serde::{Deserialize, Serialize};
 
-use super::{Invalid, OperatorId, OperatorName, serde_as_text, spellings};
-use crate::text::quoted;
+use super::{OperatorId, OperatorName, from_spelling, serde_as_text, spellings};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Level {
@@ -15,6 +12,7 @@ pub enum Level {
 
 spellings!(Level { Reader => "reader", Admin => "admin" });
 serde_as_text!(Level);
+from_spelling!(Level, lenient: false, "is not a level: use admin or reader");
 
 /// One credential. Its certificate proves only the ID, and counts only while this says so.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -41,13 +39,5 @@ impl Operator {
             (_, true) => "valid",
             _ => "expired",
         }
-    }
-}
-
-impl FromStr for Level {
-    type Err = Invalid;
-
-    fn from_str(text: &str) -> Result<Self, Invalid> {
-        Self::spelt(text).ok_or_else(|| Invalid(format!("{} is not a level: use admin or reader", quoted(text))))
     }
 }

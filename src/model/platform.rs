@@ -1,11 +1,8 @@
 //! The kinds of machine that can prove their boot.
 
-use std::str::FromStr;
-
 use serde::{Deserialize, Serialize};
 
-use super::{Assurance, Invalid, spellings};
-use crate::text::quoted;
+use super::{Assurance, from_spelling, spellings};
 
 /// What vouches for a node's registers. The numbers are those on the wire.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, prost::Enumeration)]
@@ -26,6 +23,7 @@ pub enum Platform {
 }
 
 spellings!(Platform { Tpm => "tpm", Aws => "aws", Azure => "azure", Gcp => "gcp", Svsm => "svsm", Tdx => "tdx" });
+from_spelling!(Platform, lenient: true, "is not a platform: write aws, azure, gcp, svsm or tdx");
 
 impl Platform {
     /// Whether only credential activation ties its attestation key to its TPM.
@@ -39,15 +37,6 @@ impl Platform {
             Self::Tpm | Self::Aws => Assurance::Tpm,
             Self::Azure | Self::Gcp | Self::Svsm | Self::Tdx => Assurance::Confidential,
         }
-    }
-}
-
-impl FromStr for Platform {
-    type Err = Invalid;
-
-    fn from_str(text: &str) -> Result<Self, Invalid> {
-        let found = Self::spelt(&text.trim().to_ascii_lowercase());
-        found.ok_or_else(|| Invalid(format!("{} is not a platform: write aws, azure, gcp, svsm or tdx", quoted(text))))
     }
 }
 

@@ -1,14 +1,11 @@
 //! What the owner decides about a cluster: the content of `cluster.toml`.
 
-use std::str::FromStr;
-
 use serde::{Deserialize, Serialize};
 
 use super::{
     CloudSpec, ClusterName, Components, Endpoint, Host, Invalid, Namespace, ProviderId, Ranges, Role, Settings,
-    Traffic, spellings, text,
+    Traffic, from_spelling, spellings, text,
 };
-use crate::text::quoted;
 
 const MAX_SANS: usize = 100;
 const MAX_NAMESPACES: usize = 100;
@@ -44,15 +41,7 @@ pub enum Unlock {
 }
 
 spellings!(Unlock { Recover => "recover", Tpm => "tpm" });
-
-impl FromStr for Unlock {
-    type Err = Invalid;
-
-    fn from_str(text: &str) -> Result<Self, Invalid> {
-        let found = Self::spelt(&text.trim().to_ascii_lowercase());
-        found.ok_or_else(|| Invalid(format!("{} is no way to unlock: write recover or tpm", quoted(text))))
-    }
-}
+from_spelling!(Unlock, lenient: true, "is no way to unlock: write recover or tpm");
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]

@@ -6,12 +6,14 @@ use std::collections::BTreeMap;
 use std::fmt::Debug;
 use std::net::Ipv4Addr;
 
+use k8s_openapi::Resource;
 use k8s_openapi::api::core::v1::{self as core, ContainerPort};
 use k8s_openapi::api::networking::v1::{NetworkPolicy, NetworkPolicySpec};
-use k8s_openapi::{Metadata, Resource};
 use kube::api::ObjectMeta;
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Deserializer};
+
+use crate::objects::stands_for;
 
 type Labels = BTreeMap<String, String>;
 
@@ -167,23 +169,4 @@ fn identity_and_labels<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Obj
     Ok(ObjectMeta { namespace, name, uid, resource_version, labels, ..ObjectMeta::default() })
 }
 
-impl<K: Kind> Resource for Object<K> {
-    const API_VERSION: &'static str = K::Whole::API_VERSION;
-    const GROUP: &'static str = K::Whole::GROUP;
-    const KIND: &'static str = K::Whole::KIND;
-    const VERSION: &'static str = K::Whole::VERSION;
-    const URL_PATH_SEGMENT: &'static str = K::Whole::URL_PATH_SEGMENT;
-    type Scope = <K::Whole as Resource>::Scope;
-}
-
-impl<K: Kind> Metadata for Object<K> {
-    type Ty = ObjectMeta;
-
-    fn metadata(&self) -> &ObjectMeta {
-        &self.metadata
-    }
-
-    fn metadata_mut(&mut self) -> &mut ObjectMeta {
-        &mut self.metadata
-    }
-}
+stands_for!(Object<K: Kind>, K::Whole);

@@ -5,7 +5,7 @@ pub mod inventory;
 mod requests;
 mod watch;
 
-use cairn_model::{NodeId, VolumeName};
+use cairn_model::{NodeId, VolumeName, settings};
 use serde_json::Value;
 
 pub use requests::Requests;
@@ -158,16 +158,5 @@ fn items(list: &Value) -> impl Iterator<Item = &Value> {
 
 /// A Kubernetes quantity, rounded up.
 fn bytes(quantity: &Value) -> Option<u64> {
-    let quantity = quantity.as_str()?;
-    let number = quantity.trim_end_matches(char::is_alphabetic);
-    let suffix = &quantity[number.len()..];
-    let power = |units: [&str; 6], base: f64| {
-        units.into_iter().zip(1..).find(|(unit, _)| *unit == suffix).map(|(_, exponent)| base.powi(exponent))
-    };
-    let scale = match suffix {
-        "" => 1.0,
-        "m" => 0.001,
-        _ => power(["Ki", "Mi", "Gi", "Ti", "Pi", "Ei"], 1024.0).or(power(["k", "M", "G", "T", "P", "E"], 1000.0))?,
-    };
-    Some((number.parse::<f64>().ok()? * scale).ceil() as u64)
+    Some(settings::quantity(quantity.as_str()?)?.ceil() as u64)
 }

@@ -3,8 +3,8 @@
 use std::collections::BTreeMap;
 use std::marker::PhantomData;
 
+use k8s_openapi::Resource;
 use k8s_openapi::api::core::v1::{PersistentVolume, PersistentVolumeClaim};
-use k8s_openapi::{Metadata, Resource};
 use kube::Client;
 use kube::api::ObjectMeta;
 use kube::runtime::watcher::Event;
@@ -13,7 +13,7 @@ use serde_json::Value;
 use tokio::sync::{Notify, watch};
 
 use super::Job;
-use crate::objects::follow;
+use crate::objects::{follow, stands_for};
 
 /// By the object's UID.
 type Jobs = BTreeMap<String, Job>;
@@ -74,23 +74,4 @@ impl<K> From<Value> for Object<K> {
     }
 }
 
-impl<K: Resource> Resource for Object<K> {
-    const API_VERSION: &'static str = K::API_VERSION;
-    const GROUP: &'static str = K::GROUP;
-    const KIND: &'static str = K::KIND;
-    const VERSION: &'static str = K::VERSION;
-    const URL_PATH_SEGMENT: &'static str = K::URL_PATH_SEGMENT;
-    type Scope = K::Scope;
-}
-
-impl<K: Resource> Metadata for Object<K> {
-    type Ty = ObjectMeta;
-
-    fn metadata(&self) -> &ObjectMeta {
-        &self.metadata
-    }
-
-    fn metadata_mut(&mut self) -> &mut ObjectMeta {
-        &mut self.metadata
-    }
-}
+stands_for!(Object<K: Resource>, K);

@@ -21,6 +21,7 @@ pub use files::Files;
 pub use groups::{Group, Membership, Taint};
 pub use manifests::Object;
 pub use pulls::{Proxy, Registry};
+pub use values::quantity;
 
 /// The C library and the kubelet use no more.
 const MAX_NAME_SERVERS: usize = 3;

@@ -87,12 +87,12 @@ impl Kind {
             Self::LogSize => Quantity::parse(value).is_some_and(|it| it.is_whole && it.value.abs() <= MAX_LOG_BYTES),
             Self::Thresholds => each_signal('<', |value| match value.strip_suffix('%') {
                 Some(percent) => Some((0.0..=100.0).contains(&decimal(percent)?)),
-                None => Some(Quantity::parse(value)?.value > 0.0),
+                None => Some(quantity(value)? > 0.0),
             }),
             Self::GracePeriods => each_signal('=', |value| Some(seconds(value)? >= 0.0)),
             Self::Reclaims => each_signal('=', |value| match value.strip_suffix('%') {
                 Some(percent) => Some(decimal(percent)? > 0.0),
-                None => Some(Quantity::parse(value)?.value >= 0.0),
+                None => Some(quantity(value)? >= 0.0),
             }),
             Self::Sysctls => each(&is_namespaced_sysctl),
         }
@@ -168,6 +168,11 @@ pub fn seconds(text: &str) -> Option<f64> {
         }
         rest = after;
     }
+}
+
+/// The value of a Kubernetes quantity, such as `1.5Gi`.
+pub fn quantity(text: &str) -> Option<f64> {
+    Some(Quantity::parse(text)?.value)
 }
 
 /// Kubernetes' `resource.Quantity`.
