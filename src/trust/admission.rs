@@ -16,6 +16,7 @@ use tonic::Status;
 use crate::authority::Authority;
 use crate::issuer::Grant;
 use crate::member::Member;
+use crate::phase::Phase;
 use crate::revocations;
 
 /// A node that has its record. Kubernetes is to be made ready for it before it gets its join bundle.
@@ -40,18 +41,17 @@ impl Admitted {
     }
 }
 
-impl crate::Node {
+impl Authority {
     /// Join. `None` while the candidate waits for approval.
-    pub async fn admit(
-        &self,
+    pub(crate) async fn admit(
+        self: Arc<Self>,
         candidate: &UnprovisionedNode,
         request: api::JoinRequest,
     ) -> Result<Option<Admitted>, Status> {
-        let authority = self.authority()?;
-        let store = &authority.store;
-        let ranges = authority.member.bundle.spec.get().ranges;
+        let store = &self.store;
+        let ranges = self.member.bundle.spec.get().ranges;
         let kubelet_key = kubelet::parse_public_key(&request.kubelet_key)?;
-        let application = authority.application(candidate, request)?;
+        let application = self.application(candidate, request)?;
         let decide = || store.write(None, |view, writes| application.decide(&ranges, view, writes));
 
         let mut decision = decide().await?;
@@ -65,53 +65,13 @@ impl crate::Node {
         let components = application.node.components;
         match decision {
             Decision::Admitted(record) => {
-                Ok(Some(Admitted { record, components, authority, identity_key, kubelet_key }))
+                Ok(Some(Admitted { record, components, authority: self.clone(), identity_key, kubelet_key }))
             }
             Decision::Waiting => Ok(None),
             Decision::Refused(status) => Err(status),
         }
     }
 
-    /// Rejoin: the disk key of a node, and its record, if `candidate` is its machine.
-    pub async fn release_key(
-        &self,
-        candidate: &UnprovisionedNode,
-        request: api::RejoinRequest,
-    ) -> Result<(api::DiskKey, Arc<Record>), Status> {
-        let id: NodeId = field("node_id", &request.node_id)?;
-        let starting = || Status::unavailable("this control plane is still starting");
-        let phase = self.phase.borrow().clone();
-        let member = phase.member().ok_or_else(starting)?;
-        // It is absent while etcd starts.
-        let authority = phase.authority().map(Arc::as_ref);
-        let issuer = member.bundle.require_issuer()?;
-        let saved = &member.own.boot.saved;
-        let in_registry = match authority {
-            Some(Authority { store, .. }) => store.live(id).await.map(|record| (store, record)),
-            None => Err(starting()),
-        };
-        // The registry decides. Only while it cannot, and only for the control planes that it waits for, does the saved list.
-        let record = match in_registry {
-            Ok((store, record)) => record.ok_or_else(|| membership::not_live(id, &store.view()))?,
-            Err(unavailable) => {
-                let may_unlock = revocations::may_unlock(saved, &member.stored, issuer, id).map_err(api::internal)?;
-                let known = member.peers.control_planes.borrow();
-                let listed = known.iter().find(|record| may_unlock && record.id == id && record.is_live());
-                listed.cloned().ok_or(unavailable)?.into()
-            }
-        };
-        attestation::check_fixed(&record, candidate.verdict())?;
-        // A pardoned node needs its key to give the evidence that decides.
-        if record.failure().is_some_and(|failure| !failure.pardoned) {
-            attestation::check_not_isolated(&record)?;
-        }
-        tracing::info!("gave {} ({id}) its disk key", record.name);
-        let revocations = highest_counter(member, authority).map_err(api::internal)?;
-        Ok((api::DiskKey { revocations, ..(&issuer.disk_key(id)).into() }, record))
-    }
-}
-
-impl Authority {
     pub async fn renew(&self, verdict: &AttestationResult, request: api::RenewRequest) -> Result<api::Renewal, Status> {
         let kubelet_key = kubelet::parse_public_key(&request.kubelet_key)?;
         let record = self.take_pass(verdict).await?;
@@ -210,6 +170,43 @@ pub(crate) fn new_node(verdict: &AttestationResult, role: Role, components: Dige
         standing: Default::default(),
         provider_id: None,
     }
+}
+
+/// Rejoin: the disk key of a node, and its record, if `candidate` is its machine.
+pub(crate) async fn release_key(
+    phase: Phase,
+    candidate: &UnprovisionedNode,
+    request: api::RejoinRequest,
+) -> Result<(api::DiskKey, Arc<Record>), Status> {
+    let id: NodeId = field("node_id", &request.node_id)?;
+    let starting = || Status::unavailable("this control plane is still starting");
+    let member = phase.member().ok_or_else(starting)?;
+    // It is absent while etcd starts.
+    let authority = phase.authority().map(Arc::as_ref);
+    let issuer = member.bundle.require_issuer()?;
+    let saved = &member.own.boot.saved;
+    let in_registry = match authority {
+        Some(Authority { store, .. }) => store.live(id).await.map(|record| (store, record)),
+        None => Err(starting()),
+    };
+    // The registry decides. Only while it cannot, and only for the control planes that it waits for, does the saved list.
+    let record = match in_registry {
+        Ok((store, record)) => record.ok_or_else(|| membership::not_live(id, &store.view()))?,
+        Err(unavailable) => {
+            let may_unlock = revocations::may_unlock(saved, &member.stored, issuer, id).map_err(api::internal)?;
+            let known = member.peers.control_planes.borrow();
+            let listed = known.iter().find(|record| may_unlock && record.id == id && record.is_live());
+            listed.cloned().ok_or(unavailable)?.into()
+        }
+    };
+    attestation::check_fixed(&record, candidate.verdict())?;
+    // A pardoned node needs its key to give the evidence that decides.
+    if record.failure().is_some_and(|failure| !failure.pardoned) {
+        attestation::check_not_isolated(&record)?;
+    }
+    tracing::info!("gave {} ({id}) its disk key", record.name);
+    let revocations = highest_counter(member, authority).map_err(api::internal)?;
+    Ok((api::DiskKey { revocations, ..(&issuer.disk_key(id)).into() }, record))
 }
 
 /// The highest revocation counter that this node knows.

@@ -1,23 +1,43 @@
 //! The calls that yield a key or a signature. Each has passed the gate, and the caller alone says whose key it is.
 
+use std::sync::Arc;
 use std::time::Duration;
 
 use cairn_api::{self as api, field};
+use cairn_attest::UnprovisionedNode;
 use cairn_channel::statement::{Member, Statement};
 use cairn_channel::{Principal, Who};
 use cairn_kube::operators::{Holder, kubeconfig};
-use cairn_model::{Digest, KeyScope};
+use cairn_model::{Digest, KeyScope, Record};
 use cairn_registry::etcd::Etcd;
 use cairn_registry::now;
 use prost::bytes::Bytes;
 use tonic::Status;
 
 use super::Node;
+use crate::admission::{self, Admitted};
 use crate::gate;
 
 const MAX_KUBECONFIG_SECONDS: u64 = 365 * 24 * 3600;
 
 impl Node {
+    pub async fn admit(
+        &self,
+        candidate: &UnprovisionedNode,
+        request: api::JoinRequest,
+    ) -> Result<Option<Admitted>, Status> {
+        self.authority()?.admit(candidate, request).await
+    }
+
+    pub async fn release_key(
+        &self,
+        candidate: &UnprovisionedNode,
+        request: api::RejoinRequest,
+    ) -> Result<(api::DiskKey, Arc<Record>), Status> {
+        let phase = self.phase.borrow().clone();
+        admission::release_key(phase, candidate, request).await
+    }
+
     pub fn data_key(&self, who: &Who, request: api::GetDataKeyRequest) -> Result<api::GetDataKeyResponse, Status> {
         let authority = self.authority()?;
         let scope = match *who {
