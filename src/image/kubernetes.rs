@@ -17,8 +17,8 @@ use crate::pins::{self, Fetcher, Pin};
 
 /// The version that `image.lock` pins.
 pub const VERSION: &str = "v1.34.3";
-/// The first with kubeadm's v1beta4 and with kube-proxy's nftables mode.
-const OLDEST_MINOR: u32 = 31;
+/// In earlier ones, kubeadm's phase `kubelet-start` waits for the kubelet, which the agent starts only afterwards.
+const OLDEST_MINOR: u32 = 33;
 
 const PACKAGES: [&str; 4] = ["kubernetes-server", "kubernetes-node", "kubernetes-client", "coredns"];
 const PROGRAMS: [&str; 6] =
@@ -188,7 +188,7 @@ mod tests {
         for (file, cause) in [
             (program("kubectl", "v1.33.4+ours"), "built from \"k8s.io/kubernetes/cmd/kubectl\""),
             (program("kubelet", "v1.33.5"), "kubelet is v1.33.5"),
-            (program("kubelet", "v1.30.0"), "needs v1.31"),
+            (program("kubelet", "v1.32.13"), "needs v1.33"),
             (program("kubelet", "v1.33.4+\nCAIRN_ETCD_VERSION=1"), "does not state one version"),
             (program("kubelet", "v1.33.4\0v1.34.0"), "does not state one version"),
             (fs::read("/bin/sh").unwrap(), "no Go build information"),
