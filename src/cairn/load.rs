@@ -33,6 +33,7 @@ pub async fn load(file: &Path, nodes: &[String], context: &Context) -> Result<()
         context.output.note(format_args!("warning: no pod can use {unnamed} of its images, which lack a full name"));
     }
     let mut images = BTreeSet::new();
+    let mut by_digest = BTreeSet::new();
     for node in nodes {
         context.output.step(format_args!("Loading {path} on {node}"));
         let mut client = NodeClient::new(dial_named(node, &owner.credentials, context).await?);
@@ -40,11 +41,14 @@ pub async fn load(file: &Path, nodes: &[String], context: &Context) -> Result<()
         let (sender, chunks) = mpsc::channel(CHUNKS_AHEAD);
         let reading = spawn_blocking(move || send_chunks(archive, &sender));
         let loaded = client.load_image(ReceiverStream::new(chunks)).await;
-        images.extend(loaded.map_err(error_of).context(node.clone())?.into_inner().images);
+        let loaded = loaded.map_err(error_of).context(node.clone())?.into_inner();
+        images.extend(loaded.images);
+        by_digest.extend(loaded.by_digest);
         reading.await?.with_context(unreadable)?;
     }
-    let listed: String = images.iter().map(|image| format!("\n  {image}")).collect();
-    context.output.result(&json!({ "nodes": nodes, "images": images }), format_args!("Loaded {path}.{listed}"))
+    let listed: String = images.union(&by_digest).map(|image| format!("\n  {image}")).collect();
+    let result = json!({ "nodes": nodes, "images": images, "by_digest": by_digest });
+    context.output.result(&result, format_args!("Loaded {path}.{listed}"))
 }
 
 /// Until the archive or the call ends.

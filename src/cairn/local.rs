@@ -71,8 +71,12 @@ pub fn run(command: Command, context: &Context) -> Result<()> {
         }
         Command::Load { file } => {
             let cluster = Cluster::open(workspace)?;
-            let nodes = block_on(local::load(&cairn, &cluster, &file, progress))?;
-            show_nodes(output, &cluster, &nodes, "Loaded on")
+            let (nodes, mut result) = block_on(local::load(&cairn, &cluster, &file, progress))?;
+            let names: Vec<String> = nodes.iter().map(Node::name).collect();
+            let by_digest = result["by_digest"].as_array().into_iter().flatten().filter_map(Value::as_str);
+            let listed: String = by_digest.map(|image| format!("\n  {image}")).collect();
+            result["nodes"] = nodes.iter().map(|node| shown(&cluster, node)).collect();
+            output.result(&result, format_args!("Loaded on: {}{listed}", names.join(", ")))
         }
         Command::Unload { image } => {
             let cluster = Cluster::open(workspace)?;

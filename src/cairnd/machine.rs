@@ -74,8 +74,8 @@ pub trait Machine: Send + Sync {
     async fn start_kubelet(&self, measured: &Measured, setup: &Setup<'_>) -> Result<()>;
     /// Does nothing unless it was started.
     async fn restart_kubelet(&self) -> Result<()>;
-    /// Returns the names of its images, once they are pinned and durable.
-    async fn import_image(&self, archive: Archive) -> Result<Vec<String>>;
+    /// Returns its images, once they are pinned and durable.
+    async fn import_image(&self, archive: Archive) -> Result<Vec<images::Image>>;
     /// Deletes such an image, if there is one of this name. Returns the names of all that there were.
     async fn unload_image(&self, name: &str) -> Result<Vec<String>>;
     /// The kernel, the system's pods, and each service whose log the agent does not hold.
@@ -269,7 +269,7 @@ impl Machine for Linux {
         self.restart("kubelet").await
     }
 
-    async fn import_image(&self, archive: Archive) -> Result<Vec<String>> {
+    async fn import_image(&self, archive: Archive) -> Result<Vec<images::Image>> {
         let loaded = images::load(&self.supervisor, archive).await;
         // Also after a failure, since containerd keeps the layers that it did unpack.
         sync().await.and(loaded)

@@ -1,6 +1,8 @@
 //! The node's own images, and those of `cairn node load`. They have no registry to come back from, so they are
 //! pinned: the kubelet collects no image that is.
 
+use std::collections::BTreeSet;
+
 use anyhow::Result;
 use cairn_os::files;
 use tokio::io::{AsyncRead, empty};
@@ -46,16 +48,25 @@ pub async fn import_own(runner: &impl Ctr, room: u64) -> Result<()> {
     Ok(())
 }
 
-/// Imports an archive, and returns the names of its images.
-pub async fn load(runner: &impl Ctr, archive: impl AsyncRead + Unpin + Send) -> Result<Vec<String>> {
+/// Imports an archive, and returns its images. A pod can name each by its digest too.
+pub async fn load(runner: &impl Ctr, archive: impl AsyncRead + Unpin + Send) -> Result<Vec<Image>> {
     let _lock = CTR.lock().await;
     let said = runner.ctr(&images(&["import", "-"]), archive).await?;
     // "unpacking NAME (DIGEST)...done"
-    let name = |line: &str| Some(line.strip_prefix("unpacking ")?.split_once(' ')?.0.to_owned());
-    let names: Vec<String> = said.lines().filter_map(name).collect();
-    anyhow::ensure!(!names.is_empty(), "no image in it has a name");
-    pin(runner, &names).await?;
-    Ok(names)
+    let image = |line: &str| {
+        let (name, rest) = line.strip_prefix("unpacking ")?.split_once(" (")?;
+        Some(Image { name: name.into(), digest: rest.split_once(')')?.0.into() })
+    };
+    let loaded: Vec<Image> = said.lines().filter_map(image).collect();
+    anyhow::ensure!(!loaded.is_empty(), "no image in it has a name");
+    for image in &loaded {
+        let by_digest = image.by_digest();
+        if by_digest != image.name {
+            runner.ctr(&images(&["tag", "--force", &image.name, &by_digest]), empty()).await?;
+        }
+        pin(runner, &[image.name.clone(), by_digest]).await?;
+    }
+    Ok(loaded)
 }
 
 async fn pin(runner: &impl Ctr, names: &[String]) -> Result<()> {
@@ -72,10 +83,19 @@ pub async fn unload(runner: &impl Ctr, name: &str) -> Result<Vec<String>> {
     let mut loaded = list(runner, PINNED_FILTER).await?;
     loaded.retain(|image| !image.is_id() && !own.contains(&image.name));
     if let Some(image) = loaded.iter().find(|image| image.name == name) {
-        // containerd also files an image under its ID, which would keep the layers. Another name must keep them.
         let aliases = list(runner, &format!("target.digest==\"{}\"", image.digest)).await?;
-        let is_last_name = aliases.iter().all(|alias| alias.name == name || alias.is_id());
-        let doomed = aliases.iter().filter(|alias| alias.name == name || is_last_name).map(|alias| alias.name.as_str());
+        let by_digest = image.by_digest();
+        let is_its_own = |alias: &Image| alias.name == name || (alias.name == by_digest && !own.contains(&alias.name));
+        let is_other_name = |alias: &&Image| !alias.is_id() && !is_its_own(alias);
+        let others: Vec<_> = aliases.iter().filter(is_other_name).collect();
+        let mut doomed = BTreeSet::from([name]);
+        if others.iter().all(|other| other.by_digest() != by_digest) {
+            doomed.extend(aliases.iter().map(|alias| alias.name.as_str()).filter(|alias| *alias == by_digest));
+        }
+        // containerd also files an image under its ID, which would keep the layers. Another name must keep them.
+        if others.is_empty() {
+            doomed.extend(aliases.iter().map(|alias| alias.name.as_str()));
+        }
         let arguments: Vec<_> = images(&["delete", "--sync"]).into_iter().chain(doomed).collect();
         runner.ctr(&arguments, empty()).await?;
     }
@@ -95,12 +115,22 @@ fn images<'a>(command: &[&'a str]) -> Vec<&'a str> {
     [&["--namespace", "k8s.io", "images"], command].concat()
 }
 
-struct Image {
-    name: String,
-    digest: String,
+pub struct Image {
+    pub name: String,
+    /// Of its manifest, or of its index.
+    pub digest: String,
 }
 
 impl Image {
+    /// `REPOSITORY@DIGEST`
+    pub fn by_digest(&self) -> String {
+        let tagged = self.name.split('@').next().unwrap_or_default();
+        // A colon before the last slash is a port's.
+        let repository =
+            tagged.rsplit_once(':').filter(|(_, tag)| !tag.contains('/')).map_or(tagged, |(start, _)| start);
+        format!("{repository}@{}", self.digest)
+    }
+
     fn is_id(&self) -> bool {
         self.name.starts_with("sha256:")
     }

@@ -1,5 +1,6 @@
 //! The service that every node has.
 
+use std::collections::BTreeSet;
 use std::io;
 
 use cairn_api::{self as api, NodeState, field, init_event, node_server};
@@ -106,8 +107,13 @@ impl node_server::Node for Target {
         self.check_member()?;
         let chunks = request.into_inner().map_ok(|part| io::Cursor::new(part.chunk)).map_err(io::Error::other);
         let imported = self.site.machine.import_image(Box::pin(StreamReader::new(chunks))).await;
-        let images = imported.map_err(|error| Status::aborted(format!("the archive was not imported: {error:#}")))?;
-        Ok(Response::new(api::LoadImageResponse { images }))
+        let loaded = imported.map_err(|error| Status::aborted(format!("the archive was not imported: {error:#}")))?;
+        let by_digest = loaded.iter().map(|image| image.by_digest()).collect();
+        let digests: BTreeSet<&str> = loaded.iter().map(|image| image.digest.as_str()).collect();
+        let images: Vec<String> = loaded.iter().map(|image| image.name.clone()).collect();
+        // The digests first, since a long subject is cut.
+        audit::about(format!("{} as {}", Vec::from_iter(digests).join(" "), images.join(" ")));
+        Ok(Response::new(api::LoadImageResponse { images, by_digest }))
     }
 
     async fn unload_image(&self, request: Request<api::UnloadImageRequest>) -> Reply<api::UnloadImageResponse> {

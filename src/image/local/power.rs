@@ -6,6 +6,7 @@ use std::time::Duration;
 
 use anyhow::{Result, anyhow, bail};
 use cairn_model::Invalid;
+use serde_json::Value;
 use tokio::signal::unix::{SignalKind, signal};
 use tokio::time::{Instant, sleep};
 
@@ -49,7 +50,12 @@ pub async fn shutdown(cluster: &Cluster, nodes: &[Node], progress: Progress<'_>)
 }
 
 /// Puts an OCI archive on every member that has power, and returns those.
-pub async fn load(cairn: &Cairn, cluster: &Cluster, archive: &Path, progress: Progress<'_>) -> Result<Vec<Node>> {
+pub async fn load(
+    cairn: &Cairn,
+    cluster: &Cluster,
+    archive: &Path,
+    progress: Progress<'_>,
+) -> Result<(Vec<Node>, Value)> {
     if !archive.is_file() {
         return Err(Invalid(format!("there is no file {}; name an OCI archive", archive.display())).into());
     }
@@ -58,17 +64,17 @@ pub async fn load(cairn: &Cairn, cluster: &Cluster, archive: &Path, progress: Pr
 
 /// Deletes a loaded image from every member that has power, and returns those.
 pub async fn unload(cairn: &Cairn, cluster: &Cluster, image: &str, progress: Progress<'_>) -> Result<Vec<Node>> {
-    on_members(cairn, cluster, "unload", image.as_ref(), progress).await
+    on_members(cairn, cluster, "unload", image.as_ref(), progress).await.map(|(nodes, _)| nodes)
 }
 
-/// Runs `cairn node COMMAND ARGUMENT NODE...`.
+/// Runs `cairn node COMMAND ARGUMENT NODE...`. Returns those nodes, and its result.
 async fn on_members(
     cairn: &Cairn,
     cluster: &Cluster,
     command: &str,
     argument: &OsStr,
     progress: Progress<'_>,
-) -> Result<Vec<Node>> {
+) -> Result<(Vec<Node>, Value)> {
     let mut nodes = powered(cluster, &cluster.plan.nodes).await?;
     nodes.retain(|node| node.member);
     if nodes.is_empty() {
@@ -77,8 +83,7 @@ async fn on_members(
     let endpoints: Vec<String> = nodes.iter().map(|node| node.endpoint().to_string()).collect();
     let mut arguments: Vec<&dyn AsRef<OsStr>> = vec![&"node", &command, &"--", &argument];
     arguments.extend(endpoints.iter().map(|endpoint| endpoint as &dyn AsRef<OsStr>));
-    cairn.run(&cluster.workspace, &arguments, progress).await?;
-    Ok(nodes)
+    Ok((nodes, cairn.run(&cluster.workspace, &arguments, progress).await?))
 }
 
 /// Ends the cluster's processes and deletes what `up` made. Returns whether there was a cluster.

@@ -6,7 +6,7 @@ use std::io::Write;
 use cairn_image::oci::{Image, archive};
 use flate2::Compression;
 use flate2::write::GzEncoder;
-use serde_json::json;
+use serde_json::{Value, json};
 
 use super::{CLUSTERS, Cluster};
 use crate::support::cluster::Ran;
@@ -55,17 +55,33 @@ fn a_loaded_image_is_pinned_until_it_is_unloaded() {
     let own_row = format!("{own} sha256:00 io.cri-containerd.pinned=pinned\n");
     fs::write(worker.path("images"), &own_row).unwrap();
     let held = || fs::read_to_string(worker.path("images")).unwrap();
-    load(cluster, &named(&NAMES)).json();
-    for name in NAMES {
+    let loaded = load(cluster, &named(&NAMES)).json();
+    let digest = held().lines().last().unwrap().split(' ').nth(1).unwrap().to_owned();
+    let by_digest = format!("example.com/app@{digest}");
+    assert_eq!(loaded["by_digest"], json!([by_digest]));
+    let audit = lab.cairn("audit").json();
+    let subject = format!("{digest} as {}", NAMES.join(" "));
+    let is_it = |entry: &Value| entry["action"] == "Node/LoadImage" && entry["subject"] == subject;
+    assert!(audit["entries"].as_array().unwrap().iter().any(is_it), "{audit:#}");
+    for name in [NAMES[0], NAMES[1], &by_digest] {
         let is_pinned = |row: &str| row.starts_with(name) && row.ends_with("io.cri-containerd.pinned=pinned");
         assert!(held().lines().any(is_pinned), "{}", held());
     }
 
     let unload = |name: &str| lab.cairn(&format!("node unload {name} first worker"));
-    unload(own).assert_failed(2, &format!("they have {}", NAMES.join(", ")));
+    unload(own).assert_failed(2, &format!("they have {}, {by_digest}", NAMES.join(", ")));
     assert_eq!(unload(NAMES[0]).json()["nodes"], json!(["worker"]));
-    // The other name keeps the image, and so its ID.
-    assert!(!held().contains(NAMES[0]) && held().lines().count() == 3, "{}", held());
+    // The other name keeps the image, and so its digest and its ID.
+    assert!(!held().contains(NAMES[0]) && held().lines().count() == 4, "{}", held());
     unload(NAMES[1]).json();
+    assert_eq!(held(), own_row);
+
+    // A registry's port is no tag, and a name may have a digest already.
+    let (tagged, bare) = ("localhost:5000/app:1", format!("localhost:5000/bare@{digest}"));
+    let loaded = load(cluster, &named(&[tagged, &bare])).json();
+    assert_eq!(loaded["by_digest"], json!([format!("localhost:5000/app@{digest}"), bare]));
+    unload(tagged).json();
+    assert!(!held().contains("/app") && held().contains(&bare), "{}", held());
+    unload(&bare).json();
     assert_eq!(held(), own_row);
 }

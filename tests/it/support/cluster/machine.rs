@@ -241,7 +241,7 @@ impl Machine for Double {
         self.call("restart_kubelet").await
     }
 
-    async fn import_image(&self, archive: Archive) -> Result<Vec<String>> {
+    async fn import_image(&self, archive: Archive) -> Result<Vec<images::Image>> {
         self.call("import_image").await?;
         images::load(&self.supervisor, archive).await
     }
