@@ -33,6 +33,8 @@ use crate::site::Site;
 use crate::{clock, upgrade};
 
 const CNI_CONFIG: &str = "etc/cni/net.d/10-cairn.conflist";
+/// `/etc/machine-id` leads here. It holds the node's ID, which has a machine ID's length.
+const MACHINE_ID: &str = "run/cairn/machine-id";
 /// The room may come only once the kubelet has evicted a pod.
 const RESERVE_INTERVAL: Duration = Duration::from_secs(60);
 
@@ -68,6 +70,7 @@ impl Life<'_> {
         let member = mounted.into_member().await?;
 
         let kubeadm = Arc::new(Kubeadm::new(self.site.clone(), &member));
+        files::write(&self.boot.root.join(MACHINE_ID), format!("{}\n", member.peers.id), files::PUBLIC)?;
         member.write_kubelet_credentials(&kubeadm.paths)?;
         self.start_upkeep(&node, &member, &kubeadm);
         self.bring_up(&node, &member, &kubeadm).await?;

@@ -18,6 +18,7 @@ use crate::tools::Tools;
 use crate::{readiness, recipe, tree};
 
 const MODULES: &str = include_str!("../../initramfs/root-modules");
+const SYSCTLS: &str = include_str!("../../initramfs/sysctls");
 
 /// `output` appears whole or not at all. A folder with something in it is never replaced.
 pub fn write(agent: Option<&Path>, kubernetes: Option<&Path>, output: &Path, progress: &dyn Fn(&str)) -> Result<()> {
@@ -41,6 +42,7 @@ pub fn write(agent: Option<&Path>, kubernetes: Option<&Path>, output: &Path, pro
     // Not from the image's own packages, so that its version and digest are the stated ones.
     overlay.link("usr/bin/etcd", base.root().join("usr/bin/etcd"));
     overlay.put("usr/lib/modules-load.d/cairn.conf", MODULES, files::PUBLIC);
+    overlay.put("usr/lib/sysctl.d/50-cairn.conf", SYSCTLS, files::PUBLIC);
     overlay.put("usr/share/cairn/images.tar", base.container_images()?, files::PUBLIC);
     overlay.put("usr/share/cairn/os-release", base.stated_components(programs.components)?, files::PUBLIC);
 

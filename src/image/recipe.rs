@@ -42,6 +42,7 @@ pub const BASE: Recipe = embed![
     "mkosi" / "etc/nsswitch.conf",
     "mkosi" / "etc/passwd",
     "initramfs" / "boot-modules",
+    "initramfs" / "on-demand-modules",
     "initramfs" / "platform-boot-modules",
     "initramfs" / "platform-root-modules",
     "initramfs" / "root-modules",

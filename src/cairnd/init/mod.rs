@@ -1,6 +1,7 @@
 //! PID 1: opens the verified root, keeps the agent running, and stops the machine. It holds no policy.
 
 mod liveness;
+mod lockdown;
 mod modules;
 mod mounts;
 mod shutdown;
@@ -57,8 +58,14 @@ fn enter(root: &Root) -> Result<()> {
     mounts::switch_root(&root.device())?;
     mounts::mount_late()?;
     modules::load_from_root()?;
+    lockdown::lock()?;
     mounts::mount_configfs()?;
     setrlimit(Resource::RLIMIT_NOFILE, OPEN_FILES, OPEN_FILES).context("cannot raise the limit on open files")
+}
+
+/// The lines of a list in `initramfs/`, without its comments.
+fn entries(list: &str) -> impl Iterator<Item = &str> {
+    list.lines().filter(|line| !line.is_empty() && !line.starts_with('#'))
 }
 
 /// Nothing reads the console, but the terminal itself would echo, and stop output on Ctrl-S.

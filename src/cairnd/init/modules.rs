@@ -1,13 +1,16 @@
 //! Loads kernel modules.
 
 use std::fs::{self, File};
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
 use std::thread::{self, JoinHandle};
 
 use anyhow::{Context, Result, anyhow};
+use cairn_model::Cloud;
 use nix::errno::Errno;
 use nix::kmod::{ModuleInitFlags, finit_module};
+
+use super::entries;
 
 /// The build numbers these files so that each follows those it needs.
 const INITRAMFS_FOLDER: &str = "/modules";
@@ -20,12 +23,10 @@ const PLATFORM_MODULES: &str = include_str!("../../../initramfs/platform-root-mo
 const AHEAD_OF_PLATFORMS: [&str; 2] = ["virtio_net", "aesni-intel"];
 /// Those of the root's modules that load while the agent starts. Only a member needs them, and the kernel asks for
 /// each by itself if it is needed sooner. That rules out drivers and ciphers.
-const UNHURRIED: [&str; 12] = [
+const UNHURRIED: [&str; 10] = [
     "dm-crypt",
     "dm-integrity",
     "overlay",
-    "inet_diag",
-    "tcp_diag",
     "veth",
     "wireguard",
     "nf_conntrack_netlink",
@@ -78,10 +79,11 @@ fn load(modules: Vec<(PathBuf, File)>, harmless: &[Errno]) -> Result<()> {
 }
 
 pub fn load_from_root() -> Result<()> {
-    let others = names(ROOT_MODULES).filter(|name| !AHEAD_OF_PLATFORMS.contains(name));
+    let others = entries(ROOT_MODULES).filter(|name| !AHEAD_OF_PLATFORMS.contains(name));
     let (later, first): (Vec<&str>, Vec<&str>) = others.partition(|name| UNHURRIED.contains(name));
+    let cloud = cairn_cloud::recognise(Path::new("/"))?;
     // The statuses are ignored: some drivers fail without their hardware, and the build has checked the names.
-    let platform = modprobe().arg("--quiet").args(AHEAD_OF_PLATFORMS).args(names(PLATFORM_MODULES)).spawn();
+    let platform = modprobe().arg("--quiet").args(AHEAD_OF_PLATFORMS).args(drivers_of(cloud)).spawn();
     modprobe().arg("--quiet").args(first).status().context("cannot run modprobe")?;
     platform.and_then(|mut beside| beside.wait()).context("cannot run modprobe")?;
     if let Ok(extras) = fs::read_to_string(EXTRA_MODULES) {
@@ -92,12 +94,27 @@ pub fn load_from_root() -> Result<()> {
     modprobe().arg("--quiet").args(later).spawn().map(drop).context("cannot run modprobe")
 }
 
-fn names(list: &str) -> impl Iterator<Item = &str> {
-    list.lines().filter(|line| !line.is_empty() && !line.starts_with('#'))
+fn drivers_of(cloud: Option<Cloud>) -> impl Iterator<Item = &'static str> {
+    entries(PLATFORM_MODULES).filter_map(move |line| match line.split_once(' ') {
+        Some((name, only_on)) => (serde_json::json!(cloud) == only_on).then_some(name),
+        None => Some(line),
+    })
 }
 
 fn modprobe() -> Command {
     let mut command = Command::new("/usr/sbin/modprobe");
     command.arg("--all").stdin(Stdio::null());
     command
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_clouds_network_card_has_a_driver_only_there() {
+        let everywhere: Vec<_> = drivers_of(None).collect();
+        let added = |cloud| drivers_of(Some(cloud)).filter(|name| !everywhere.contains(name)).collect::<Vec<_>>();
+        assert_eq!([Cloud::Aws, Cloud::Gcp, Cloud::Azure].map(added), [vec!["ena"], vec!["gve", "idpf"], vec!["mana"]]);
+    }
 }

@@ -52,6 +52,25 @@ fn the_root_has_no_shell_and_the_programs_that_it_states() {
 
 #[test]
 #[ignore = "needs `make image`"]
+fn the_root_has_the_listed_modules_and_what_they_need() {
+    let scratch = tempfile::tempdir().unwrap();
+    let has = |root: &Path, name: &str| {
+        let found = program::output(Command::new("find").arg(root).args(["-name", &format!("{name}.ko")]));
+        !found.unwrap().is_empty()
+    };
+    let root = extract_root(scratch.path());
+    // Without AES-NI the state disk needs the first, on which nothing depends.
+    let names = ["ghash-generic", "loop", "udp_tunnel", "sctp", "af_alg", "l2tp_core"];
+    assert_eq!(names.map(|name| has(&root, name)), [true, true, true, false, false, false]);
+
+    let other = tempfile::tempdir().unwrap();
+    run(build(other.path(), "image").arg("--module=l2tp_ip")).text();
+    let root = extract_root_of(&other.path().join("image"), other.path());
+    assert_eq!(["l2tp_ip", "l2tp_core", "sctp"].map(|name| has(&root, name)), [true, true, false]);
+}
+
+#[test]
+#[ignore = "needs `make image`"]
 fn the_same_inputs_give_the_same_image_and_are_built_once() {
     let scratch = tempfile::tempdir().unwrap();
     let output = "an image, $elsewhere";
@@ -133,6 +152,16 @@ fn sbom(image: &Path) -> Vec<String> {
     let line =
         |entry: &Value| [&entry["properties"][0]["value"], &entry["name"]].map(|text| text.as_str().unwrap()).join(" ");
     sbom["components"].as_array().unwrap().iter().map(line).collect()
+}
+
+/// From the image of `make image`, by its path under `kernel/`.
+pub fn kernel_module(scratch: &Path, path: &str) -> Vec<u8> {
+    let kernel = extract_root(scratch).join("usr/lib/modules").read_dir().unwrap().next().unwrap().unwrap().path();
+    std::fs::read(kernel.join("kernel").join(path)).unwrap()
+}
+
+pub fn unsigned(module: &[u8]) -> Vec<u8> {
+    module.strip_suffix(b"~Module signature appended~\n").unwrap().to_vec()
 }
 
 pub fn extract_root(scratch: &Path) -> PathBuf {

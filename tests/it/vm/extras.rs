@@ -10,7 +10,7 @@ use cairn_image::tools::Tools;
 use cairn_os::{files, program};
 use serde_json::json;
 
-use super::boot_image::{build, extract_root};
+use super::boot_image::{build, kernel_module, unsigned};
 use super::lab::{Lab, Running, eventually, run};
 
 const IMAGE: &str = "example.invalid/extra:1";
@@ -57,9 +57,7 @@ fn a_node_has_the_extras_and_runs_the_users_kubernetes() {
 
 /// The kernel's `dummy` under another name, and so without its signature.
 fn own_module(scratch: &Path) -> Vec<u8> {
-    let kernel = extract_root(scratch).join("usr/lib/modules").read_dir().unwrap().next().unwrap().unwrap().path();
-    let mut module = fs::read(kernel.join("kernel/drivers/net/dummy.ko")).unwrap();
-    module.truncate(module.strip_suffix(b"~Module signature appended~\n").unwrap().len());
+    let mut module = unsigned(&kernel_module(scratch, "drivers/net/dummy.ko"));
     while let Some(at) = module.windows(5).position(|window| window == b"dummy") {
         module[at..][..5].copy_from_slice(b"dumbo");
     }

@@ -7,6 +7,7 @@ mod diagnosis;
 mod disk;
 mod extras;
 mod failover;
+mod full;
 mod hardship;
 mod installed;
 mod lab;

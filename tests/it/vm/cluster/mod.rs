@@ -1,6 +1,7 @@
 //! One control plane and one worker, booted once and then put through every check.
 
 mod identity;
+mod kernel;
 mod network;
 pub mod network_policy;
 pub mod pods;
@@ -44,6 +45,13 @@ fn from_power_on_to_an_attested_cluster() {
         identity::nodes_carry_their_assurance_and_image,
         identity::a_second_init_is_refused,
         identity::there_are_no_bootstrap_tokens,
+        kernel::a_privileged_pod_runs_by_digest,
+        kernel::it_loads_no_unsigned_module,
+        kernel::it_cannot_kexec,
+        kernel::it_cannot_read_the_kernels_memory,
+        kernel::no_socket_brings_an_unlisted_module,
+        kernel::no_clouds_driver_is_loaded,
+        kernel::the_node_has_a_machine_id_and_room_for_many_pods,
         diagnosis::a_pod_scrapes_each_node,
         diagnosis::every_service_has_a_log,
         no_agent_was_taken_for_hung,
