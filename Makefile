@@ -16,11 +16,11 @@ NOT_PURE := cluster:: image_formats:: measure:: platform::joining platform::moto
 	$(addprefix attestation::,channel devices parsers peers platforms seal standing tpm verifier) \
 	$(addprefix net::,firewall mesh namespaces paths resolver time traffic underlay) \
 	$(addprefix net::policy::,api_server lifecycle property recipes) \
-	$(addprefix settings::,arguments::the_real_api_server digests manifests::kubectl)
-# Every other test binary is pure.
-PURE_BINARIES := $(filter-out it,$(patsubst tests/%/main.rs,%,$(wildcard tests/*/main.rs)))
+	$(addprefix settings::,arguments::the_real_api_server versions::the_real_api_server digests manifests::kubectl)
+# Every other test binary is pure, but for that of `make conformance`.
+PURE_BINARIES := $(filter-out it conformance,$(patsubst tests/%/main.rs,%,$(wildcard tests/*/main.rs)))
 
-.PHONY: help up down check test test-oracles test-long test-vm schedules bench fuzz lint reference image programs dist repro lock setup
+.PHONY: help up down check test test-oracles test-long test-vm conformance schedules bench fuzz lint reference image programs go dist repro lock setup
 
 help: ## list these targets
 	@sed -n 's/^\([a-z-]*\):.*## /\1\t/p' Makefile | expand -t 14
@@ -40,19 +40,22 @@ check: ## run the tests that need no root, VM, server or download
 # The second command runs the tests that are ignored because they need the build or, if it is set, CAIRN_EVIDENCE.
 test: image dist test-oracles ## run the tests, with one cluster in VMs
 	$(TEST)
-	$(TEST) --test it -- --ignored --skip cluster:: --skip vm:: $(if $(CAIRN_EVIDENCE),,--skip capture)
+	$(TEST) --test it -- --ignored --skip cluster:: --skip vm:: --skip the_older $(if $(CAIRN_EVIDENCE),,--skip capture)
 	$(VM_TEST) vm::boot vm::cluster
 
 test-oracles: setup ## compare the SEV-SNP and TDX verifiers with the crates sev and dcap-qvl; needs CAIRN_EVIDENCE
 	$(ORACLES) test --locked --manifest-path tests/oracles/Cargo.toml -- $(if $(CAIRN_EVIDENCE),--ignored)
 
 test-long: setup ## run the namespace scenarios that are too long for `make test`
-	$(TEST) --test it -- --ignored cluster:: --skip vm::
+	$(TEST) --test it -- --ignored cluster:: the_older --skip vm::
 
 test-vm: image dist ## run every VM scenario, or only SCENARIO=name
 	@$(VM_TEST) --list "vm::$$SCENARIO" | grep -q ': test$$' || \
 		{ echo "error: no VM test matches vm::$$SCENARIO; the scenarios are in tests/it/vm" >&2; exit 2; }
 	$(VM_TEST) "vm::$$SCENARIO"
+
+conformance: image ## run the next batch of Kubernetes' conformance tests and critest; see OPTIONS=--help
+	$(TEST) --test conformance -- $(OPTIONS)
 
 schedules: ## run 100,000 seeded schedules of faults on all cores, or only CAIRN_SCHEDULES=N
 	CAIRN_SCHEDULES=$${CAIRN_SCHEDULES:-100000} \
@@ -77,11 +80,17 @@ lint: setup ## run rustfmt, clippy, cargo-deny and shellcheck
 reference: setup ## rewrite the parts of the manual that come from the code
 	CAIRN_WRITE_REFERENCE=1 $(TEST) --test it manual::reference
 
-image: programs ## build the node image in build/image; LOCKED=1 insists on image.lock
+# Neither compiler keeps every core busy, so the two run side by side.
+image: setup ## build the node image in build/image; LOCKED=1 insists on image.lock
+	@$(MAKE) --no-print-directory --jobs=2 --assume-old=setup programs go
 	$(CAIRN) image build --output build/image $(if $(CAIRN_LOCKED),--locked)
 
 programs: setup ## build static cairn and cairnd in build/dist
 	@scripts/dist
+
+go: setup ## compile Kubernetes, etcd, containerd and the add-ons, and kubectl for build/bin
+	@for part in kubernetes etcd containerd cni addons; do scripts/go-build $$part >/dev/null || exit; done
+	@kubectl=$$(scripts/go-build kubectl) && ln --symbolic --force "$$kubectl/kubectl" build/bin/
 
 dist: programs ## the same, with a tarball and a .deb beside them
 	@scripts/package
@@ -90,7 +99,7 @@ repro: ## build the image again as another user, elsewhere and on another date, 
 	$(MAKE) image dist LOCKED=1
 	@scripts/repro
 
-lock: setup ## pin today's packages in image.lock
+lock: setup ## pin today's packages in image.lock, and the newest patch releases in mkosi/go
 	@scripts/lock
 
 setup: ## install and fetch what is missing

@@ -8,9 +8,9 @@ use anyhow::{Context as _, Result, bail, ensure};
 use cairn_api::specification_client::SpecificationClient;
 use cairn_api::{self as api, GetSpecProgressResponse as Progress};
 use cairn_channel::Error;
-use cairn_model::Host;
 use cairn_model::changes::Change;
 use cairn_model::text::some_of;
+use cairn_model::{ClusterFile, Host};
 use clap::Args;
 use serde_json::json;
 use tokio::time::{Instant, sleep};
@@ -40,9 +40,7 @@ pub async fn run(Arguments { dry_run, yes, timeout }: Arguments, context: &Conte
     let (cluster, output) = (Cluster::open(context)?, &context.output);
     // Each file is read once, so that what is shown is what is sent.
     let (file, wanted_policy) = (cluster.workspace.cluster()?, cluster.workspace.policy()?);
-    let keep_endpoint = file.endpoint.is_none();
-    let spec = file.into_spec(&Host::Ip(Ipv4Addr::LOCALHOST.into()));
-    let trial = api::ApplySpecRequest { spec: Some((&spec).into()), keep_endpoint, dry_run: true, replaces: 0 };
+    let trial = trial(file);
 
     let deadline = Instant::now() + Duration::from_secs(timeout.into());
     if !dry_run {
@@ -90,7 +88,14 @@ pub async fn run(Arguments { dry_run, yes, timeout }: Arguments, context: &Conte
     Ok(())
 }
 
-async fn send(cluster: &Cluster, request: &api::ApplySpecRequest) -> Result<api::ApplySpecResponse, Error> {
+/// The request that asks how a file differs from the cluster's specification.
+pub fn trial(file: ClusterFile) -> api::ApplySpecRequest {
+    let keep_endpoint = file.endpoint.is_none();
+    let spec = file.into_spec(&Host::Ip(Ipv4Addr::LOCALHOST.into()));
+    api::ApplySpecRequest { spec: Some((&spec).into()), keep_endpoint, dry_run: true, replaces: 0 }
+}
+
+pub async fn send(cluster: &Cluster, request: &api::ApplySpecRequest) -> Result<api::ApplySpecResponse, Error> {
     cluster.call(SpecificationClient::new, async |mut it| it.apply_spec(request.clone()).await).await
 }
 

@@ -8,6 +8,7 @@ use cairn_attest::AcceptedImage;
 use cairn_cloud::user_data;
 use cairn_image::build::{Options, STAMP_FILE, output_files};
 use cairn_image::measure::{Rtmrs, image_file, measure};
+use cairn_image::programs::Choice;
 use cairn_model::{AgentEvent, ClusterId, Digest384, Identity, Invalid, NodeConfig, NodeId, Role};
 use cairn_os::files;
 use clap::{Args, Subcommand};
@@ -30,9 +31,8 @@ pub enum Command {
         /// The new folder
         #[arg(long, value_name = "DIR", default_value = "cairn", value_parser = files::output_folder)]
         output: PathBuf,
-        /// Take Kubernetes from this folder, as `cairn image build` does
-        #[arg(long, value_name = "DIR")]
-        kubernetes_dir: Option<PathBuf>,
+        #[command(flatten)]
+        programs: Choice,
     },
     /// Name the sections and files in which two images differ. Exits with 0 if they are the same, and else with 1
     Diff {
@@ -73,9 +73,9 @@ struct Pcrs {
 pub fn run(command: Command, context: &Context) -> Result<()> {
     match command {
         Command::Build(options) => build(&options, context),
-        Command::Include { agent, output, kubernetes_dir } => {
+        Command::Include { agent, output, programs } => {
             let progress = &|message: &str| context.output.step(message);
-            cairn_image::include::write(agent.as_deref(), kubernetes_dir.as_deref(), &output, progress)?;
+            cairn_image::include::write(agent.as_deref(), &programs, &output, progress)?;
             let folder = output.display().to_string();
             let text = format!("Wrote {folder}. Name it in mkosi.conf, with Include= under [Include]");
             context.output.result(&json!({ "include": folder }), text)

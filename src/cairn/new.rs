@@ -4,7 +4,8 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Result, ensure};
 use cairn_attest::{AcceptedImage, Admission, EndorsementCa, Policy};
-use cairn_image::{kubernetes, measure};
+use cairn_image::go::Release;
+use cairn_image::measure;
 use cairn_model::{Assurance, ClusterName, Components, Endpoint, Invalid, MachineId, Platform, Ranges, Unlock};
 use cairn_os::files;
 use clap::Args;
@@ -133,7 +134,7 @@ pub fn run(arguments: Arguments, context: &Context) -> Result<()> {
     let taken = format!("{folder} is a workspace already; choose another name or folder");
     ensure!(!workspace.path(CLUSTER_FILE).exists(), Invalid(taken));
     let mut policy = Policy { admission: Admission::Automatic, ..Policy::default() };
-    let mut components = Components { version: kubernetes::VERSION.into(), components: Default::default() };
+    let mut components = Components { version: Release::default().kubernetes.into(), components: Default::default() };
     if let Some(path) = &arguments.image {
         let image = measure::measure(path)?;
         policy.images.push(AcceptedImage::new(image.measurements));

@@ -24,7 +24,7 @@ use crate::diagnosis::Diagnosis;
 use crate::life::Life;
 use crate::logs::Logs;
 use crate::machine::{Init, Machine};
-use crate::site::{Environment, Image, Site};
+use crate::site::{Environment, Site, read_image};
 use crate::surroundings::Configured;
 use crate::{clock, console, endorsements, name_servers, rpc, systemd, upgrade};
 
@@ -37,7 +37,7 @@ pub async fn run(environment: Environment, machine: Arc<dyn Machine>, logs: Logs
     // It outlives this future, however that ends: pods that stop still need the mesh, the API balancer and KMS.
     let runner: &Runner = Box::leak(Box::new(Runner::new(timing)));
     let status = Arc::new(Status::new(console::Stdout));
-    let image = Image::read(&root)?;
+    let image = read_image(&root)?;
     let saved = Saved::under(&root)?;
     if !name_servers::resolv_conf(&root).is_symlink() {
         name_servers::set(&root, &[])?;

@@ -8,7 +8,7 @@ use cairn_api::ClockReport;
 use cairn_cloud::{Metadata, Services};
 use cairn_host::guest::KernelFiles;
 use cairn_host::net::underlay::Underlay;
-use cairn_model::Components;
+use cairn_model::ImagePrograms;
 use cairn_os::tasks::filled;
 use cairn_registry::Timing;
 use cairn_trust::{Folder, Shutdown, Status};
@@ -17,8 +17,6 @@ use wireguard_control::Backend;
 
 use crate::logs::Logs;
 use crate::machine::{Init, Machine};
-
-const ETCD_VERSION_KEY: &str = "CAIRN_ETCD_VERSION=";
 
 /// The node's address on its own network, while it has one.
 pub type UnderlayState = watch::Sender<Option<Underlay>>;
@@ -41,7 +39,7 @@ pub struct Environment {
 pub struct Site {
     pub environment: Environment,
     pub machine: Arc<dyn Machine>,
-    pub image: Image,
+    pub image: ImagePrograms,
     pub logs: Logs,
     pub status: Arc<Status>,
     pub this_boot: Folder,
@@ -55,12 +53,6 @@ pub struct Site {
     pub setting_clock: Mutex<()>,
 }
 
-/// What the image says of itself.
-pub struct Image {
-    pub kubernetes: Components,
-    pub etcd_version: String,
-}
-
 impl Site {
     /// Resolves once the node has an address, and has shown it.
     pub async fn online(&self) {
@@ -68,14 +60,8 @@ impl Site {
     }
 }
 
-impl Image {
-    pub fn read(root: &Path) -> Result<Self> {
-        let read = || {
-            let text = std::fs::read_to_string(root.join("usr/lib/os-release"))?;
-            let kubernetes = Components::from_os_release(&text)?;
-            let etcd = text.lines().find_map(|line| line.strip_prefix(ETCD_VERSION_KEY)).context("it names no etcd")?;
-            anyhow::Ok(Self { kubernetes, etcd_version: etcd.trim_matches('"').to_owned() })
-        };
-        read().context("this is not a Cairn node image")
-    }
+pub fn read_image(root: &Path) -> Result<ImagePrograms> {
+    let read =
+        || anyhow::Ok(ImagePrograms::from_os_release(&std::fs::read_to_string(root.join("usr/lib/os-release"))?)?);
+    read().context("this is not a Cairn node image")
 }

@@ -76,6 +76,7 @@ pub async fn describe(site: &Site, node: &Node, plane: Option<&ControlPlane>) ->
         boot_id: node.boot_id.to_string(),
         running: running.to_string(),
         kubernetes_version: site.image.kubernetes.version.clone(),
+        etcd_version: site.image.etcd_version.clone(),
         components: site.image.kubernetes.reference().to_string(),
         other: other.map(|other| other.to_string()).unwrap_or_default(),
         other_kubernetes_version: other.and_then(|other| images?.versions.remove(&other)).unwrap_or_default(),

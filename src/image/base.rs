@@ -4,7 +4,6 @@ use std::fs;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
-use cairn_model::{Components, Digest};
 use cairn_os::{files, program};
 
 use super::oci::{self, Image};
@@ -44,14 +43,6 @@ impl Base {
     pub fn held(&self) -> Result<Vec<&Pin>> {
         let names = fs::read_to_string(self.folder.join("held"))?;
         Ok(self.pins.iter().filter(|pin| names.lines().any(|name| name == pin.name)).collect())
-    }
-
-    /// The lines of an `os-release` with the versions and digests of Kubernetes and etcd.
-    pub fn stated_components(&self, mut components: Components) -> Result<String> {
-        components.components.insert("etcd".into(), Digest::of(fs::read(self.root().join("usr/bin/etcd"))?));
-        let etcd = self.pins.iter().find(|pin| pin.name == "etcd-server").context("mkosi installed no etcd-server")?;
-        let version = etcd.version.split(['-', '+']).next().unwrap_or_default();
-        Ok(format!("{}CAIRN_ETCD_VERSION={version}\n", components.to_os_release()))
     }
 
     /// The only container images that a node has by itself.

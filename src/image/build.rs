@@ -12,10 +12,10 @@ use serde::Serialize;
 use crate::agent::{self, Agent};
 use crate::base::{self, Base};
 use crate::extras::Extras;
-use crate::kubernetes::Programs;
 use crate::overlay::Overlay;
 use crate::pins::{self, Fetcher, Pin};
 use crate::platform::{CONVERTED_FILES, Kernel, Target};
+use crate::programs::{Choice, Programs};
 use crate::sbom::Sbom;
 use crate::tools::Tools;
 use crate::{cache, checks, readiness, recipe};
@@ -60,9 +60,8 @@ pub struct Options {
     /// Add an OCI archive, which nodes import at boot. May be repeated
     #[arg(long, value_name = "FILE")]
     pub oci: Vec<PathBuf>,
-    /// Take kubeadm, kubelet, the four kube-* servers and, if it is there, coredns from this folder
-    #[arg(long, value_name = "DIR")]
-    pub kubernetes_dir: Option<PathBuf>,
+    #[command(flatten)]
+    pub programs: Choice,
 }
 
 #[derive(Debug, Serialize)]
@@ -91,7 +90,7 @@ pub fn build(options: &Options, progress: &dyn Fn(&str)) -> Result<Built> {
     let (platform, kernel) = (options.platform, options.platform.kernel(options.kernel)?);
     let found = Agent::find(options.agent.as_deref(), options.locked)?;
     let extras = Extras::read(&options.files, &options.module, &options.oci)?;
-    let mut programs = Programs::read(options.kubernetes_dir.as_deref())?;
+    let mut programs = Programs::choose(&options.programs)?;
     readiness::require_for_images(found.is_none(), progress)?;
     let output = std::path::absolute(&options.output)?;
     fs::create_dir_all(&output).map_err(|error| {
@@ -113,14 +112,13 @@ pub fn build(options: &Options, progress: &dyn Fn(&str)) -> Result<Built> {
         overlay.symlink(&format!("usr/sbin/{name}"), "../bin/cairnd");
     }
     overlay.put("usr/share/cairn/images.tar", base.container_images()?, files::PUBLIC);
-    programs.add_to(&mut overlay, fetcher)?;
-    sbom.kubernetes(&programs.components, &programs.packages);
+    let stated = programs.add_to(&mut overlay, &mut sbom, fetcher)?;
     let debian = fs::read_to_string(base.root().join("usr/lib/os-release"))?;
-    let os_release = debian + SORT_KEYS + &base.stated_components(programs.components.clone())?;
+    let os_release = debian + SORT_KEYS + &stated.to_os_release();
     overlay.put("usr/lib/os-release", os_release, files::PUBLIC);
     extras.add(&base.root(), &mut overlay, &mut sbom)?;
     programs.check_libraries(&overlay)?;
-    departures.extend(pins::departures(tool_pins.iter().chain(&base.pins).chain(&programs.packages)));
+    departures.extend(pins::departures(tool_pins.iter().chain(&base.pins).chain(&programs.compiler)));
 
     let made_of = Digest::of(format!("{} {:?} {platform:?}", overlay.fingerprint(), recipe::DISK));
     let stamp = || stamp(&output, platform, made_of);

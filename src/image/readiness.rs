@@ -19,7 +19,7 @@ use super::cache;
 
 const GIB: u64 = 1 << 30;
 /// With nothing in it yet, and with the roots and Kubernetes in it.
-const COLD_CACHE_BYTES: u64 = 6 * GIB;
+const COLD_CACHE_BYTES: u64 = 12 * GIB;
 const WARM_CACHE_BYTES: u64 = GIB;
 /// The image's copy, and what two nodes write at first.
 const WORKSPACE_BYTES: u64 = 2 * GIB;
@@ -91,9 +91,8 @@ impl Display for Check {
 
 /// All that is known of a host: what everything needs, what only images need, and what only clusters need.
 pub fn survey(compiles_agent: bool, workspace: &Path) -> [Vec<Check>; 3] {
-    let (mut common, mut images, mut clusters) = (common(), images(compiles_agent), clusters(workspace));
+    let (mut common, images, mut clusters) = (common(), images(compiles_agent), clusters(workspace));
     common.push(apt_sources());
-    images.push(conda());
     clusters.extend([kvm(), kubectl()]);
     [common, images, clusters]
 }
@@ -102,7 +101,6 @@ pub fn survey(compiles_agent: bool, workspace: &Path) -> [Vec<Check>; 3] {
 pub(crate) fn require_for_images(compiles_agent: bool, progress: &dyn Fn(&str)) -> Result<()> {
     let mut checks = [common(), images(compiles_agent)].concat();
     checks.extend((!cache::has_any("tools")).then(apt_sources));
-    checks.extend((!cache::has_any("kubernetes")).then(conda));
     require("build an image", &checks, progress)
 }
 
@@ -186,18 +184,6 @@ fn apt_sources() -> Check {
     }
 }
 
-fn conda() -> Check {
-    let name = "conda-forge";
-    if is_on_path("micromamba") {
-        Check::ok(name, "micromamba fetches Kubernetes")
-    } else if program::output(Command::new("python3").args(["-I", "-c", "import ensurepip, venv"])).is_ok() {
-        Check::ok(name, "Python fetches Kubernetes")
-    } else {
-        let found = "fetching Kubernetes needs micromamba, or Python with venv";
-        Check::lack(name, Status::Missing, found, install("python3-venv ca-certificates"))
-    }
-}
-
 fn rust() -> Check {
     let version = program::output(Command::new("rustc").arg("--version"));
     if let Some(version) = version.ok().filter(|_| is_on_path("cargo")) {
@@ -212,7 +198,7 @@ fn kubectl() -> Check {
     if is_on_path("kubectl") {
         return Check::ok("kubectl", "on PATH");
     }
-    let advice = format!("use the one that building an image puts in {}/kubernetes-*/", cache::dir().display());
+    let advice = "install it; in a checkout, `make image` puts one in build/bin";
     Check::lack("kubectl", Status::Warning, "not on PATH", advice)
 }
 

@@ -17,17 +17,40 @@ macro_rules! embed {
 /// All that `scripts/dist` reads, from `source/build.rs`. Empty in the programs of `make dist`, which come as a pair.
 pub static SOURCE: &[(&str, &[u8])] = include!(concat!(env!("OUT_DIR"), "/source.rs"));
 
-/// What fetches the pinned packages.
+/// What fetches the pinned packages, and compiles the Go programs.
 pub const SCRIPTS: Recipe = embed![
     "." / "image.lock",
+    "." / "mkosi/go/addons/main.go",
+    "." / "mkosi/go/containerd/main.go",
+    "." / "mkosi/go/etcd-1.35.mod",
+    "." / "mkosi/go/etcd-1.35.sum",
+    "." / "mkosi/go/etcd-1.36.mod",
+    "." / "mkosi/go/etcd-1.36.sum",
+    "." / "mkosi/go/go.mod",
+    "." / "mkosi/go/go.sum",
+    "." / "mkosi/go/kubernetes-1.35.mod",
+    "." / "mkosi/go/kubernetes-1.35.sum",
+    "." / "mkosi/go/kubernetes-1.36.mod",
+    "." / "mkosi/go/kubernetes-1.36.sum",
+    "." / "mkosi/go/kubernetes/main.go",
     "." / "mkosi/packages/backports",
+    "." / "mkosi/packages/go",
     "." / "mkosi/packages/image",
     "." / "mkosi/packages/tools",
-    "." / "scripts/conda-fetch",
+    "." / "scripts/compile",
     "." / "scripts/debian-fetch",
     "." / "scripts/debian-resolve",
     "." / "scripts/debian-root",
     "." / "scripts/debian-sources",
+    "." / "scripts/go-build",
+    "." / "scripts/go-root",
+];
+
+/// The module files that pin Kubernetes and etcd, for each minor version from the newest.
+pub const RELEASES: [(&str, &str); 3] = [
+    (include_str!("../../mkosi/go/go.mod"), include_str!("../../mkosi/go/go.mod")),
+    (include_str!("../../mkosi/go/kubernetes-1.36.mod"), include_str!("../../mkosi/go/etcd-1.36.mod")),
+    (include_str!("../../mkosi/go/kubernetes-1.35.mod"), include_str!("../../mkosi/go/etcd-1.35.mod")),
 ];
 
 /// What mkosi is given.

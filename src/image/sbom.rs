@@ -5,8 +5,9 @@ use std::collections::BTreeMap;
 use cairn_model::{Components, Digest};
 use serde_json::{Value, json};
 
-use super::kubernetes::COREDNS;
+use crate::go::Module;
 use crate::pins::Pin;
+use crate::programs::KUBERNETES;
 
 /// The packages of the compiler's root whose code ends up in the agent: glibc, libgcc and Mbed TLS.
 const STATIC_LIBRARIES: [&str; 3] = ["libc6-dev", "libgcc-", "libmbedtls-dev"];
@@ -22,7 +23,6 @@ impl Sbom {
         let version = pin.version.replace('+', "%2B");
         let purl = match pin.set.as_str() {
             "crate" => format!("pkg:cargo/{name}@{version}"),
-            "conda" => format!("pkg:conda/{name}@{version}?channel=conda-forge&subdir=linux-64"),
             "rust" | "source" => format!("pkg:generic/{name}@{version}"),
             _ => {
                 let architecture = if path.ends_with("_all.deb") { "all" } else { "amd64" };
@@ -45,14 +45,23 @@ impl Sbom {
         inputs.iter().filter(is_linked).for_each(|pin| self.package("agent", pin));
     }
 
-    pub fn kubernetes(&mut self, Components { version, components }: &Components, packages: &[Pin]) {
-        let purl = format!("pkg:golang/k8s.io/kubernetes@{}", version.replace('+', "%2B"));
+    pub fn kubernetes(&mut self, Components { version, components }: &Components) {
         for (name, digest) in components {
-            let fields = if name == COREDNS { json!({}) } else { json!({ "version": version, "purl": purl }) };
+            let is_upstreams = KUBERNETES.contains(&name.as_str());
+            let fields = if is_upstreams { go_fields("k8s.io/kubernetes", version) } else { json!({}) };
             self.add("kubernetes", "application", name, Some(*digest), fields);
         }
-        // The client's package comes with the others, but none of its programs is in the image.
-        packages.iter().filter(|pin| pin.name != "kubernetes-client").for_each(|pin| self.package("kubernetes", pin));
+    }
+
+    /// What one part's programs link. The compiler's packages have Go's standard library.
+    pub fn go(&mut self, part: &str, modules: &[Module], compiler: &[Pin]) {
+        for Module { path, version, sum } in modules {
+            let mut fields = go_fields(path, version);
+            // It is a hash of a list of files, which CycloneDX has no name for.
+            fields["description"] = json!(format!("go.sum has {sum}"));
+            self.add(part, "library", path, None, fields);
+        }
+        compiler.iter().for_each(|pin| self.package(part, pin));
     }
 
     pub fn extra(&mut self, kind: &str, name: &str, digest: Option<Digest>) {
@@ -92,6 +101,10 @@ impl Sbom {
         });
         format!("{document:#}\n")
     }
+}
+
+fn go_fields(path: &str, version: &str) -> Value {
+    json!({ "version": version, "purl": format!("pkg:golang/{path}@{}", version.replace('+', "%2B")) })
 }
 
 fn hashes(digest: Digest) -> Value {

@@ -18,7 +18,7 @@ const CONFIGURATION: &str = "run/cairn/containerd.toml";
 const AUTHORITIES: &str = "run/cairn/authorities";
 
 const SYSTEMD_RUNTIME: &str = r#"
-[plugins."io.containerd.grpc.v1.cri".containerd.runtimes.runc]
+[plugins."io.containerd.cri.v1.runtime".containerd.runtimes.runc]
 runtime_type = "io.containerd.runc.v2"
 options = { BinaryName = "/usr/bin/crun", SystemdCgroup = true }
 "#;
@@ -50,7 +50,7 @@ pub fn launch(root: &Path, spec: &ClusterSpec, underlay: Ipv4Net, systemd: bool)
 
 /// Only this file can hold a login. With the mirrors in it too, a change is one write.
 fn registries(settings: &Settings) -> String {
-    const TABLE: &str = r#"plugins."io.containerd.grpc.v1.cri".registry"#;
+    const TABLE: &str = r#"plugins."io.containerd.cri.v1.images".registry"#;
     let mut tables = Vec::new();
     // Hosts and URLs have been checked, and hold nothing that TOML would escape.
     for (host, registry) in &settings.registries {
@@ -69,27 +69,30 @@ fn registries(settings: &Settings) -> String {
 
 fn configuration(systemd: bool) -> String {
     let common = toml::toml! {
-        version = 2
+        version = 4
         oom_score = (-999)
         // Or it would go on without the plugin, and pass for healthy.
         required_plugins = ["io.containerd.grpc.v1.cri"]
+        // The first three would run programs from /opt, or let other programs change every container.
         disabled_plugins = [
+            "io.containerd.image-verifier.v1.bindir",
             "io.containerd.internal.v1.opt",
-            "io.containerd.snapshotter.v1.aufs",
+            "io.containerd.nri.v1.nri",
+            "io.containerd.differ.v1.erofs",
             "io.containerd.snapshotter.v1.blockfile",
-            "io.containerd.snapshotter.v1.btrfs",
-            "io.containerd.snapshotter.v1.devmapper",
-            "io.containerd.snapshotter.v1.zfs",
+            "io.containerd.snapshotter.v1.erofs",
         ]
 
-        [plugins."io.containerd.grpc.v1.cri"]
-        sandbox_image = PAUSE_IMAGE
-        disable_apparmor = true
+        [plugins."io.containerd.cri.v1.images"]
+        pinned_images = { sandbox = PAUSE_IMAGE }
         // Otherwise a power cut after a pull leaves an image that is recorded as whole, with empty files.
         image_pull_with_sync_fs = true
+        // The other way of pulling neither syncs nor takes logins from this file.
+        use_local_image_pull = true
 
-        [plugins."io.containerd.grpc.v1.cri".cni]
-        bin_dir = "/usr/lib/cni"
+        [plugins."io.containerd.cri.v1.runtime"]
+        disable_apparmor = true
+        cni = { bin_dirs = ["/usr/lib/cni"] }
     };
     format!("{common}{}", if systemd { SYSTEMD_RUNTIME } else { "" })
 }
@@ -102,7 +105,7 @@ mod tests {
     fn pulls_are_synced_under_either_init() {
         for systemd in [false, true] {
             let file: toml::Table = configuration(systemd).parse().unwrap();
-            assert_eq!(file["plugins"]["io.containerd.grpc.v1.cri"]["image_pull_with_sync_fs"], true.into());
+            assert_eq!(file["plugins"]["io.containerd.cri.v1.images"]["image_pull_with_sync_fs"], true.into());
         }
     }
 }

@@ -18,11 +18,10 @@ pub(super) const KUBELET_FLAGS: [&str; 2] = ["--housekeeping-interval=50s", "--n
 /// With nothing to evict for, a kubelet stops gathering statistics every ten seconds. Workloads seldom run there, and
 /// a boot that finds the disk full leaves these out.
 pub const CONTROL_PLANE_KUBELET_FLAGS: [&str; 2] = ["--eviction-hard=", "--local-storage-capacity-isolation=false"];
-pub(super) const ETCD_FLAGS: [(&str, &str); 5] = [
+pub(super) const ETCD_FLAGS: [(&str, &str); 4] = [
     ("heartbeat-interval", "2000"),
     ("election-timeout", "20000"),
     ("backend-batch-interval", "2s"),
-    ("experimental-watch-progress-notify-interval", "2m"),
     // It would warn of each slow request, and so slow the next.
     ("log-level", "error"),
 ];
@@ -38,6 +37,12 @@ pub(super) const CONTROLLER_FLAGS: [(&str, &str); 3] = [
     ("leader-elect-retry-period", "20s"),
 ];
 pub(super) const CONTROLLER_MANAGER_FLAGS: [(&str, &str); 1] = [("node-monitor-grace-period", "120s")];
+
+/// Idle watches hear from etcd less often. The flag got its present name in 3.6.
+pub(super) fn etcd_progress_flag(version: &str) -> (&'static str, &'static str) {
+    let is_old = version.starts_with("3.5.");
+    (if is_old { "experimental-watch-progress-notify-interval" } else { "watch-progress-notify-interval" }, "2m")
+}
 
 /// A patch for the container of the static pod of this name.
 pub(super) fn container(name: &str) -> Value {

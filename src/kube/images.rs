@@ -42,8 +42,7 @@ pub async fn import_own(runner: &impl Ctr, room: u64) -> Result<()> {
                 continue;
             }
         }
-        runner.ctr(&images(&["import", &archive]), empty()).await?;
-        pin(runner, &names).await?;
+        runner.ctr(&import(&["--label", PINNED, &archive]), empty()).await?;
     }
     Ok(())
 }
@@ -51,7 +50,7 @@ pub async fn import_own(runner: &impl Ctr, room: u64) -> Result<()> {
 /// Imports an archive, and returns its images. A pod can name each by its digest too.
 pub async fn load(runner: &impl Ctr, archive: impl AsyncRead + Unpin + Send) -> Result<Vec<Image>> {
     let _lock = CTR.lock().await;
-    let said = runner.ctr(&images(&["import", "-"]), archive).await?;
+    let said = runner.ctr(&import(&["-"]), archive).await?;
     // "unpacking NAME (DIGEST)...done"
     let image = |line: &str| {
         let (name, rest) = line.strip_prefix("unpacking ")?.split_once(" (")?;
@@ -60,20 +59,15 @@ pub async fn load(runner: &impl Ctr, archive: impl AsyncRead + Unpin + Send) -> 
     let loaded: Vec<Image> = said.lines().filter_map(image).collect();
     anyhow::ensure!(!loaded.is_empty(), "no image in it has a name");
     for image in &loaded {
+        // Only now, so that the kubelet collects an image that could not be unpacked.
+        runner.ctr(&images(&["label", &image.name, PINNED]), empty()).await?;
         let by_digest = image.by_digest();
         if by_digest != image.name {
-            runner.ctr(&images(&["tag", "--force", &image.name, &by_digest]), empty()).await?;
+            // The new name gets the labels too.
+            runner.ctr(&images(&["tag", "--local", "--force", &image.name, &by_digest]), empty()).await?;
         }
-        pin(runner, &[image.name.clone(), by_digest]).await?;
     }
     Ok(loaded)
-}
-
-async fn pin(runner: &impl Ctr, names: &[String]) -> Result<()> {
-    for name in names {
-        runner.ctr(&images(&["label", name, PINNED]), empty()).await?;
-    }
-    Ok(())
 }
 
 /// Deletes a loaded image, if there is one of this name. Returns the names of all that were loaded before.
@@ -108,6 +102,11 @@ fn own_archives() -> Result<Vec<(String, Vec<String>)>> {
     let list = format!("{SYSTEM_IMAGES} {PAUSE_IMAGE} {BASE_IMAGE}\n{}", String::from_utf8(extras)?);
     let lines = list.lines().filter_map(|line| line.split_once(' '));
     Ok(lines.map(|(archive, images)| (archive.into(), images.split(' ').map(String::from).collect())).collect())
+}
+
+/// Without the sync, a power cut leaves an image that is recorded as whole, with empty files.
+fn import<'a>(arguments: &[&'a str]) -> Vec<&'a str> {
+    images(&[&["import", "--local", "--sync-fs"], arguments].concat())
 }
 
 /// The arguments of `ctr` for a command on Kubernetes' images.

@@ -191,6 +191,7 @@ impl Setup<'_> {
             manager.extend(emulation::CONTROLLER_MANAGER_FLAGS);
             api.extend(emulation::API_SERVER_FLAGS.map(|(name, value)| (name, value.into())));
             etcd.extend(emulation::ETCD_FLAGS);
+            etcd.push(emulation::etcd_progress_flag(self.etcd_version));
         }
         api_server::add_owners_flags(&mut api, self.paths, &spec.settings);
         // Most features need the controller manager or the scheduler too.

@@ -20,6 +20,29 @@ pub struct Components {
     pub components: BTreeMap<String, Digest>,
 }
 
+/// What an image's `os-release` says of its programs.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct ImagePrograms {
+    pub kubernetes: Components,
+    /// Such as `3.7.5`.
+    pub etcd_version: String,
+}
+
+impl ImagePrograms {
+    const ETCD_KEY: &str = "CAIRN_ETCD_VERSION=";
+
+    pub fn from_os_release(text: &str) -> Result<Self, Invalid> {
+        let kubernetes = Components::from_os_release(text)?;
+        let etcd = text.lines().find_map(|line| line.strip_prefix(Self::ETCD_KEY));
+        let etcd = etcd.ok_or_else(|| Invalid("the image names no etcd; build it with `cairn image build`".into()))?;
+        Ok(Self { kubernetes, etcd_version: etcd.trim_matches('"').to_owned() })
+    }
+
+    pub fn to_os_release(&self) -> String {
+        format!("{}{}{}\n", self.kubernetes.to_os_release(), Self::ETCD_KEY, self.etcd_version)
+    }
+}
+
 impl Components {
     const VERSION_KEY: &str = "CAIRN_KUBERNETES_VERSION";
     const COMPONENT_PREFIX: &str = "CAIRN_COMPONENT_";

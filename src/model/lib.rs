@@ -34,7 +34,7 @@ pub use approval::Approval;
 pub use audit::AuditEntry;
 pub use cloud_credential::CloudCredential;
 pub use cloud_spec::{CloudImages, CloudSpec, Controller, NodeGroup};
-pub use components::Components;
+pub use components::{Components, ImagePrograms};
 pub use data_keys::{DataKeyId, DataKeyLength, KeyScope};
 pub use endpoint::{DnsName, Endpoint, Host};
 pub use identity::{AgentEvent, Assurance, Identity, NodeKeys, Role};

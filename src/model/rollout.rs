@@ -1,10 +1,12 @@
-//! What a rollout must keep: Kubernetes' version skew policy, and etcd's quorum.
+//! What a rollout must keep: the version skew policies of Kubernetes and etcd, and etcd's quorum.
 
 use super::Invalid;
 use crate::text::quoted;
 
 /// How many minor versions a kubelet may be behind the API servers.
 const KUBELET_LAG: u32 = 3;
+/// Each minor version of etcd 3, with the first patch release that its makers say the next minor version can follow.
+const ETCD_FIRST_SAFE: [(u32, u32); 2] = [(5, 26), (6, 11)];
 
 /// The 34 of `v1.34.3`.
 pub fn minor(version: &str) -> Result<u32, Invalid> {
@@ -22,6 +24,27 @@ pub fn check_step(from: u32, to: u32) -> Result<(), Invalid> {
         }
         None => Err(Invalid(format!("Kubernetes cannot go back from v1.{from} to v1.{to}; restore a backup instead"))),
     }
+}
+
+/// Whether a member of etcd may go from one version, such as `3.5.16`, to another.
+pub fn check_etcd_step(from: &str, to: &str) -> Result<(), Invalid> {
+    let (minor, patch) = etcd_numbers(from)?;
+    let first_safe = ETCD_FIRST_SAFE.iter().find(|(listed, _)| *listed == minor).map_or(0, |(_, patch)| *patch);
+    let advice = match etcd_numbers(to)?.0.checked_sub(minor) {
+        Some(0) => return Ok(()),
+        Some(1) if patch >= first_safe => return Ok(()),
+        Some(_) if patch < first_safe => format!("upgrade first to an image with etcd 3.{minor}.{first_safe} or later"),
+        Some(_) => format!("upgrade first to an image with etcd 3.{}", minor + 1),
+        None => "restore a backup instead".into(),
+    };
+    Err(Invalid(format!("etcd cannot go from {from} to {to}; {advice}")))
+}
+
+/// The 5 and the 16 of `3.5.16`.
+pub fn etcd_numbers(version: &str) -> Result<(u32, u32), Invalid> {
+    let numbers = version.strip_prefix("3.").and_then(|rest| rest.split_once('.'));
+    let numbers = numbers.and_then(|(minor, patch)| minor.parse().ok().zip(patch.parse().ok()));
+    numbers.ok_or_else(|| Invalid(format!("{} is no version of etcd", quoted(version))))
 }
 
 pub fn check_kubelet(kubelet: u32, api_server: u32) -> Result<(), Invalid> {
@@ -58,6 +81,22 @@ mod tests {
         );
         assert_eq!([32, 33, 34, 35].map(|to| check_step(33, to).is_ok()), [false, true, true, false]);
         assert_eq!([30, 31, 34, 35].map(|kubelet| check_kubelet(kubelet, 34).is_ok()), [false, true, true, false]);
+    }
+
+    #[test]
+    fn etcd_goes_one_minor_version_at_a_time_and_from_a_safe_patch_release() {
+        for (from, to) in [("3.5.16", "3.5.37"), ("3.6.18", "3.6.4"), ("3.5.26", "3.6.0"), ("3.7.0", "3.8.0")] {
+            check_etcd_step(from, to).unwrap();
+        }
+        for (from, to, advice) in [
+            ("3.5.25", "3.6.18", "etcd 3.5.26 or later"),
+            ("3.6.10", "3.7.5", "etcd 3.6.11 or later"),
+            ("3.5.37", "3.7.5", "an image with etcd 3.6"),
+            ("3.7.5", "3.6.18", "restore a backup"),
+            ("3.7", "3.7.5", "no version of etcd"),
+        ] {
+            assert!(check_etcd_step(from, to).unwrap_err().0.contains(advice), "{from} to {to}");
+        }
     }
 
     #[test]

@@ -41,7 +41,7 @@ impl Founding {
         let underlay = surroundings.address().map_err(api::internal)?;
         spec.kubernetes.check_against(surroundings.kubernetes())?;
         spec.ranges.check_underlay(underlay)?;
-        spec.settings.check_input(&spec.ranges)?;
+        spec.settings.check_input(&spec.ranges, &spec.kubernetes)?;
         surroundings.check_ranges(spec).await?;
         spec.cloud.iter().try_for_each(CloudSpec::check_pinned)?;
         issuer.policy().check_cluster(issuer.cluster_id()).map_err(invalid)?;

@@ -37,7 +37,7 @@ fn with_no_programs_doctor_up_and_build_give_the_same_advice_and_write_nothing()
     let folder = TempDir::new().unwrap();
     let report = report(folder.path(), "");
     assert!(report["images"] == false && report["local_clusters"] == false, "{report}");
-    for name in ["programs", "conda-forge", "rust"] {
+    for name in ["programs", "rust"] {
         assert_eq!(check(&report, name)["status"], "missing", "{name}");
     }
     let advice = check(&report, "programs")["advice"].as_str().unwrap();

@@ -53,6 +53,7 @@ fn wrong_extras_and_an_unknown_agent_under_locked_are_bad_input() {
         (&["--module", "missing.ko"], "cannot read missing.ko"),
         (&["--oci", "Cargo.toml"], "no uncompressed OCI archive"),
         (&["--kubernetes-dir", "src"], "must hold kube-apiserver"),
+        (&["--kubernetes", "1.34"], "for another version, use --kubernetes-dir"),
     ] {
         // The one static program that every Debian has.
         assert_bad_input(&[&["build", "--agent", "/sbin/ldconfig"], flags].concat(), &[cause]);

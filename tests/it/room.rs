@@ -1,6 +1,6 @@
 //! A state disk with no blocks or no inodes left: a real ext4, in a mount namespace of the test's own.
 //!
-//! The paths are those of Kubernetes 1.34's kubelet and of containerd 1.7.
+//! The paths are those of Kubernetes 1.37's kubelet and of containerd 2.4.
 
 use std::fs::{self, File};
 use std::io::{self, Write};

@@ -4,6 +4,7 @@ mod node;
 mod plan;
 mod retire;
 mod session;
+mod skew;
 
 use std::cell::Cell;
 use std::num::NonZeroUsize;
@@ -13,8 +14,8 @@ use std::time::{Duration, SystemTime};
 use anyhow::{Context as _, Result, bail, ensure};
 use cairn_api::{self as api, field};
 use cairn_image::measure;
-use cairn_model::text::some_of;
-use cairn_model::{ClusterFile, Components, ImageMeasurements, Invalid, Role};
+use cairn_model::text::{one_line, some_of};
+use cairn_model::{ClusterFile, Components, ImageMeasurements, ImagePrograms, Invalid, Role};
 use cairn_slots::{self as slots, Payload};
 use clap::Args;
 use futures::StreamExt;
@@ -62,7 +63,7 @@ pub struct Arguments {
 
 struct Image {
     measurements: ImageMeasurements,
-    kubernetes: Components,
+    programs: ImagePrograms,
     payload: Payload,
 }
 
@@ -78,6 +79,9 @@ pub async fn run(arguments: Arguments, context: &Context) -> Result<()> {
         Some(image) => Plan::upgrade(&survey, policy, image, arguments.role)?,
         None => Plan::rollback(&survey, policy, arguments.role)?,
     };
+    if let Some(image) = image.as_ref().filter(|_| arguments.role != Some(Role::Worker)) {
+        skew::check_arguments(&session, &survey, &image.programs.kubernetes.version).await?;
+    }
     session.preview(&plan.policy).await?;
     let mut value = plan.to_json();
     value["dry_run"] = arguments.dry_run.into();
@@ -140,7 +144,8 @@ fn read_image(path: &Path, context: &Context) -> Result<Image> {
         || Invalid(format!("{} is no disk image from `cairn image build`; give its cairn.raw", path.display()));
     let root_hash = slots::root_hash(&measured.measurements.cmdline).ok_or_else(foreign)?;
     let payload = Payload::open(&measure::image_file(path)?, root_hash).with_context(foreign)?;
-    Ok(Image { kubernetes: measured.kubernetes.ok_or_else(foreign)?, measurements: measured.measurements, payload })
+    let (kubernetes, etcd_version) = measured.kubernetes.zip(measured.etcd_version).ok_or_else(foreign)?;
+    Ok(Image { programs: ImagePrograms { kubernetes, etcd_version }, measurements: measured.measurements, payload })
 }
 
 async fn back_up(session: &Session<'_>) -> Result<PathBuf> {
@@ -182,6 +187,12 @@ async fn settle_kubernetes(session: &Session<'_>, cloud_images: String) -> Resul
     let request = api::SettleKubernetesRequest { cloud_images };
     let settled =
         session.ask(KUBEADM_LIMIT, async |mut client| client.settle_kubernetes(request.clone()).await).await?;
+    for object in &settled.kept_addons {
+        session
+            .context
+            .output
+            .note(format_args!("Not updated, to keep a change or deletion of yours: {}", one_line(object)));
+    }
     let mut kubernetes = Components { version: settled.version, components: Default::default() };
     for (name, digest) in settled.components {
         kubernetes.components.insert(name, field("components", &digest)?);

@@ -7,14 +7,14 @@ use anyhow::{Context as _, Result, anyhow, bail, ensure};
 use cairn_api::{GetSlotsResponse, field, optional};
 use cairn_attest::{AcceptedImage, Policy};
 use cairn_channel::{Error, Unreachable};
-use cairn_model::rollout::{check_kubelet, check_quorum, check_step, minor};
+use cairn_model::rollout::{check_quorum, minor};
 use cairn_model::text::one_line;
 use cairn_model::{Digest, Invalid, Record, Role};
 use cairn_slots as slots;
 use serde_json::{Value, json};
 
-use super::Image;
 use super::session::{Node, Survey};
+use super::{Image, skew};
 
 const NO_WAY_BACK: &str = "its other slot has no accepted image that it has run";
 
@@ -51,7 +51,7 @@ impl Step<'_> {
 
 impl<'a> Plan<'a> {
     pub fn upgrade(survey: &'a Survey, mut policy: Policy, image: &Image, role: Option<Role>) -> Result<Self> {
-        check_skew(survey, minor(&image.kubernetes.version)?, role)?;
+        skew::check_versions(survey, &image.programs, role)?;
         let name = accept(&mut policy, survey, image, role != Some(Role::Worker))?;
         Self::new(survey, policy, name, role, |_, _, _| Ok(Course::Move(image.payload.manifest.root_hash)))
     }
@@ -197,34 +197,6 @@ fn is_belied(policy: &Policy, node: &Node, named: Digest) -> bool {
     !node.record.is_control_plane() && attested(policy, node).and_then(root_hash).is_some_and(|shown| shown != named)
 }
 
-fn check_skew(survey: &Survey, target: u32, role: Option<Role>) -> Result<()> {
-    let answers = survey.nodes.iter().filter_map(|node| Some((&node.record, node.slots.as_ref().ok()?)));
-    let (planes, workers): (Vec<_>, Vec<_>) = answers.partition(|(record, _)| record.is_control_plane());
-    let about = |record: &Record, slots: &GetSlotsResponse| {
-        format!("{} has Kubernetes {}", record.name, one_line(&slots.kubernetes_version))
-    };
-    let mut oldest = target;
-    for (record, slots) in &planes {
-        let own = minor(&slots.kubernetes_version).with_context(|| record.name.to_string())?;
-        let checked = if role == Some(Role::Worker) { check_kubelet(target, own) } else { check_step(own, target) };
-        checked.with_context(|| about(record, slots))?;
-        oldest = oldest.min(own);
-    }
-    if role == Some(Role::Worker) {
-        return Ok(());
-    }
-    // A worker's word counts only where it could be true, and this very step would leave its kubelet too far behind.
-    let image = |record: &Record| record.node.as_ref().map(|node| node.image.clone());
-    for (record, slots) in workers {
-        let has_own_image = planes.iter().all(|(plane, _)| image(plane) != image(record));
-        let serves_today = |own: &u32| check_kubelet(*own, oldest).is_ok();
-        if let Some(own) = minor(&slots.kubernetes_version).ok().filter(|own| has_own_image && serves_today(own)) {
-            check_kubelet(own, target).with_context(|| about(record, slots))?;
-        }
-    }
-    Ok(())
-}
-
 /// Makes the image the policy's last, and returns its name. An entry that the owner wrote for it stands.
 fn accept(policy: &mut Policy, survey: &Survey, image: &Image, control_plane: bool) -> Result<String> {
     let is_it = |entry: &AcceptedImage| root_hash(entry) == Some(image.payload.manifest.root_hash);
@@ -309,7 +281,7 @@ pub(super) mod tests {
         Survey { nodes, outsiders: Vec::new(), etcd }
     }
 
-    fn cluster(image: Digest, change: impl Fn(&mut Node)) -> Survey {
+    pub fn cluster(image: Digest, change: impl Fn(&mut Node)) -> Survey {
         let mut odd = node("odd", Role::Worker, image);
         change(&mut odd);
         survey(vec![node("first", Role::ControlPlane, image), odd, node("worker", Role::Worker, image)])
@@ -363,21 +335,5 @@ pub(super) mod tests {
         let odd = survey.nodes.remove(1).record;
         survey.outsiders.push(Record { phase: Phase::Restored, ..odd });
         assert_only_odd_is_left_out(upgrade(&survey));
-    }
-
-    #[test]
-    fn a_workers_version_counts_only_where_its_evidence_allows_it() {
-        let passes = |version: &str, image: &str, target: u32| {
-            let survey = cluster(OLD, |node| {
-                node.slots.as_mut().unwrap().kubernetes_version = version.into();
-                node.record.node.as_mut().unwrap().image = image.into();
-            });
-            check_skew(&survey, target, None).is_ok()
-        };
-        for version in ["nonsense", "v1.1.0", "v1.99.0"] {
-            assert!(passes(version, "older", 35), "{version}");
-        }
-        assert!(passes("v1.31.0", "old", 35), "it has the control plane's image");
-        assert!(passes("v1.31.0", "older", 34) && !passes("v1.31.0", "older", 35));
     }
 }

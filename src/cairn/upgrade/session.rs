@@ -162,7 +162,7 @@ impl<'a> Session<'a> {
         }
     }
 
-    fn patience(&self) -> u32 {
+    pub fn patience(&self) -> u32 {
         if self.arguments.dry_run { 0 } else { self.arguments.wait }
     }
 }

@@ -286,7 +286,7 @@ pub fn read_policy(path: &Path) -> Result<Policy> {
 /// Parses a `cluster.toml`, and reads the files that it names from `folder`.
 pub fn parse_cluster(bytes: &[u8], folder: &Path) -> Result<ClusterFile, Invalid> {
     let mut file = ClusterFile::parse(bytes)?;
-    file.settings.check_input(&file.ranges)?;
+    file.settings.check_input(&file.ranges, &file.kubernetes)?;
     file.settings.expand_folders(|name| files_in(&folder.join(name)))?;
     file.settings.load(|name| input::bytes(&folder.join(name), MAX_FILE_BYTES))?;
     Ok(file)

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use cairn_api::upgrade_server::Upgrade;
 use cairn_api::{self as api, field};
 use cairn_kube::kubeadm::Stage;
-use cairn_kube::{cloud, nodes, rollout};
+use cairn_kube::{addons, cloud, nodes, rollout};
 use cairn_model::rollout::check_quorum;
 use cairn_model::{BootId, ClusterSpec, Components, Digest, NodeId, Record, text};
 use cairn_registry::membership;
@@ -111,10 +111,16 @@ impl Upgrade for Target {
         let plane = self.plane()?;
         let kubeadm = self.running.kubeadm.get().ok_or_else(|| Status::unavailable("the node is starting"))?;
         pin_controllers(plane, &*self.node.member()?, &request.get_ref().cloud_images).await?;
-        let settled = settle(plane, kubeadm).await?;
+        let mut kept_addons = Vec::new();
+        let settled = if planes_agree(plane, kubeadm).await? {
+            kept_addons = ask(plane, addons::renew(&plane.kubernetes, &plane.spec.get())).await?;
+            settle(plane, kubeadm).await?
+        } else {
+            plane.spec.get().kubernetes.clone()
+        };
         audit::about(format!("Kubernetes {}", settled.version));
         let components = settled.components.into_iter().map(|(name, digest)| (name, digest.to_string())).collect();
-        Ok(Response::new(api::SettleKubernetesResponse { version: settled.version, components }))
+        Ok(Response::new(api::SettleKubernetesResponse { version: settled.version, components, kept_addons }))
     }
 }
 
@@ -143,14 +149,18 @@ async fn check_spare(plane: &ControlPlane, record: &Record) -> Result<(), Status
     check_quorum(record.name.as_str(), voters.len(), others_up).map_err(Status::failed_precondition)
 }
 
+/// Whether every control plane has this one's Kubernetes.
+async fn planes_agree(plane: &ControlPlane, kubeadm: &Kubeadm) -> Result<bool, Status> {
+    plane.store.catch_up().await?;
+    let reference = kubeadm.site.image.kubernetes.reference();
+    let differs = |other: &Arc<Record>| other.node.as_ref().is_some_and(|node| node.components != reference);
+    Ok(!plane.store.view().control_planes().any(|other| other.is_live() && differs(other)))
+}
+
 /// Returns what the specification has afterwards.
 async fn settle(plane: &ControlPlane, kubeadm: &Kubeadm) -> Result<Components, Status> {
-    plane.store.catch_up().await?;
     let (own, specified) = (&kubeadm.site.image.kubernetes, plane.spec.get().kubernetes.clone());
-    let reference = own.reference();
-    let differs = |other: &Arc<Record>| other.node.as_ref().is_some_and(|node| node.components != reference);
-    let is_mixed = plane.store.view().control_planes().any(|other| other.is_live() && differs(other));
-    if is_mixed || specified.check_against(own).is_ok() {
+    if specified.check_against(own).is_ok() {
         return Ok(specified);
     }
     if specified.version.trim_start_matches('v') != own.version.trim_start_matches('v') {

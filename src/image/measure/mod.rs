@@ -41,6 +41,7 @@ pub struct MeasuredImage {
     pub stub: u32,
     /// Absent from an image that names no Kubernetes version.
     pub kubernetes: Option<Components>,
+    pub etcd_version: Option<String>,
 }
 
 /// RTMRs 1 and 2 of a TDX guest, as EDK II leaves them if it boots the unchanged disk at the first try.
@@ -162,5 +163,6 @@ fn predict(loader: Option<&[u8]>, uki: &[u8], table_event: Option<&[u8]>) -> Res
         sha384: [(4, pcr4), (9, pcr9), (11, pcr11)].map(|(index, value)| (index, value.0.to_vec())).into(),
         stub: uki.stub.version,
         kubernetes: uki.kubernetes()?,
+        etcd_version: uki.etcd_version()?,
     })
 }

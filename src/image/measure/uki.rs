@@ -1,7 +1,7 @@
 //! What systemd-stub, and the kernel that it starts, measure of a unified kernel image.
 
 use anyhow::{Context, Result, bail, ensure};
-use cairn_model::{Components, text};
+use cairn_model::{Components, ImagePrograms, text};
 use object::pe::ImageSectionHeader;
 use sha2::digest::Output;
 
@@ -130,6 +130,11 @@ impl<'a> Uki<'a> {
         let os_release = String::from_utf8_lossy(self.section(".osrel")?.unwrap_or_default());
         let ours = os_release.lines().any(|line| line.starts_with("CAIRN_KUBERNETES_"));
         Ok(ours.then(|| Components::from_os_release(&os_release)).transpose()?)
+    }
+
+    pub fn etcd_version(&self) -> Result<Option<String>> {
+        let os_release = String::from_utf8_lossy(self.section(".osrel")?.unwrap_or_default());
+        Ok(ImagePrograms::from_os_release(&os_release).ok().map(|programs| programs.etcd_version))
     }
 
     pub fn cmdline(&self) -> Result<Option<String>> {

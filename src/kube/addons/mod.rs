@@ -7,8 +7,8 @@ use std::path::Path;
 
 use anyhow::{Context, Result};
 use cairn_model::{ClusterSpec, ports};
-use kube::Client;
 use kube::api::{Api, ApiResource, DynamicObject, GroupVersionKind, Patch, PatchParams};
+use kube::{Client, ResourceExt};
 use serde_json::{Value, json};
 
 use super::Paths;
@@ -23,42 +23,94 @@ macro_rules! manifest {
 }
 pub(super) use manifest;
 
+/// What the owner may change or delete.
+const ADJUSTABLE: [&str; 4] = [
+    manifest!("access.yaml"),
+    manifest!("storage-class.yaml"),
+    manifest!("kube-proxy.yaml"),
+    manifest!("coredns.yaml"),
+];
+/// What the cluster's safety rests on. No node gets a join bundle before the last one's resource exists.
+const REQUIRED: [&str; 2] = [manifest!("kubelet-policies.yaml"), manifest!("joining-node.yaml")];
+
 pub async fn apply(client: &Client, spec: &ClusterSpec) -> Result<()> {
-    let values = json!({
-        "apiPort": ports::API_BALANCER.to_string(),
-        "podRangeFlag": format!("--cluster-cidr={}", spec.ranges.pods),
-        "dnsAddress": spec.ranges.dns(),
-        "upstreamFolder": Paths::under(Path::new("/")).upstream_dns(),
-    });
-    for manifest in [
-        manifest!("access.yaml"),
-        manifest!("storage-class.yaml"),
-        manifest!("kubelet-policies.yaml"),
-        manifest!("kube-proxy.yaml"),
-        manifest!("coredns.yaml"),
-        // Last, since no node gets a join bundle before this resource exists.
-        manifest!("joining-node.yaml"),
-    ] {
-        apply_manifest(client, manifest, &values).await?;
+    for manifest in ADJUSTABLE.into_iter().chain(REQUIRED) {
+        apply_manifest(client, manifest, &values(spec)).await?;
     }
     Ok(())
 }
 
+/// Brings the add-ons to this agent's form. Returns the objects that it left alone, to keep what the owner did.
+pub async fn renew(client: &Client, spec: &ClusterSpec) -> Result<Vec<String>> {
+    let mut kept = Vec::new();
+    for manifest in ADJUSTABLE {
+        for object in Object::all(client, manifest, &values(spec))? {
+            if !object.renew().await.with_context(|| format!("cannot apply {}", object.title))? {
+                kept.push(object.title);
+            }
+        }
+    }
+    for manifest in REQUIRED {
+        apply_manifest(client, manifest, &values(spec)).await?;
+    }
+    Ok(kept)
+}
+
+fn values(spec: &ClusterSpec) -> Value {
+    json!({
+        "apiPort": ports::API_BALANCER.to_string(),
+        "podRangeFlag": format!("--cluster-cidr={}", spec.ranges.pods),
+        "dnsAddress": spec.ranges.dns(),
+        "upstreamFolder": Paths::under(Path::new("/")).upstream_dns(),
+    })
+}
+
 pub(super) async fn apply_manifest(client: &Client, manifest: &str, values: &Value) -> Result<()> {
-    let objects: Vec<DynamicObject> = serde_json::from_value(filled(serde_json::from_str(manifest)?, values)?)?;
-    for object in objects {
-        let kind = GroupVersionKind::try_from(object.types.as_ref().context("a manifest has no kind")?)?;
-        let resource = ApiResource::from_gvk(&kind);
-        let api = match &object.metadata.namespace {
-            Some(namespace) => Api::<DynamicObject>::namespaced_with(client.clone(), namespace, &resource),
-            None => Api::all_with(client.clone(), &resource),
-        };
-        let name = object.metadata.name.as_deref().unwrap_or_default();
-        api.patch(name, &PatchParams::apply("cairn").force().validation_strict(), &Patch::Apply(&object))
-            .await
-            .with_context(|| format!("cannot apply the {} {name}", kind.kind))?;
+    for object in Object::all(client, manifest, values)? {
+        object.apply(true).await.with_context(|| format!("cannot apply {}", object.title))?;
     }
     Ok(())
+}
+
+struct Object {
+    api: Api<DynamicObject>,
+    content: DynamicObject,
+    /// Such as "the ConfigMap coredns".
+    title: String,
+}
+
+impl Object {
+    fn all(client: &Client, manifest: &str, values: &Value) -> Result<Vec<Self>> {
+        let objects: Vec<DynamicObject> = serde_json::from_value(filled(serde_json::from_str(manifest)?, values)?)?;
+        objects.into_iter().map(|content| Self::new(client.clone(), content)).collect()
+    }
+
+    fn new(client: Client, content: DynamicObject) -> Result<Self> {
+        let kind = GroupVersionKind::try_from(content.types.as_ref().context("a manifest has no kind")?)?;
+        let resource = ApiResource::from_gvk(&kind);
+        let api = match &content.metadata.namespace {
+            Some(namespace) => Api::namespaced_with(client, namespace, &resource),
+            None => Api::all_with(client, &resource),
+        };
+        Ok(Self { api, title: format!("the {} {}", kind.kind, content.name_any()), content })
+    }
+
+    /// Without `force`, the API server answers Conflict where that would undo someone else's change.
+    async fn apply(&self, force: bool) -> kube::Result<()> {
+        let parameters = PatchParams { force, ..PatchParams::apply("cairn").validation_strict() };
+        self.api.patch(&self.content.name_any(), &parameters, &Patch::Apply(&self.content)).await.map(drop)
+    }
+
+    /// False if someone else has deleted it, or changed a field that it sets.
+    async fn renew(&self) -> kube::Result<bool> {
+        if self.api.get_metadata_opt(&self.content.name_any()).await?.is_none() {
+            return Ok(false);
+        }
+        match self.apply(false).await {
+            Err(kube::Error::Api(status)) if status.is_conflict() => Ok(false),
+            applied => applied.map(|()| true),
+        }
+    }
 }
 
 fn filled(mut node: Value, values: &Value) -> Result<Value> {

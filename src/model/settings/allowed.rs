@@ -8,7 +8,7 @@ const TIME: Kind = Kind::Duration(0.0, LONGEST, "from 0 to 2500000h");
 /// With none, every request is late before it begins.
 const TIMEOUT: Kind = Kind::Duration(1.0, LONGEST, "from 1s to 2500000h");
 
-/// Types and bounds are those of Kubernetes 1.34's own validation, unless a comment gives another reason.
+/// Types and bounds are those of Kubernetes' own validation, unless a comment gives another reason.
 pub const API_SERVER: &[(Kind, &str)] = &[
     (Kind::Issuer, "oidc-issuer-url"),
     (Kind::File, "oidc-ca-file"),
@@ -87,42 +87,6 @@ const CIPHERS: &str = "TLS_AES_128_GCM_SHA256 TLS_AES_256_GCM_SHA384 TLS_CHACHA2
     TLS_RSA_WITH_AES_128_GCM_SHA256 TLS_RSA_WITH_AES_256_GCM_SHA384 TLS_RSA_WITH_AES_128_CBC_SHA \
     TLS_RSA_WITH_AES_256_CBC_SHA TLS_RSA_WITH_AES_128_CBC_SHA256 TLS_RSA_WITH_3DES_EDE_CBC_SHA TLS_RSA_WITH_RC4_128_SHA";
 
-pub const API_LEVELS: &str = "api/all api/ga api/beta api/alpha";
-
-/// Groups, with the versions that the API server knows of each. It exits on any other.
-pub const API_VERSIONS: &[(&str, &str)] = &[
-    (
-        "admission.k8s.io apiextensions.k8s.io apiregistration.k8s.io authorization.k8s.io batch discovery.k8s.io \
-         events.k8s.io networking.k8s.io policy",
-        "v1 v1beta1",
-    ),
-    (
-        "admissionregistration.k8s.io authentication.k8s.io certificates.k8s.io node.k8s.io \
-         rbac.authorization.k8s.io scheduling.k8s.io storage.k8s.io",
-        "v1 v1beta1 v1alpha1",
-    ),
-    ("imagepolicy.k8s.io internal.apiserver.k8s.io storagemigration.k8s.io", "v1alpha1"),
-    ("apps", "v1 v1beta1 v1beta2"),
-    ("autoscaling", "v1 v2 v2beta1 v2beta2"),
-    ("coordination.k8s.io", "v1 v1beta1 v1alpha2"),
-    ("extensions", "v1beta1"),
-    ("flowcontrol.apiserver.k8s.io", "v1 v1beta1 v1beta2 v1beta3"),
-    ("resource.k8s.io", "v1 v1beta1 v1beta2 v1alpha3"),
-];
-
-/// A gate, the versions of which it needs one, and the resources that it needs of it. Those APIs are off by default,
-/// and without them the API server or the scheduler waits for ever, or the gate does nothing.
-pub const GATED_APIS: &[(&str, &[&str], &str)] = &[
-    (
-        "MutatingAdmissionPolicy",
-        &["admissionregistration.k8s.io/v1beta1"],
-        "mutatingadmissionpolicies mutatingadmissionpolicybindings",
-    ),
-    ("ClusterTrustBundle", &["certificates.k8s.io/v1beta1", "certificates.k8s.io/v1alpha1"], "clustertrustbundles"),
-    ("DRADeviceTaints", &["resource.k8s.io/v1alpha3"], "devicetaintrules"),
-    ("StorageVersionMigrator", &["storagemigration.k8s.io/v1alpha1"], "storageversionmigrations"),
-];
-
 const ADMISSION_PLUGINS: &str = "AlwaysPullImages DenyServiceExternalIPs ExtendedResourceToleration \
     LimitPodHardAntiAffinityTopology NamespaceAutoProvision NamespaceExists NodeRestriction \
     OwnerReferencesPermissionEnforcement PodNodeSelector PodTolerationRestriction";
@@ -156,7 +120,7 @@ pub const REFUSED_ARGUMENTS: &[(&str, &str)] = &[
     ("system-reserved* kube-reserved* eviction-hard enforce-node-allocatable", "the reserve keeps the agent alive"),
 ];
 
-/// Of Kubernetes 1.34. Each may be turned on or off.
+/// Each may be turned on or off, as far as `versions.rs` lets it.
 pub const GATES: &str = "APIResponseCompression CBORServingAndStorage CPUManagerPolicyAlphaOptions \
     CPUManagerPolicyBetaOptions CSIVolumeHealth ClusterTrustBundle ClusterTrustBundleProjection \
     ConcurrentWatchObjectDecode ContainerRestartRules ContainerStopSignals ContextualLogging \

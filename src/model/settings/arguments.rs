@@ -3,13 +3,13 @@
 use std::collections::BTreeMap;
 
 use super::values::{self, Kind, MILLISECOND};
+use super::versions::Features;
 use super::{Settings, allowed, is_listed, is_plain, refusal};
 use crate::Invalid;
 use crate::text::quoted;
 
 pub const ADMISSION_PLUGINS: &str = "enable-admission-plugins";
 pub const FEATURE_GATES: &str = "feature-gates";
-const RUNTIME_CONFIG: &str = "runtime-config";
 /// Its value names a file in the workspace.
 pub const OIDC_CA_FILE: &str = "oidc-ca-file";
 
@@ -47,17 +47,18 @@ pub fn check_safe(settings: &Settings) -> Result<(), Invalid> {
     check_oidc(&settings.api_server_args).map_err(|cause| within(API_SERVER_ARGS, cause))
 }
 
-/// Refuses what Kubernetes' programs would exit on.
-pub fn check_usable(settings: &Settings) -> Result<(), Invalid> {
+/// Refuses what the programs of this minor version of Kubernetes would exit on.
+pub fn check_usable(settings: &Settings, minor: u32) -> Result<(), Invalid> {
     for (table, arguments, known) in tables(settings) {
         for (name, value) in arguments {
             check_value(table, name, kind_of(table, name, known)?, value)?;
         }
     }
     // Arguments that are each valid can stop a program together. Every value has its type by now.
-    let Settings { api_server_args, kubelet_args, .. } = settings;
-    check_api_server(api_server_args).map_err(|cause| within(API_SERVER_ARGS, cause))?;
-    check_kubelet(kubelet_args, api_server_args).map_err(|cause| within(KUBELET_ARGS, cause))
+    let api_server = Features { arguments: &settings.api_server_args, minor };
+    let kubelet = Features { arguments: &settings.kubelet_args, minor };
+    check_api_server(api_server).map_err(|cause| within(API_SERVER_ARGS, cause))?;
+    check_kubelet(kubelet, api_server).map_err(|cause| within(KUBELET_ARGS, cause))
 }
 
 /// Each table's name, what it has, and what it may have.
@@ -137,26 +138,20 @@ fn check_oidc(arguments: &Arguments) -> Result<(), String> {
     Ok(())
 }
 
-fn check_api_server(arguments: &Arguments) -> Result<(), String> {
+fn check_api_server(features: Features) -> Result<(), String> {
+    let arguments = features.arguments;
     check_ciphers(arguments)?;
     let is_zero = |name| get(arguments, name) == "0";
     if is_zero("max-requests-inflight") && is_zero("max-mutating-requests-inflight") {
         return Err("max-requests-inflight and max-mutating-requests-inflight cannot both be 0".into());
     }
-    let apis: Vec<_> = entries(arguments, RUNTIME_CONFIG).map(|entry| entry.trim_end_matches("=true")).collect();
-    if let Some(api) = apis.iter().find(|api| !is_api(api)) {
-        return Err(format!("{RUNTIME_CONFIG}: Kubernetes has no API {}; write GROUP/VERSION=true", quoted(api)));
-    }
-    for (gate, versions, resources) in allowed::GATED_APIS {
-        let is_served = |version: &str| resources.split(' ').all(|resource| turns_on(&apis, version, resource));
-        if is_on(arguments, gate) && !versions.iter().copied().any(is_served) {
-            return Err(format!("the gate {gate} needs its API; add \"{}=true\" to {RUNTIME_CONFIG}", versions[0]));
-        }
-    }
-    check_projection(arguments, arguments)
+    features.check_gates()?;
+    features.check_apis()?;
+    features.check_projection(features)
 }
 
-fn check_kubelet(arguments: &Arguments, api_server: &Arguments) -> Result<(), String> {
+fn check_kubelet(features: Features, api_server: Features) -> Result<(), String> {
+    let arguments = features.arguments;
     check_ciphers(arguments)?;
     let low = get(arguments, "image-gc-low-threshold").parse().unwrap_or(DEFAULT_IMAGE_GC_LOW);
     let high = get(arguments, "image-gc-high-threshold").parse().unwrap_or(DEFAULT_IMAGE_GC_HIGH);
@@ -172,13 +167,14 @@ fn check_kubelet(arguments: &Arguments, api_server: &Arguments) -> Result<(), St
         return Err(format!("eviction-soft needs an eviction-soft-grace-period, such as \"{signal}=1m\""));
     }
     let period = values::seconds(get(arguments, "cpu-cfs-quota-period"));
-    if period.is_some_and(|period| period != DEFAULT_QUOTA_PERIOD) && !is_on(arguments, "CustomCPUCFSQuotaPeriod") {
+    if period.is_some_and(|period| period != DEFAULT_QUOTA_PERIOD) && !features.is_on("CustomCPUCFSQuotaPeriod") {
         return Err(format!("cpu-cfs-quota-period needs \"CustomCPUCFSQuotaPeriod=true\" in {FEATURE_GATES}"));
     }
     if get(arguments, "registry-burst") == "0" && get(arguments, "registry-qps") != "0" {
         return Err("a registry-burst of 0 lets no image be pulled; for no limit, set registry-qps to 0".into());
     }
-    check_projection(arguments, api_server)
+    features.check_projection(api_server)?;
+    features.check_gates()
 }
 
 fn check_ciphers(arguments: &Arguments) -> Result<(), String> {
@@ -189,39 +185,7 @@ fn check_ciphers(arguments: &Arguments) -> Result<(), String> {
     Ok(())
 }
 
-fn check_projection(arguments: &Arguments, api_server: &Arguments) -> Result<(), String> {
-    if is_on(arguments, "ClusterTrustBundleProjection") && !is_on(api_server, "ClusterTrustBundle") {
-        return Err("the gate ClusterTrustBundleProjection needs the API server's gate ClusterTrustBundle".into());
-    }
-    Ok(())
-}
-
-/// A level such as `api/beta`, `GROUP/VERSION` or `GROUP/VERSION/RESOURCE`.
-fn is_api(key: &str) -> bool {
-    let is_version = |group, version| {
-        allowed::API_VERSIONS.iter().any(|(groups, versions)| is_listed(groups, group) && is_listed(versions, version))
-    };
-    match key.split('/').collect::<Vec<_>>()[..] {
-        ["v1", ..] | ["api", "v1", ..] => true,
-        [group, version] => is_listed(allowed::API_LEVELS, key) || is_version(group, version),
-        [group, version, resource] => is_version(group, version) && resource == resource.to_lowercase(),
-        _ => false,
-    }
-}
-
-fn turns_on(apis: &[&str], version: &str, resource: &str) -> bool {
-    let level = if version.contains("alpha") { "api/alpha" } else { "api/beta" };
-    ["api/all", level, version, &format!("{version}/{resource}")].iter().any(|key| apis.contains(key))
-}
-
-/// For a gate that is off by default. The last mention counts.
-fn is_on(arguments: &Arguments, gate: &str) -> bool {
-    let mut mentions =
-        entries(arguments, FEATURE_GATES).filter_map(|entry| entry.strip_prefix(gate)?.strip_prefix('='));
-    mentions.next_back().and_then(values::switch) == Some(true)
-}
-
-fn entries<'a>(arguments: &'a Arguments, name: &str) -> impl DoubleEndedIterator<Item = &'a str> + use<'a> {
+pub(super) fn entries<'a>(arguments: &'a Arguments, name: &str) -> impl DoubleEndedIterator<Item = &'a str> + use<'a> {
     get(arguments, name).split_terminator(',')
 }
 

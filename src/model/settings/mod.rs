@@ -8,13 +8,14 @@ mod manifests;
 mod pulls;
 mod sysctls;
 mod values;
+mod versions;
 
 use std::collections::BTreeMap;
 use std::net::Ipv4Addr;
 
 use serde::{Deserialize, Serialize};
 
-use super::{Host, Invalid, Ranges, text, toml_file};
+use super::{Components, Host, Invalid, Ranges, rollout, text, toml_file};
 use crate::text::quoted;
 pub use arguments::{ADMISSION_PLUGINS, FEATURE_GATES, OIDC_CA_FILE};
 pub use files::Files;
@@ -67,12 +68,17 @@ impl Settings {
     }
 
     /// Also refuses what would not work. It is for settings that are about to be given to a cluster.
-    pub fn check_input(&self, ranges: &Ranges) -> Result<(), Invalid> {
-        arguments::check_usable(self)?;
+    pub fn check_input(&self, ranges: &Ranges, kubernetes: &Components) -> Result<(), Invalid> {
+        self.check_arguments(rollout::minor(&kubernetes.version)?)?;
         for server in &self.dns {
             ranges.check_outside("settings.dns's name server", &Host::Ip((*server).into()))?;
         }
         self.pull_hosts().iter().try_for_each(|(what, endpoint)| ranges.check_outside(what, &endpoint.host))
+    }
+
+    /// Refuses the arguments that this minor version of Kubernetes would exit on.
+    pub fn check_arguments(&self, minor: u32) -> Result<(), Invalid> {
+        arguments::check_usable(self, minor)
     }
 
     /// Checks the keys that serde takes as they come, and names their lines in `file`.

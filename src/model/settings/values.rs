@@ -1,6 +1,6 @@
 //! The types of Kubernetes' arguments, read as its programs read them.
 
-use super::{allowed, is_listed};
+use super::{is_listed, versions};
 
 /// Times are in seconds.
 pub const MILLISECOND: f64 = 1e-3;
@@ -75,7 +75,7 @@ impl Kind {
             Self::Gates => each_pair('=', &|_, on| switch(on).is_some()),
             Self::Versions => each(&|entry| match entry.split_once('=') {
                 Some((_, on)) => on == "true",
-                None => !is_listed(allowed::API_LEVELS, entry),
+                None => !is_listed(versions::API_LEVELS, entry),
             }),
             Self::Url => is_https(value),
             Self::Issuer => is_https(value) && !value.contains(['?', '#']) && value != OWN_ISSUER,

@@ -16,7 +16,7 @@ use crate::support::guest::{Kind, MAKERS, OURS};
 const TABLE: &str = "\n[cloud]\nprovider = 'aws'\nregion = 'us-east-2'\ncredential = 'cloud.json'\n";
 
 const MANAGER: &str = "provider-aws/cloud-controller-manager";
-const TAG: &str = "v1.34.0";
+const TAG: &str = "v1.37.0";
 
 /// Returns the digest that the tag had at first. The tag has moved since, and the registry is gone.
 fn look_up_once(lab: &Lab, outsider: &Node) -> Digest {

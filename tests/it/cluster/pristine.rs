@@ -51,7 +51,7 @@ fn a_bad_request_changes_nothing() {
         spoil(request.spec.as_mut().unwrap(), request.secrets.as_mut().unwrap());
         assert_code(lab.init(&channel, request), Code::InvalidArgument, cause);
     };
-    refused("but the image has v1.34", &|spec, _| spec.kubernetes_version = "v1.33.0".into());
+    refused("but the image has v1.37", &|spec, _| spec.kubernetes_version = "v1.33.0".into());
     let digest = Digest::of("another").to_string();
     refused("component \"kubelet\"", &|spec, _| spec.components = [("kubelet".into(), digest.clone())].into());
     refused("overlaps", &|spec, _| spec.service_range.clone_from(&spec.mesh_range));

@@ -2,6 +2,7 @@
 
 use std::io::Write;
 use std::process::{Command, Stdio};
+use std::sync::LazyLock;
 
 use cairn_host::net::firewall::Firewall;
 use cairn_host::net::mesh::{self, Mesh, Peer};
@@ -12,7 +13,10 @@ use wireguard_control::Backend;
 
 use crate::support::netns::{Host, Network};
 
-const CNI_PLUGINS: &str = "/usr/lib/cni";
+static CNI_PLUGINS: LazyLock<String> = LazyLock::new(|| {
+    let plugin = crate::support::go_program("ptp").canonicalize().unwrap();
+    plugin.parent().unwrap().display().to_string()
+});
 
 pub struct Cluster {
     /// 192.0.2.10, mesh address 10.64.0.1, pod 10.32.0.2.
@@ -80,8 +84,8 @@ impl Node {
         plugin["prevResult"] = json!({ "cniVersion": list["cniVersion"], "ips": [{ "address": address }] });
         plugin["runtimeConfig"] =
             json!({ "portMappings": [{ "hostPort": port, "containerPort": 80, "protocol": protocol }] });
-        let mut command = self.host.command(format!("{CNI_PLUGINS}/{}", plugin["type"].as_str().unwrap()));
-        command.envs([("CNI_COMMAND", "ADD"), ("CNI_IFNAME", "eth0"), ("CNI_PATH", CNI_PLUGINS)]);
+        let mut command = self.host.command(crate::support::go_program(plugin["type"].as_str().unwrap()));
+        command.envs([("CNI_COMMAND", "ADD"), ("CNI_IFNAME", "eth0"), ("CNI_PATH", CNI_PLUGINS.as_str())]);
         command.env("CNI_CONTAINERID", format!("{protocol}{port}"));
         feed(command.env("CNI_NETNS", format!("/proc/{}/ns/net", self.pod.id())), &plugin.to_string());
     }
@@ -135,11 +139,11 @@ pub fn run_plugins(host: &Host, list: &str, verb: &str, pod: &Host, arguments: &
     for mut plugin in list["plugins"].as_array().unwrap().clone() {
         (plugin["name"], plugin["cniVersion"]) = (list["name"].clone(), list["cniVersion"].clone());
         plugin["prevResult"] = result;
-        let mut command = host.command(format!("{CNI_PLUGINS}/{}", plugin["type"].as_str().unwrap()));
+        let mut command = host.command(crate::support::go_program(plugin["type"].as_str().unwrap()));
         command.envs([
             ("CNI_COMMAND", verb),
             ("CNI_IFNAME", "eth0"),
-            ("CNI_PATH", CNI_PLUGINS),
+            ("CNI_PATH", CNI_PLUGINS.as_str()),
             ("CNI_ARGS", arguments),
         ]);
         command.env("CNI_CONTAINERID", pod.id().to_string()).env("CNI_NETNS", format!("/proc/{}/ns/net", pod.id()));

@@ -156,7 +156,7 @@ fn coredns_starts_with_no_name_server_and_forwards_once_the_node_has_one() {
     };
     write("nameserver 127.0.0.53\n");
     fs::write(&corefile, format!(".:53 {{\nimport {}/*.conf\nreload 2s 1s\n}}\n", folder.display())).unwrap();
-    let mut coredns = node.command(crate::support::kubernetes_programs().join("coredns"));
+    let mut coredns = node.command(crate::support::go_program("coredns"));
     let _coredns = Process::start(coredns.arg("-conf").arg(&corefile).stdout(Stdio::null()));
     let busybox = Tools::ensure(&|line| eprintln!("{line}")).unwrap().path("usr/bin/busybox");
     let answers = |wanted: &str| {

@@ -28,7 +28,7 @@ max-requests-inflight = '0'
 default-not-ready-toleration-seconds = '3000000000'
 tls-cipher-suites = 'TLS_AES_256_GCM_SHA384,TLS_ECDHE_ECDSA_WITH_AES_128_GCM_SHA256'
 feature-gates = 'MutatingAdmissionPolicy=true,ClusterTrustBundle=1,ClusterTrustBundleProjection=true'
-runtime-config = 'api/beta=true,storagemigration.k8s.io/v1alpha1,resource.k8s.io/v1alpha3/devicetaintrules=true,api/v1=true'
+runtime-config = 'api/beta=true,imagepolicy.k8s.io/v1alpha1,resource.k8s.io/v1alpha3/devicetaintrules=true,api/v1=true'
 "#;
 
 /// Each with a word of its refusal. The API server exits on all of them.

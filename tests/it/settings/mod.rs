@@ -7,6 +7,7 @@ pub mod image_server;
 mod manifests;
 mod refusals;
 mod rendering;
+mod versions;
 
 use cairn_api as api;
 use cairn_model::{ClusterFile, ClusterSpec, Invalid, Role};
@@ -41,7 +42,7 @@ fn file(lines: &str) -> String {
 /// Of that file, in a workspace that has a few files.
 fn spec(lines: &str) -> Result<ClusterSpec, Invalid> {
     let mut file = ClusterFile::parse(file(lines).as_bytes())?;
-    file.settings.check_input(&file.ranges)?;
+    file.settings.check_input(&file.ranges, &file.kubernetes)?;
     file.settings.load(|name| {
         let content = match name {
             "ca.pem" => certificate(),

@@ -22,7 +22,7 @@ fn containerd_gets_mirrors_logins_authorities_and_the_proxy() {
             "mirrors": { "docker.io": { "endpoint": ["https://mirror.test:5000/v2/hub"] } },
             "configs": { "registry-1.docker.io": { "auth": { "auth": login } } },
         });
-        assert_eq!(configuration["plugins"]["io.containerd.grpc.v1.cri"]["registry"], expected);
+        assert_eq!(configuration["plugins"]["io.containerd.cri.v1.images"]["registry"], expected);
 
         let environment: BTreeMap<_, _> = launch.environment.into_iter().collect();
         assert_eq!(environment["HTTPS_PROXY"], "http://me:hunter2%20%40%22x@proxy.test:3128");

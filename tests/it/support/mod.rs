@@ -17,7 +17,15 @@ pub mod strangers;
 pub mod tpm;
 pub mod vendor;
 
+use std::collections::BTreeMap;
+use std::os::unix::fs::symlink;
+use std::path::{Path, PathBuf};
+use std::sync::Mutex;
+
 use cairn_attest::Refusal;
+use cairn_image::cache;
+use cairn_image::go::{Compiled, Release};
+use cairn_image::pins::Fetcher;
 
 #[track_caller]
 pub fn assert_refusal<T>(outcome: Result<T, Refusal>, cause: &str) {
@@ -25,8 +33,25 @@ pub fn assert_refusal<T>(outcome: Result<T, Refusal>, cause: &str) {
     assert!(refusal.cause.contains(cause), "not {cause:?}: {refusal}");
 }
 
-/// The folder with Kubernetes' programs and CoreDNS.
-pub fn kubernetes_programs() -> std::path::PathBuf {
-    let fetcher = cairn_image::pins::Fetcher { locked: false, progress: &|line| eprintln!("{line}") };
-    cairn_image::kubernetes::fetch(fetcher).unwrap()
+/// One of the default image's Go programs, or kubectl.
+pub fn go_program(name: &str) -> PathBuf {
+    go_program_of(Release::default(), name)
+}
+
+pub fn go_program_of(release: Release, name: &str) -> PathBuf {
+    static FOUND: Mutex<BTreeMap<(&str, String), PathBuf>> = Mutex::new(BTreeMap::new());
+    let (part, file) = match name {
+        "etcd" | "kubectl" => (name, name),
+        "coredns" => ("addons", "addons"),
+        _ if name.starts_with("kube-") => ("kubernetes", "kubernetes"),
+        _ => ("cni", name),
+    };
+    let find = || {
+        let fetcher = Fetcher { locked: false, progress: &|line| eprintln!("{line}") };
+        let program = Compiled::ensure(part, release, fetcher).unwrap().folder.join(file);
+        // Most files hold several programs, and choose by the name that they are run by.
+        let link = |folder: &Path| Ok(symlink(&program, folder.join(name))?);
+        cache::folder("named", format!("{program:?} {name}"), link).unwrap().join(name)
+    };
+    FOUND.lock().unwrap().entry((release.kubernetes, name.into())).or_insert_with(find).clone()
 }

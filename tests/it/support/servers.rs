@@ -6,7 +6,6 @@ use std::path::{Path, PathBuf};
 use std::process::Command;
 use std::thread;
 
-use cairn_image::tools::Tools;
 use cairn_kube::Paths;
 use cairn_kube::pki::{Pki, Subject};
 use cairn_model::{Ranges, ports};
@@ -34,12 +33,7 @@ pub fn etcd(host: &Host, root: &Path, pki: &Pki, name: &str, address: Ipv4Addr, 
     pki.write(&paths).unwrap();
     pki.etcd.issue(&subject).unwrap().write(&paths, "etcd/server").unwrap();
 
-    // With the root's own C library, and without the sandbox, which would keep signals from it.
-    let tools = Tools::ensure(&|line| eprintln!("{line}")).unwrap();
-    let libraries = tools.path("usr/lib/x86_64-linux-gnu");
-    let mut command = host.command(libraries.join("ld-linux-x86-64.so.2"));
-    command.arg("--library-path").arg(libraries).arg(tools.path("usr/bin/etcd"));
-
+    let mut command = host.command(crate::support::go_program("etcd"));
     let client_url = |address: Ipv4Addr| format!("https://{address}:{}", ports::ETCD_CLIENT);
     let mut listen = vec![client_url(Ipv4Addr::LOCALHOST), client_url(address)];
     listen.dedup();
@@ -75,7 +69,7 @@ pub fn api_server(host: &Host, root: &Path, pki: &Pki, address: Ipv4Addr, flags:
     let to_etcd = pki.etcd.issue(&Subject::client("kube-apiserver-etcd-client", "cairn")).unwrap();
     to_etcd.write(&paths, "apiserver-etcd-client").unwrap();
 
-    let mut command = host.command(crate::support::kubernetes_programs().join("kube-apiserver"));
+    let mut command = host.command(crate::support::go_program("kube-apiserver"));
     command.args([
         format!("--advertise-address={address}"),
         format!("--secure-port={}", ports::KUBERNETES_API),

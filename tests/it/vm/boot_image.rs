@@ -84,14 +84,34 @@ fn the_same_inputs_give_the_same_image_and_are_built_once() {
 #[ignore = "needs `make image`"]
 fn the_sbom_names_what_the_image_holds_and_no_more() {
     let names = sbom(&built("CAIRN_IMAGE"));
-    for held in ["root containerd", "root libc6", "root catatonit", "boot systemd-boot-efi", "kubernetes kubelet"] {
+    for held in ["root crun", "root libc6", "root catatonit", "boot systemd-boot-efi", "kubernetes kubelet"] {
         assert!(names.contains(&held.into()), "{held} is not in {names:?}");
+    }
+    for module in [
+        "kubernetes k8s.io/kubernetes",
+        "kubernetes k8s.io/apiserver",
+        "kubernetes golang-1.26-src",
+        "etcd go.etcd.io/etcd/server/v3",
+        "containerd github.com/containerd/containerd/v2",
+        "cni github.com/containernetworking/plugins",
+        "addons github.com/coredns/coredns",
+        "addons sigs.k8s.io/metrics-server",
+    ] {
+        assert!(names.contains(&module.into()), "{module} is not in {names:?}");
     }
     for linked in ["rustls", "tpm2-tss", "libmbedtls-dev", "libc6-dev", "rustc"] {
         assert!(names.contains(&format!("agent {linked}")), "{linked} is not in {names:?}");
     }
     assert!(names.iter().any(|name| name.starts_with("root linux-image-6")));
-    for absent in ["root bash", "root dpkg", "root tiny-initramfs", "agent gcc", "agent proptest", "agent protox"] {
+    for absent in [
+        "etcd k8s.io/kubernetes",
+        "root bash",
+        "root dpkg",
+        "root tiny-initramfs",
+        "agent gcc",
+        "agent proptest",
+        "agent protox",
+    ] {
         assert!(!names.contains(&absent.into()), "{absent}");
     }
 }

@@ -26,7 +26,7 @@ fn a_node_has_the_extras_and_runs_the_users_kubernetes() {
     fs::write(scratch.join("image.tar"), archive).unwrap();
     files::write(&scratch.join("files/opt/greeting"), "an extra file\n", 0o600).unwrap();
     fs::write(scratch.join("own.ko"), own_module(scratch)).unwrap();
-    let programs = crate::support::kubernetes_programs();
+    let programs = others_programs();
     let flags = ["--oci=image.tar", "--files=files", "--module=own.ko", "--module=sch_htb", "--kubernetes-dir"];
     run(build(scratch, "image").args(flags).arg(programs)).text();
 
@@ -80,4 +80,14 @@ fn todays_version_stands_in_for_a_pin_that_is_gone_unless_the_build_is_locked() 
     let second = fetch("");
     assert_eq!((second.text(), &*second.stderr), (first.text(), ""));
     fetch("1").assert_fails(1, "no longer serves tpm2-tss 0.1");
+}
+
+/// conda-forge's builds, with one file for each program, as Kubernetes' own releases have.
+fn others_programs() -> std::path::PathBuf {
+    const PACKAGES: [&str; 3] = ["kubernetes-server==1.34.3", "kubernetes-node==1.34.3", "coredns==1.8.4"];
+    let script = concat!(env!("CARGO_MANIFEST_DIR"), "/scripts/conda-fetch");
+    let fetch = |folder: &std::path::Path| {
+        cairn_os::program::output(std::process::Command::new(script).arg(folder).args(PACKAGES)).map(drop)
+    };
+    cairn_image::cache::folder("others-kubernetes", PACKAGES.concat(), fetch).unwrap()
 }

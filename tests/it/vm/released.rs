@@ -1,4 +1,5 @@
-//! A cluster that the last release made, with its own `cairn` and image, is upgraded to this code.
+//! A cluster that the last release made, with its own `cairn` and image, is upgraded to this code, one
+//! minor version of Kubernetes at a time.
 //!
 //! The release is built from the repository's history, unless `$CAIRN_RELEASED` names a folder with its `dist` and
 //! `image`. `$CAIRN_STAGES` may name some of the stages, with commas between them, for a cluster that was kept.
@@ -9,6 +10,7 @@ use std::{env, fs};
 
 use cairn_attest::AcceptedImage;
 use cairn_image::cache;
+use cairn_image::go::Release;
 use cairn_image::local::Cluster;
 use cairn_image::measure::measure;
 use cairn_model::AuditEntry;
@@ -18,16 +20,18 @@ use serde_json::Value;
 use super::cluster::{TwoNodes, UP_TIME};
 use super::lab::{Lab, Running, eventually, image, read_text, run};
 use super::stages::{Stage, chosen, run_all, tell};
-use super::upgrade::{upgrade, workload};
+use super::upgrade::{images, upgrade, workload};
 
 /// The commit of version 0.1.0.
 const RELEASE: &str = "d178747e71e31ab9e59f0f76b4d3e79fc8cb49d5";
 /// In the workspace: the audit log, as the release showed it.
 const AUDIT_FILE: &str = "released-audit.json";
 
-const STAGES: [Stage; 6] = [
-    ("upgrade", &both_nodes_move_to_this_image),
-    ("data", &workload::assert_kept),
+const STAGES: [Stage; 8] = [
+    ("leap", &the_default_image_is_too_far),
+    ("oldest", &|nodes| both_nodes_move_to(nodes, &images::of(Release::all()[2]))),
+    ("middle", &|nodes| both_nodes_move_to(nodes, &images::of(Release::all()[1]))),
+    ("default", &|nodes| both_nodes_move_to(nodes, &image())),
     ("audit", &the_audit_log_has_what_the_release_wrote),
     ("reboot", &both_nodes_return_from_a_reboot),
     ("data-again", &workload::assert_kept),
@@ -35,7 +39,7 @@ const STAGES: [Stage; 6] = [
 ];
 
 #[test]
-#[ignore = "builds the last release, and boots two VMs three times"]
+#[ignore = "builds the last release, and boots two VMs five times"]
 fn its_cluster_is_upgraded_and_keeps_its_data() {
     let stages = chosen(&STAGES);
     let mut lab = Lab::new_or_kept();
@@ -64,9 +68,16 @@ fn make_with_the_release(mut lab: Lab) -> Lab {
     lab
 }
 
-fn both_nodes_move_to_this_image(nodes: &TwoNodes) {
-    upgrade(nodes, &[image().as_os_str()]).text();
-    let name = AcceptedImage::new(measure(&image()).unwrap().measurements).name;
+fn the_default_image_is_too_far(nodes: &TwoNodes) {
+    run(nodes.lab.cairn(&["upgrade", "--dry-run"]).arg(image())).assert_fails(2, "upgrade to v1.35 first");
+}
+
+fn both_nodes_move_to(nodes: &TwoNodes, image: &Path) {
+    let said = upgrade(nodes, &[image.as_os_str()]);
+    said.text();
+    assert!(!said.stderr.contains("Not updated"), "an add-on was taken for the owner's");
+    let measured = measure(image).unwrap();
+    let name = AcceptedImage::new(measured.measurements).name;
     let list: Value = serde_json::from_str(&answer(nodes, &["node", "list"])).unwrap();
     let rows = list["nodes"].as_array().unwrap();
     assert_eq!(rows.len(), 2, "{list:#}");
@@ -74,6 +85,11 @@ fn both_nodes_move_to_this_image(nodes: &TwoNodes) {
         // The name has a suffix where the node's boot loader, which stays, is not the image's.
         assert!(row["image"].as_str().unwrap().starts_with(&name), "not {name}: {row:#}");
     }
+    let server = eventually(|| run(&mut nodes.kubectl(&["get", "--raw=/version"])).result());
+    assert!(server.contains(&measured.kubernetes.unwrap().version), "{server}");
+    workload::assert_kept(nodes);
+    let dns = ["--namespace=kube-system", "rollout", "status", "daemonset/coredns", "--timeout=30s"];
+    eventually(|| run(&mut nodes.kubectl(&dns)).result());
 }
 
 fn both_nodes_return_from_a_reboot(nodes: &TwoNodes) {

@@ -40,7 +40,7 @@ fn only_the_owner_and_the_policy_make_a_control_plane() {
 
     let good = asking(&sign(&owner.key, candidate.id, Role::Worker));
     let older = api::JoinRequest { kubernetes_version: "v1.33.0".into(), ..good.clone() };
-    assert_code(join(older), Code::FailedPrecondition, "the cluster runs v1.34");
+    assert_code(join(older), Code::FailedPrecondition, "the cluster runs v1.37");
     for (request, cause) in [
         (api::JoinRequest { name: String::new(), ..good.clone() }, "name"),
         (api::JoinRequest { underlay: String::new(), ..good.clone() }, "underlay"),

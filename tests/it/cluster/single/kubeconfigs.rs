@@ -99,7 +99,7 @@ fn an_encrypted_workspace_serves_kubectl_without_a_plain_key() {
     let program = Path::new(env!("CARGO_BIN_EXE_cairn"));
     let cairn = |line: &str| run(program, &format!("--json --workspace {} {line}", at.display()), "right").json();
     let kubectl = |passphrase: &str| -> Ran {
-        run(&crate::support::kubernetes_programs().join("kubectl"), "get --raw=/api/v1/nodes/first", passphrase)
+        run(&crate::support::go_program("kubectl"), "get --raw=/api/v1/nodes/first", passphrase)
     };
 
     for line in ["secrets encrypt", "kubeconfig", &format!("init {}", first.address)] {

@@ -221,7 +221,7 @@ fn data(node: &Node, volume: &str) -> PathBuf {
 }
 
 fn start_controllers(lab: &Lab) -> Running {
-    let mut command = lab.desk.command(crate::support::kubernetes_programs().join("kube-controller-manager"));
+    let mut command = lab.desk.command(crate::support::go_program("kube-controller-manager"));
     command.env_clear().env("PATH", "/usr/bin:/bin").arg("--kubeconfig").arg(lab.path("kubeconfig"));
     Running::start(command.args([CONTROLLERS, "--leader-elect=false", "--secure-port=0"]), "")
 }

@@ -61,7 +61,8 @@ fn three_control_planes_and_a_worker_are_upgraded_in_place() {
 impl Cluster {
     fn form() -> Self {
         let lab = Lab::with("--unlock tpm");
-        let (old, new) = (lab.disk_image("old", cairn_image::kubernetes::VERSION), lab.disk_image("new", "v1.34.99"));
+        let (old, new) =
+            (lab.disk_image("old", cairn_image::go::Release::default().kubernetes), lab.disk_image("new", "v1.37.99"));
         lab.edit_policy(|policy| policy.images = vec![old.accepted.clone()]);
         let planes = ["first", "second", "third"].map(|name| lab.pristine_from(name, &old));
         let worker = lab.pristine_from("worker", &old);

@@ -19,12 +19,24 @@ pub(super) fn a_dry_run_and_a_wrong_version_change_nothing(cluster: &Cluster) {
     assert_eq!(rows.iter().map(|row| &row["name"]).collect::<Vec<_>>(), ["first", "second", "third", "worker"]);
     assert!(rows.iter().all(|row| row["from"] == old.accepted.name && row["to"] == new.accepted.name), "{plan}");
 
-    let far = lab.disk_image("far", "v1.36.0").path;
+    let far = lab.disk_image("far", "v1.39.0").path;
     lab.cairn(&format!("upgrade {}", far.display())).assert_failed(2, "one minor version at a time");
     lab.cairn(&format!("upgrade {} --role worker", far.display())).assert_failed(2, "the control planes first");
+    let older_etcd = lab.disk_image_with_etcd("older-etcd", "v1.37.99", "3.6.18").path;
+    lab.cairn(&format!("upgrade {}", older_etcd.display())).assert_failed(2, "etcd cannot go from 3.7.5 to 3.6.18");
+    arguments_that_are_not_in_force_stop_a_minor_upgrade(cluster);
     assert_eq!(fs::read(lab.path("policy.toml")).unwrap(), policy);
     assert_eq!(lab.cairn("policy apply --dry-run").json()["changed"], false);
     assert!(!lab.path("backups").exists());
+}
+
+fn arguments_that_are_not_in_force_stop_a_minor_upgrade(Cluster { lab, .. }: &Cluster) {
+    let line = format!("upgrade {} --dry-run", lab.disk_image("next", "v1.38.0").path.display());
+    lab.cairn(&line).json();
+    let written = fs::read_to_string(lab.path("cluster.toml")).unwrap();
+    fs::write(lab.path("cluster.toml"), format!("{written}\n[settings.kubelet_args]\nmax-pods = '77'\n")).unwrap();
+    lab.cairn(&line).assert_failed(2, "run `cairn apply` first");
+    fs::write(lab.path("cluster.toml"), written).unwrap();
 }
 
 pub(super) fn a_damaged_stream_is_never_booted(cluster: &Cluster) {

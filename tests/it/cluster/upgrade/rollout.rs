@@ -13,6 +13,7 @@ use crate::support::cluster::{Lab, Node, assert_code};
 pub(super) fn it_waits_for_a_budget_resumes_and_keeps_quorum(cluster: &Cluster) {
     let Cluster { lab, planes: [first, second, third], worker, old, new, reboots, .. } = cluster;
     guard_a_pod(lab, second);
+    change_the_addons(lab);
     let mut client = lab.start(&cluster.upgrade_line());
     cluster.attend(&mut client, |client| client.stderr().contains("disruption budget"));
     assert_eq!(*reboots.borrow(), ["first"]);
@@ -31,7 +32,9 @@ pub(super) fn it_waits_for_a_budget_resumes_and_keeps_quorum(cluster: &Cluster) 
     cluster.attend(&mut client, |_| reboots.borrow().len() == 2);
     drop(client);
     // The number is for workers alone, and each reboot checks that no other node is down.
-    let result = cluster.run(&format!("{} --max-unavailable 3", cluster.upgrade_line())).json();
+    let ran = cluster.run(&format!("{} --max-unavailable 3", cluster.upgrade_line()));
+    let result = ran.json();
+    the_addons_are_renewed_and_keep_the_owners_changes(lab, &ran.stderr);
     assert_eq!(*reboots.borrow(), ["first", "second", "third", "worker"]);
     lab.kubectl("-n kube-system get pod guarded", "").assert_failed(1, "not found");
     lab.cairn(&format!("backup --check {}", result["backup"].as_str().unwrap())).json();
@@ -51,6 +54,30 @@ pub(super) fn it_waits_for_a_budget_resumes_and_keeps_quorum(cluster: &Cluster) 
     assert_eq!(ClusterFile::parse(&fs::read(lab.path("cluster.toml")).unwrap()).unwrap().kubernetes, new.kubernetes);
     assert_eq!(lab.policy().images, [old.accepted.clone(), new.accepted.clone()]);
     assert_eq!(lab.cairn("apply --dry-run").json()["changed"], false);
+}
+
+fn change_the_addons(lab: &Lab) {
+    // As an earlier agent would have written it.
+    let earlier = json!({
+        "apiVersion": "rbac.authorization.k8s.io/v1", "kind": "ClusterRole", "metadata": { "name": "cairn:coredns" },
+        "rules": [{ "apiGroups": [""], "resources": ["services"], "verbs": ["list"] }],
+    });
+    lab.kubectl("apply --server-side --field-manager=cairn --filename=-", &earlier.to_string()).text();
+    lab.kubectl(r#"-n kube-system patch configmap coredns --patch={"data":{"Corefile":"ours"}}"#, "").text();
+    lab.kubectl("delete storageclass cairn-local", "").text();
+    lab.kubectl("delete validatingadmissionpolicybinding cairn-mirror-pods", "").text();
+}
+
+fn the_addons_are_renewed_and_keep_the_owners_changes(lab: &Lab, said: &str) {
+    assert!(lab.kubectl("get clusterrole cairn:coredns --output=yaml", "").text().contains("endpointslices"));
+    lab.kubectl("get validatingadmissionpolicybinding cairn-mirror-pods", "").text();
+    assert_eq!(
+        lab.kubectl("-n kube-system get configmap coredns --output=json", "").json()["data"]["Corefile"],
+        "ours"
+    );
+    lab.kubectl("get storageclass cairn-local", "").assert_failed(1, "not found");
+    let kept: Vec<_> = said.lines().filter_map(|line| Some(line.split_once("of yours: ")?.1)).collect();
+    assert_eq!(kept, ["the StorageClass cairn-local", "the ConfigMap coredns"]);
 }
 
 fn the_old_image_is_still_accepted(cluster: &Cluster) {

@@ -31,9 +31,13 @@ pub struct DiskImage {
 
 impl Lab {
     pub fn disk_image(&self, name: &str, version: &str) -> DiskImage {
+        self.disk_image_with_etcd(name, version, "3.7.5")
+    }
+
+    pub fn disk_image_with_etcd(&self, name: &str, version: &str, etcd: &str) -> DiskImage {
         let (folder, root_hash) = (self.path("images").join(name), boot_disk::root_hash(name));
         let kubernetes = Components { version: version.into(), components: [("kubelet".into(), root_hash)].into() };
-        let release = format!("ID=test\n{}CAIRN_ETCD_VERSION=3.5.16\n", kubernetes.to_os_release());
+        let release = format!("ID=test\n{}CAIRN_ETCD_VERSION={etcd}\n", kubernetes.to_os_release());
         files::write(&folder.join("osrel"), release, files::PUBLIC).unwrap();
         fs::write(folder.join("initrd"), name).unwrap();
         let mut ukify = TOOLS.command("ukify", &[folder.as_path()]);

@@ -43,7 +43,6 @@ pub use process::TIMING;
 const LABS_AT_ONCE: usize = 2;
 
 static TOOLS: LazyLock<Tools> = LazyLock::new(|| Tools::ensure(&|line| eprintln!("{line}")).unwrap());
-static KUBERNETES: LazyLock<PathBuf> = LazyLock::new(crate::support::kubernetes_programs);
 
 /// A network, and an owner with a workspace whose policy accepts `image` on the TPMs of `ek_ca`.
 pub struct Lab {
@@ -67,7 +66,9 @@ impl Lab {
     /// With more arguments for `cairn new`.
     pub fn with(arguments: &str) -> Self {
         LazyLock::force(&TOOLS);
-        LazyLock::force(&KUBERNETES);
+        for name in ["etcd", "kube-apiserver", "kubectl"] {
+            crate::support::go_program(name);
+        }
         let (turn, network) = (Turn::wait(), Network::new());
         let lab = Self {
             desk: network.host("192.0.2.250/24"),
@@ -134,7 +135,7 @@ impl Lab {
     }
 
     pub fn kubectl_on(&self, host: &Host, kubeconfig: &Path, line: &str, input: &str) -> Ran {
-        let mut command = host.command(KUBERNETES.join("kubectl"));
+        let mut command = host.command(crate::support::go_program("kubectl"));
         command.env_clear().env("PATH", "/usr/bin:/bin").env("KUBECONFIG", kubeconfig);
         command.env("KUBECACHEDIR", self.path("kubectl-cache")).arg("--request-timeout=20s");
         Running::start(command.args(line.split_whitespace()), input).finish()

@@ -12,7 +12,7 @@ use cairn_api as api;
 use cairn_channel::{Chain, Credentials};
 use cairn_host::net::mesh;
 use cairn_host::state_disk::VOLUME_OFFSET;
-use cairn_image::kubernetes;
+use cairn_image::go::Release;
 use cairn_kube::Paths;
 use cairn_model::{Components, Digest, Endpoint, NodeConfig, NodeId, Record, SigningKey, WireguardKey};
 use cairn_os::files;
@@ -65,7 +65,7 @@ impl Node {
             root,
         };
         fs::File::create(node.disk()).unwrap().set_len(VOLUME_OFFSET).unwrap();
-        let release = format!("{}CAIRN_ETCD_VERSION=3.5.16\n", Self::components().to_os_release());
+        let release = format!("{}CAIRN_ETCD_VERSION=3.7.5\n", Self::components().to_os_release());
         files::write(&node.path("usr/lib/os-release"), release, files::PUBLIC).unwrap();
         fs::create_dir(node.path("logs")).unwrap();
         node
@@ -73,7 +73,10 @@ impl Node {
 
     /// What every node's image says of itself.
     pub fn components() -> Components {
-        Components { version: kubernetes::VERSION.into(), components: [("kubelet".into(), Digest::of("it"))].into() }
+        Components {
+            version: Release::default().kubernetes.into(),
+            components: [("kubelet".into(), Digest::of("it"))].into(),
+        }
     }
 
     pub fn endpoint(&self) -> Endpoint {

@@ -17,7 +17,7 @@ use nix::sys::signal::{Signal, kill};
 use nix::unistd::Pid;
 use rcgen::KeyPair;
 
-use super::{KUBERNETES, TOOLS};
+use crate::support::go_program;
 
 const LOOP: &str = r#"trap 'kill -9 $!; exit' TERM; while :; do "$@" & wait $!; sleep 2 & wait $!; done"#;
 
@@ -48,7 +48,7 @@ pub fn etcd(root: &Path, setup: &Setup, lifetime: Duration) -> Result<()> {
         ("unsafe-no-fsync", "true".into()),
         ("log-level", "warn".into()),
     ];
-    keep_alive(root, "etcd", TOOLS.path("usr/bin/etcd"), flags)
+    keep_alive(root, "etcd", go_program("etcd"), flags)
 }
 
 pub fn api_server(root: &Path, setup: &Setup, lifetime: Duration) -> Result<()> {
@@ -84,7 +84,7 @@ pub fn api_server(root: &Path, setup: &Setup, lifetime: Duration) -> Result<()> 
     // `cairn` refuses each argument that an API server is known to exit on, so this one stands for the unknown.
     let is_fatal = setup.spec.settings.api_server_args.get("api-audiences").is_some_and(|value| value == "fatal");
     let flags = flags.into_iter().chain(extra).chain(is_fatal.then(|| ("no-such-flag", String::new())));
-    keep_alive(root, "kube-apiserver", KUBERNETES.join("kube-apiserver"), flags)
+    keep_alive(root, "kube-apiserver", go_program("kube-apiserver"), flags)
 }
 
 /// Like kubeadm, it keeps one that is there.

@@ -36,6 +36,8 @@ fn from_power_on_to_an_attested_cluster() {
         pods::the_api_server_verifies_kubelets,
         pods::a_privileged_pod_is_refused,
         pods::seccomp_is_on,
+        pods::a_pod_gets_a_user_namespace,
+        pods::the_programs_state_their_versions,
         pods::no_pod_has_the_tpm,
         pods::a_secret_is_written_and_read_through_the_kms_provider,
         network::a_service_is_reached_by_name_and_only_through_wireguard,

@@ -189,3 +189,22 @@ pub fn a_secret_is_written_and_read_through_the_kms_provider(nodes: &TwoNodes) {
     assert_eq!(nodes.get(&["secret", "kept"])["data"], secret["data"]);
     assert_eq!(run(&mut nodes.kubectl(&["get", "--raw=/readyz/kms-providers"])).text().trim(), "ok");
 }
+
+pub fn a_pod_gets_a_user_namespace(nodes: &TwoNodes) {
+    let mut apart = pod("apart", &nodes.worker, "sleep 86400");
+    apart["spec"]["hostUsers"] = false.into();
+    apply(nodes, &apart).text();
+    let map = eventually(|| nodes.exec("apart", "echo kept >/data/word && cat /proc/self/uid_map").result());
+    let numbers: Vec<u32> = map.split_whitespace().map(|number| number.parse().unwrap()).collect();
+    assert!(matches!(numbers[..], [0, first, 65536] if first >= 65536), "its root is no stranger to the node: {map}");
+}
+
+pub fn the_programs_state_their_versions(nodes: &TwoNodes) {
+    let version = cairn_image::go::Release::default().kubernetes;
+    assert_eq!(run(&mut nodes.kubectl(&["get", "--raw=/version"])).json()["gitVersion"], version);
+    let stated = &nodes.get(&["node", &nodes.worker.name()])["status"]["nodeInfo"];
+    assert_eq!(stated["kubeletVersion"], version);
+    let runtime = stated["containerRuntimeVersion"].as_str().unwrap().strip_prefix("containerd://").unwrap();
+    let pins = include_str!("../../../../mkosi/go/go.mod");
+    assert!(pins.contains(&format!("github.com/containerd/containerd/v2 v{runtime}\n")), "{runtime}");
+}

@@ -1,30 +1,35 @@
 //! The images that the scenario needs beside that of `make image`. They are kept in the cache.
 
-use std::ffi::OsStr;
 use std::fs::File;
 use std::os::unix::fs::FileExt;
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 use std::process::Command;
 
 use cairn_image::cache;
-use cairn_image::pins::Fetcher;
+use cairn_image::go::Release;
 use cairn_os::{files, program};
 
 use crate::vm::boot_image::build;
 use crate::vm::cluster::UP_TIME;
 use crate::vm::lab::Running;
 
-pub const OLD_VERSION: &str = "v1.33.4";
-const PACKAGES: [&str; 2] = ["kubernetes-server==1.33.4", "kubernetes-node==1.33.4"];
+/// The minor version before the default.
+pub fn old_release() -> Release {
+    Release::all()[1]
+}
 
 pub fn old() -> PathBuf {
-    built("old", &[])
+    of(old_release())
+}
+
+pub fn of(release: Release) -> PathBuf {
+    built(release.series(), release, &[])
 }
 
 /// Another image with the old Kubernetes, which a worker may boot both before and after the upgrade.
 pub fn spare() -> PathBuf {
     files::write(&folder().join("files/opt/spare"), "", files::PUBLIC).unwrap();
-    built("spare", &["--files=files"])
+    built("spare", old_release(), &["--files=files"])
 }
 
 /// The spare one, with a root that fails dm-verity.
@@ -38,13 +43,8 @@ pub fn unbootable() -> PathBuf {
 }
 
 /// It is assembled again only if the agent or the recipe has changed.
-fn built(name: &str, flags: &[&str]) -> PathBuf {
-    let fetch = |programs: &Path| {
-        let arguments: Vec<&OsStr> = [programs.as_os_str()].into_iter().chain(PACKAGES.map(OsStr::new)).collect();
-        Fetcher { locked: false, progress: &|line| eprintln!("{line}") }.run("conda-fetch", &arguments).map(drop)
-    };
-    let programs = cache::folder("old-kubernetes", PACKAGES.concat(), fetch).unwrap();
-    Running::start(build(&folder(), name).args(flags).arg("--kubernetes-dir").arg(programs)).finish(UP_TIME).text();
+fn built(name: &str, release: Release, flags: &[&str]) -> PathBuf {
+    Running::start(build(&folder(), name).args(flags).args(["--kubernetes", release.series()])).finish(UP_TIME).text();
     folder().join(name)
 }
 
@@ -55,9 +55,9 @@ fn folder() -> PathBuf {
 }
 
 #[test]
-#[ignore = "needs `make image`"]
+#[ignore = "needs `make image`, and compiles another Kubernetes"]
 fn they_have_the_old_kubernetes_and_roots_of_their_own() {
     let [old, spare] = [old(), unbootable()].map(|path| cairn_image::measure::measure(&path).unwrap());
     assert_ne!(old.measurements.cmdline, spare.measurements.cmdline);
-    assert_eq!([old, spare].map(|image| image.kubernetes.unwrap().version), [OLD_VERSION; 2]);
+    assert_eq!([old, spare].map(|image| image.kubernetes.unwrap().version), [old_release().kubernetes; 2]);
 }

@@ -3,14 +3,15 @@
 //! `$CAIRN_STAGES` may name some of the stages, with commas between them, for a cluster that was kept.
 
 mod failures;
-mod images;
+pub mod images;
 pub mod workload;
 
 use std::ffi::OsStr;
 use std::time::{Duration, Instant};
 
+use cairn_image::go::Release;
 use cairn_image::local::{Cluster, Node};
-use cairn_image::{kubernetes, measure};
+use cairn_image::measure;
 
 use super::cluster::{TwoNodes, UP_TIME};
 use super::lab::{Finished, Lab, Running, eventually, image, read_text, run};
@@ -48,7 +49,10 @@ fn up() -> TwoNodes {
     let [control_plane, worker] = lab.cluster().plan.nodes[..] else { panic!("not two nodes") };
     let nodes = TwoNodes { lab, control_plane, worker };
     if is_new {
-        assert_eq!(nodes.get(&["node", &worker.name()])["status"]["nodeInfo"]["kubeletVersion"], images::OLD_VERSION);
+        assert_eq!(
+            nodes.get(&["node", &worker.name()])["status"]["nodeInfo"]["kubeletVersion"],
+            images::old_release().kubernetes
+        );
     }
     nodes
 }
@@ -62,15 +66,15 @@ fn both_nodes_go_to_the_next_kubernetes(nodes: &TwoNodes) {
 
     for node in [control_plane, worker] {
         let found = nodes.get(&["node", &node.name()]);
-        assert_eq!(found["status"]["nodeInfo"]["kubeletVersion"], kubernetes::VERSION);
+        assert_eq!(found["status"]["nodeInfo"]["kubeletVersion"], Release::default().kubernetes);
         let annotation = &found["metadata"]["annotations"]["cairn.io/kubernetes-components"];
         assert_eq!(*annotation, components.reference().to_string());
         assert!(found["spec"]["unschedulable"].is_null(), "{found}");
     }
     let server = eventually(|| run(&mut nodes.kubectl(&["get", "--raw=/version"])).result());
-    assert!(server.contains(kubernetes::VERSION), "{server}");
+    assert!(server.contains(Release::default().kubernetes), "{server}");
     let kubeadm = nodes.get(&["--namespace=kube-system", "configmap", "kubeadm-config"])["data"].to_string();
-    assert!(kubeadm.contains(&format!("kubernetesVersion: {}", kubernetes::VERSION)), "{kubeadm}");
+    assert!(kubeadm.contains(&format!("kubernetesVersion: {}", Release::default().kubernetes)), "{kubeadm}");
     assert_eq!(run(&mut lab.cairn(&["apply", "--dry-run"])).json()["changed"], false);
     workload::assert_kept(nodes);
 

@@ -1,77 +1,40 @@
-//! The Kubernetes and CoreDNS programs, from conda-forge or from the user.
+//! The user's own Kubernetes and CoreDNS, from `--kubernetes-dir`.
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::fs::{self, Permissions};
-use std::os::unix::fs::PermissionsExt;
-use std::path::{Path, PathBuf};
+use std::path::Path;
 
-use anyhow::{Context, Result};
 use cairn_model::text::quoted;
 use cairn_model::{Components, Digest, Invalid};
 use cairn_os::files;
 
-use super::overlay::{MAX_FILE_BYTES, Overlay};
-use super::{elf, recipe};
-use crate::cache;
-use crate::pins::{self, Fetcher, Pin};
+use crate::overlay::{MAX_FILE_BYTES, Overlay};
+use crate::programs::{COREDNS, KUBERNETES};
+use crate::{elf, recipe};
 
-/// The version that `image.lock` pins.
-pub const VERSION: &str = "v1.34.3";
 /// In earlier ones, kubeadm's phase `kubelet-start` waits for the kubelet, which the agent starts only afterwards.
 const OLDEST_MINOR: u32 = 33;
 
-const PACKAGES: [&str; 4] = ["kubernetes-server", "kubernetes-node", "kubernetes-client", "coredns"];
-const PROGRAMS: [&str; 6] =
-    ["kube-apiserver", "kube-controller-manager", "kube-proxy", "kube-scheduler", "kubeadm", "kubelet"];
-pub(super) const COREDNS: &str = "coredns";
-/// Beside the fetched programs, so that they are hashed once.
-const COMPONENTS_FILE: &str = "components";
-
-/// A cached folder with `kube-apiserver`, `kubectl`, `kubelet`, `coredns` and the rest.
-pub fn fetch(fetcher: Fetcher) -> Result<PathBuf> {
-    let wanted: Vec<_> = Pin::locked().into_iter().filter(|pin| PACKAGES.contains(&pin.name.as_str())).collect();
-    let fill = |folder: &Path| {
-        (fetcher.progress)(&format!("Fetching Kubernetes {VERSION} and CoreDNS from conda-forge (about 150 MB)"));
-        let arguments: Vec<_> = [folder.as_os_str()].into_iter().chain(PACKAGES.map(AsRef::as_ref)).collect();
-        fetcher.run("conda-fetch", &arguments).context("cannot fetch Kubernetes")?;
-        let components = Programs::read(Some(folder))?.components;
-        for name in components.components.keys() {
-            fs::set_permissions(folder.join(name), Permissions::from_mode(recipe::EXECUTABLE))?;
-        }
-        files::write(&folder.join(COMPONENTS_FILE), components.to_os_release(), files::PUBLIC)
-    };
-    let folder = cache::folder("kubernetes", format!("{wanted:?}"), fill)?;
-    if fetcher.locked && !pins::departures(&Pin::of_folder(&folder)?).is_empty() {
-        return cache::folder("kubernetes", format!("{wanted:?} and no others"), fill);
-    }
-    Ok(folder)
-}
-
-/// The programs for an image: the user's, and conda-forge's for the rest.
-pub(super) struct Programs {
+pub struct OwnKubernetes {
     pub components: Components,
-    /// conda-forge's, if any was used.
-    pub packages: Vec<Pin>,
-    /// The user's, until they are added.
+    /// Until they are added.
     files: BTreeMap<&'static str, Vec<u8>>,
-    /// Each library that the user's programs need, with one of them.
+    /// Each library that the programs need, with one of them.
     libraries: BTreeMap<String, &'static str>,
 }
 
-impl Programs {
+impl OwnKubernetes {
     fn new(version: String, files: BTreeMap<&'static str, Vec<u8>>) -> Self {
         let components = files.iter().map(|(name, file)| (name.to_string(), Digest::of(file))).collect();
-        Self { components: Components { version, components }, packages: Vec::new(), files, libraries: BTreeMap::new() }
+        Self { components: Components { version, components }, files, libraries: BTreeMap::new() }
     }
 
-    /// The programs of a folder, each checked to be what its name says. With no folder there are none yet.
-    pub fn read(folder: Option<&Path>) -> Result<Self, Invalid> {
-        let Some(folder) = folder else { return Ok(Self::new(String::new(), BTreeMap::new())) };
+    /// The programs of a folder, each checked to be what its name says.
+    pub fn read(folder: &Path) -> Result<Self, Invalid> {
         let (mut files, mut versions) = (BTreeMap::new(), BTreeMap::new());
-        for name in PROGRAMS.into_iter().chain(folder.join(COREDNS).exists().then_some(COREDNS)) {
+        for name in KUBERNETES.into_iter().chain(folder.join(COREDNS).exists().then_some(COREDNS)) {
             let path = folder.join(name);
             let file = files::read(&path, MAX_FILE_BYTES)
-                .map_err(|error| Invalid(format!("{error:#}; the folder must hold {}", PROGRAMS.join(", "))))?;
+                .map_err(|error| Invalid(format!("{error:#}; the folder must hold {}", KUBERNETES.join(", "))))?;
             let wrong = |cause| Invalid(format!("{} {cause}", path.display()));
             elf::libraries(&file).ok_or_else(|| wrong("is not an x86-64 Linux program".into()))?;
             if name != COREDNS {
@@ -87,30 +50,11 @@ impl Programs {
         Ok(Self::new(version, files))
     }
 
-    /// Adds the user's programs, and fetches the rest.
-    pub fn add_to(&mut self, overlay: &mut Overlay, fetcher: Fetcher) -> Result<()> {
-        let has_own = !self.files.is_empty();
-        let has_all = self.files.contains_key(COREDNS);
+    pub fn add_to(&mut self, overlay: &mut Overlay) {
         for (name, file) in std::mem::take(&mut self.files) {
             self.libraries.extend(elf::libraries(&file).into_iter().flatten().map(|library| (library, name)));
             overlay.put(&format!("usr/bin/{name}"), file, recipe::EXECUTABLE);
         }
-        if has_all {
-            return Ok(());
-        }
-
-        let folder = fetch(fetcher)?;
-        let fetched = Components::from_os_release(&fs::read_to_string(folder.join(COMPONENTS_FILE))?)?;
-        self.packages = Pin::of_folder(&folder)?;
-        overlay.link(&format!("usr/bin/{COREDNS}"), folder.join(COREDNS));
-        if has_own {
-            self.packages.retain(|pin| pin.name == COREDNS);
-            self.components.components.extend(fetched.components.into_iter().filter(|(name, _)| name == COREDNS));
-        } else {
-            PROGRAMS.iter().for_each(|name| overlay.link(&format!("usr/bin/{name}"), folder.join(name)));
-            self.components = fetched;
-        }
-        Ok(())
     }
 
     pub fn check_libraries(&self, overlay: &Overlay) -> Result<(), Invalid> {
@@ -146,6 +90,8 @@ fn release(text: &str) -> Option<(u32, &str)> {
 
 #[cfg(test)]
 mod tests {
+    use std::fs;
+
     use super::*;
 
     fn program(name: &str, version: &str) -> Vec<u8> {
@@ -155,16 +101,10 @@ mod tests {
 
     fn read(change: (&str, Vec<u8>)) -> Result<Components, String> {
         let folder = tempfile::tempdir().unwrap();
-        for (name, file) in PROGRAMS.map(|name| (name, program(name, "v1.33.4+ours"))).into_iter().chain([change]) {
+        for (name, file) in KUBERNETES.map(|name| (name, program(name, "v1.33.4+ours"))).into_iter().chain([change]) {
             fs::write(folder.path().join(name), file).unwrap();
         }
-        Programs::read(Some(folder.path())).map(|own| own.components).map_err(|error| error.0)
-    }
-
-    #[test]
-    fn the_version_is_the_pinned_one() {
-        let pinned = Pin::locked().into_iter().filter(|pin| PACKAGES[..3].contains(&pin.name.as_str()));
-        assert_eq!(pinned.map(|pin| format!("v{}", pin.version)).collect::<Vec<_>>(), [VERSION; 3]);
+        OwnKubernetes::read(folder.path()).map(|own| own.components).map_err(|error| error.0)
     }
 
     #[test]
@@ -176,10 +116,10 @@ mod tests {
 
     #[test]
     fn a_program_whose_library_is_not_in_the_image_is_refused() {
-        let files = PROGRAMS.into_iter().chain([COREDNS]).map(|name| (name, fs::read("/bin/sh").unwrap())).collect();
-        let mut programs = Programs::new(VERSION.into(), files);
+        let files = KUBERNETES.into_iter().chain([COREDNS]).map(|name| (name, fs::read("/bin/sh").unwrap())).collect();
+        let mut programs = OwnKubernetes::new("v1.33.4".into(), files);
         let mut overlay = Overlay::on("nowhere".into());
-        programs.add_to(&mut overlay, Fetcher { locked: true, progress: &|_| panic!() }).unwrap();
+        programs.add_to(&mut overlay);
         assert!(programs.check_libraries(&overlay).unwrap_err().0.contains("needs \"libc.so.6\""));
     }
 
