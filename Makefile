@@ -67,7 +67,7 @@ bench: image ## write build/bench.json from every benchmark, or only ONLY=name,n
 fuzz: setup ## run every fuzz target, or only TARGET=name
 	scripts/fuzz $(TARGET)
 
-lint: setup ## run rustfmt, clippy, cargo-deny and shellcheck
+lint: setup ## run rustfmt, clippy, cargo-deny, shellcheck, gofmt and go vet
 	cargo fmt --check --all
 	cargo fmt --check --manifest-path fuzz/Cargo.toml
 	cargo fmt --check --manifest-path tests/oracles/Cargo.toml
@@ -75,7 +75,11 @@ lint: setup ## run rustfmt, clippy, cargo-deny and shellcheck
 	$(ORACLES) clippy --locked --manifest-path tests/oracles/Cargo.toml --all-targets -- -D warnings
 	scripts/deny
 	shellcheck .ci/run docs/examples/hello/make-image scripts/* mkosi/assemble mkosi/make-base mkosi/mkosi.finalize mkosi/include/mkosi.postinst \
-		benches/baseline/idle-init benches/baseline/systemd/mkosi.[fp]* benches/baseline/systemd/mkosi.extra/usr/local/bin/*
+		benches/baseline/idle-init benches/baseline/systemd/mkosi.[fp]* benches/baseline/systemd/mkosi.extra/usr/local/bin/* \
+		tests/conformance/critest.sh
+	"$$(scripts/go-root)/bin/gofmt" -d mkosi/go
+	scripts/go mkosi/go/go.mod build list -deps ./... >/dev/null
+	scripts/go mkosi/go/go.mod build vet ./...
 
 reference: setup ## rewrite the parts of the manual that come from the code
 	CAIRN_WRITE_REFERENCE=1 $(TEST) --test it manual::reference
@@ -85,8 +89,9 @@ image: setup ## build the node image in build/image; LOCKED=1 insists on image.l
 	@$(MAKE) --no-print-directory --jobs=2 --assume-old=setup programs go
 	$(CAIRN) image build --output build/image $(if $(CAIRN_LOCKED),--locked)
 
+# cargo would look for the job server that these flags name, and warn that it is missing.
 programs: setup ## build static cairn and cairnd in build/dist
-	@scripts/dist
+	@MAKEFLAGS= scripts/dist
 
 go: setup ## compile Kubernetes, etcd, containerd and the add-ons, and kubectl for build/bin
 	@for part in kubernetes etcd containerd cni addons; do scripts/go-build $$part >/dev/null || exit; done

@@ -42,7 +42,9 @@ pub const SCRIPTS: Recipe = embed![
     "." / "scripts/debian-resolve",
     "." / "scripts/debian-root",
     "." / "scripts/debian-sources",
+    "." / "scripts/go",
     "." / "scripts/go-build",
+    "." / "scripts/go-compile",
     "." / "scripts/go-root",
 ];
 

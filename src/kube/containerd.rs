@@ -73,8 +73,9 @@ fn configuration(systemd: bool) -> String {
         oom_score = (-999)
         // Or it would go on without the plugin, and pass for healthy.
         required_plugins = ["io.containerd.grpc.v1.cri"]
-        // The first three would run programs from /opt, or let other programs change every container.
+        // The first four would run programs from /opt or the state disk, or let other programs change every container.
         disabled_plugins = [
+            "io.containerd.monitor.container.v1.restart",
             "io.containerd.image-verifier.v1.bindir",
             "io.containerd.internal.v1.opt",
             "io.containerd.nri.v1.nri",
@@ -92,6 +93,8 @@ fn configuration(systemd: bool) -> String {
 
         [plugins."io.containerd.cri.v1.runtime"]
         disable_apparmor = true
+        // The default reaches this folder through a link on the state disk.
+        cdi_spec_dirs = ["/etc/cdi", "/run/cdi"]
         cni = { bin_dirs = ["/usr/lib/cni"] }
     };
     format!("{common}{}", if systemd { SYSTEMD_RUNTIME } else { "" })

@@ -25,8 +25,8 @@ pub(super) const USER_PREFIX: &str = "system:node:";
 /// Followed by `ID:ADDRESS:ROLE`, and on a cloud by `:PROVIDER-ID`.
 /// A name can be used again after a removal; an ID cannot.
 pub(super) const IDENTITY_GROUP_PREFIX: &str = "cairn:node:";
-/// The default is under `/usr`, which cannot be written.
-pub(super) const VOLUME_PLUGINS: &str = "/var/lib/kubelet/volumeplugins";
+/// The default is under `/usr`, which cannot be written. The kubelet runs what it finds here, so it is in memory.
+pub(super) const VOLUME_PLUGINS: &str = "/run/kubelet/volumeplugins";
 /// Threads count too. Without a limit, one pod could take every process that the others may have.
 const POD_PROCESSES: u32 = 4096;
 
@@ -140,6 +140,8 @@ pub(super) fn configuration(paths: &Paths, spec: &ClusterSpec) -> Value {
         "clusterDNS": [spec.ranges.dns()],
         "clusterDomain": "cluster.local",
         "containerRuntimeEndpoint": containerd::ENDPOINT,
+        // With it, a pod that pulls a copy of a loaded image bars that image from every pod that never pulls.
+        "featureGates": { "KubeletEnsureSecretPulledImages": false },
         "makeIPTablesUtilChains": false,
         "podPidsLimit": POD_PROCESSES,
         "seccompDefault": !spec.conformance,

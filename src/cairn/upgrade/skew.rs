@@ -32,6 +32,9 @@ pub async fn check_arguments(session: &Session<'_>, survey: &Survey, version: &s
         return Ok(());
     }
     let file = session.cluster.workspace.cluster()?;
+    // kubeadm reads only a configuration of its own minor version, or of the one before.
+    let unfinished = "the last upgrade has not finished; run it again with the image that the control planes have";
+    ensure!(minor(&file.kubernetes.version)? + 1 >= target, Invalid(unfinished.into()));
     let advice = || format!("Kubernetes {version} does not take the settings; change them with `cairn apply` first");
     file.settings.check_arguments(target).with_context(advice)?;
 

@@ -187,6 +187,7 @@ impl Starting<'_> {
         status.step("starting the controllers", || kubeadm.run_once(Stage::Controllers)).await;
         status.wait("keeping tenants off the control planes", || tenancy::enforce(plane, name)).await;
         tenancy::start(runner, plane.clone(), name.clone());
+        status.wait("letting the API server call kubelets", || addons::open_kubelets(&plane.kubernetes)).await;
 
         // After a restart or a restore the add-ons are left as the owner may have changed them.
         if !member.bundle.founds_cluster() || member.stored.folder.has(Mark::ADDONS_INSTALLED)? {

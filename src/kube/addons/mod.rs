@@ -23,18 +23,15 @@ macro_rules! manifest {
 }
 pub(super) use manifest;
 
-/// What the owner may change or delete.
-const ADJUSTABLE: [&str; 4] = [
-    manifest!("access.yaml"),
-    manifest!("storage-class.yaml"),
-    manifest!("kube-proxy.yaml"),
-    manifest!("coredns.yaml"),
-];
+/// The owner's from the start. An upgrade leaves them alone, lest it grant a role again or move the default class.
+const INITIAL: [&str; 2] = [manifest!("access.yaml"), manifest!("storage-class.yaml")];
+/// What goes with the image's programs, and what the owner may still change or delete.
+const ADJUSTABLE: [&str; 2] = [manifest!("kube-proxy.yaml"), manifest!("coredns.yaml")];
 /// What the cluster's safety rests on. No node gets a join bundle before the last one's resource exists.
 const REQUIRED: [&str; 2] = [manifest!("kubelet-policies.yaml"), manifest!("joining-node.yaml")];
 
 pub async fn apply(client: &Client, spec: &ClusterSpec) -> Result<()> {
-    for manifest in ADJUSTABLE.into_iter().chain(REQUIRED) {
+    for manifest in [INITIAL, ADJUSTABLE, REQUIRED].concat() {
         apply_manifest(client, manifest, &values(spec)).await?;
     }
     Ok(())
@@ -54,6 +51,11 @@ pub async fn renew(client: &Client, spec: &ClusterSpec) -> Result<Vec<String>> {
         apply_manifest(client, manifest, &values(spec)).await?;
     }
     Ok(kept)
+}
+
+/// Each control plane applies this as it starts: its certificate may be newer than the cluster, as after a restore.
+pub async fn open_kubelets(client: &Client) -> Result<()> {
+    apply_manifest(client, manifest!("kubelet-access.yaml"), &Value::Null).await
 }
 
 fn values(spec: &ClusterSpec) -> Value {

@@ -36,6 +36,8 @@ fn arguments_that_are_not_in_force_stop_a_minor_upgrade(Cluster { lab, .. }: &Cl
     let written = fs::read_to_string(lab.path("cluster.toml")).unwrap();
     fs::write(lab.path("cluster.toml"), format!("{written}\n[settings.kubelet_args]\nmax-pods = '77'\n")).unwrap();
     lab.cairn(&line).assert_failed(2, "run `cairn apply` first");
+    fs::write(lab.path("cluster.toml"), written.replace("v1.37.", "v1.36.")).unwrap();
+    lab.cairn(&line).assert_failed(2, "the last upgrade has not finished");
     fs::write(lab.path("cluster.toml"), written).unwrap();
 }
 

@@ -64,7 +64,8 @@ fn change_the_addons(lab: &Lab) {
     });
     lab.kubectl("apply --server-side --field-manager=cairn --filename=-", &earlier.to_string()).text();
     lab.kubectl(r#"-n kube-system patch configmap coredns --patch={"data":{"Corefile":"ours"}}"#, "").text();
-    lab.kubectl("delete storageclass cairn-local", "").text();
+    lab.kubectl("-n kube-system delete daemonset kube-proxy", "").text();
+    lab.kubectl("annotate storageclass cairn-local storageclass.kubernetes.io/is-default-class-", "").text();
     lab.kubectl("delete validatingadmissionpolicybinding cairn-mirror-pods", "").text();
 }
 
@@ -75,9 +76,10 @@ fn the_addons_are_renewed_and_keep_the_owners_changes(lab: &Lab, said: &str) {
         lab.kubectl("-n kube-system get configmap coredns --output=json", "").json()["data"]["Corefile"],
         "ours"
     );
-    lab.kubectl("get storageclass cairn-local", "").assert_failed(1, "not found");
+    lab.kubectl("-n kube-system get daemonset kube-proxy", "").assert_failed(1, "not found");
+    assert!(!lab.kubectl("get storageclass cairn-local", "").text().contains("(default)"));
     let kept: Vec<_> = said.lines().filter_map(|line| Some(line.split_once("of yours: ")?.1)).collect();
-    assert_eq!(kept, ["the StorageClass cairn-local", "the ConfigMap coredns"]);
+    assert_eq!(kept, ["the DaemonSet kube-proxy", "the ConfigMap coredns"]);
 }
 
 fn the_old_image_is_still_accepted(cluster: &Cluster) {
