@@ -5,7 +5,8 @@ export CARGO_TARGET_DIR := $(or $(CARGO_TARGET_DIR),$(CAIRN_CACHE)/target)
 export CAIRN_LOCKED := $(filter-out 0,$(LOCKED))
 
 CAIRN := build/dist/cairn
-CARGO := scripts/cargo
+# cargo would look for the job server that make's flags name, and warn that it is missing.
+CARGO := MAKEFLAGS= scripts/cargo
 WITH_BUILD := CAIRN_IMAGE="$$PWD/build/image" CAIRN_DIST="$$PWD/build/dist" PATH="$$PWD/build/bin:$$PATH:/usr/sbin"
 TEST := $(WITH_BUILD) $(CARGO) test --locked --workspace
 VM_TEST := $(TEST) --test it -- --ignored --test-threads 1
@@ -20,7 +21,8 @@ NOT_PURE := cluster:: image_formats:: measure:: platform::joining platform::moto
 # Every other test binary is pure, but for that of `make conformance`.
 PURE_BINARIES := $(filter-out it conformance,$(patsubst tests/%/main.rs,%,$(wildcard tests/*/main.rs)))
 
-.PHONY: help up down check test test-oracles test-long test-vm conformance schedules bench fuzz lint reference image programs go dist repro lock setup
+.PHONY: help up down check test test-without-image build-meanwhile test-oracles test-long test-vm conformance
+.PHONY: schedules bench fuzz lint reference image programs go dist repro lock setup
 
 help: ## list these targets
 	@sed -n 's/^\([a-z-]*\):.*## /\1\t/p' Makefile | expand -t 14
@@ -37,11 +39,19 @@ check: ## run the tests that need no root, VM, server or download
 	CAIRN_SCHEDULES=$${CAIRN_SCHEDULES:-20} $(CARGO) test --locked --workspace --quiet --lib $(addprefix --test ,$(PURE_BINARIES))
 	$(CARGO) test --locked --workspace --quiet --test it -- $(addprefix --skip ,$(NOT_PURE))
 
-# The second command runs the tests that are ignored because they need the build or, if it is set, CAIRN_EVIDENCE.
-test: image dist test-oracles ## run the tests, with one cluster in VMs
-	$(TEST)
+# The third command runs the tests that are ignored because they need the build or, if it is set, CAIRN_EVIDENCE.
+test: go ## run the tests, with one cluster in VMs
+	$(TEST) --no-run
+	@$(MAKE) --no-print-directory --jobs=2 test-without-image build-meanwhile
 	$(TEST) --test it -- --ignored --skip cluster:: --skip vm:: --skip the_older $(if $(CAIRN_EVIDENCE),,--skip capture)
 	$(VM_TEST) vm::boot vm::cluster
+
+test-without-image:
+	$(TEST)
+
+# Those tests mostly wait, and this takes only what they leave of the processors.
+build-meanwhile:
+	@MAKEFLAGS= nice -n 19 $(MAKE) --no-print-directory --assume-old=setup image dist test-oracles
 
 test-oracles: setup ## compare the SEV-SNP and TDX verifiers with the crates sev and dcap-qvl; needs CAIRN_EVIDENCE
 	$(ORACLES) test --locked --manifest-path tests/oracles/Cargo.toml -- $(if $(CAIRN_EVIDENCE),--ignored)
@@ -89,7 +99,6 @@ image: setup ## build the node image in build/image; LOCKED=1 insists on image.l
 	@$(MAKE) --no-print-directory --jobs=2 --assume-old=setup programs go
 	$(CAIRN) image build --output build/image $(if $(CAIRN_LOCKED),--locked)
 
-# cargo would look for the job server that these flags name, and warn that it is missing.
 programs: setup ## build static cairn and cairnd in build/dist
 	@MAKEFLAGS= scripts/dist
 

@@ -60,7 +60,13 @@ pub struct Datagrams(pub UdpSocket);
 
 impl Datagrams {
     pub fn bind(host: &Host, address: &str) -> Self {
-        Self(host.enter(|| UdpSocket::bind(address.parse::<SocketAddr>().unwrap()).unwrap()))
+        let mut socket = None;
+        // A child that another test has just forked may still hold the port's last socket.
+        eventually("the port is free", || {
+            socket = host.enter(|| UdpSocket::bind(address.parse::<SocketAddr>().unwrap())).ok();
+            socket.is_some()
+        });
+        Self(socket.unwrap())
     }
 
     /// A packet that the sender's own firewall drops is an error, which here counts as a loss.

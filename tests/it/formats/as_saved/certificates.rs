@@ -35,7 +35,7 @@ fn saved(der: &[u8]) -> Vec<Vec<u8>> {
 #[test]
 fn a_ca_is_the_same_in_a_flag_and_in_the_settings() {
     let (desk, ca) = (Desk::new(), Party::root().der);
-    let cluster = "name = 'a'\nkubernetes.version = 'v1'\nsettings.ca_files = ['ca']";
+    let cluster = "name = 'a'\nkubernetes.version = 'v1.37.3'\nsettings.ca_files = ['ca']";
     for (number, form) in saved(&ca).into_iter().enumerate() {
         desk.write("ca", &form);
         json(desk.run(&format!("new w{number} --endorsement-ca ca")));

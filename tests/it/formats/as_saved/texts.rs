@@ -125,7 +125,7 @@ fn passwords_manifests_and_credentials_survive_an_editor() {
     use cairn_model::{Cloud, CloudCredential, ClusterFile};
 
     let login = "[settings.proxy]\nurl = 'http://a.test'\nusername = 'me'\npassword_file = 'secrets/a.password'";
-    let text = format!("name = 'a'\nkubernetes.version = 'v1'\n[settings]\nmanifests = ['a.yaml']\n{login}");
+    let text = format!("name = 'a'\nkubernetes.version = 'v1.37.3'\n[settings]\nmanifests = ['a.yaml']\n{login}");
     let manifest = "apiVersion: v1\nkind: Namespace\nmetadata:\n  name: 'no'\n  labels: { a: '1e3', b: 'null' }\n";
     for (password, manifest) in encodings(" pass word \n").into_iter().zip(encodings(manifest)) {
         let mut settings = ClusterFile::parse(text.as_bytes()).unwrap().settings;
