@@ -93,6 +93,8 @@ fn configuration(systemd: bool) -> String {
 
         [plugins."io.containerd.cri.v1.runtime"]
         disable_apparmor = true
+        // By default it asks every container's shim each second, whether or not anyone reads the answer.
+        stats_collect_period = "30s"
         // The default reaches this folder through a link on the state disk.
         cdi_spec_dirs = ["/etc/cdi", "/run/cdi"]
         cni = { bin_dirs = ["/usr/lib/cni"] }

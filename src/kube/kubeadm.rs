@@ -10,7 +10,7 @@ use cairn_model::{ClusterSpec, Record, ports};
 use cairn_os::files;
 use serde_json::{Value, json};
 
-use super::{BASE_IMAGE, Paths, api_server, client, containerd, emulation, kubelet};
+use super::{BASE_IMAGE, Paths, api_server, client, containerd, emulation, kubelet, pki};
 
 const API_VERSION: &str = "kubeadm.k8s.io/v1beta4";
 const CONTROLLER_TLS: [&str; 2] = ["controllers.crt", "controllers.key"];
@@ -225,10 +225,11 @@ impl Setup<'_> {
 
     /// For their probes on loopback. Left alone, each would first search for an RSA key.
     fn write_controller_certificate(&self) -> Result<()> {
-        let made = rcgen::generate_simple_self_signed(["localhost".to_owned()])?;
+        let pair = pki::new_key()?;
+        let made = rcgen::CertificateParams::new(["localhost".to_owned()])?.self_signed(&pair)?;
         let [certificate, key] = CONTROLLER_TLS.map(|name| self.paths.control_plane().join(name));
-        files::write(&certificate, made.cert.pem(), files::PUBLIC)?;
-        files::write(&key, made.signing_key.serialize_pem(), files::SECRET)
+        files::write(&certificate, made.pem(), files::PUBLIC)?;
+        files::write(&key, pair.serialize_pem(), files::SECRET)
     }
 
     /// They make each static pod run the host's program.

@@ -15,7 +15,7 @@ use serde_json::{Value, json};
 use zeroize::{Zeroize, Zeroizing};
 
 use super::launch::Launch;
-use super::pki::{Certified, Pki, Subject};
+use super::pki::{self, Certified, Pki, Subject};
 use super::{CONTROL_PLANE_ROLE, Paths, client, cloud, containerd, emulation};
 
 /// On loopback.
@@ -54,7 +54,7 @@ impl Drop for KubeletKey {
 
 impl KubeletKey {
     pub fn generate() -> Result<Self> {
-        Ok(Self(KeyPair::generate()?.serialize_pem()))
+        Ok(Self(pki::new_key()?.serialize_pem()))
     }
 
     /// As a DER SubjectPublicKeyInfo.

@@ -68,7 +68,7 @@ impl Pki {
             kubernetes: Authority::generate("kubernetes")?,
             etcd: Authority::generate("etcd-ca")?,
             front_proxy: Authority::generate("front-proxy-ca")?,
-            service_account_key: KeyPair::generate()?.serialize_pem().into(),
+            service_account_key: new_key()?.serialize_pem().into(),
         })
     }
 
@@ -85,7 +85,7 @@ impl Pki {
 
 impl Authority {
     fn generate(name: &str) -> Result<Self> {
-        let key = KeyPair::generate()?;
+        let key = new_key()?;
         let mut params = params(name, FOR_EVER);
         params.is_ca = IsCa::Ca(BasicConstraints::Unconstrained);
         params.key_usages.push(KeyUsagePurpose::KeyCertSign);
@@ -98,7 +98,7 @@ impl Authority {
 
     /// Certifies a new key.
     pub fn issue(&self, subject: &Subject) -> Result<Certified> {
-        let key = KeyPair::generate()?;
+        let key = new_key()?;
         Ok(Certified { certificate: self.certify(subject, &key)?, key: key.serialize_pem().into() })
     }
 
@@ -128,6 +128,11 @@ impl Certified {
         files::write(&paths.pki(&format!("{name}.crt")), &self.certificate, files::PUBLIC)?;
         files::write(&paths.pki(&format!("{name}.key")), &self.key, files::SECRET)
     }
+}
+
+/// The API server checks a client's certificate at every request, and Go is many times slower at rcgen's default, P-384.
+pub(super) fn new_key() -> Result<KeyPair> {
+    Ok(KeyPair::generate_for(&rcgen::PKCS_ECDSA_P256_SHA256)?)
 }
 
 fn params(name: &str, life: Duration) -> CertificateParams {

@@ -36,7 +36,10 @@ pub fn up(options: &Options, uki: Digest) -> Lab {
     let file = lab.workspace.join("cluster.toml");
     let text = fs::read_to_string(&file).unwrap();
     if text.contains("conformance = false") {
-        let text = text.replace("conformance = false", "conformance = true") + &registry::settings(&lab);
+        // The suite dials this address, and ignores a kubeconfig's `tls-server-name`.
+        let names = format!("api_server_sans = ['{}']", lab.cluster().plan.nodes[0].address());
+        let text = text.replace("conformance = false", "conformance = true").replace("api_server_sans = []", &names);
+        let text = text + &registry::settings(&lab);
         fs::write(&file, text).unwrap();
     }
     Running::start(&mut lab.cairn(&["local", "up"])).finish(UP_TIME).text();

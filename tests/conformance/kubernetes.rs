@@ -6,12 +6,16 @@ use std::process::Command;
 use std::time::Duration;
 
 use cairn_model::ports::KUBERNETES_API;
+use serde_json::json;
 use tempfile::NamedTempFile;
 
 use crate::ginkgo::{self, Report};
-use crate::lab::{Lab, Running, read_text, run};
+use crate::lab::{Lab, Running, eventually, read_text, run};
 use crate::programs::Programs;
 use crate::results::Run;
+
+/// What a test may leave running, each before what it would make again.
+const WORKLOADS: &str = "cronjobs,jobs,deployments,statefulsets,daemonsets,replicasets,rc,services,pods";
 
 pub fn runs_alone(name: &str) -> bool {
     name.contains("[Serial]")
@@ -41,7 +45,7 @@ impl<'a> Runner<'a> {
         let mut config = run(&mut lab.kubectl(&["config", "view", "--raw", "--minify", "--output=json"])).json();
         let cluster = &mut config["clusters"][0]["cluster"];
         cluster["server"] = format!("https://{}:{KUBERNETES_API}", lab.cluster().plan.nodes[0].address()).into();
-        cluster["tls-server-name"] = "kubernetes".into();
+        config["users"][0]["user"] = json!({ "token": administrators_token(lab) });
         let kubeconfig = lab.scratch.path().join("kubeconfig");
         cairn_os::files::write(&kubeconfig, config.to_string(), cairn_os::files::SECRET).unwrap();
         Self { lab, program: programs.path("e2e.test"), kubeconfig }
@@ -54,12 +58,40 @@ impl<'a> Runner<'a> {
         command.env_clear().env("PATH", std::env::var_os("PATH").unwrap()).env("HOME", self.lab.scratch.path());
         command.env("GOGC", "400");
         command.arg("--kubeconfig").arg(&self.kubeconfig).args(["--provider=skeleton", "--ginkgo.v"]);
+        // Each takes an emulated API server longer than most tests do. The tests of deletion still delete theirs.
+        command.args(["--delete-namespace=false", "--dump-logs-on-failure=false"]);
         command.args(ginkgo::flags(names, limit)).arg("--ginkgo.silence-skips");
         command.arg("--ginkgo.json-report").arg(report.path());
         let finished = Running::start(&mut command).finish(limit + ginkgo::SPARE_TIME);
         let output = format!("{}{}", String::from_utf8_lossy(&finished.stdout), finished.stderr);
         let report = read_text(report.path());
         assert!(!report.is_empty(), "the suite wrote no report:\n{output}");
-        Run { attempts: Report::parse(&report).attempts(names), output }
+        let attempts = Report::parse(&report).attempts(names);
+        self.stop_workloads(&output);
+        Run { attempts, output }
     }
+
+    /// In the namespaces of the run that said `output`.
+    fn stop_workloads(&self, output: &str) {
+        let kubectl = |arguments: &[&str]| eventually(|| run(&mut self.lab.kubectl(arguments)).result());
+        let (_, rest) = output.split_once("Starting e2e run ").unwrap();
+        let selector = format!("--selector=e2e-run={}", rest.split('"').nth(1).unwrap());
+        let namespaces = kubectl(&["get", "namespaces", &selector, "--output=jsonpath={.items[*].metadata.name}"]);
+        for name in namespaces.split_whitespace() {
+            kubectl(&["delete", WORKLOADS, "--all", "--namespace", name, "--now", "--wait=false"]);
+        }
+    }
+}
+
+/// Of a service account, as when the suite runs in a pod. The owner's certificate is checked anew at each request.
+fn administrators_token(lab: &Lab) -> String {
+    let kubectl = |line: &str| run(&mut lab.kubectl(&line.split(' ').collect::<Vec<_>>())).result();
+    let binding = "clusterrolebinding conformance --clusterrole=cluster-admin --serviceaccount=default:conformance";
+    for object in ["serviceaccount conformance", binding] {
+        eventually(|| match kubectl(&format!("create {object}")) {
+            Err(error) if !error.contains("already exists") => Err(error),
+            _ => Ok(()),
+        });
+    }
+    eventually(|| kubectl("create token conformance --duration=24h")).trim().into()
 }

@@ -42,7 +42,7 @@ pub struct Options {
     #[arg(long)]
     again: bool,
     /// How many of Kubernetes' tests run at a time
-    #[arg(long, default_value_t = 6, value_parser = clap::value_parser!(u8).range(1..))]
+    #[arg(long, default_value_t = 4, value_parser = clap::value_parser!(u8).range(1..))]
     jobs: u8,
     /// Use the cluster that the last batch kept, if there is one, and leave it running
     #[arg(long)]

@@ -171,6 +171,8 @@ pub fn qemu(tools: &Tools, cluster: &Cluster, node: &Node, accelerator: Accelera
     let arguments = text::decode(&files::read(&folder.join(ARGUMENTS), MAX_ARGUMENTS_BYTES)?)?;
     let mut command = in_folder(tools, cluster, &folder, QEMU);
     command.args(accelerator.arguments()).args(split_arguments(&arguments));
+    // Huge pages for the heap, where an emulator looks up its translated code at random.
+    command.env("GLIBC_TUNABLES", "glibc.malloc.hugetlb=1");
     Ok(command)
 }
 

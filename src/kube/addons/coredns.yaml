@@ -14,7 +14,6 @@ data:
   Corefile: |
     .:53 {
         errors
-        health
         ready
         kubernetes cluster.local in-addr.arpa ip6.arpa {
             pods insecure
