@@ -51,7 +51,7 @@ test-without-image:
 
 # Those tests mostly wait, and this takes only what they leave of the processors.
 build-meanwhile:
-	@MAKEFLAGS= nice -n 19 $(MAKE) --no-print-directory --assume-old=setup image dist test-oracles
+	@MAKEFLAGS= nice -n 19 make --no-print-directory --assume-old=setup image dist test-oracles
 
 test-oracles: setup ## compare the SEV-SNP and TDX verifiers with the crates sev and dcap-qvl; needs CAIRN_EVIDENCE
 	$(ORACLES) test --locked --manifest-path tests/oracles/Cargo.toml -- $(if $(CAIRN_EVIDENCE),--ignored)

@@ -48,7 +48,10 @@ impl Batch<'_> {
 
     fn due(&self, suite: Suite) -> Vec<String> {
         let Options { only, again, .. } = self.options;
-        let is_named = |test: &Test| only.iter().any(|text| text == suite.name() || test.name.contains(text));
+        if self.options.suite.is_some_and(|wanted| wanted != suite) {
+            return Vec::new();
+        }
+        let is_named = |test: &Test| only.iter().any(|text| test.name.contains(text));
         let is_due = |test: &Test| match test.last.outcome {
             Outcome::Failed => *again,
             Outcome::NotReached => !again,

@@ -61,11 +61,13 @@ struct Common {
 fn for_kubernetes(programs: &Programs, Common { busybox, nginx, nonewprivs, pause }: &Common) -> Vec<Image> {
     let image = |name, layers: &[&Layer], config| Image::new(programs.images_named(name), layers, config);
     let tools = network_tools(programs).into();
+    // The shell of Debian's BusyBox drops a variable with a name such as `data-1`.
+    let shell = empty().symlink("bin/sh", "../usr/bin/bash").into();
     let agnhost = agnhost(programs).into();
     let server = empty().file("sample-apiserver", read(programs.path("sample-apiserver")), 0o755).into();
     let etcd = empty().file("usr/local/bin/etcd", read(&programs.etcd), 0o755).into();
     let mut images = vec![
-        image("busybox", &[busybox], json!({ "Cmd": ["sh"] })),
+        image("busybox", &[busybox, &tools, &shell], json!({ "Cmd": ["sh"] })),
         image("etcd", &[busybox, &etcd], json!({})),
         image("glibc-dns-testing", &[busybox, &tools], json!({ "Cmd": ["bash"] })),
         image("nonewprivs", &[busybox, nonewprivs], json!({ "Cmd": ["nnp"] })),

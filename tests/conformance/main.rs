@@ -35,12 +35,18 @@ pub struct Options {
     /// How long the batch may take, once the suites are compiled
     #[arg(long, default_value_t = 55)]
     minutes: u64,
-    /// Only the tests with this in their name, or in this suite: kubernetes or cri. It may be repeated
+    /// Only the tests of this suite
+    #[arg(long)]
+    suite: Option<Suite>,
+    /// Only the tests with this in their name. It may be repeated
     #[arg(long, value_name = "TEXT")]
     only: Vec<String>,
     /// Run the failed tests again, and no others. The results keep each earlier failure
     #[arg(long)]
     again: bool,
+    /// Keep the results of the last image, if they do not depend on what changed. Each names the image that it is of
+    #[arg(long)]
+    carry_over: bool,
     /// How many of Kubernetes' tests run at a time
     #[arg(long, default_value_t = 4, value_parser = clap::value_parser!(u8).range(1..))]
     jobs: u8,
@@ -59,7 +65,7 @@ fn main() -> ExitCode {
 
     let image = measure::measure(&measure::image_file(&lab::image()).unwrap()).unwrap().measurements.uki;
     let subject = Subject { image, kubernetes: programs.kubernetes.clone(), cri_tools: programs.cri_tools.clone() };
-    let results = Results::open(&options.output, subject);
+    let results = Results::open(&options.output, subject, options.carry_over);
     if !results.lists(Suite::Kubernetes) {
         results.add(Suite::Kubernetes, kubernetes::list(&programs));
     }

@@ -10,10 +10,13 @@ use cairn_os::files;
 use serde::{Deserialize, Serialize};
 
 /// The tests that are never started, by a part of their name.
-const IMPOSSIBLE: [(&str, &str); 1] = [(
-    "public image with digest should be pulled and removed",
-    "its image cannot be made here: the test names upstream's build by its digest",
-)];
+const IMPOSSIBLE: [(&str, &str); 2] = [
+    (
+        "public image with digest should be pulled and removed",
+        "its image cannot be made here: the test names upstream's build by its digest",
+    ),
+    ("[k8s.io] AppArmor ", "Cairn's containerd has AppArmor off, which critest does not ask"),
+];
 
 /// What was tested, and with what. Results hold for this alone.
 #[derive(PartialEq, Serialize, Deserialize)]
@@ -24,7 +27,7 @@ pub struct Subject {
     pub cri_tools: String,
 }
 
-#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize, clap::ValueEnum)]
 #[serde(rename_all = "snake_case")]
 pub enum Suite {
     Kubernetes,
@@ -63,6 +66,12 @@ pub struct Attempt {
     pub log: Option<PathBuf>,
 }
 
+impl Attempt {
+    fn none(outcome: Outcome, reason: &str) -> Self {
+        Self { outcome, reason: Some(reason.into()), seconds: 0, log: None }
+    }
+}
+
 #[derive(Serialize, Deserialize)]
 pub struct Test {
     suite: Suite,
@@ -71,6 +80,17 @@ pub struct Test {
     pub last: Attempt,
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     earlier_failures: Vec<Attempt>,
+    /// The image of a result that was carried over.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    earlier_image: Option<Digest>,
+}
+
+impl Test {
+    fn mark_if_impossible(&mut self) {
+        if let Some((_, reason)) = IMPOSSIBLE.iter().find(|(part, _)| self.name.contains(part)) {
+            self.last = Attempt::none(Outcome::Impossible, reason);
+        }
+    }
 }
 
 /// What one run of a suite's program came to.
@@ -117,14 +137,20 @@ pub struct Results {
 }
 
 impl Results {
-    /// Results for another subject are set aside.
-    pub fn open(output: &Path, subject: Subject) -> Self {
+    /// Results for another subject are set aside. With `carry_over`, another image alone is no reason for that.
+    pub fn open(output: &Path, subject: Subject, carry_over: bool) -> Self {
         let file = output.join("conformance.json");
         let mut document = Document { subject, totals: Totals::default(), suites: BTreeMap::new(), tests: Vec::new() };
         if file.exists() {
             let earlier = serde_json::from_slice::<Document>(&fs::read(&file).unwrap());
-            let earlier =
+            let mut earlier =
                 earlier.unwrap_or_else(|error| panic!("{}: {error}; delete it to start anew", file.display()));
+            if carry_over && earlier.subject.image != document.subject.image {
+                let image = mem::replace(&mut earlier.subject.image, document.subject.image);
+                for test in earlier.tests.iter_mut().filter(|test| test.last.outcome != Outcome::NotReached) {
+                    test.earlier_image.get_or_insert(image);
+                }
+            }
             if earlier.subject == document.subject {
                 document = earlier;
             } else {
@@ -133,6 +159,7 @@ impl Results {
                 eprintln!("Starting anew. The results for another image or suite are now in {}", aside.display());
             }
         }
+        document.tests.iter_mut().for_each(Test::mark_if_impossible);
         Self { file, logs: output.join("conformance/logs"), document: Mutex::new(document) }
     }
 
@@ -149,12 +176,10 @@ impl Results {
     pub fn add(&self, suite: Suite, names: Vec<String>) {
         let mut document = self.document.lock().unwrap();
         for name in names {
-            let (outcome, reason) = match IMPOSSIBLE.iter().find(|(part, _)| name.contains(part)) {
-                Some((_, reason)) => (Outcome::Impossible, *reason),
-                None => (Outcome::NotReached, "no batch has reached it yet"),
-            };
-            let last = Attempt { outcome, reason: Some(reason.into()), seconds: 0, log: None };
-            document.tests.push(Test { suite, name, last, earlier_failures: Vec::new() });
+            let last = Attempt::none(Outcome::NotReached, "no batch has reached it yet");
+            let mut test = Test { suite, name, last, earlier_failures: Vec::new(), earlier_image: None };
+            test.mark_if_impossible();
+            document.tests.push(test);
         }
         self.save(&mut document);
     }
@@ -173,6 +198,7 @@ impl Results {
                 test.last = attempt;
             } else if [Outcome::Passed, Outcome::Failed].contains(&attempt.outcome) {
                 test.earlier_failures.push(mem::replace(&mut test.last, attempt));
+                test.earlier_image = None;
             }
         }
         self.save(&mut document);
