@@ -77,7 +77,7 @@ fn the_addons_are_renewed_and_keep_the_owners_changes(lab: &Lab, said: &str) {
         "ours"
     );
     lab.kubectl("-n kube-system get daemonset kube-proxy", "").assert_failed(1, "not found");
-    assert!(!lab.kubectl("get storageclass cairn-local", "").text().contains("(default)"));
+    assert!(!lab.kubectl("get storageclass cairn-local --output=yaml", "").text().contains("is-default-class"));
     let kept: Vec<_> = said.lines().filter_map(|line| Some(line.split_once("of yours: ")?.1)).collect();
     assert_eq!(kept, ["the DaemonSet kube-proxy", "the ConfigMap coredns"]);
 }
