@@ -4,11 +4,10 @@ use std::fs;
 use std::path::Path;
 
 use cairn_model::Digest;
-use rcgen::{BasicConstraints, CertificateParams, CertifiedIssuer, DnType, IsCa, KeyPair};
 use serde_json::{Value, json};
 
 use crate::images::Image;
-use crate::lab::{Lab, Running};
+use crate::lab::{Lab, Running, certify_registry};
 
 const ADDRESS: &str = "192.168.77.1";
 const PORT: u16 = 5000;
@@ -19,16 +18,8 @@ const MEDIA: &str = "application/vnd.oci.image";
 
 /// Makes the registry's certificate, and returns what `cluster.toml` needs to pull from it.
 pub fn settings(lab: &Lab) -> String {
-    let mut authority = CertificateParams::default();
-    authority.is_ca = IsCa::Ca(BasicConstraints::Unconstrained);
-    authority.distinguished_name.push(DnType::CommonName, "the test images' CA");
-    let authority = CertifiedIssuer::self_signed(authority, KeyPair::generate().unwrap()).unwrap();
-    let key = KeyPair::generate().unwrap();
-    let certificate = CertificateParams::new([ADDRESS.to_owned()]).unwrap().signed_by(&key, &authority).unwrap();
     let folder = lab.workspace.join(FOLDER);
-    write(&folder.join("ca.pem"), authority.pem());
-    write(&folder.join("tls.crt"), certificate.pem());
-    write(&folder.join("tls.key"), key.serialize_pem());
+    write(&folder.join("ca.pem"), certify_registry(&folder, ADDRESS));
 
     let mut settings = format!("\n[settings]\nca_files = ['{FOLDER}/ca.pem']\n");
     for host in MIRRORED {

@@ -6,6 +6,7 @@ use std::time::{Duration, Instant};
 use std::{env, fs, thread};
 
 use cairn_image::local::{self, Cairn, Cluster, Options};
+use rcgen::{BasicConstraints, CertificateParams, CertifiedIssuer, DnType, IsCa, KeyPair};
 use serde_json::Value;
 use tempfile::TempDir;
 
@@ -123,6 +124,20 @@ fn command_line(program: &Path, workspace: &Path, arguments: &[&str]) -> Command
     let mut command = Command::new(program);
     command.arg("--workspace").arg(workspace).arg("--json").args(arguments);
     command
+}
+
+/// Writes a registry's certificate and key, and returns its CA.
+pub fn certify_registry(folder: &Path, address: &str) -> String {
+    let mut authority = CertificateParams::default();
+    authority.is_ca = IsCa::Ca(BasicConstraints::Unconstrained);
+    authority.distinguished_name.push(DnType::CommonName, "the registry's CA");
+    let authority = CertifiedIssuer::self_signed(authority, KeyPair::generate().unwrap()).unwrap();
+    let key = KeyPair::generate().unwrap();
+    let certificate = CertificateParams::new([address.to_owned()]).unwrap().signed_by(&key, &authority).unwrap();
+    fs::create_dir_all(folder).unwrap();
+    fs::write(folder.join("tls.crt"), certificate.pem()).unwrap();
+    fs::write(folder.join("tls.key"), key.serialize_pem()).unwrap();
+    authority.pem()
 }
 
 pub fn read_text(path: &Path) -> String {

@@ -7,7 +7,6 @@ use std::path::Path;
 
 use cairn_image::oci;
 use cairn_os::files;
-use rcgen::{BasicConstraints, CertificateParams, CertifiedIssuer, DnType, IsCa, KeyPair};
 use serde_json::{Value, json};
 
 use crate::vm::cluster::pods::busybox;
@@ -35,7 +34,7 @@ impl Stage {
         for name in ["direct", "mirrored"] {
             store_image(&folder.join("docker/registry/v2"), name);
         }
-        let ca = certify(&folder);
+        let ca = crate::vm::lab::certify_registry(&folder, ADDRESS);
         let configuration = json!({
             "version": "0.1",
             "storage": { "filesystem": { "rootdirectory": folder } },
@@ -108,19 +107,6 @@ registries.'{MIRRORED}' = {{ mirrors = ['https://{REGISTRY}'] }}
         // The second is how the login begins in base64.
         assert!(!logs.contains(PASSWORD) && !logs.contains("cHVsbGVyOmNv"), "the worker's logs show the password");
     }
-}
-
-/// Writes the registry's certificate and key, and returns its CA.
-fn certify(folder: &Path) -> String {
-    let mut authority = CertificateParams::default();
-    authority.is_ca = IsCa::Ca(BasicConstraints::Unconstrained);
-    authority.distinguished_name.push(DnType::CommonName, "the registry's CA");
-    let authority = CertifiedIssuer::self_signed(authority, KeyPair::generate().unwrap()).unwrap();
-    let key = KeyPair::generate().unwrap();
-    let certificate = CertificateParams::new([ADDRESS.to_owned()]).unwrap().signed_by(&key, &authority).unwrap();
-    write(&folder.join("tls.crt"), certificate.pem());
-    write(&folder.join("tls.key"), key.serialize_pem());
-    authority.pem()
 }
 
 /// Lays out `test/NAME:1` as a push would. No two images share a layer, so each is fetched whole.
